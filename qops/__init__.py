@@ -1,0 +1,46 @@
+"""int8 kernels for PyTorch that torch.compile finds by itself."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from qops.ops.cat import cat
+from qops.ops.conv import conv2d
+from qops.ops.gemm import gemm
+from qops.ops.pointwise import pointwise
+from qops.ops.pool import adaptive_avg_pool2d, pool2d
+from qops.ops.shuffle import pixel_shuffle, pixel_unshuffle
+from qops.ops.upsample import upsample
+from qops.ops.values import FLOAT, Epilogue, QParams, QTensor, Resize
+
+if TYPE_CHECKING:
+    from qops.quantizer import QopsQuantizer, Rule, compare, quantize
+
+_QUANTIZER_NAMES = ("QopsQuantizer", "Rule", "compare", "quantize")
+
+__all__ = [
+    "FLOAT",
+    "Epilogue",
+    "QParams",
+    "QTensor",
+    "QopsQuantizer",
+    "Resize",
+    "Rule",
+    "adaptive_avg_pool2d",
+    "cat",
+    "compare",
+    "conv2d",
+    "gemm",
+    "pixel_shuffle",
+    "pixel_unshuffle",
+    "pointwise",
+    "pool2d",
+    "quantize",
+    "upsample",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # The quantizer needs torchao, which is slow to import and which the ops do without.
+    if name in _QUANTIZER_NAMES:
+        return getattr(importlib.import_module("qops.quantizer"), name)
+    raise AttributeError(f"module 'qops' has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""The ops: schemas, argument checks and shape functions. Kernels live in the providers."""

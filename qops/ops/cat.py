@@ -1,0 +1,134 @@
+"""Concatenation, with each part requantized, and resized if asked, straight into its place."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qops.ops.checks import check_operand
+from qops.ops.kernels import Kernels
+from qops.ops.layout import format_of, new_result
+from qops.ops.pointwise import compute_pointwise
+from qops.ops.schema import Kind, Op, plain
+from qops.ops.upsample import resampling_of, resized_shape
+from qops.ops.values import NO_EPILOGUE, QParams, QTensor, Resize
+
+Resizes = Sequence[Resize | None]
+
+
+def cat(
+    parts: Sequence[QTensor],
+    dim: int = 0,
+    *,
+    resizes: Resizes | None = None,
+    out: QParams,
+    memory_format: torch.memory_format | None = None,
+) -> Tensor:
+    """Joins `parts`, whose scales and zero points are numbers, after resizing each as given."""
+    return CAT(parts, resizes or [None] * len(parts), dim, out, memory_format)
+
+
+def _pack_parts(parts: Sequence[QTensor]) -> tuple[list[Any], ...]:
+    scales = [part.qparams.scale for part in parts]
+    zero_points = [part.qparams.zero_point for part in parts]
+    if any(isinstance(value, Tensor) for value in (*scales, *zero_points)):
+        raise TypeError("scales and zero points must be numbers")
+    return [part.data for part in parts], scales, zero_points
+
+
+def _unpack_parts(parts: list[Tensor], scales: list[float], zeros: list[int]) -> list[QTensor]:
+    if not len(parts) == len(scales) == len(zeros):
+        raise ValueError("parts, scales and zero_points must have the same length")
+    return [QTensor(t, QParams(scales[i], zeros[i], t.dtype)) for i, t in enumerate(parts)]
+
+
+def _pack_resizes(resizes: Resizes) -> tuple[list[Any], ...]:
+    # A schema has no optional numbers in lists, so "none" and zeros stand for what is absent.
+    filled = [resize or Resize("none") for resize in resizes]
+    return (
+        [resize.mode for resize in filled],
+        [size for resize in filled for size in resize.size or (0, 0)],
+        [factor for resize in filled for factor in resize.scale_factors or (0.0, 0.0)],
+        [resize.align_corners for resize in filled],
+    )
+
+
+def _unpack_resizes(
+    modes: list[str], sizes: list[int], factors: list[float], align_corners: list[bool]
+) -> Resizes:
+    if not 2 * len(modes) == len(sizes) == len(factors) == 2 * len(align_corners):
+        raise ValueError("sizes and scale_factors must hold a height and a width for each part")
+
+    def given(values: list[Any], i: int) -> Any:
+        return (values[2 * i], values[2 * i + 1]) if values[2 * i] != 0 else None
+
+    return [
+        None if mode == "none" else Resize(mode, given(sizes, i), given(factors, i), align)
+        for i, (mode, align) in enumerate(zip(modes, align_corners, strict=True))
+    ]
+
+
+def _shapes(parts: Sequence[QTensor], resizes: Resizes) -> list[list[int]]:
+    return [
+        list(resized_shape(f"parts[{i}]", part.data, resize) if resize else part.data.shape)
+        for i, (part, resize) in enumerate(zip(parts, resizes, strict=True))
+    ]
+
+
+def _allocate(
+    parts: Sequence[QTensor],
+    resizes: Resizes,
+    dim: int,
+    out: QParams,
+    memory_format: torch.memory_format | None,
+) -> Tensor:
+    if not parts or len(resizes) != len(parts):
+        raise ValueError("parts must not be empty, and resizes must have one entry for each")
+    shapes = _shapes(parts, resizes)
+    rank = len(shapes[0])
+    if not -rank <= dim < rank:
+        raise ValueError(f"dim {dim} is out of range for {rank} dimensions")
+    dim %= rank
+    before, after = shapes[0][:dim], shapes[0][dim + 1 :]
+    for i, shape in enumerate(shapes):
+        check_operand(f"parts[{i}]", parts[i], parts[0].data.device)
+        if len(shape) != rank or shape[:dim] != before or shape[dim + 1 :] != after:
+            raise ValueError(f"parts[{i}] of shape {shape} does not fit {shapes[0]} at dim {dim}")
+    if memory_format is None:
+        formats = {format_of(part.data) for part in parts}
+        memory_format = formats.pop() if len(formats) == 1 else torch.contiguous_format
+    length = sum(shape[dim] for shape in shapes)
+    return new_result(parts[0].data, (*before, length, *after), out, memory_format)
+
+
+def _compute(
+    kernels: Kernels, parts: Sequence[QTensor], resizes: Resizes, dim: int, out: QTensor
+) -> None:
+    places = out.data.split([shape[dim] for shape in _shapes(parts, resizes)], dim)
+    for part, resize, place in zip(parts, resizes, places, strict=True):
+        if not place.numel():
+            continue
+        if resize is None:
+            compute_pointwise(kernels, part, None, NO_EPILOGUE, out.with_data(place))
+        else:
+            resampling = resampling_of(resize, part.data, place)
+            kernels.upsample(part, resampling, NO_EPILOGUE, out.with_data(place))
+
+
+CAT = Op(
+    "cat",
+    {
+        "parts": Kind(
+            ("Tensor[] parts", "float[] scales", "int[] zero_points"), _pack_parts, _unpack_parts
+        ),
+        "resizes": Kind(
+            ("str[] modes", "SymInt[] sizes", "float[] scale_factors", "bool[] align_corners"),
+            _pack_resizes,
+            _unpack_resizes,
+        ),
+        "dim": plain("int"),
+    },
+    _allocate,
+    _compute,
+)

@@ -1,0 +1,115 @@
+"""Argument checks that the ops share. Every error names its argument."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from qops.ops.values import ACTIVATIONS, CODE_RANGES, Epilogue, QParams, QTensor
+
+# 32,768 products of 255 × 255 still fit int32.
+MAX_REDUCTION = 32_768
+
+_SCALE_DTYPES = (torch.float32, torch.float64)
+_ZERO_POINT_DTYPES = (torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64)
+_FLOAT32 = torch.finfo(torch.float32)
+
+
+def check_vector(
+    name: str,
+    vector: Tensor,
+    dtypes: Sequence[torch.dtype],
+    device: torch.device,
+    length: int,
+    *,
+    broadcasts: bool = True,
+) -> None:
+    if vector.dtype not in dtypes:
+        raise TypeError(f"{name} must be {' or '.join(map(str, dtypes))}, got {vector.dtype}")
+    if vector.device != device:
+        raise ValueError(f"{name} must be on {device}, got {vector.device}")
+    if not ((broadcasts and vector.numel() == 1) or vector.shape == (length,)):
+        raise ValueError(f"{name} must have shape [{length}], got {list(vector.shape)}")
+
+
+def check_qparams(name: str, qparams: QParams, device: torch.device, channels: int = 1) -> None:
+    scale, zero_point = qparams.scale, qparams.zero_point
+    if qparams.is_float:
+        if isinstance(scale, Tensor) or isinstance(zero_point, Tensor) or scale != 1 or zero_point:
+            raise ValueError(f"{name} is float32, so it takes no scale or zero point")
+        return
+    if qparams.dtype not in CODE_RANGES:
+        raise TypeError(f"{name} must be int8, uint8 or float32, got {qparams.dtype}")
+    low, high = CODE_RANGES[qparams.dtype]
+    if isinstance(scale, Tensor):
+        check_vector(f"{name}'s scale", scale, _SCALE_DTYPES, device, channels)
+    elif not _FLOAT32.tiny <= scale <= _FLOAT32.max:
+        raise ValueError(f"{name}'s scale must be a positive, normal float32, got {scale}")
+    if isinstance(zero_point, Tensor):
+        check_vector(f"{name}'s zero point", zero_point, _ZERO_POINT_DTYPES, device, channels)
+    elif not low <= zero_point <= high:
+        raise ValueError(f"{name}'s zero point must lie in {low}..{high}, got {zero_point}")
+    qmin, qmax = qparams.bounds
+    if not low <= qmin <= qmax <= high:
+        raise ValueError(f"{name}'s qmin..qmax must lie in {low}..{high}, got {qmin}..{qmax}")
+
+
+def check_operand(name: str, operand: QTensor, device: torch.device, channels: int = 1) -> None:
+    if operand.data.device != device:
+        raise ValueError(f"{name} must be on {device}, got {operand.data.device}")
+    check_qparams(name, operand.qparams, device, channels)
+
+
+def check_codes(name: str, operand: QTensor, device: torch.device, channels: int = 1) -> None:
+    if operand.data.dtype not in CODE_RANGES:
+        raise TypeError(f"{name} must be int8 or uint8, got {operand.data.dtype}")
+    check_operand(name, operand, device, channels)
+
+
+def check_image(name: str, image: Tensor) -> None:
+    if image.dim() != 4:
+        raise ValueError(f"{name} must have 4 dimensions, got shape {list(image.shape)}")
+    if image.shape[2] == 0 or image.shape[3] == 0:
+        raise ValueError(f"{name} must have a height and a width, got shape {list(image.shape)}")
+
+
+def check_integers(name: str, values: Sequence[int], count: int, minimum: int) -> None:
+    # The kernels do a window's arithmetic in 32 bits.
+    if len(values) != count or not all(minimum <= value < 2**20 for value in values):
+        raise ValueError(
+            f"{name} must be {count} integers from {minimum} up to 2**20, got {list(values)}"
+        )
+
+
+def check_reduction(name: str, length: int) -> None:
+    if length > MAX_REDUCTION:
+        raise ValueError(
+            f"{name} sums {length} products, and more than {MAX_REDUCTION} could overflow int32"
+        )
+
+
+def check_bias(bias: Tensor | None, device: torch.device, channels: int) -> None:
+    if bias is not None:
+        check_vector("bias", bias, (torch.float32,), device, channels, broadcasts=False)
+
+
+def check_epilogue(
+    epilogue: Epilogue, device: torch.device, shape: Sequence[int], channels: int
+) -> None:
+    if epilogue.activation not in ACTIVATIONS:
+        raise ValueError(f"activation must be one of {ACTIVATIONS}, got {epilogue.activation!r}")
+    if not math.isfinite(epilogue.gain):
+        raise ValueError(f"gain must be finite, got {epilogue.gain}")
+    if epilogue.activation == "hardtanh" and not epilogue.alpha <= epilogue.beta:
+        raise ValueError(f"hardtanh needs alpha <= beta, got {epilogue.alpha} and {epilogue.beta}")
+    if (epilogue.slope is not None) != (epilogue.activation == "prelu"):
+        raise ValueError("slope must be given for prelu, and only for prelu")
+    if epilogue.slope is not None:
+        check_vector("slope", epilogue.slope, (torch.float32,), device, channels)
+    if epilogue.residual is not None:
+        check_operand("residual", epilogue.residual, device)
+        sizes = epilogue.residual.data.shape
+        pairs = zip(reversed(sizes), reversed(shape), strict=False)
+        if len(sizes) > len(shape) or not all(have == want or have == 1 for have, want in pairs):
+            raise ValueError(f"residual of shape {list(sizes)} must broadcast to {list(shape)}")

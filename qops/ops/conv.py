@@ -1,0 +1,192 @@
+"""Convolution, optionally stored through a pixel shuffle."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from qops.ops.checks import (
+    check_bias,
+    check_codes,
+    check_epilogue,
+    check_image,
+    check_integers,
+    check_reduction,
+)
+from qops.ops.kernels import Kernels, Window
+from qops.ops.layout import expand_epilogue, format_of, map_residual, new_result, pair
+from qops.ops.schema import EPILOGUE, OPERAND, Op, plain
+from qops.ops.values import NO_EPILOGUE, Epilogue, QParams, QTensor
+
+
+def conv2d(
+    x: QTensor,
+    weight: QTensor,
+    bias: Tensor | None = None,
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int] | str = 0,
+    dilation: int | Sequence[int] = 1,
+    groups: int = 1,
+    *,
+    shuffle: int = 1,
+    epilogue: Epilogue = NO_EPILOGUE,
+    out: QParams,
+    memory_format: torch.memory_format | None = None,
+) -> Tensor:
+    """`conv2d` on [N, C, H, W], then a pixel shuffle by the factor `shuffle`.
+
+    `padding` may also be (top, left, bottom, right). The epilogue's residual has the shuffled
+    shape, and its slope belongs to the convolution's channels.
+    """
+    stride, dilation = pair(stride), pair(dilation)
+    if padding == "same" and any(step != 1 for step in stride):
+        raise ValueError(f"padding 'same' needs a stride of 1, got {list(stride)}")
+    sides = four_sides(padding, weight.data.shape[2:], dilation)
+    return CONV2D(
+        x, weight, bias, stride, sides, dilation, groups, shuffle, epilogue, out, memory_format
+    )
+
+
+def four_sides(
+    padding: int | Sequence[int] | str, kernel: Sequence[int], dilation: Sequence[int]
+) -> list[int]:
+    """Padding as top, left, bottom, right."""
+    if padding == "valid":
+        return [0] * 4
+    if padding == "same":
+        totals = [(size - 1) * gap for size, gap in zip(kernel, dilation, strict=False)]
+        return [total // 2 for total in totals] + [total - total // 2 for total in totals]
+    if isinstance(padding, str):
+        raise ValueError(f"padding must be 'valid', 'same' or numbers, got {padding!r}")
+    sides = list(pair(padding))
+    return sides * 2 if len(sides) == 2 else sides
+
+
+def _allocate(
+    x: QTensor,
+    weight: QTensor,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+    shuffle: int,
+    epilogue: Epilogue,
+    out: QParams,
+    memory_format: torch.memory_format | None,
+) -> Tensor:
+    device = x.data.device
+    check_image("x", x.data)
+    check_image("weight", weight.data)
+    check_integers("stride", stride, 2, 1)
+    check_integers("padding", padding, 4, 0)
+    check_integers("dilation", dilation, 2, 1)
+    check_integers("groups", [groups], 1, 1)
+    check_integers("shuffle", [shuffle], 1, 1)
+    channels, group_inputs, *kernel = weight.data.shape
+    if group_inputs == 0 or x.data.shape[1] != group_inputs * groups or channels % groups:
+        raise ValueError(
+            f"weight of shape {list(weight.data.shape)} with groups={groups} "
+            f"does not fit x of shape {list(x.data.shape)}"
+        )
+    if channels % shuffle**2:
+        raise ValueError(f"shuffle {shuffle} squared must divide the {channels} output channels")
+    check_codes("x", x, device)
+    check_codes("weight", weight, device, channels)
+    check_reduction("weight", group_inputs * kernel[0] * kernel[1])
+    check_bias(bias, device, channels)
+    shape = [x.data.shape[0], channels // shuffle**2]
+    for axis in range(2):
+        padded = x.data.shape[2 + axis] + padding[axis] + padding[2 + axis]
+        room = padded - dilation[axis] * (kernel[axis] - 1) - 1
+        if room < 0:
+            raise ValueError(f"x of shape {list(x.data.shape)} is smaller than weight's window")
+        shape.append((room // stride[axis] + 1) * shuffle)
+    check_epilogue(epilogue, device, shape, channels)
+    if memory_format is None and shuffle > 1 and device.type != "cpu":
+        memory_format = torch.contiguous_format  # What eager's shuffle gives there.
+    return new_result(x.data, shape, out, memory_format or format_of(x.data, weight.data))
+
+
+def _dimensions_join(image: Tensor, dims: Sequence[int]) -> bool:
+    kept = [dim for dim in dims if image.shape[dim] > 1]
+    return all(
+        image.stride(outer) == image.stride(inner) * image.shape[inner]
+        for outer, inner in pairwise(kept)
+    )
+
+
+def _compute_as_gemm(
+    kernels: Kernels,
+    x: QTensor,
+    weight: QTensor,
+    bias: Tensor | None,
+    epilogue: Epilogue,
+    out: QTensor,
+) -> bool:
+    """Runs a 1×1 convolution on pixels as rows, if that needs no copy."""
+    images = [operand.data for operand in (x, epilogue.residual, out) if operand is not None]
+    if all(_dimensions_join(image, (0, 2, 3)) for image in images):
+        batch = 1
+    elif all(_dimensions_join(image, (2, 3)) for image in images):
+        batch = x.data.shape[0]
+    else:
+        return False
+
+    def rows(image: Tensor) -> Tensor:
+        return image.permute(0, 2, 3, 1).view(batch, -1, image.shape[1])
+
+    kernels.gemm(
+        x.with_data(rows(x.data)),
+        weight.with_data(weight.data[:, :, 0, 0].expand(batch, -1, -1)),
+        bias,
+        map_residual(epilogue, rows),
+        out.with_data(rows(out.data)),
+    )
+    return True
+
+
+def _compute(
+    kernels: Kernels,
+    x: QTensor,
+    weight: QTensor,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+    shuffle: int,
+    epilogue: Epilogue,
+    out: QTensor,
+) -> None:
+    channels, _, height, width = weight.data.shape
+    epilogue = expand_epilogue(epilogue, out.data.shape, channels)
+    one_by_one = max(height, width, *stride, groups, shuffle) == 1 and not any(padding)
+    if one_by_one and _compute_as_gemm(kernels, x, weight, bias, epilogue, out):
+        return
+    window = Window(
+        (height, width),
+        (stride[0], stride[1]),
+        (padding[0], padding[1]),
+        (dilation[0], dilation[1]),
+    )
+    kernels.conv2d(x, weight, bias, window, groups, shuffle, epilogue, out)
+
+
+CONV2D = Op(
+    "conv2d",
+    {
+        "x": OPERAND,
+        "weight": OPERAND,
+        "bias": plain("Tensor?"),
+        "stride": plain("int[]"),
+        "padding": plain("int[]"),
+        "dilation": plain("int[]"),
+        "groups": plain("int"),
+        "shuffle": plain("int"),
+        "epilogue": EPILOGUE,
+    },
+    _allocate,
+    _compute,
+)

@@ -1,0 +1,100 @@
+"""Matrix products. Each provider picks its kernel from the shape."""
+
+import torch
+from torch import Tensor
+
+from qops.ops.checks import check_bias, check_codes, check_epilogue, check_reduction
+from qops.ops.kernels import Kernels
+from qops.ops.layout import expand_epilogue, map_residual, new_result
+from qops.ops.pointwise import compute_pointwise
+from qops.ops.schema import EPILOGUE, OPERAND, Op, plain
+from qops.ops.values import NO_EPILOGUE, Epilogue, QParams, QTensor
+
+
+def gemm(
+    x: QTensor,
+    weight: QTensor,
+    bias: Tensor | None = None,
+    *,
+    epilogue: Epilogue = NO_EPILOGUE,
+    out: QParams,
+) -> Tensor:
+    """`x @ weight.mT + bias`, whose channels are the N columns.
+
+    Takes [..., K] with [N, K], or [..., M, K] with [..., N, K] where the batches broadcast.
+    """
+    return GEMM(x, weight, bias, epilogue, out, None)
+
+
+def _result_shape(x: Tensor, weight: Tensor) -> tuple[int, ...]:
+    shapes = f"x of shape {list(x.shape)} and weight of shape {list(weight.shape)}"
+    if weight.dim() < 2 or x.dim() < min(weight.dim() - 1, 2):
+        raise ValueError(f"{shapes} have too few dimensions")
+    if x.shape[-1] != weight.shape[-1]:
+        raise ValueError(f"{shapes} must agree in their last dimension")
+    if weight.dim() == 2:
+        return *x.shape[:-1], weight.shape[0]
+    try:
+        batch = torch.broadcast_shapes(x.shape[:-2], weight.shape[:-2])
+    except RuntimeError:
+        raise ValueError(f"the batches of {shapes} must broadcast") from None
+    return *batch, x.shape[-2], weight.shape[-2]
+
+
+def _allocate(
+    x: QTensor,
+    weight: QTensor,
+    bias: Tensor | None,
+    epilogue: Epilogue,
+    out: QParams,
+    memory_format: torch.memory_format | None,
+) -> Tensor:
+    device, shape = x.data.device, _result_shape(x.data, weight.data)
+    check_codes("x", x, device)
+    check_codes("weight", weight, device, shape[-1])
+    check_reduction("weight", weight.data.shape[-1])
+    check_bias(bias, device, shape[-1])
+    check_epilogue(epilogue, device, shape, shape[-1])
+    if memory_format not in (None, torch.contiguous_format):
+        raise ValueError(f"memory_format must be contiguous, got {memory_format}")
+    return new_result(x.data, shape, out, torch.contiguous_format)
+
+
+def _compute(
+    kernels: Kernels,
+    x: QTensor,
+    weight: QTensor,
+    bias: Tensor | None,
+    epilogue: Epilogue,
+    out: QTensor,
+) -> None:
+    shape, (n, k) = out.data.shape, weight.data.shape[-2:]
+    m = out.data.numel() // n if weight.data.dim() == 2 else shape[-2]
+    batch = out.data.numel() // (m * n)
+    epilogue = expand_epilogue(epilogue, shape, n)
+    if k == 0:
+        # With nothing to sum the product is the bias.
+        row = out.data.new_zeros(n, dtype=torch.float32) if bias is None else bias
+        epilogue = map_residual(epilogue, lambda residual: residual.reshape(-1, n))
+        compute_pointwise(
+            kernels, QTensor(row), None, epilogue, out.with_data(out.data.view(-1, n))
+        )
+        return
+    rows, columns = x.data, weight.data
+    if columns.dim() > 2:
+        rows, columns = rows.expand(*shape[:-1], k), columns.expand(*shape[:-2], n, k)
+    kernels.gemm(
+        x.with_data(rows.reshape(batch, m, k)),
+        weight.with_data(columns.reshape(batch, n, k)),
+        bias,
+        map_residual(epilogue, lambda residual: residual.reshape(batch, m, n)),
+        out.with_data(out.data.view(batch, m, n)),
+    )
+
+
+GEMM = Op(
+    "gemm",
+    {"x": OPERAND, "weight": OPERAND, "bias": plain("Tensor?"), "epilogue": EPILOGUE},
+    _allocate,
+    _compute,
+)

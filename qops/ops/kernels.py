@@ -1,0 +1,108 @@
+"""What a provider of kernels implements, and which one serves a device.
+
+Providers get checked arguments and a non-empty `out` that overlaps no input. Any tensor may have
+any strides. `out` is int8, uint8 or float32, and so are the inputs where noted.
+
+A code is `clamp(round(value * fp32(1 / fp64(scale))) + zero_point)`, rounding half to even, and
+NaN gives the code 0. A value is `fp32(code - zero_point) * fp32(scale)`. Ops that only move data
+round after each of the two products, as eager does. Scale tensors are float32 or float64,
+zero-point tensors are of any integer type, and both are on the data's device.
+
+An epilogue's residual has `out`'s shape. Its slope is float32 with one element per channel.
+"""
+
+import functools
+import importlib
+import os
+from dataclasses import dataclass
+from typing import Protocol, cast
+
+import torch
+from torch import Tensor
+
+from qops.ops.values import Epilogue, QTensor
+
+
+@dataclass(frozen=True)
+class Resampling:
+    """Where output index `i` reads, for the fp32 `step` of its axis, all computed in fp32.
+
+    nearest: `floor(i * step)`. nearest-exact: `floor((i + 0.5) * step)`. bilinear: `i * step`
+    with `align_corners`, else `max((i + 0.5) * step - 0.5, 0)`. Indices stop at the last one.
+    """
+
+    mode: str
+    align_corners: bool
+    steps: tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Window:
+    """A sliding window over height and width. `padding` is that of the top and the left."""
+
+    size: tuple[int, int]
+    stride: tuple[int, int]
+    padding: tuple[int, int]
+    dilation: tuple[int, int]
+
+
+class Kernels(Protocol):
+    def pixel_shuffle(self, x: QTensor, factor: int, out: QTensor) -> None:
+        """[N, C·r², H, W] to [N, C, H·r, W·r]."""
+
+    def pixel_unshuffle(self, x: QTensor, factor: int, out: QTensor) -> None:
+        """[N, C, H·r, W·r] to [N, C·r², H, W]."""
+
+    def upsample(
+        self, x: QTensor, resampling: Resampling, epilogue: Epilogue, out: QTensor
+    ) -> None:
+        """[N, C, H, W], which may be float, to [N, C, H', W']."""
+
+    def gemm(
+        self, x: QTensor, weight: QTensor, bias: Tensor | None, epilogue: Epilogue, out: QTensor
+    ) -> None:
+        """[B, M, K] × [B, N, K]ᵀ + [N] to [B, M, N], with K ≥ 1. Channels are the columns.
+
+        A weight shared by the batch has a batch stride of 0.
+        """
+
+    def conv2d(
+        self,
+        x: QTensor,
+        weight: QTensor,
+        bias: Tensor | None,
+        window: Window,
+        groups: int,
+        shuffle: int,
+        epilogue: Epilogue,
+        out: QTensor,
+    ) -> None:
+        """[N, C, H, W] with [O, C / groups, kH, kW] and [O], stored through a pixel shuffle.
+
+        `out` is [N, O / shuffle², H'·shuffle, W'·shuffle], and the slope has O elements.
+        Whatever lies outside `x` is the real value 0.
+        """
+
+    def pointwise(
+        self, x: QTensor, factor: QTensor | None, epilogue: Epilogue, out: QTensor
+    ) -> None:
+        """The epilogue of `x` or `x * factor`, either of which may be float.
+
+        Every tensor, the slope too, has the same four sizes, ordered by `out`'s falling strides.
+        """
+
+    def pool2d(self, x: QTensor, reduction: str, window: Window, out: QTensor) -> None:
+        """[N, C, H, W] to [N, C, H', W'], with the same padding on opposite sides.
+
+        `avg` divides by the part of the window inside the padded image, and `avg_exclude_pad` by
+        the part inside the image. The maximum of a window that misses the image is -inf.
+        """
+
+    def adaptive_avg_pool2d(self, x: QTensor, out: QTensor) -> None:
+        """Index `i` of `out` averages `floor(i·H / H')` up to `ceil((i + 1)·H / H')`."""
+
+
+@functools.cache
+def kernels_for(device: torch.device) -> Kernels:
+    use_triton = device.type == "cuda" or os.environ.get("TRITON_INTERPRET") == "1"
+    return cast(Kernels, importlib.import_module("qops.triton" if use_triton else "qops.native"))

@@ -1,0 +1,62 @@
+"""Results' memory formats, and the views in which kernels see their arguments."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch._prims_common import suggest_memory_format
+
+from qops.ops.checks import check_qparams
+from qops.ops.values import Epilogue, QParams
+
+
+def format_of(*tensors: Tensor) -> torch.memory_format:
+    """Channels-last if eager takes any of the tensors for it."""
+    if any(t.dim() == 4 and suggest_memory_format(t) == torch.channels_last for t in tensors):
+        return torch.channels_last
+    return torch.contiguous_format
+
+
+def new_result(
+    like: Tensor, shape: Sequence[int], out: QParams, memory_format: torch.memory_format
+) -> Tensor:
+    check_qparams("out", out, like.device)
+    if memory_format != torch.contiguous_format and (
+        memory_format != torch.channels_last or len(shape) != 4
+    ):
+        raise ValueError(f"memory_format {memory_format} does not fit the shape {list(shape)}")
+    return torch.empty(shape, dtype=out.dtype, device=like.device, memory_format=memory_format)
+
+
+def expand_epilogue(epilogue: Epilogue, shape: Sequence[int], channels: int) -> Epilogue:
+    """Broadcasts the residual to `shape` and the slope to `channels`, with no copy."""
+    if epilogue.slope is not None:
+        epilogue = replace(epilogue, slope=epilogue.slope.reshape(-1).expand(channels))
+    return map_residual(epilogue, lambda residual: residual.expand(shape))
+
+
+def map_residual(epilogue: Epilogue, view: Callable[[Tensor], Tensor]) -> Epilogue:
+    if epilogue.residual is None:
+        return epilogue
+    return replace(epilogue, residual=epilogue.residual.with_data(view(epilogue.residual.data)))
+
+
+def merge_dimensions(tensors: Sequence[Tensor], order: Sequence[int]) -> list[Tensor]:
+    """Views of same-shaped tensors with dimensions in `order`, joined where all of them allow."""
+    sizes: list[int] = []
+    strides: list[list[int]] = []
+    for dim in order:
+        size, steps = tensors[0].shape[dim], [tensor.stride(dim) for tensor in tensors]
+        if size == 1:
+            continue
+        if sizes and strides[-1] == [step * size for step in steps]:
+            size *= sizes.pop()
+            strides.pop()
+        sizes.append(size)
+        strides.append(steps)
+    return [t.as_strided(sizes, [steps[i] for steps in strides]) for i, t in enumerate(tensors)]
+
+
+def pair(value: int | Sequence[int]) -> Sequence[int]:
+    return value if isinstance(value, Sequence) else (value, value)

@@ -1,0 +1,164 @@
+"""Registers an op, and flattens the small values to and from its schema."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qops.ops.kernels import kernels_for
+from qops.ops.values import FLOAT, Epilogue, QParams, QTensor, Resize
+
+_LIBRARY = torch.library.Library("qops", "DEF")
+
+
+@dataclass(frozen=True)
+class Kind:
+    """One Python argument as schema fields, in which `{0}` stands for the argument's name."""
+
+    fields: tuple[str, ...]
+    pack: Callable[[Any], tuple[Any, ...]]
+    unpack: Callable[..., Any]
+
+
+def plain(schema_type: str) -> Kind:
+    return Kind((schema_type + " {0}",), lambda value: (value,), lambda value: value)
+
+
+def _pack_affine(qparams: QParams) -> tuple[Any, ...]:
+    scale, zero_point = qparams.scale, qparams.zero_point
+    scale_is_number = isinstance(scale, int | float | torch.SymFloat)
+    zero_point_is_number = isinstance(zero_point, int | float | torch.SymInt)
+    return (
+        scale if scale_is_number else 1.0,
+        zero_point if zero_point_is_number else 0,
+        None if scale_is_number else scale,
+        None if zero_point_is_number else zero_point,
+    )
+
+
+def _unpack_affine(
+    scale: float, zero_point: int, scale_tensor: Tensor | None, zero_point_tensor: Tensor | None
+) -> tuple[float | Tensor, int | Tensor]:
+    return (
+        scale if scale_tensor is None else scale_tensor,
+        zero_point if zero_point_tensor is None else zero_point_tensor,
+    )
+
+
+def _pack_operand(operand: QTensor | None) -> tuple[Any, ...]:
+    if operand is None:
+        return None, *_pack_affine(FLOAT)
+    if not isinstance(operand, QTensor):
+        raise TypeError(f"expected a QTensor, got {type(operand).__name__}")
+    return operand.data, *_pack_affine(operand.qparams)
+
+
+def _unpack_operand(data: Tensor | None, *affine: Any) -> QTensor | None:
+    return None if data is None else QTensor(data, QParams(*_unpack_affine(*affine), data.dtype))
+
+
+def _pack_result(out: QParams) -> tuple[Any, ...]:
+    if not isinstance(out, QParams):
+        raise TypeError(f"expected a QParams, got {type(out).__name__}")
+    return out.dtype, *out.bounds, *_pack_affine(out)
+
+
+def _unpack_result(dtype: torch.dtype, qmin: int, qmax: int, *affine: Any) -> QParams:
+    return QParams(*_unpack_affine(*affine), dtype, qmin, qmax)
+
+
+def _pack_epilogue(epilogue: Epilogue) -> tuple[Any, ...]:
+    scalars = epilogue.activation, epilogue.gain, epilogue.alpha, epilogue.beta
+    return *scalars, epilogue.slope, *_pack_operand(epilogue.residual)
+
+
+def _unpack_epilogue(
+    activation: str, gain: float, alpha: float, beta: float, slope: Tensor | None, *residual: Any
+) -> Epilogue:
+    return Epilogue(activation, _unpack_operand(*residual), gain, alpha, beta, slope)
+
+
+_AFFINE = (
+    "float {0}_scale",
+    "int {0}_zero_point",
+    "Tensor? {0}_scale_tensor",
+    "Tensor? {0}_zero_point_tensor",
+)
+OPERAND = Kind(("Tensor {0}", *_AFFINE), _pack_operand, _unpack_operand)
+OPTIONAL_OPERAND = Kind(("Tensor? {0}", *_AFFINE), _pack_operand, _unpack_operand)
+RESULT = Kind(
+    ("ScalarType {0}_dtype", "int {0}_qmin", "int {0}_qmax", *_AFFINE), _pack_result, _unpack_result
+)
+EPILOGUE = Kind(
+    (
+        *("str activation", "float gain", "float alpha", "float beta", "Tensor? slope"),
+        *(field.format("residual") for field in OPTIONAL_OPERAND.fields),
+    ),
+    _pack_epilogue,
+    _unpack_epilogue,
+)
+RESIZE = Kind(
+    ("str mode", "SymInt[]? size", "float[]? scale_factors", "bool align_corners"),
+    lambda resize: (resize.mode, resize.size, resize.scale_factors, resize.align_corners),
+    Resize,
+)
+
+
+class Op:
+    """`torch.ops.qops.<name>`, whose arguments are `parameters`, `out` and `memory_format`.
+
+    `allocate` takes all of them, checks them and returns the empty result, so it is the shape
+    function too. `compute` takes the kernels, the parameters and the result, and fills it.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        parameters: dict[str, Kind],
+        allocate: Callable[..., Tensor],
+        compute: Callable[..., None],
+    ) -> None:
+        self.name = name
+        self.parameters = {**parameters, "out": RESULT, "memory_format": plain("MemoryFormat?")}
+        self._allocate = allocate
+        self._compute = compute
+        fields = [f.format(key) for key, kind in self.parameters.items() for f in kind.fields]
+        _LIBRARY.define(f"{name}({', '.join(fields)}) -> Tensor", tags=torch.Tag.flexible_layout)
+        _LIBRARY.impl(name, self._run, "CPU")
+        _LIBRARY.impl(name, self._run, "CUDA")
+        _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+        torch.library.register_fake(f"qops::{name}", self._shape_function, lib=_LIBRARY)
+        self.overload = getattr(torch.ops.qops, name).default
+
+    def __call__(self, *values: Any) -> Tensor:
+        return self.overload(*self.pack(values))
+
+    def pack(self, values: Sequence[Any]) -> tuple[Any, ...]:
+        """The schema's arguments. Graph nodes may stand in for tensors."""
+        arguments: list[Any] = []
+        for (key, kind), value in zip(self.parameters.items(), values, strict=True):
+            try:
+                arguments += kind.pack(value)
+            except (TypeError, AttributeError) as error:
+                raise TypeError(f"{key}: {error}") from None
+        return tuple(arguments)
+
+    def unpack(self, arguments: Sequence[Any]) -> list[Any]:
+        values, start = [], 0
+        for kind in self.parameters.values():
+            stop = start + len(kind.fields)
+            values.append(kind.unpack(*arguments[start:stop]))
+            start = stop
+        return values
+
+    def _shape_function(self, *arguments: Any) -> Tensor:
+        return self._allocate(*self.unpack(arguments))
+
+    def _run(self, *arguments: Any) -> Tensor:
+        *values, out, memory_format = self.unpack(arguments)
+        result = self._allocate(*values, out, memory_format)
+        if result.numel():
+            self._compute(kernels_for(result.device), *values, QTensor(result, out))
+        return result

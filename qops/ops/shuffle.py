@@ -1,0 +1,75 @@
+"""Pixel shuffle and unshuffle with requantization."""
+
+import torch
+from torch import Tensor
+
+from qops.ops.checks import check_codes, check_integers
+from qops.ops.kernels import Kernels
+from qops.ops.layout import format_of, new_result
+from qops.ops.schema import OPERAND, Op, plain
+from qops.ops.values import QParams, QTensor
+
+
+def pixel_shuffle(
+    x: QTensor, factor: int, *, out: QParams, memory_format: torch.memory_format | None = None
+) -> Tensor:
+    """[..., C·r², H, W] to [..., C, H·r, W·r], where r is `factor`."""
+    return PIXEL_SHUFFLE(x, factor, out, memory_format)
+
+
+def pixel_unshuffle(
+    x: QTensor, factor: int, *, out: QParams, memory_format: torch.memory_format | None = None
+) -> Tensor:
+    """[..., C, H·r, W·r] to [..., C·r², H, W], where r is `factor`."""
+    return PIXEL_UNSHUFFLE(x, factor, out, memory_format)
+
+
+def shuffle_format(x: Tensor) -> torch.memory_format:
+    # Eager keeps channels-last on the CPU alone.
+    return format_of(x) if x.device.type == "cpu" else torch.contiguous_format
+
+
+def _check(x: QTensor, factor: int) -> None:
+    check_codes("x", x, x.data.device)
+    check_integers("factor", [factor], 1, 1)
+    if x.data.dim() < 3:
+        raise ValueError(f"x must have at least 3 dimensions, got shape {list(x.data.shape)}")
+
+
+def _allocate_shuffled(
+    x: QTensor, factor: int, out: QParams, memory_format: torch.memory_format | None
+) -> Tensor:
+    _check(x, factor)
+    *batch, channels, height, width = x.data.shape
+    if channels % factor**2:
+        raise ValueError(f"factor {factor} squared must divide the {channels} channels of x")
+    shape = (*batch, channels // factor**2, height * factor, width * factor)
+    return new_result(x.data, shape, out, memory_format or shuffle_format(x.data))
+
+
+def _allocate_unshuffled(
+    x: QTensor, factor: int, out: QParams, memory_format: torch.memory_format | None
+) -> Tensor:
+    _check(x, factor)
+    *batch, channels, height, width = x.data.shape
+    if height % factor or width % factor:
+        raise ValueError(f"factor {factor} must divide the size {height}×{width} of x")
+    shape = (*batch, channels * factor**2, height // factor, width // factor)
+    return new_result(x.data, shape, out, memory_format or shuffle_format(x.data))
+
+
+def _as_images(x: QTensor) -> QTensor:
+    return x if x.data.dim() == 4 else x.with_data(x.data.reshape(-1, *x.data.shape[-3:]))
+
+
+def _shuffle(kernels: Kernels, x: QTensor, factor: int, out: QTensor) -> None:
+    kernels.pixel_shuffle(_as_images(x), factor, _as_images(out))
+
+
+def _unshuffle(kernels: Kernels, x: QTensor, factor: int, out: QTensor) -> None:
+    kernels.pixel_unshuffle(_as_images(x), factor, _as_images(out))
+
+
+_PARAMETERS = {"x": OPERAND, "factor": plain("int")}
+PIXEL_SHUFFLE = Op("pixel_shuffle", _PARAMETERS, _allocate_shuffled, _shuffle)
+PIXEL_UNSHUFFLE = Op("pixel_unshuffle", _PARAMETERS, _allocate_unshuffled, _unshuffle)

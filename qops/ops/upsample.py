@@ -1,0 +1,106 @@
+"""Nearest and bilinear resizing."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qops.ops.checks import check_epilogue, check_image, check_operand
+from qops.ops.kernels import Kernels, Resampling
+from qops.ops.layout import expand_epilogue, format_of, new_result
+from qops.ops.schema import EPILOGUE, OPERAND, RESIZE, Op
+from qops.ops.values import NO_EPILOGUE, RESIZE_MODES, Epilogue, QParams, QTensor, Resize
+
+
+def upsample(
+    x: QTensor,
+    resize: Resize,
+    *,
+    epilogue: Epilogue = NO_EPILOGUE,
+    out: QParams,
+    memory_format: torch.memory_format | None = None,
+) -> Tensor:
+    """Resizes [N, C, H, W] up or down, reading the pixels that `interpolate` reads."""
+    return UPSAMPLE(x, resize, epilogue, out, memory_format)
+
+
+def resized_shape(name: str, x: Tensor, resize: Resize) -> tuple[int, ...]:
+    check_image(name, x)
+    if resize.mode not in RESIZE_MODES:
+        raise ValueError(f"mode must be one of {RESIZE_MODES}, got {resize.mode!r}")
+    if resize.align_corners and resize.mode != "bilinear":
+        raise ValueError(f"align_corners does not apply to the mode {resize.mode!r}")
+    size, factors = resize.size, resize.scale_factors
+    if (size is None) == (factors is None):
+        raise ValueError("exactly one of size and scale_factors must be given")
+    if factors is not None:
+        if len(factors) != 2 or not all(0 < factor < math.inf for factor in factors):
+            raise ValueError(f"scale_factors must be two positive numbers, got {list(factors)}")
+        size = _scaled(x.shape[2], factors[0]), _scaled(x.shape[3], factors[1])
+    if size is None or len(size) != 2 or size[0] < 1 or size[1] < 1:
+        given = "size" if factors is None else "scale_factors"
+        raise ValueError(f"{given} must give a positive height and width, got {size}")
+    return x.shape[0], x.shape[1], *size
+
+
+def _scaled(size: int, factor: float) -> int:
+    # Whole factors stay in integers, which symbolic shapes can simplify.
+    return size * int(factor) if factor == int(factor) else torch.sym_int(size * factor)
+
+
+def _step(resize: Resize, axis: int, source: int, target: int) -> float:
+    if resize.align_corners:
+        return float(np.float32(source - 1) / np.float32(target - 1)) if target > 1 else 0.0
+    if resize.scale_factors is None:
+        return float(np.float32(source) / np.float32(target))
+    return float(np.float32(1.0 / resize.scale_factors[axis]))
+
+
+def _ratios_that_ignore_the_factor(resize: Resize, x: Tensor, out: Tensor) -> tuple[int, ...]:
+    """Eager's kernels have shortcuts for these ratios of sizes, whatever factor led to them."""
+    if x.device.type != "cpu":
+        return (1,) if x.shape == out.shape else ()
+    if resize.mode == "bilinear":
+        return (1,)
+    wide_pixels = x.shape[1] > 3 and x.is_contiguous(memory_format=torch.channels_last)
+    if resize.mode == "nearest" and (wide_pixels or out.shape[2] + out.shape[3] <= 128):
+        return (1, 2)
+    return ()
+
+
+def resampling_of(resize: Resize, x: Tensor, out: Tensor) -> Resampling:
+    shortcuts = _ratios_that_ignore_the_factor(resize, x, out)
+
+    def step(axis: int) -> float:
+        source, target = x.shape[2 + axis], out.shape[2 + axis]
+        if any(target == ratio * source for ratio in shortcuts):
+            return source / target
+        return _step(resize, axis, source, target)
+
+    return Resampling(resize.mode, resize.align_corners, (step(0), step(1)))
+
+
+def _allocate(
+    x: QTensor,
+    resize: Resize,
+    epilogue: Epilogue,
+    out: QParams,
+    memory_format: torch.memory_format | None,
+) -> Tensor:
+    check_operand("x", x, x.data.device)
+    shape = resized_shape("x", x.data, resize)
+    check_epilogue(epilogue, x.data.device, shape, shape[1])
+    return new_result(x.data, shape, out, memory_format or format_of(x.data))
+
+
+def _compute(
+    kernels: Kernels, x: QTensor, resize: Resize, epilogue: Epilogue, out: QTensor
+) -> None:
+    epilogue = expand_epilogue(epilogue, out.data.shape, out.data.shape[1])
+    kernels.upsample(x, resampling_of(resize, x.data, out.data), epilogue, out)
+
+
+UPSAMPLE = Op(
+    "upsample", {"x": OPERAND, "resize": RESIZE, "epilogue": EPILOGUE}, _allocate, _compute
+)

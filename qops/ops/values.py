@@ -1,0 +1,103 @@
+"""The small values that the ops take."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+CODE_RANGES = {torch.int8: (-128, 127), torch.uint8: (0, 255)}
+
+# The kernels know an activation by its position here.
+ACTIVATIONS = (
+    "none",
+    "relu",
+    "hardtanh",
+    "leaky_relu",
+    "prelu",
+    "sigmoid",
+    "hardsigmoid",
+    "hardswish",
+    "silu",
+    "gelu",
+    "gelu_tanh",
+    "tanh",
+)
+
+RESIZE_MODES = ("nearest", "nearest-exact", "bilinear")
+
+POOL_REDUCTIONS = ("max", "avg", "avg_exclude_pad")
+
+
+@dataclass(frozen=True)
+class QParams:
+    """How codes stand for real values: `real = (code - zero_point) * scale`.
+
+    `scale` and `zero_point` are numbers or one-element tensors. A weight's may also hold one
+    element per output channel. Results are clamped to `qmin..qmax`, by default the dtype's range.
+    """
+
+    scale: float | Tensor
+    zero_point: int | Tensor = 0
+    dtype: torch.dtype = torch.int8
+    qmin: int | None = None
+    qmax: int | None = None
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype == torch.float32
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        low, high = CODE_RANGES.get(self.dtype, (0, 0))
+        return low if self.qmin is None else self.qmin, high if self.qmax is None else self.qmax
+
+
+FLOAT = QParams(1.0, 0, torch.float32)
+
+
+@dataclass(frozen=True)
+class QTensor:
+    """Codes with their parameters, or float32 values with `FLOAT`."""
+
+    data: Tensor
+    qparams: QParams = FLOAT
+
+    def __post_init__(self) -> None:
+        if isinstance(self.data, Tensor) and self.data.dtype != self.qparams.dtype:
+            raise TypeError(f"data is {self.data.dtype} but qparams.dtype is {self.qparams.dtype}")
+
+    def with_data(self, data: Tensor) -> "QTensor":
+        return QTensor(data, self.qparams)
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """What follows an op before its result is stored: `activation(gain * value + residual)`.
+
+    `hardtanh` clamps to `alpha..beta`, `leaky_relu` has the slope `alpha`, and `prelu` takes
+    `slope`, which holds one element or one per channel. `residual` broadcasts to the result.
+    """
+
+    activation: str = "none"
+    residual: QTensor | None = None
+    gain: float = 1.0
+    alpha: float = 0.0
+    beta: float = 0.0
+    slope: Tensor | None = None
+
+    @property
+    def is_identity(self) -> bool:
+        return self.activation == "none" and self.residual is None and self.gain == 1.0
+
+
+NO_EPILOGUE = Epilogue()
+
+
+@dataclass(frozen=True)
+class Resize:
+    """The arguments of `interpolate`, with exactly one of `size` and `scale_factors`."""
+
+    mode: str
+    size: tuple[int, int] | None = None
+    scale_factors: tuple[float, float] | None = None
+    align_corners: bool = False
