@@ -1,0 +1,45 @@
+cmake_minimum_required(VERSION 3.20)
+project(qops_native CXX)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+option(QOPS_SHARED "Build a shared library, as the Python package needs" ON)
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(QOPS_ISAS portable avx2 avx512 avx512_vnni CACHE INTERNAL "")
+else()
+  set(QOPS_ISAS portable CACHE INTERNAL "")
+endif()
+set(flags_avx2 -mavx2 -mfma)
+set(flags_avx512 ${flags_avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+set(flags_avx512_vnni ${flags_avx512} -mavx512vnni)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+# A contracted multiply and add rounds once where eager rounds twice.
+add_compile_options(-ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-psabi)
+
+file(GLOB common_sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB kernel_sources CONFIGURE_DEPENDS kernels/*.cpp)
+
+# The linker keeps the first copy of a shared inline function, so narrow ISAs must come first.
+set(kernel_objects)
+foreach(isa ${QOPS_ISAS})
+  add_library(qops_${isa} OBJECT ${kernel_sources})
+  target_include_directories(qops_${isa} PRIVATE include .)
+  target_compile_definitions(qops_${isa} PRIVATE QOPS_ISA=${isa})
+  target_compile_options(qops_${isa} PRIVATE ${flags_${isa}})
+  list(APPEND kernel_objects $<TARGET_OBJECTS:qops_${isa}>)
+endforeach()
+
+add_library(qops_common OBJECT ${common_sources})
+target_include_directories(qops_common PRIVATE include)
+
+if(QOPS_SHARED)
+  add_library(qops_native SHARED $<TARGET_OBJECTS:qops_common> ${kernel_objects})
+else()
+  add_library(qops_native STATIC $<TARGET_OBJECTS:qops_common> ${kernel_objects})
+endif()
+target_include_directories(qops_native INTERFACE include)

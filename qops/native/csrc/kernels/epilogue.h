@@ -1,0 +1,78 @@
+// The activations, shared by every kernel that has an epilogue. All of them keep NaN.
+#pragma once
+
+#include <initializer_list>
+
+#include "qops.h"
+#include "simd.h"
+
+namespace qops::QOPS_ISA {
+
+// 2^n times a Taylor polynomial on the remainder. The relative error is below 3e-7.
+QOPS_INLINE Floats exp(Floats x) {
+  x = clamp(x, -87.0f, 88.0f);
+  const Ints n = round_to_ints(x * 1.44269504f);
+  // ln 2 in two parts, of which the first multiplies exactly.
+  Floats r = multiply_add(to_floats(n), splat(-0.693359375f), x);
+  r = multiply_add(to_floats(n), splat(2.12194440e-4f), r);
+  Floats sum = splat(1.0f / 720);
+  for (float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
+    sum = multiply_add(sum, r, splat(term));
+  }
+  return sum * Floats((((n & 0xff) + 127) & 0xff) << 23);
+}
+
+QOPS_INLINE Floats sigmoid(Floats x) { return 1.0f / (1.0f + exp(-x)); }
+
+QOPS_INLINE Floats tanh(Floats x) {
+  // Near zero the difference below cancels, and the series is exact to fp32.
+  const Floats square = x * x;
+  const Floats series = multiply_add(square * (square * (2.0f / 15) - 1.0f / 3), x, x);
+  return square < 0.01f ? series : 2.0f * sigmoid(2.0f * x) - 1.0f;
+}
+
+// The standard normal distribution function, by Abramowitz and Stegun's formula 7.1.26 for erf.
+QOPS_INLINE Floats normal_cdf(Floats x) {
+  const Floats t = 1.0f / multiply_add(max(-x, x), splat(0.3275911f * 0.70710678f), splat(1.0f));
+  Floats sum = splat(1.061405429f);
+  for (float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f}) {
+    sum = multiply_add(sum, t, splat(term));
+  }
+  const Floats tail = 0.5f * sum * t * exp(-0.5f * x * x);
+  return x < 0.0f ? tail : 1.0f - tail;
+}
+
+QOPS_INLINE Floats hardsigmoid(Floats x) { return clamp(x + 3.0f, 0.0f, 6.0f) * (1.0f / 6); }
+
+// `slope` is read by prelu alone.
+QOPS_INLINE Floats activate(const qops_epilogue& epilogue, Floats x, Floats slope) {
+  switch (epilogue.activation) {
+    case QOPS_NONE:
+      break;
+    case QOPS_RELU:
+      return max(Floats{}, x);
+    case QOPS_HARDTANH:
+      return clamp(x, epilogue.alpha, epilogue.beta);
+    case QOPS_LEAKY_RELU:
+      return x < 0.0f ? x * epilogue.alpha : x;
+    case QOPS_PRELU:
+      return x < 0.0f ? x * slope : x;
+    case QOPS_SIGMOID:
+      return sigmoid(x);
+    case QOPS_HARDSIGMOID:
+      return hardsigmoid(x);
+    case QOPS_HARDSWISH:
+      return x * hardsigmoid(x);
+    case QOPS_SILU:
+      return x * sigmoid(x);
+    case QOPS_GELU:
+      return x * normal_cdf(x);
+    case QOPS_GELU_TANH:
+      return x * sigmoid(x * multiply_add(x * x, splat(0.0713548163f), splat(1.59576912f)));
+    case QOPS_TANH:
+      return tanh(x);
+  }
+  return x;
+}
+
+}  // namespace qops::QOPS_ISA

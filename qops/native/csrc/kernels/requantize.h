@@ -1,0 +1,54 @@
+// Codes to values and back, rounding exactly where eager does.
+#pragma once
+
+#include <algorithm>
+
+#include "simd.h"
+#include "tensor.h"
+
+namespace qops::QOPS_ISA {
+
+// Flipping this bit of a byte maps int8 onto uint8 in order, so one code path serves both.
+inline uint8_t sign_flip(const qops_tensor& t) { return t.dtype == QOPS_INT8 ? 0x80 : 0; }
+
+// A tensor's zero point is not checked by the caller. The clamp keeps it convertible.
+inline int32_t zero_point(const qops_tensor& t, int64_t channel = 0) {
+  return int32_t(std::clamp(element(t.zero_point, channel), -65536.0, 65536.0));
+}
+
+class Dequantizer {
+ public:
+  explicit Dequantizer(const qops_tensor& t)
+      : scale_(float(element(t.scale))), flip_(sign_flip(t)), zero_(zero_point(t) + flip_) {}
+
+  // Each lane holds a byte as it is stored, zero-extended.
+  QOPS_INLINE Floats operator()(Ints bytes) const {
+    return to_floats((bytes ^ flip_) - zero_) * scale_;
+  }
+
+ private:
+  float scale_;
+  int32_t flip_, zero_;
+};
+
+class Quantizer {
+ public:
+  explicit Quantizer(const qops_tensor& t)
+      : inverse_scale_(float(1.0 / element(t.scale))),
+        zero_(zero_point(t)),
+        low_(float(t.qmin - zero_)),
+        high_(float(t.qmax - zero_)) {}
+
+  // NaN gives the code 0, as eager's cast does.
+  QOPS_INLINE Ints operator()(Floats values) const {
+    const Floats steps = clamp(values * inverse_scale_, low_, high_);
+    return steps == steps ? round_to_ints(steps) + zero_ : Ints{};
+  }
+
+ private:
+  float inverse_scale_;
+  int32_t zero_;
+  float low_, high_;
+};
+
+}  // namespace qops::QOPS_ISA

@@ -1,0 +1,49 @@
+"""Loads the native library and calls its kernels on PyTorch's thread pool."""
+
+import ctypes
+import functools
+import os
+from pathlib import Path
+
+import torch
+
+ISAS = ("portable", "avx2", "avx512", "avx512_vnni")
+
+_OUT_OF_MEMORY = 1
+
+
+class _Context(ctypes.Structure):
+    _fields_ = (("pool", ctypes.c_void_p), ("threads", ctypes.c_int32), ("isa", ctypes.c_int32))
+
+
+@functools.cache
+def load() -> ctypes.CDLL:
+    path = os.environ.get("QOPS_NATIVE_LIBRARY") or Path(__file__).with_name("libqops_native.so")
+    try:
+        return ctypes.CDLL(str(path))
+    except OSError as error:
+        raise RuntimeError(
+            f"qops cannot load its CPU kernels: {error}. In a checkout, `make native` builds them."
+        ) from error
+
+
+def supported_isas() -> tuple[str, ...]:
+    return ISAS[: load().qops_best_isa() + 1]
+
+
+@functools.cache
+def _context(threads: int, max_isa: str) -> _Context:
+    if max_isa not in ISAS:
+        raise ValueError(f"QOPS_MAX_ISA must be one of {ISAS}, got {max_isa!r}")
+    # PyTorch's own OpenMP runtime: a second pool would fight its spinning threads for the cores.
+    pool = ctypes.cast(ctypes.CDLL(torch._C.__file__).GOMP_parallel, ctypes.c_void_p)
+    return _Context(pool, threads, min(ISAS.index(max_isa), load().qops_best_isa()))
+
+
+def call(kernel: str, arguments: ctypes.Structure) -> None:
+    context = _context(torch.get_num_threads(), os.environ.get("QOPS_MAX_ISA", ISAS[-1]))
+    status = getattr(load(), f"qops_{kernel}")(ctypes.byref(context), ctypes.byref(arguments))
+    if status == _OUT_OF_MEMORY:
+        raise MemoryError(f"qops ran out of memory in {kernel}")
+    if status:
+        raise RuntimeError(f"qops's {kernel} kernel failed with status {status}")
