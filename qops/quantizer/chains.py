@@ -1,0 +1,78 @@
+"""The runs of ops that the backend computes as one kernel, with no rounding inside."""
+
+from collections.abc import Callable, Container
+
+import torch
+from torch.fx import Node
+
+from qops.quantizer import rules
+from qops.quantizer.nodes import packet, readers, tensor, traced_shape
+
+aten = torch.ops.aten
+
+Step = Callable[[Node, Node], bool]
+
+
+def _one_of(*ops: object) -> Step:
+    return lambda value, user: packet(user) in ops and user.args[0] is value
+
+
+def _scaling(value: Node, user: Node) -> bool:
+    return packet(user) is aten.mul and rules.has_scalar(user)
+
+
+def _residual(value: Node, user: Node) -> bool:
+    if packet(user) is not aten.add or user.kwargs.get("alpha", 1) != 1:
+        return False
+    a, b = user.all_input_nodes if len(user.all_input_nodes) == 2 else (None, None)
+    return bool(a and b and tensor(a) is not None and tensor(b) is not None) and (
+        traced_shape(a) == traced_shape(b)  # type: ignore[arg-type]
+    )
+
+
+def _concatenation(value: Node, user: Node) -> bool:
+    return packet(user) in rules.CATS
+
+
+_norm = _one_of(aten.batch_norm)  # Still in the graph in quantization-aware training.
+_activation = _one_of(*rules.ACTIVATIONS)
+
+# The ops that start a chain, and the optional steps that may follow them, in order.
+# Where two chains meet in one add, the earlier row takes it.
+CHAINS: list[tuple[tuple[object, ...], tuple[Step, ...]]] = [
+    (rules.BILINEAR, (_concatenation,)),
+    ((*rules.BILINEAR, *rules.NEAREST), (_residual,)),
+    (rules.CONVS, (_norm, _one_of(aten.pixel_shuffle), _activation)),
+    (rules.LAYERS, (_norm, _scaling, _residual, _activation)),
+]
+
+
+def _follow(head: Node, steps: tuple[Step, ...], free: Callable[[Node], bool]) -> list[Node]:
+    chain = [head]
+    for step in steps:
+        users = readers(chain[-1])
+        if len(users) == 1 and free(users[0]) and step(chain[-1], users[0]):
+            chain.append(users[0])
+    if packet(chain[-1]) is aten.pixel_shuffle:
+        chain.pop()  # With no activation behind it, a shuffle moves int8 codes by itself.
+    return chain
+
+
+def find_chains(heads: list[Node], barred: Container[Node] = ()) -> dict[Node, list[Node]]:
+    """Maps each of `heads` that can start a chain to the longest one that avoids `barred`."""
+    chains: dict[Node, list[Node]] = {}
+    owner: dict[Node, Node] = {}
+    for ops, steps in CHAINS:
+        for head in reversed(heads):
+            if packet(head) not in ops:
+                continue
+
+            def free(node: Node, head: Node = head) -> bool:
+                unclaimed = owner.get(node, head) is head or packet(node) in rules.CATS
+                return unclaimed and node not in barred
+
+            chain = _follow(head, steps, free)
+            if len(chain) > len(chains.get(head, ())):
+                chains[head] = chain
+                owner.update(dict.fromkeys(chain, head))
+    return chains

@@ -1,0 +1,105 @@
+"""Folds what is constant into the weights of a float graph.
+
+torchao folds batch norm too, but gives wrong results for a layer with a second reader or with
+shared weights, and does not know the multiply and add that frozen batch norms are written as.
+"""
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from qops.quantizer.nodes import argument, constants, packet, readers, tensor
+from qops.quantizer.normalize import insert_alias, overwritten
+
+aten = torch.ops.aten
+
+_TRANSPOSED = (aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d)
+_LAYERS = (aten.conv1d, aten.conv2d, aten.conv3d, aten.linear, *_TRANSPOSED)
+
+Affine = tuple[torch.Tensor, torch.Tensor]
+
+
+def _evaluate(module: GraphModule, arg: Any) -> Any:
+    def run(node: Node) -> Any:
+        if node.op == "get_attr":
+            return operator.attrgetter(str(node.target))(module)
+        return node.target(*_evaluate(module, node.args), **_evaluate(module, node.kwargs))  # type: ignore[operator]
+
+    return torch.fx.map_arg(arg, run)
+
+
+def _affine(module: GraphModule, layer: Node, user: Node, fixed: set[Node]) -> Affine | None:
+    """The scale and shift for each channel, if that is all that `user` does to `layer`."""
+    others = [node for node in user.all_input_nodes if node is not layer]
+    if not others or not fixed.issuperset(others):
+        return None
+    result = layer.meta["val"]
+    trailing = 0 if packet(layer) is aten.linear else layer.all_input_nodes[1].meta["val"].ndim - 2
+    channel = result.ndim - 1 - trailing
+    ones = torch.ones(int(result.shape[channel]), device=result.device)
+
+    if user.target is aten.batch_norm.default and channel == 1 and not argument(user, 5):
+        gain, shift, mean, variance = _evaluate(module, user.args[1:5])
+        scale = (variance + argument(user, 7)).rsqrt() * (ones if gain is None else gain)
+        return scale, (0 if shift is None else shift) - mean * scale
+    if user.target in (aten.mul.Tensor, aten.add.Tensor) and not user.kwargs:
+        if (like := tensor(others[0])) is None or like.dtype != result.dtype:
+            return None
+        value = _evaluate(module, others[0])
+        along_channels = value.ndim > trailing and value.shape[-1 - trailing] == len(ones)
+        per_channel = value.numel() == 1 or (along_channels and value.numel() == len(ones))
+        if per_channel and value.ndim <= result.ndim:
+            value = value.flatten() * ones
+            return (value, 0 * ones) if user.target is aten.mul.Tensor else (ones, value)
+    return None
+
+
+def _store(module: GraphModule, layer: Node, role: str, value: torch.Tensor) -> Node:
+    name = f"{layer.name}_{role}"
+    while hasattr(module, name):
+        name += "_"
+    module.register_buffer(name, value)
+    with module.graph.inserting_before(layer):
+        node = module.graph.get_attr(name)
+    node.meta["val"] = layer.meta["val"].fake_mode.from_tensor(value, static_shapes=True)
+    return node
+
+
+def _absorb(module: GraphModule, layer: Node, fixed: set[Node], keep: set[Node]) -> None:
+    weight, bias = _evaluate(module, (layer.args[1], argument(layer, 2)))
+    folded = False
+    while len(users := readers(layer)) == 1 and users[0] not in keep:
+        if (affine := _affine(module, layer, users[0], fixed)) is None:
+            break
+        scale, shift = affine
+        if packet(layer) in _TRANSPOSED:  # [in, out / groups, ...]
+            groups = argument(layer, 6)
+            rows = scale.view(groups, -1).repeat_interleave(len(weight) // groups, 0)
+        else:
+            rows = scale
+        weight = weight * rows.view(*rows.shape, *[1] * (weight.ndim - rows.ndim))
+        bias = shift if bias is None else bias * scale + shift
+        users[0].replace_all_uses_with(layer)
+        module.graph.erase_node(users[0])
+        folded = True
+    if folded:
+        stored = _store(module, layer, "weight", weight), _store(module, layer, "bias", bias)
+        layer.args = (layer.args[0], *stored, *layer.args[3:])
+
+
+@torch.no_grad()
+def fold(module: GraphModule, keep: set[Node]) -> None:
+    """Folds batch norms and per-channel constants, other than `keep`, into the layer before."""
+    graph = module.graph
+    fixed = constants(graph, overwritten(graph))
+    for layer in [node for node in graph.nodes if packet(node) in _LAYERS]:
+        weights = [arg for arg in layer.args[1:3] if arg is not None]
+        if layer not in fixed and fixed.issuperset(weights) and weights[0].meta["val"].ndim > 1:
+            _absorb(module, layer, fixed, keep)
+        for user in readers(layer):
+            if packet(user) is aten.batch_norm:
+                insert_alias(layer, user)  # Hides it from torchao's folding.
+    graph.eliminate_dead_code()
+    module.recompile()

@@ -1,0 +1,88 @@
+"""Names of layers, as `compare` prints them and `skip=` reads them."""
+
+import difflib
+from collections import Counter
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+import torch
+from torch.fx import Graph, Node
+
+Selector = str | type[torch.nn.Module]
+
+
+def _stack(node: Node) -> list[tuple[str, str]]:
+    return list(node.meta.get("nn_module_stack", {}).values())
+
+
+def module_path(node: Node) -> str:
+    return _stack(node)[-1][0] if _stack(node) else ""
+
+
+def _enclosing(node: Node) -> set[str]:
+    """The paths of all modules around `node`, with containers that are never called."""
+    paths = [path.split(".") for path, _ in _stack(node) if path]
+    return {".".join(parts[: i + 1]) for parts in paths for i in range(len(parts))}
+
+
+def op_names(graph: Graph) -> dict[Node, str]:
+    """A unique name for each op: "block:add", then "block:add_1" for the module's next add."""
+    names, seen = {}, Counter[str]()
+    for node in graph.nodes:
+        if isinstance(node.target, torch._ops.OpOverload):
+            name = f"{module_path(node)}:{node.target.overloadpacket.__name__.strip('_')}"
+            names[node] = f"{name}_{seen[name]}" if seen[name] else name
+            seen[name] += 1
+    return names
+
+
+def _type_names(cls: type) -> set[str]:
+    """Graphs hold types by name, so subclasses have to be listed."""
+    return {f"{cls.__module__}.{cls.__qualname__}"}.union(*map(_type_names, cls.__subclasses__()))
+
+
+def selectors(skip: Selector | Iterable[Selector]) -> list[Selector]:
+    found = [skip] if isinstance(skip, str | type) else list(skip)
+    for item in found:
+        if not (
+            isinstance(item, str) or (isinstance(item, type) and issubclass(item, torch.nn.Module))
+        ):
+            raise TypeError(f"skip takes module names, globs and module types, not {item!r}")
+    return found
+
+
+def matches(graph: Graph, selector: Selector) -> set[Node]:
+    if isinstance(selector, type):
+        types = _type_names(selector)
+        return {node for node in graph.nodes if any(kind in types for _, kind in _stack(node))}
+    # A glob sees op names only if it has their colon, or "*conv*" would take every conv2d.
+    return {
+        node
+        for node, op_name in op_names(graph).items()
+        for name in ([op_name] if ":" in selector else _enclosing(node))
+        if name == selector or fnmatchcase(name, selector)
+    }
+
+
+def select(graph: Graph, skip: list[Selector]) -> set[Node]:
+    """The nodes that `skip` names. Every entry must name some."""
+    selected: set[Node] = set()
+    for selector in skip:
+        found = matches(graph, selector)
+        if not found:
+            raise ValueError(_no_match(graph, selector))
+        selected |= found
+    return selected
+
+
+def _no_match(graph: Graph, selector: Selector) -> str:
+    if isinstance(selector, type):
+        wanted = selector.__name__
+        known = {kind.rpartition(".")[2] for node in graph.nodes for _, kind in _stack(node)}
+    else:
+        wanted = selector
+        known = set().union(*map(_enclosing, graph.nodes))
+        if ":" in selector or not known:
+            known = set(op_names(graph).values())
+    near = difflib.get_close_matches(wanted, sorted(known), n=5, cutoff=0)
+    return f"skip: {wanted!r} matches no layer that the model runs. Nearest: {', '.join(near)}"

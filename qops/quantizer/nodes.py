@@ -1,0 +1,74 @@
+"""Questions about the nodes of an exported graph."""
+
+from typing import Any
+
+import torch
+import torch.ao.quantization.fx._decomposed  # Defines the q and dq ops.
+from torch.fx import Graph, Node
+
+aten = torch.ops.aten
+_decomposed = torch.ops.quantized_decomposed
+
+QUANTIZE_OPS = (_decomposed.quantize_per_tensor, _decomposed.quantize_per_channel)
+DEQUANTIZE_OPS = (_decomposed.dequantize_per_tensor, _decomposed.dequantize_per_channel)
+SIZE_OPS = (aten.sym_size.int, aten.sym_numel.default, aten.sym_stride.int)
+METADATA_OPS = (*SIZE_OPS, aten._assert_tensor_metadata.default)
+
+
+def packet(node: Node) -> Any:
+    """The op that `node` calls, whichever overload it is."""
+    return getattr(node.target, "overloadpacket", node.target)
+
+
+def argument(node: Node, index: int) -> Any:
+    """The argument at a position of the op's schema, however it was passed."""
+    if index < len(node.args):
+        return node.args[index]
+    spec = node.target._schema.arguments[index]  # type: ignore[union-attr]
+    return node.kwargs.get(spec.name, spec.default_value)
+
+
+def operands(node: Node, positions: tuple[int, ...]) -> list[Node]:
+    """The nodes passed at `positions`, with lists opened."""
+    found: list[Node] = []
+    torch.fx.map_arg([node.args[i] for i in positions if i < len(node.args)], found.append)
+    return found
+
+
+def readers(node: Node) -> list[Node]:
+    """The users of `node` that look at its values."""
+    return [user for user in node.users if user.target not in METADATA_OPS]
+
+
+def tensor(node: Any) -> torch.Tensor | None:
+    """The fake tensor that `node` gave when it was traced, if it gave one."""
+    value = node.meta.get("val") if isinstance(node, Node) else None
+    return value if isinstance(value, torch.Tensor) else None
+
+
+def traced_shape(node: Node) -> list[int | None]:
+    """The example's sizes, read without adding a guard."""
+    return [n if isinstance(n, int) else n.node.hint for n in node.meta["val"].shape]
+
+
+def written(node: Node) -> list[Node]:
+    """The arguments that `node` changes in place."""
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return []
+    found: list[Node] = []
+    for i, spec in enumerate(node.target._schema.arguments):
+        if spec.is_write:
+            torch.fx.map_arg(argument(node, i), found.append)
+    return found
+
+
+def constants(graph: Graph, changing: set[Node]) -> set[Node]:
+    """The nodes that depend on weights alone, given those whose memory is overwritten."""
+    found: set[Node] = set()
+    for node in graph.nodes:
+        random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        if node.op not in ("get_attr", "call_function") or random or node in changing:
+            continue
+        if found.issuperset(node.all_input_nodes):
+            found.add(node)
+    return found
