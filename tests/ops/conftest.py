@@ -1,0 +1,44 @@
+import pytest
+import torch
+
+from qops.ops import conv, gemm, pointwise, pool, shuffle, upsample
+from qops.ops.cat import CAT
+
+OPS = (
+    CAT,
+    conv.CONV2D,
+    gemm.GEMM,
+    pointwise.POINTWISE,
+    pool.ADAPTIVE_AVG_POOL2D,
+    pool.POOL2D,
+    shuffle.PIXEL_SHUFFLE,
+    shuffle.PIXEL_UNSHUFFLE,
+    upsample.UPSAMPLE,
+)
+
+
+def _after_poisoning(compute):
+    def run(*arguments):
+        result = arguments[-1].data
+        result.fill_(torch.nan if result.is_floating_point() else 90)
+        compute(*arguments)
+
+    return run
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _poisoned_results():
+    """Recycled memory often holds the last test's right answer, which would hide a lost store."""
+    with pytest.MonkeyPatch.context() as patch:
+        for op in OPS:
+            patch.setattr(op, "_compute", _after_poisoning(op._compute))
+        yield
+
+
+@pytest.fixture
+def three_threads():
+    """An odd count, so that work never splits evenly."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    yield
+    torch.set_num_threads(before)
