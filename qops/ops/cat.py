@@ -11,7 +11,7 @@ from qops.ops.kernels import Kernels
 from qops.ops.layout import format_of, new_result
 from qops.ops.pointwise import compute_pointwise
 from qops.ops.schema import Kind, Op, plain
-from qops.ops.upsample import resampling_of, resized_shape
+from qops.ops.upsample import check_resize, resampling_of, resized_shape
 from qops.ops.values import NO_EPILOGUE, QParams, QTensor, Resize
 
 Resizes = Sequence[Resize | None]
@@ -26,6 +26,12 @@ def cat(
     memory_format: torch.memory_format | None = None,
 ) -> Tensor:
     """Joins `parts`, whose scales and zero points are numbers, after resizing each as given."""
+    # The op cannot see these faults: it needs a tensor to run, and its lists have no optionals.
+    if not parts:
+        raise ValueError("parts must not be empty")
+    for resize in resizes or ():
+        if resize is not None:
+            check_resize(resize)
     return CAT(parts, resizes or [None] * len(parts), dim, out, memory_format)
 
 
@@ -83,8 +89,8 @@ def _allocate(
     out: QParams,
     memory_format: torch.memory_format | None,
 ) -> Tensor:
-    if not parts or len(resizes) != len(parts):
-        raise ValueError("parts must not be empty, and resizes must have one entry for each")
+    if len(resizes) != len(parts):
+        raise ValueError("resizes must have one entry for each of parts")
     shapes = _shapes(parts, resizes)
     rank = len(shapes[0])
     if not -rank <= dim < rank:

@@ -25,8 +25,7 @@ def upsample(
     return UPSAMPLE(x, resize, epilogue, out, memory_format)
 
 
-def resized_shape(name: str, x: Tensor, resize: Resize) -> tuple[int, ...]:
-    check_image(name, x)
+def check_resize(resize: Resize) -> None:
     if resize.mode not in RESIZE_MODES:
         raise ValueError(f"mode must be one of {RESIZE_MODES}, got {resize.mode!r}")
     if resize.align_corners and resize.mode != "bilinear":
@@ -34,9 +33,15 @@ def resized_shape(name: str, x: Tensor, resize: Resize) -> tuple[int, ...]:
     size, factors = resize.size, resize.scale_factors
     if (size is None) == (factors is None):
         raise ValueError("exactly one of size and scale_factors must be given")
+    if factors is not None and not (len(factors) == 2 and all(0 < f < math.inf for f in factors)):
+        raise ValueError(f"scale_factors must be two positive numbers, got {list(factors)}")
+
+
+def resized_shape(name: str, x: Tensor, resize: Resize) -> tuple[int, ...]:
+    check_image(name, x)
+    check_resize(resize)
+    size, factors = resize.size, resize.scale_factors
     if factors is not None:
-        if len(factors) != 2 or not all(0 < factor < math.inf for factor in factors):
-            raise ValueError(f"scale_factors must be two positive numbers, got {list(factors)}")
         size = _scaled(x.shape[2], factors[0]), _scaled(x.shape[3], factors[1])
     if size is None or len(size) != 2 or size[0] < 1 or size[1] < 1:
         given = "size" if factors is None else "scale_factors"
