@@ -53,9 +53,9 @@ def apply_epilogue(values, epilogue, channel_dim=1):
     values = values * epilogue.gain
     if epilogue.residual is not None:
         values = values + dequantize(epilogue.residual)
-    if epilogue.slope is not None and values.dim():
-        trailing = values.dim() - 1 - channel_dim % values.dim()
-        epilogue = replace(epilogue, slope=epilogue.slope.reshape(-1, *[1] * trailing))
+    if epilogue.slope is not None:
+        shape = [-1 if dim == channel_dim % values.dim() else 1 for dim in range(values.dim())]
+        epilogue = replace(epilogue, slope=epilogue.slope.reshape(shape))
     return ACTIVATIONS[epilogue.activation](values, epilogue)
 
 

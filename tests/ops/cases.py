@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import strategies as st
 
-from qops import FLOAT, Epilogue, QParams, QTensor
+from qops import FLOAT, Epilogue, QParams, QTensor, Resize
 from qops.ops.values import CODE_RANGES
 from tests.contract import dequantize
 
@@ -167,6 +167,8 @@ def interpolate(values, resize):
 def label(value):
     if isinstance(value, QParams):
         return label(value.dtype)
+    if isinstance(value, Resize):
+        return label((value.mode, value.size or value.scale_factors))
     if isinstance(value, tuple | list):
         return "x".join(map(label, value))
     if isinstance(value, dict):
