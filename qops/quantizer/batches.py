@@ -6,7 +6,10 @@ from itertools import chain
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import PackedSequence
 from torch.utils import _pytree as pytree
+
+from qops.quantizer.recurrent import PACKED
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -21,7 +24,7 @@ def _accepts(model: torch.nn.Module, /, *args: Any, **kwargs: Any) -> bool:
 
 def batches(model: torch.nn.Module, data: Any, name: str) -> Iterable[Any]:
     """`data` as an iterable of batches, also where it is a single one."""
-    if isinstance(data, torch.Tensor | Mapping):
+    if isinstance(data, torch.Tensor | Mapping | PackedSequence):
         return [data]
     if isinstance(data, tuple) and data and torch.is_tensor(data[0]) and _accepts(model, *data):
         return [data]
@@ -32,6 +35,8 @@ def batches(model: torch.nn.Module, data: Any, name: str) -> Iterable[Any]:
 
 def _call(model: torch.nn.Module, batch: Any, name: str) -> Call:
     """Whatever `forward` has no parameter for is a label, and is left out."""
+    if isinstance(batch, PackedSequence):
+        raise ValueError(PACKED)
     if isinstance(batch, Mapping):
         call: Call = (), {k: v for k, v in batch.items() if _accepts(model, **{k: v})}
     else:
@@ -51,10 +56,14 @@ def _call(model: torch.nn.Module, batch: Any, name: str) -> Call:
 def calls(model: torch.nn.Module, data: Iterable[Any], name: str) -> Iterator[Call]:
     """Each batch as arguments on the model's device. Raises if there is none, or on NaN."""
     weight = next(chain(model.parameters(), model.buffers()), None)
-    index = -1
+    empty = True
     for index, batch in enumerate(data):
         call = _call(model, batch, f"{name} batch {index}")
-        for value in filter(torch.is_tensor, pytree.tree_leaves(call)):
+        tensors = list(filter(torch.is_tensor, pytree.tree_leaves(call)))
+        if not any(value.numel() for value in tensors):
+            continue
+        empty = False
+        for value in tensors:
             # Attention masks hold -inf. It is refused only if it reaches an observer.
             if value.is_floating_point() and not (value < torch.inf).all():
                 raise ValueError(f"{name} batch {index} holds NaN or inf")
@@ -64,5 +73,5 @@ def calls(model: torch.nn.Module, data: Iterable[Any], name: str) -> Iterator[Ca
             lambda t: t.detach().to(t.device if weight is None else weight.device, copy=True),
             call,
         )
-    if index < 0:
+    if empty:
         raise ValueError(f"{name} is empty: it needs at least one batch of the model's inputs")

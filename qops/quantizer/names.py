@@ -36,6 +36,17 @@ def op_names(graph: Graph) -> dict[Node, str]:
     return names
 
 
+def layer_names(graph: Graph, layers: list[list[Node]]) -> list[str]:
+    """Each layer's module where that holds no other layer, and otherwise its first op's name."""
+    ops = op_names(graph)
+    parents = {path for node in ops for path in _enclosing(node) - {module_path(node)}}
+    paths = [module_path(layer[0]) for layer in layers]
+    return [
+        path if path and path not in parents and paths.count(path) == 1 else ops[layer[0]]
+        for path, layer in zip(paths, layers, strict=True)
+    ]
+
+
 def _type_names(cls: type) -> set[str]:
     """Graphs hold types by name, so subclasses have to be listed."""
     return {f"{cls.__module__}.{cls.__qualname__}"}.union(*map(_type_names, cls.__subclasses__()))

@@ -12,7 +12,7 @@ _decomposed = torch.ops.quantized_decomposed
 QUANTIZE_OPS = (_decomposed.quantize_per_tensor, _decomposed.quantize_per_channel)
 DEQUANTIZE_OPS = (_decomposed.dequantize_per_tensor, _decomposed.dequantize_per_channel)
 SIZE_OPS = (aten.sym_size.int, aten.sym_numel.default, aten.sym_stride.int)
-METADATA_OPS = (*SIZE_OPS, aten._assert_tensor_metadata.default)
+METADATA_OPS = (*SIZE_OPS, aten._assert_tensor_metadata.default, "size", "dim")
 
 
 def packet(node: Node) -> Any:

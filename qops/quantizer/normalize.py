@@ -74,15 +74,19 @@ def insert_alias(value: Node, user: Node) -> None:
 
 
 def normalize(graph: Graph) -> None:
-    """Drops idle dropouts, and gives in-place ops and clamps the spelling that has a rule."""
+    """Drops idle dropouts, and gives in-place ops, views and clamps their general spelling."""
     for node in list(graph.nodes):
         if packet(node) in _DROPOUTS and not argument(node, 2):
             node.replace_all_uses_with(node.args[0])
             graph.erase_node(node)
     _remove_mutation(graph)
     _read_after_writes(graph)
+    changing = overwritten(graph)
     for node in graph.nodes:
-        if node.target in (aten.clamp.default, aten.clip.default):
+        if node.target is aten.view.default and node not in changing:
+            # Tracing drops a contiguous() that did nothing for the example's layout.
+            node.target = aten.reshape.default
+        elif node.target in (aten.clamp.default, aten.clip.default):
             x, low, high = (argument(node, i) for i in range(3))
             numbers = isinstance(low, int | float) and isinstance(high, int | float)
             if numbers and low <= high and x.meta["val"].is_floating_point():
