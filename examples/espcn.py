@@ -1,0 +1,44 @@
+"""A small super-resolution net (ESPCN) that doubles the size of an RGB image."""
+
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+SCALE = 2
+WEIGHTS = Path(__file__).with_name("espcn_x2.pt")
+
+
+class ESPCN(nn.Module):
+    """Maps [N, 3, H, W] to [N, 3, 2H, 2W]. Values are in 0..1, and the result is not clamped."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.features = nn.Conv2d(3, 64, 5, padding=2)
+        self.mapping = nn.Conv2d(64, 32, 3, padding=1)
+        self.subpixels = nn.Conv2d(32, 3 * SCALE**2, 3, padding=1)
+        self.shuffle = nn.PixelShuffle(SCALE)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        x = F.relu(self.features(x))
+        x = F.relu(self.mapping(x))
+        return self.shuffle(self.subpixels(x))
+
+
+def load() -> ESPCN:
+    """The net with the weights that train_espcn.py wrote, in eval mode."""
+    model = ESPCN()
+    model.load_state_dict(torch.load(WEIGHTS, weights_only=True))
+    return model.eval()
+
+
+def downscale(image: torch.Tensor) -> torch.Tensor:
+    """The reduction that the net was trained to undo."""
+    small = F.interpolate(image, scale_factor=1 / SCALE, mode="bicubic", antialias=True)
+    return small.clamp(0, 1)
+
+
+def psnr(image: torch.Tensor, truth: torch.Tensor) -> float:
+    """In dB, after clamping `image` to 0..1."""
+    return -10 * F.mse_loss(image.clamp(0, 1), truth).log10().item()
