@@ -129,7 +129,7 @@ class Op:
         _LIBRARY.impl(name, self._run, "CPU")
         _LIBRARY.impl(name, self._run, "CUDA")
         _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
-        torch.library.register_fake(f"qops::{name}", self._shape_function, lib=_LIBRARY)
+        torch.library.register_fake(f"qops::{name}", self.shape_function, lib=_LIBRARY)
         self.overload = getattr(torch.ops.qops, name).default
 
     def __call__(self, *values: Any) -> Tensor:
@@ -153,7 +153,7 @@ class Op:
             start = stop
         return values
 
-    def _shape_function(self, *arguments: Any) -> Tensor:
+    def shape_function(self, *arguments: Any) -> Tensor:
         return self._allocate(*self.unpack(arguments))
 
     def _run(self, *arguments: Any) -> Tensor:

@@ -1,0 +1,137 @@
+"""A run of nodes that becomes one qops op: the operands, the core op, then what follows it."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from inductor_patterns import internals
+from inductor_patterns.mutation import Writes
+from inductor_patterns.nodes import (
+    Declined,
+    erase_unused,
+    insert,
+    is_float32,
+    module_name,
+    op_name,
+    require,
+    sole_user,
+    value,
+    values,
+)
+from inductor_patterns.operands import codes_behind, dequantize_behind, result_qparams
+from inductor_patterns.targets import QUANTIZE, aten, is_copy
+from qops.ops.schema import Op
+from qops.ops.values import FLOAT, QParams, QTensor
+
+# Keys in a node's `meta`.
+FUSED = "qops_fused"
+DECLINED = "qops_declined"
+
+
+def follower(node: Node, targets: Collection[Any]) -> list[Node]:
+    """The copies of `node` and their one reader, if that is one of `targets`."""
+    path = []
+    while (user := sole_user(node)) is not None:
+        path.append(user)
+        if not is_copy(user):
+            return path if user.target in targets else []
+        node = user
+    return []
+
+
+class Chain:
+    """Collects a match. Until `fuse` succeeds, the graph computes what it did before."""
+
+    def __init__(self, core: Node, writes: Writes) -> None:
+        self.core = core
+        self.writes = writes
+        self.absorbed = [core]
+        self.sources: list[Node] = []  # Read through. They stay if something else reads them.
+        self.out = FLOAT
+        self._added: list[Node] = []
+
+    @property
+    def last(self) -> Node:
+        return self.absorbed[-1]
+
+    def add(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Adds a node that prepares an argument. It is typed as the tensor it stands for."""
+        self._added.append(insert(self.last, target, *args, **kwargs))
+        return self._added[-1]
+
+    def codes(self, node: Any, name: str, channel_axis: int | None = None) -> QTensor:
+        """The codes that `node` dequantizes, which may be per channel along `channel_axis`."""
+        found = codes_behind(node, name)
+        if found.axis is not None:
+            require(channel_axis is not None, f"its {name} is quantized per channel")
+            require(
+                found.axis - value(node).dim() == channel_axis,
+                f"its {name} is quantized along axis {found.axis}, not along the output channels",
+            )
+        self.sources += found.path
+        data: Any = found.data
+        for view in found.views:
+            # The codes may have other strides than their float values had.
+            target: Any = aten.reshape.default if view.target == aten.view.default else view.target
+            data = self.add(target, data, *view.args[1:], **view.kwargs)
+        return QTensor(data, found.qparams)
+
+    def operand(self, node: Any, name: str) -> QTensor:
+        """The codes behind `node` if qops can read them, or else its float values."""
+        if dequantize_behind(node) is not None:
+            try:
+                return self.codes(node, name)
+            except Declined:
+                pass
+        require(is_float32(node), f"its {name} is not a float32 tensor")
+        return QTensor(node)
+
+    def absorb_quantize(self) -> QParams:
+        path = follower(self.last, QUANTIZE)
+        if path:
+            self.out = result_qparams(path[-1])
+            self.absorbed += path
+        return self.out
+
+    def check_writes(self) -> None:
+        """The fused op reads everything at once, where the last of its nodes stood."""
+        for node in (*self.sources, *self.absorbed):
+            for tensor in (node, *node.all_input_nodes):
+                require(not self.writes.is_reshaped(tensor), "a tensor is reshaped in place")
+                for writer in self.writes.writers(tensor, after=node, before=self.last):
+                    raise Declined(f"{op_name(writer)} may write to a tensor that it still needs")
+
+    def fuse(self, op: Op, *parameters: Any, then: Callable[[Node], Node] | None = None) -> None:
+        """Replaces the chain with `op`. `then` adds a view that gives the result its shape."""
+        result, core = value(self.last), value(self.core)
+        require(result.device.type in ("cpu", "cuda"), f"qops has no kernels for {result.device}")
+        require(
+            core.dtype in (torch.float32, self.out.dtype),
+            f"it computes in {core.dtype}; turn autocast off, since qops needs float32",
+        )
+        require(not result.requires_grad, "it needs a gradient; run under torch.no_grad()")
+        self.check_writes()
+        packed = op.pack([*parameters, self.out, None])
+        fakes = values(packed)
+        require(not internals.depends_on_data(fakes), "a size depends on tensor data")
+        try:
+            with internals.fake_mode_of(fakes):
+                own = op.shape_function(*fakes)
+        except (TypeError, ValueError) as error:
+            raise Declined(str(error)) from None
+        node = insert(self.last, op.overload, *packed, result=own if then else result)
+        names = [op_name(each) for each in sorted(self.absorbed) if not is_copy(each)]
+        node.meta[FUSED] = module_name(self.core), names
+        if "nn_module_stack" in self.core.meta:
+            node.meta["nn_module_stack"] = self.core.meta["nn_module_stack"]
+        self.replace_with(then(node) if then else node)
+
+    def replace_with(self, node: Node) -> None:
+        self.last.replace_all_uses_with(node)
+        erase_unused([*self.absorbed, *self.sources, *self._added])
+
+    def abandon(self, reason: str) -> None:
+        erase_unused(self._added)
+        self.core.meta[DECLINED] = reason

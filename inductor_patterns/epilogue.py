@@ -1,0 +1,100 @@
+"""Absorbs what follows a core op: a gain, a residual, an activation."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from torch.fx import Node
+
+from inductor_patterns.chain import Chain, follower
+from inductor_patterns.internals import statically_known_true
+from inductor_patterns.nodes import arguments, is_float32, value
+from inductor_patterns.targets import aten
+from qops.ops.values import Epilogue
+
+
+def _clamp(low: Any, high: Any) -> Epilogue:
+    low, high = -math.inf if low is None else low, math.inf if high is None else high
+    return Epilogue("hardtanh", alpha=low, beta=high)
+
+
+# Each takes the op's arguments after the first.
+ACTIVATIONS: dict[Any, Callable[..., Epilogue]] = {
+    aten.relu.default: lambda: Epilogue("relu"),
+    aten.relu6.default: lambda: _clamp(0.0, 6.0),
+    aten.hardtanh.default: _clamp,
+    aten.clamp.default: _clamp,
+    aten.leaky_relu.default: lambda slope: Epilogue("leaky_relu", alpha=slope),
+    aten.prelu.default: lambda slope: Epilogue("prelu", slope=slope),
+    aten.sigmoid.default: lambda: Epilogue("sigmoid"),
+    aten.hardsigmoid.default: lambda: Epilogue("hardsigmoid"),
+    aten.hardswish.default: lambda: Epilogue("hardswish"),
+    aten.silu.default: lambda: Epilogue("silu"),
+    aten.gelu.default: lambda form: Epilogue("gelu_tanh" if form == "tanh" else "gelu"),
+    aten.tanh.default: lambda: Epilogue("tanh"),
+}
+ADDS = (aten.add.Tensor,)
+MULTIPLIES = (aten.mul.Tensor, aten.mul.Scalar)
+
+
+def activation_of(node: Node) -> Epilogue | None:
+    """The epilogue that is `node`, unless a bound or a slope is a run-time number."""
+    epilogue = ACTIVATIONS[node.target](*arguments(node)[1:])
+    if isinstance(epilogue.alpha, Node) or isinstance(epilogue.beta, Node):
+        return None
+    if not epilogue.alpha <= epilogue.beta and epilogue.activation == "hardtanh":
+        return None
+    return replace(epilogue, alpha=float(epilogue.alpha), beta=float(epilogue.beta))
+
+
+def other_operand(chain: Chain, path: list[Node]) -> Any:
+    """What the binary op at the end of `path` combines the chain's value with, if it fits."""
+    node, ours = path[-1], [chain.last, *path][-2]
+    left, right, *alpha = arguments(node)
+    before, after = value(ours).shape, value(node).shape
+    keeps_shape = len(before) == len(after) and all(
+        statically_known_true(a == b) for a, b in zip(before, after, strict=True)
+    )
+    if left is right or alpha not in ([], [1]) or not keeps_shape or not is_float32(node):
+        return None
+    return right if left is ours else left
+
+
+def absorb_gain(chain: Chain, epilogue: Epilogue) -> Epilogue:
+    path = follower(chain.last, MULTIPLIES)
+    gain = other_operand(chain, path) if path and epilogue.is_identity else None
+    if not isinstance(gain, int | float) or not math.isfinite(gain):
+        return epilogue
+    chain.absorbed += path
+    return replace(epilogue, gain=float(gain))
+
+
+def absorb_residual(chain: Chain, epilogue: Epilogue) -> Epilogue:
+    free = epilogue.residual is None and epilogue.activation == "none"
+    path = follower(chain.last, ADDS) if free else []
+    residual = other_operand(chain, path) if path else None
+    if not is_float32(residual) or value(residual).device != value(chain.last).device:
+        return epilogue
+    chain.absorbed += path
+    return replace(epilogue, residual=chain.operand(residual, "residual"))
+
+
+def absorb_activation(chain: Chain, epilogue: Epilogue, channel_dim: int = 1) -> Epilogue:
+    path = follower(chain.last, ACTIVATIONS) if epilogue.activation == "none" else []
+    if not path or path[-1].args[0] is not [chain.last, *path][-2]:
+        return epilogue
+    activation = activation_of(path[-1])
+    if activation is None or not is_float32(path[-1]):
+        return epilogue
+    # PReLU's slopes belong to dimension 1, which need not hold this op's channels.
+    slope: Any = activation.slope
+    if slope is not None and value(slope).numel() > 1 and channel_dim != 1:
+        return epilogue
+    chain.absorbed += path
+    return replace(activation, gain=epilogue.gain, residual=epilogue.residual)
+
+
+def absorb_epilogue(chain: Chain, epilogue: Epilogue, channel_dim: int = 1) -> Epilogue:
+    epilogue = absorb_residual(chain, absorb_gain(chain, epilogue))
+    return absorb_activation(chain, epilogue, channel_dim)

@@ -1,0 +1,85 @@
+"""Every private PyTorch name that the rewrites use, so that a new release breaks one file."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import CodeType
+from typing import Any
+
+import torch
+import torch.ao.quantization.fx._decomposed  # Registers the quantized_decomposed ops.
+from torch._dynamo import config as dynamo_config
+from torch._dynamo.eval_frame import reset_code
+from torch._guards import TracingContext, tracing
+from torch._inductor import config as inductor_config
+from torch._inductor.compile_fx import compile_fx
+from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+from torch._inductor.pattern_matcher import (
+    MULTIPLE,
+    CallFunctionVarArgs,
+    Match,
+    PatternMatcherPass,
+    register_graph_pattern,
+)
+from torch._ops import OpOverload, OpOverloadPacket
+from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dense
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
+from torch.utils._pytree import tree_leaves
+
+__all__ = [
+    "MULTIPLE",
+    "CallFunctionVarArgs",
+    "CustomGraphPass",
+    "FakeTensor",
+    "Match",
+    "OpOverload",
+    "OpOverloadPacket",
+    "PatternMatcherPass",
+    "compile_fx",
+    "dynamo_config",
+    "get_hash_for_files",
+    "inductor_config",
+    "is_dense",
+    "register_graph_pattern",
+    "reset_code",
+    "statically_known_true",
+    "tree_leaves",
+]
+
+SET_GRAD_ENABLED: Callable[..., Any] = torch._C._set_grad_enabled
+
+
+def inductor_settings(mode: str | None, options: dict[str, Any] | None) -> dict[str, Any]:
+    """What `mode` and `options` mean to Inductor, checked as `torch.compile` checks them."""
+    return torch._TorchCompileInductorWrapper(mode, options, None).config
+
+
+def schema_of(target: OpOverload) -> torch.FunctionSchema:
+    return target._schema
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def is_erased(node: Node) -> bool:
+    return node._erased
+
+
+def depends_on_data(values: Any) -> bool:
+    """Whether a size or a number among `values` is known only once tensors have been read."""
+    symbolic = (torch.Tensor, torch.SymInt, torch.SymFloat)
+    return has_free_unbacked_symbols([v for v in tree_leaves(values) if isinstance(v, symbolic)])
+
+
+def code_being_compiled() -> CodeType:
+    return TracingContext.get().traced_code[0]
+
+
+@contextmanager
+def fake_mode_of(values: Any) -> Iterator[None]:
+    """Lets ops run on a graph's example values, whose fake mode is not the backend's."""
+    mode = next(leaf.fake_mode for leaf in tree_leaves(values) if isinstance(leaf, FakeTensor))
+    with tracing(None), mode, torch.no_grad():
+        yield

@@ -1,0 +1,75 @@
+"""Chooses each fused op's memory format.
+
+A connected region of fused ops that holds a convolution runs channels-last. Whatever reads a
+fused op from outside gets the strides that eager would have given it.
+"""
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from inductor_patterns.internals import statically_known_true
+from inductor_patterns.mutation import Writes
+from inductor_patterns.nodes import insert, value
+from inductor_patterns.targets import DEQUANTIZE, aten, is_fused
+from qops.ops.conv import CONV2D
+from qops.ops.gemm import GEMM
+from qops.ops.layout import format_of
+
+
+def _convolutional_regions(graph: Graph) -> set[Node]:
+    pending = list(graph.find_nodes(op="call_function", target=CONV2D.overload))
+    reached = set(pending)
+    while pending:
+        node = pending.pop()
+        neighbours = {each for each in (*node.users, *node.all_input_nodes) if is_fused(each)}
+        pending += neighbours - reached
+        reached |= neighbours
+    return reached
+
+
+def _dim_order(tensor: Tensor) -> list[int]:
+    """Dimensions from the outermost to the innermost, for a dense tensor."""
+    hints = [s if isinstance(s, int) else s.node.hint for s in tensor.stride()]
+    return sorted(range(tensor.dim()), key=lambda dim: -hints[dim])
+
+
+def _has_format(tensor: Tensor, memory_format: torch.memory_format) -> bool:
+    order = [0, 2, 3, 1] if memory_format == torch.channels_last else list(range(tensor.dim()))
+    long = [dim for dim in _dim_order(tensor) if not statically_known_true(tensor.shape[dim] == 1)]
+    return long == [dim for dim in order if dim in long]
+
+
+def _with_eager_strides(node: Node, before: Node) -> Node:
+    # These are ATen ops, so that Inductor can fuse them into their reader.
+    eager = value(node)
+    if _has_format(eager, format_of(eager)):
+        return insert(before, aten.clone.default, node, memory_format=format_of(eager))
+    order = _dim_order(eager)
+    permuted = insert(before, aten.permute.default, node, order)
+    dense = insert(before, aten.clone.default, permuted, memory_format=torch.contiguous_format)
+    return insert(before, aten.permute.default, dense, [order.index(i) for i in range(len(order))])
+
+
+def choose_layouts(graph: Graph, writes: Writes) -> None:
+    regions = _convolutional_regions(graph)
+    for node in [node for node in graph.nodes if is_fused(node)]:
+        eager, is_written = value(node), writes.is_written(node)
+        outsiders = [user for user in node.users if not is_fused(user)]
+        # Inductor joins a change of layout with a dequantize for free.
+        flexible = any(is_fused(user) or user.target in DEQUANTIZE for user in node.users)
+        if node.target == GEMM.overload:
+            memory_format = torch.contiguous_format
+        elif node in regions and eager.dim() == 4 and flexible and not is_written:
+            memory_format = torch.channels_last
+        else:
+            memory_format = format_of(eager)
+        node.update_arg(len(node.args) - 1, memory_format)
+        if outsiders and (
+            memory_format != format_of(eager) or not _has_format(eager, memory_format)
+        ):
+            # A write must reach every reader, so then all of them share the copy.
+            readers = list(node.users) if is_written else outsiders
+            restored = _with_eager_strides(node, node.next)
+            for reader in readers:
+                reader.replace_input_with(node, restored)

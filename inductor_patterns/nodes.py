@@ -1,0 +1,102 @@
+"""Reading and adding graph nodes, the same way in Dynamo's graphs and in exported ones."""
+
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from inductor_patterns import internals
+from inductor_patterns.internals import OpOverload
+
+
+class Declined(Exception):
+    """A pattern does not fit. The message is the reason that the user reads."""
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise Declined(reason)
+
+
+def value_key(node: Node) -> str:
+    return "example_value" if "example_value" in node.meta else "val"
+
+
+def value(node: Node) -> Any:
+    """What eager would hold here, as fake tensors and symbolic numbers."""
+    return node.meta.get(value_key(node))
+
+
+def values(arguments: Any) -> Any:
+    return map_arg(arguments, value)
+
+
+def is_float32(argument: Any) -> bool:
+    held = value(argument) if isinstance(argument, Node) else None
+    return isinstance(held, torch.Tensor) and held.dtype == torch.float32
+
+
+def arguments(node: Node) -> list[Any]:
+    """An ATen node's arguments in the order of its schema, with defaults filled in."""
+    assert isinstance(node.target, OpOverload)
+    rest = internals.schema_of(node.target).arguments[len(node.args) :]
+    return [*node.args, *(node.kwargs.get(each.name, each.default_value) for each in rest)]
+
+
+def constant(argument: Any, name: str) -> Any:
+    """A number or a list of numbers that is fixed when the graph is compiled."""
+    if isinstance(argument, list | tuple):
+        return [constant(element, name) for element in argument]
+    if not isinstance(argument, Node):
+        return argument
+    held = value(argument)
+    require(
+        isinstance(held, int | torch.SymInt) and not internals.depends_on_data(held),
+        f"its {name} is computed at run time; pass a constant",
+    )
+    return int(held)
+
+
+def sole_user(node: Node) -> Node | None:
+    return next(iter(node.users)) if len(node.users) == 1 else None
+
+
+def insert(
+    before: Node, target: Callable[..., Any], *args: Any, result: Any = None, **kwargs: Any
+) -> Node:
+    """Adds a call that belongs to the same module as `before`. `result` is its example value."""
+    if result is None:
+        fakes = values((args, kwargs))
+        with internals.fake_mode_of(fakes):
+            result = target(*fakes[0], **fakes[1])
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(target, args, kwargs)
+    for key in ("nn_module_stack", "stack_trace", "torch_fn", "custom"):
+        if key in before.meta:
+            node.meta[key] = before.meta[key]
+    sources = node.all_input_nodes or [before]
+    node.meta[value_key(sources[0])] = result
+    return node
+
+
+def erase_unused(nodes: Iterable[Node]) -> None:
+    for node in sorted(set(nodes), reverse=True):
+        if not node.users and not internals.is_erased(node):
+            node.graph.erase_node(node)
+
+
+def op_name(node: Node) -> str:
+    name = node.target if isinstance(node.target, str) else node.target.__name__
+    return name.split(".")[0]
+
+
+def module_name(node: Node) -> str:
+    """The path of the module that made `node`, as `named_modules` spells it."""
+    stack = list(node.meta.get("nn_module_stack", {}).values())
+    path = stack[-1][0] if stack else ""
+    # Dynamo gives source text, such as L['self']._modules['body']._modules['0'].
+    path = re.sub(r"^[LG]\['\w+'\]|\._modules(?=[.\[])", "", path)
+    return re.sub(r"\['?([^]']+)'?\]", r".\1", path).strip(".")

@@ -1,0 +1,71 @@
+"""The patterns, in the order in which they get to claim nodes."""
+
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+from torch.fx import Graph
+
+from inductor_patterns import internals
+from inductor_patterns.chain import Chain
+from inductor_patterns.mutation import Writes
+from inductor_patterns.nodes import Declined, arguments
+
+Handler = TypeVar("Handler", bound=Callable[..., None])
+
+
+class Stage(enum.Enum):
+    """An earlier stage absorbs nodes that a later one would fuse on their own."""
+
+    PRODUCT = enum.auto()
+    CAT = enum.auto()
+    MOVEMENT = enum.auto()
+    MULTIPLY = enum.auto()
+    ADD = enum.auto()
+    ACTIVATION = enum.auto()
+    REQUANTIZE = enum.auto()
+    BOUNDARY = enum.auto()
+
+
+@dataclass(frozen=True)
+class Pattern:
+    stage: Stage
+    targets: tuple[Any, ...]
+    handler: Callable[..., None]
+
+
+PATTERNS: list[Pattern] = []
+
+
+def pattern(stage: Stage, *targets: Any) -> Callable[[Handler], Handler]:
+    """Registers `handler(chain, *arguments)`, which fuses the chain or raises `Declined`."""
+
+    def register(handler: Handler) -> Handler:
+        PATTERNS.append(Pattern(stage, targets, handler))
+        return handler
+
+    return register
+
+
+def _attempt(
+    handler: Callable[..., None], writes: Writes, match: internals.Match, *_: Any, **__: Any
+) -> None:
+    chain = Chain(match.output_node(), writes)
+    try:
+        handler(chain, *arguments(chain.core))
+    except Declined as reason:
+        chain.abandon(str(reason))
+
+
+def apply_patterns(graph: Graph, writes: Writes, patterns: list[Pattern]) -> None:
+    for stage in Stage:
+        matcher = internals.PatternMatcherPass(f"qops_{stage.name.lower()}")
+        for each in patterns:
+            if each.stage is stage:
+                # Only the core op is matched, so that a near miss still gets its reason.
+                core = internals.CallFunctionVarArgs(list(each.targets), users=internals.MULTIPLE)
+                register = internals.register_graph_pattern(core, pass_dict=matcher)
+                register(partial(_attempt, each.handler, writes))
+        matcher.apply(graph)

@@ -1,0 +1,24 @@
+"""The one set of rewrites, which compiling, explaining and exporting all run."""
+
+from torch.fx import Graph
+
+import inductor_patterns.patterns  # noqa: F401
+from inductor_patterns.layout import choose_layouts
+from inductor_patterns.mutation import Writes
+from inductor_patterns.normalise import normalise
+from inductor_patterns.registry import PATTERNS, Pattern, apply_patterns
+from inductor_patterns.respell import respell
+
+
+def rewrite(graph: Graph, patterns: list[Pattern] = PATTERNS) -> None:
+    """Fuses what fits. A graph with no q or dq in it is left as it is."""
+    known = {target for pattern in patterns for target in pattern.targets}
+    reached = respell(graph, known)
+    if not reached:
+        return
+    writes = Writes(graph)
+    for node in reached:
+        writes.make_out_of_place(node)
+    normalise(graph, known, writes)
+    apply_patterns(graph, writes, patterns)
+    choose_layouts(graph, writes)

@@ -1,0 +1,118 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests import contract
+from tests.inductor_patterns.harness import (
+    OUT,
+    check_close,
+    check_declined,
+    codes,
+    dq,
+    dq_weight,
+    q,
+    run,
+    scales,
+)
+
+
+@pytest.mark.parametrize(
+    ("weight", "options"),
+    [
+        ((6, 8, 1, 1), {}),
+        ((6, 8, 3, 3), {"padding": 1}),
+        ((6, 8, 3, 2), {"stride": (2, 1), "padding": (0, 1), "dilation": 2}),
+        ((6, 8, 4, 2), {"padding": "same"}),
+        ((6, 8, 3, 3), {"padding": "valid"}),
+        ((8, 1, 3, 3), {"groups": 8, "stride": 2}),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_geometry(weight, options):
+    def model(x, weight, scale, bias):
+        return F.conv2d(dq(x), dq_weight(weight, scale), bias, **options)
+
+    inputs = codes(2, 8, 7, 9), codes(*weight), scales(weight[0]), torch.randn(weight[0])
+    check_close(model, *inputs, fused=["conv2d"])
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("size", [1, 3])
+def test_residual_block_through_inductor(device, size, memory_format):
+    def model(x, weight, bias):
+        y = F.conv2d(dq(x), dq_weight(weight), bias, padding=size // 2)
+        y += dq(x)
+        return F.relu(y, inplace=True)
+
+    x = codes(2, 8, 5, 6, device=device).contiguous(memory_format=memory_format)
+    weight, bias = codes(8, 8, size, size, device=device), torch.randn(8, device=device)
+    check_close(model, x, weight, bias, fused=["conv2d"], inductor=True)
+
+
+AROUND_A_SHUFFLE = {
+    "alone": lambda y, slope, r: F.pixel_shuffle(y, 2),
+    "activation before": lambda y, slope, r: F.pixel_shuffle(F.relu(y), 2),
+    "prelu before": lambda y, slope, r: F.pixel_shuffle(F.prelu(y, slope), 2),
+    "prelu after": lambda y, slope, r: F.prelu(F.pixel_shuffle(y, 2), slope[:3]),
+    "residual after": lambda y, slope, r: F.pixel_shuffle(y, 2) + dq(r),
+}
+
+
+@pytest.mark.parametrize("quantized", [True, False])
+@pytest.mark.parametrize("tail", AROUND_A_SHUFFLE)
+def test_shuffle_joins_the_convolution(tail, quantized):
+    def model(x, weight, slope, residual):
+        y = F.conv2d(dq(x), dq_weight(weight), padding=1)
+        return AROUND_A_SHUFFLE[tail](y, slope, residual)
+
+    inputs = codes(1, 4, 5, 6), codes(12, 4, 3, 3), torch.rand(12), codes(1, 3, 10, 12)
+    check_close(model, *inputs, fused=["conv2d"], quantized=quantized)
+
+
+def test_shuffle_joins_across_an_equal_q_and_dq():
+    x, weight = codes(1, 4, 5, 6), codes(12, 4, 3, 3)
+
+    def model(x, weight):
+        between = dq(q(F.conv2d(dq(x), dq_weight(weight))), OUT.scale, OUT.zero_point)
+        return q(F.pixel_shuffle(between, 2))
+
+    actual = run(model, x, weight)
+    assert actual.fused == {"conv2d": 1}
+    expected = F.pixel_shuffle(F.conv2d(dq(x), dq_weight(weight)), 2)
+    contract.assert_within_step(actual.result, expected, OUT)
+
+
+def test_shuffle_that_requantizes_stays_apart():
+    x, weight = codes(1, 4, 5, 6), codes(12, 4, 3, 3)
+
+    def first(x, weight):
+        return q(F.conv2d(dq(x), dq_weight(weight)))
+
+    def second(y):
+        return q(F.pixel_shuffle(dq(y, OUT.scale, OUT.zero_point), 2), 0.11)
+
+    actual = run(lambda x, weight: second(first(x, weight)), x, weight)
+    assert actual.fused == {"conv2d": 1, "pixel_shuffle": 1}
+    assert torch.equal(actual.result, second(run(first, x, weight).result))
+
+
+def test_residual_before_a_shuffle_stays_apart():
+    def model(x, weight):
+        return F.pixel_shuffle(F.conv2d(dq(x), dq_weight(weight)) + dq(x), 2)
+
+    check_close(model, codes(1, 4, 5, 6), codes(4, 4, 1, 1), fused=["conv2d", "pixel_shuffle"])
+
+
+def test_transposed_convolution_is_declined():
+    def model(x, weight):
+        return q(F.conv_transpose2d(dq(x), dq_weight(weight)))
+
+    inputs = codes(1, 4, 5, 6), codes(4, 2, 2, 2)
+    check_declined(model, *inputs, op="conv_transpose2d", reason="no int8 kernel")
+
+
+def test_unbatched_input_is_declined():
+    def model(x, weight):
+        return q(F.conv2d(dq(x), dq_weight(weight)))
+
+    check_declined(model, codes(4, 5, 6), codes(2, 4, 1, 1), op="conv2d", reason="batch dimension")
