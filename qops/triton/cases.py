@@ -1,0 +1,163 @@
+"""Representative calls, on tensors that have no memory."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import qops.triton as kernels
+from qops.ops.kernels import Resampling, Window
+from qops.ops.values import FLOAT, NO_EPILOGUE, Epilogue, QParams, QTensor
+
+NCHW, NHWC = torch.contiguous_format, torch.channels_last
+INT8, RESCALED, UINT8 = QParams(0.1, -3), QParams(0.2, 5), QParams(0.1, 7, torch.uint8)
+RELU = Epilogue("relu")
+
+
+@dataclass(frozen=True)
+class Case:
+    function: Callable[..., None]
+    arguments: tuple[Any, ...]
+
+    def __call__(self) -> None:
+        self.function(*self.arguments)
+
+    @property
+    def bytes_moved(self) -> int:
+        operands = (getattr(argument, "residual", argument) for argument in self.arguments)
+        return sum(q.data.untyped_storage().nbytes() for q in operands if isinstance(q, QTensor))
+
+
+def _tensor(qparams: QParams, *shape: int, layout: torch.memory_format = NCHW) -> QTensor:
+    data = torch.empty(shape, dtype=qparams.dtype, device="meta", memory_format=layout)
+    return QTensor(data, qparams)
+
+
+def _vector(length: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    return torch.empty(length, dtype=dtype, device="meta")
+
+
+def _per_channel(channels: int) -> QParams:
+    return QParams(_vector(channels), _vector(channels, torch.int64))
+
+
+def shuffle(
+    r: int,
+    source: torch.memory_format,
+    target: torch.memory_format,
+    out: QParams = INT8,
+    channels: int = 16,
+    batch: int = 1,
+) -> Case:
+    deep = _tensor(INT8, batch, channels * r * r, 270, 480, layout=source)
+    large = _tensor(out, batch, channels, 270 * r, 480 * r, layout=target)
+    return Case(kernels.pixel_shuffle, (deep, r, large))
+
+
+def unshuffle(r: int, layout: torch.memory_format) -> Case:
+    deep, _, large = shuffle(r, layout, layout).arguments
+    return Case(kernels.pixel_unshuffle, (large, r, deep))
+
+
+def upsample(
+    mode: str, layout: torch.memory_format, out: QParams = INT8, add: bool = False, r: int = 2
+) -> Case:
+    x = _tensor(INT8, 1, 64, 270, 480, layout=layout)
+    result = _tensor(out, 1, 64, 270 * r, 480 * r, layout=layout)
+    epilogue = Epilogue(residual=result if add else None)
+    return Case(kernels.upsample, (x, Resampling(mode, False, (1 / r, 1 / r)), epilogue, result))
+
+
+def gemm(batch: int, m: int, n: int, k: int, x: QParams = INT8, epilogue: Epilogue = RELU) -> Case:
+    operands = _tensor(x, batch, m, k), _tensor(_per_channel(n), batch, n, k)
+    return Case(kernels.gemm, (*operands, _vector(n), epilogue, _tensor(RESCALED, batch, m, n)))
+
+
+def conv(
+    inputs: int,
+    outputs: int,
+    size: int = 3,
+    *,
+    x: QParams = INT8,
+    weights: torch.memory_format = NHWC,
+    groups: int = 1,
+    r: int = 1,
+    out: QParams = RESCALED,
+    batch: int = 1,
+) -> Case:
+    image = _tensor(x, batch, inputs, 270, 480, layout=NHWC)
+    weight = _tensor(_per_channel(outputs), outputs, inputs // groups, size, size, layout=weights)
+    window = Window((size, size), (1, 1), (size // 2, size // 2), (1, 1))
+    layout = NCHW if out.is_float else NHWC
+    result = _tensor(out, batch, outputs // r**2, 270 * r, 480 * r, layout=layout)
+    return Case(kernels.conv2d, (image, weight, _vector(outputs), window, groups, r, RELU, result))
+
+
+def transpose(channels: int, x: QParams, out: QParams) -> Case:
+    """Float NCHW to or from channels-last codes."""
+
+    def image(qparams: QParams) -> QTensor:
+        if not qparams.is_float:
+            codes = _tensor(qparams, 1, 1, 270 * 480, channels)
+            return codes.with_data(codes.data.mT) if out.is_float else codes
+        values = _tensor(qparams, 1, 1, channels, 270 * 480)
+        return values if out.is_float else values.with_data(values.data.mT)
+
+    return Case(kernels.pointwise, (image(x), None, NO_EPILOGUE, image(out)))
+
+
+def add() -> Case:
+    x, residual, out = (_tensor(q, 1, 1, 1, 64 * 270 * 480) for q in (INT8, UINT8, RESCALED))
+    return Case(kernels.pointwise, (x, None, Epilogue("relu", residual), out))
+
+
+def pool(reduction: str) -> Case:
+    x, out = (_tensor(INT8, 8, 64, size, size, layout=NHWC) for size in (112, 56))
+    return Case(kernels.pool2d, (x, reduction, Window((3, 3), (2, 2), (1, 1), (1, 1)), out))
+
+
+def global_pool() -> Case:
+    x, out = (_tensor(INT8, 8, 512, size, size, layout=NHWC) for size in (28, 1))
+    return Case(kernels.adaptive_avg_pool2d, (x, out))
+
+
+CASES = {
+    "shuffle ×2 NCHW": shuffle(2, NCHW, NCHW),
+    "shuffle ×2 NCHW, requantized": shuffle(2, NCHW, NCHW, RESCALED),
+    "shuffle ×3 NCHW": shuffle(3, NCHW, NCHW),
+    "shuffle ×4 NCHW": shuffle(4, NCHW, NCHW),
+    "shuffle ×2 NHWC": shuffle(2, NHWC, NHWC),
+    "shuffle ×3 NHWC": shuffle(3, NHWC, NHWC),
+    "shuffle ×2 NHWC to NCHW": shuffle(2, NHWC, NCHW),
+    "shuffle ×2 NCHW, 64-bit": shuffle(2, NCHW, NCHW, batch=300),
+    "unshuffle ×2 NCHW": unshuffle(2, NCHW),
+    "unshuffle ×2 NHWC": unshuffle(2, NHWC),
+    "nearest ×2 NCHW": upsample("nearest", NCHW),
+    "nearest ×3 NCHW": upsample("nearest", NCHW, r=3),
+    "nearest ×2 NHWC": upsample("nearest", NHWC),
+    "nearest ×2 NHWC + add": upsample("nearest", NHWC, RESCALED, add=True),
+    "bilinear ×2 NCHW": upsample("bilinear", NCHW, RESCALED),
+    "bilinear ×2 NHWC": upsample("bilinear", NHWC, RESCALED),
+    "small-NK, N=8 K=16": gemm(1, 2**20, 8, 16),
+    "one column, K=64": gemm(64, 4096, 1, 64),
+    "GEMM 4096³": gemm(1, 4096, 4096, 4096),
+    "GEMM 4096³, uint8": gemm(1, 4096, 4096, 4096, UINT8),
+    "GEMM M=1": gemm(1, 1, 1024, 2048),
+    "conv 3×3 64→64": conv(64, 64),
+    "conv 3×3 256→256, uint8": conv(256, 256, x=UINT8),
+    "conv 3×3 64→64, OIHW": conv(64, 64, weights=NCHW),
+    "conv 3×3 64→256, shuffled": conv(64, 256, r=2),
+    "conv 3×3 32→12, shuffled to float": conv(32, 12, r=2, out=FLOAT),
+    "conv 3×3 64→64, 64-bit": conv(64, 64, batch=300),
+    "stem 7×7 3→64": conv(3, 64, 7, weights=NCHW),
+    "depthwise 3×3": conv(64, 64, groups=64, weights=NCHW),
+    "quantize NCHW to NHWC": transpose(64, FLOAT, INT8),
+    "quantize RGB to NHWC": transpose(3, FLOAT, INT8),
+    "dequantize NHWC to NCHW": transpose(64, INT8, FLOAT),
+    "add": add(),
+    "max pool 3×3": pool("max"),
+    "average pool 3×3": pool("avg"),
+    "global average pool": global_pool(),
+}

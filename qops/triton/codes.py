@@ -1,0 +1,153 @@
+"""Between codes and real values, rounding exactly as eager does."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from qops.ops.values import QTensor
+from qops.triton.views import IN_ORDER, Axes, View, offsets, view_of
+
+# A number or a tensor on the host, and a number or a pointer in the kernel.
+Scalar = Any
+# A scalar for all channels, or a tensor with its stride.
+PerChannel = tuple[Scalar, int]
+
+
+class Input(NamedTuple):
+    view: View
+    scale: Scalar
+    zero_point: Scalar
+
+
+class Weight(NamedTuple):
+    view: View
+    scale: PerChannel
+    zero_point: PerChannel
+    bias: PerChannel
+
+
+class Output(NamedTuple):
+    """Where results go. A `scale` that is a number has been inverted already."""
+
+    view: View
+    scale: Scalar
+    zero_point: Scalar
+    low: float
+    high: float
+
+
+def _scalar_of(value: float | Tensor) -> Scalar:
+    # Triton would compile anew for an integer that is 1 or a multiple of 16.
+    return value if isinstance(value, Tensor) else float(value)
+
+
+def per_channel_of(value: float | Tensor) -> PerChannel:
+    if isinstance(value, Tensor):
+        return value, value.stride(0) if value.numel() > 1 else 0
+    return float(value), 1
+
+
+def input_of(x: QTensor, axes: Axes = IN_ORDER) -> Input:
+    qparams = x.qparams
+    return Input(view_of(x.data, axes), _scalar_of(qparams.scale), _scalar_of(qparams.zero_point))
+
+
+def weight_of(weight: QTensor, bias: Tensor | None, axes: Axes = IN_ORDER) -> Weight:
+    vectors = weight.qparams.scale, weight.qparams.zero_point, 0.0 if bias is None else bias
+    return Weight(view_of(weight.data, axes), *map(per_channel_of, vectors))
+
+
+def output_of(out: QTensor, axes: Axes = IN_ORDER) -> Output:
+    scale, (low, high) = out.qparams.scale, out.qparams.bounds
+    return Output(
+        view_of(out.data, axes),
+        scale if isinstance(scale, Tensor) else 1 / scale,
+        _scalar_of(out.qparams.zero_point),
+        float(low),
+        float(high),
+    )
+
+
+def keeps_codes(x: QTensor, out: QTensor) -> bool:
+    """Whether requantizing is known to change nothing, without reading device memory."""
+    old, new = x.qparams, out.qparams
+    if any(isinstance(v, Tensor) for v in (old.scale, old.zero_point, new.scale, new.zero_point)):
+        return False
+    same = (old.dtype, old.scale, old.zero_point) == (new.dtype, new.scale, new.zero_point)
+    # Under a huge scale, values overflow.
+    return bool(
+        same and old.scale < 1e30 and (new.is_float or new.bounds[1] - new.bounds[0] == 255)
+    )
+
+
+@triton.jit
+def scalar(argument: tl.tensor) -> tl.tensor:
+    value = argument
+    if value.dtype.is_ptr():
+        value = tl.load(value)
+    return value.to(tl.float32)
+
+
+@triton.jit
+def per_channel(argument: tl.tuple, channel: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    value = argument[0]
+    if value.dtype.is_ptr():
+        value = tl.load(value + channel.to(tl.int64) * argument[1], mask, other=0)
+    return value.to(tl.float32)
+
+
+@triton.jit
+def centred(codes: tl.tensor, zero_point: tl.tensor) -> tl.tensor:
+    """`codes - zero_point` as float32. Float data stays as it is."""
+    if codes.dtype == tl.float32:
+        steps = codes
+    else:
+        # Near 1.5 × 2**23 a float's bits count in ones, and adding is faster than converting.
+        biased = (codes.to(tl.int32) + 0x4B400000).to(tl.float32, bitcast=True)
+        steps = biased - (zero_point + 12582912.0)
+    return steps
+
+
+@triton.jit
+def dequantize(codes: tl.tensor, x: Input) -> tl.tensor:
+    values = codes
+    if codes.dtype != tl.float32:
+        values = centred(codes, scalar(x.zero_point)) * scalar(x.scale)
+    return values
+
+
+@triton.jit
+def load_values(x: Input, index: tl.tuple, mask: tl.tensor) -> tl.tensor:
+    place = offsets(x.view, index[0], index[1], index[2], index[3])
+    return dequantize(tl.load(x.view.data + place, mask), x)
+
+
+@triton.jit
+def quantize(values: tl.tensor, out: Output, may_be_nan: tl.constexpr) -> tl.tensor:
+    """Values in `out`'s type."""
+    dtype: tl.constexpr = out.view.data.dtype.element_ty
+    if dtype == tl.float32:
+        result = values
+    else:
+        inverse = out.scale
+        if inverse.dtype.is_ptr():
+            inverse = 1.0 / tl.load(inverse).to(tl.float64)
+        zero_point = scalar(out.zero_point)
+        steps = values * tl.cast(inverse, tl.float32)
+        clamped = tl.minimum(tl.maximum(steps, out.low - zero_point), out.high - zero_point)
+        # Adding 1.5 × 2**23 rounds half to even and leaves the integer in the low bits.
+        codes = (clamped + 12582912.0).to(tl.int32, bitcast=True) + zero_point.to(tl.int32)
+        if may_be_nan:
+            codes = tl.where(steps == steps, codes, 0)
+        result = codes.to(dtype)
+    return result
+
+
+@triton.jit
+def requantize(codes: tl.tensor, x: Input, out: Output, keep: tl.constexpr) -> tl.tensor:
+    result = codes
+    if not keep:
+        result = quantize(dequantize(codes, x), out, codes.dtype == tl.float32)
+    return result

@@ -1,0 +1,192 @@
+"""Convolution: an implicit GEMM on tensor cores, or a sliding window where it is depthwise."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from qops.ops.kernels import Window
+from qops.ops.values import Epilogue, QTensor
+from qops.triton import tiles
+from qops.triton.codes import (
+    Input,
+    Output,
+    Weight,
+    input_of,
+    output_of,
+    per_channel,
+    scalar,
+    weight_of,
+)
+from qops.triton.epilogue import Tail, finish, tail_of
+from qops.triton.images import Image, corner, is_channels_last, locate, tile_image
+from qops.triton.launch import launch
+from qops.triton.products import is_centred, loads_in_words, real_values, sum_products
+from qops.triton.views import divide, offsets, program
+
+
+@triton.jit
+def _implicit_gemm_kernel(
+    x: Input,
+    weight: Weight,
+    out: Output,
+    tail: Tail,
+    pixels: tl.tensor,
+    source: tl.tuple,
+    target: tl.tuple,
+    groups: tl.constexpr,
+    inputs: tl.constexpr,
+    outputs: tl.constexpr,
+    window: tl.constexpr,
+    r: tl.constexpr,
+    order: tl.constexpr,
+    x_is_centred: tl.constexpr,
+    weight_is_centred: tl.constexpr,
+    tile: tl.constexpr,
+) -> None:
+    """Rows are pixels and columns one group's `outputs`, stored through a shuffle by `r`.
+
+    Channel (c, i, j) lands at (c, y·r + i, x·r + j). See `_store_order` for `order`.
+    """
+    number, group = divide(program(x.view, out.view), groups)
+    first_pixel, first_column = corner(number, outputs, tile)
+    pixel = first_pixel + tl.arange(0, tile.rows)[:, None]
+    column = first_column + tl.arange(0, tile.columns)[None, :]
+    has_pixel, has_channel = pixel < pixels, column < outputs
+    line, across = divide(pixel, target[1])
+    n, y = divide(line, target[0])
+    if order == "channels":
+        planes: tl.constexpr = outputs // (r * r)
+        c, phase = group * planes + column % planes, column // planes
+        channel = c * (r * r) + phase
+    else:
+        channel = group * outputs + column
+        c, phase = channel // (r * r), channel % (r * r)
+
+    top = y * window.stride[0] - window.padding[0]
+    left = across * window.stride[1] - window.padding[1]
+    origin = x.view.data + offsets(x.view, n, group * inputs, top, left)
+    sums = sum_products(
+        x,
+        (origin, has_pixel, top, left, source[0], source[1]),
+        weight,
+        weight.view.data + offsets(weight.view, channel, 0, 0, 0),
+        channel,
+        has_channel,
+        inputs * window.size[0] * window.size[1],
+        inputs,
+        window,
+        x_is_centred,
+        weight_is_centred,
+        tile,
+    )
+    values = real_values(sums, x, weight, channel, has_channel)
+    slope = per_channel(tail.slope, channel, has_channel)
+
+    if r == 1:
+        finish(values, slope, tail, out, (n, channel, y, across), has_pixel & has_channel)
+    elif order == "rows":
+        pixel_j = first_pixel * r + tl.arange(0, tile.rows * r)[:, None]
+        line, across = divide(pixel_j, target[1] * r)
+        n, y = divide(line, target[0])
+        column = first_column // r + tl.arange(0, tile.columns // r)[None, :]
+        c_i = group * (outputs // r) + column
+        mask = (pixel_j < tl.cast(pixels, pixel.dtype) * r) & (column < outputs // r)
+        if slope.type.is_block():
+            slope = _interleave_rows(tl.broadcast_to(slope, values.shape), r)
+        index = (n, c_i // r, y * r + c_i % r, across)
+        finish(_interleave_rows(values, r), slope, tail, out, index, mask)
+    else:
+        index = (n, c, y * r + phase // r, across * r + phase % r)
+        finish(values, slope, tail, out, index, has_pixel & has_channel)
+
+
+@triton.jit
+def _interleave_rows(block: tl.tensor, r: tl.constexpr) -> tl.tensor:
+    """[pixel, (c, i, j)] to [(pixel, j), (c, i)]."""
+    rows: tl.constexpr = block.shape[0]
+    columns: tl.constexpr = block.shape[1] // r
+    return block.reshape(rows, columns, r).permute(0, 2, 1).reshape(rows * r, columns)
+
+
+def _store_order(out: Tensor, outputs: int, r: int) -> str:
+    """How shuffled results come to lie side by side.
+
+    "channels" takes the filters in the order (i, j, c), which costs nothing. "rows" interleaves
+    the finished tile. "scattered" stores each result by itself.
+    """
+    if is_channels_last(out):
+        return "channels" if r > 1 and outputs % r**2 == 0 else "scattered"
+    return "rows" if r in (2, 4, 8) and outputs % r == 0 else "scattered"
+
+
+@triton.jit
+def _depthwise_kernel(
+    x: Input,
+    weight: Weight,
+    out: Output,
+    tail: Tail,
+    image: Image,
+    source: tl.tuple,
+    multiplier: tl.constexpr,
+    window: tl.constexpr,
+    tile: tl.constexpr,
+) -> None:
+    """Output channel `c` filters input channel `c // multiplier`."""
+    n, c, y, column, mask, has_channel = locate(program(x.view, out.view), image, tile)
+    top = y * window.stride[0] - window.padding[0]
+    left = column * window.stride[1] - window.padding[1]
+    origin = x.view.data + offsets(x.view, n, c // multiplier, top, left)
+    filters = weight.view.data + offsets(weight.view, c, 0, 0, 0)
+    x_zero = scalar(x.zero_point).to(tl.int32)
+    padding = x_zero.to(x.view.data.dtype.element_ty)
+    w_zero = per_channel(weight.zero_point, c, has_channel).to(tl.int32)
+    sums = tl.full((tile.rows, tile.columns), 0, tl.int32)
+    weight_sums = tl.full(c.shape, 0, tl.int32)
+    unrolled: tl.constexpr = window.size[1] if window.size[1] <= 3 else 1
+    for i in range(window.size[0]):
+        for j in tl.range(window.size[1], loop_unroll_factor=unrolled):
+            dy = tl.cast(i, top.dtype) * window.dilation[0]
+            dx = tl.cast(j, top.dtype) * window.dilation[1]
+            inside = (top + dy >= 0) & (top + dy < source[0])
+            inside = inside & (left + dx >= 0) & (left + dx < source[1])
+            codes = tl.load(origin + offsets(x.view, 0, 0, dy, dx), mask & inside, other=padding)
+            weights = tl.load(filters + offsets(weight.view, 0, 0, i, j), has_channel)
+            weights = weights.to(tl.int32) - w_zero
+            weight_sums += weights
+            sums += codes.to(tl.int32) * weights
+    values = real_values(sums - x_zero * weight_sums, x, weight, c, has_channel)
+    finish(values, per_channel(tail.slope, c, has_channel), tail, out, (n, c, y, column), mask)
+
+
+def conv2d(
+    x: QTensor,
+    weight: QTensor,
+    bias: Tensor | None,
+    window: Window,
+    groups: int,
+    shuffle: int,
+    epilogue: Epilogue,
+    out: QTensor,
+) -> None:
+    image_in, filters = input_of(x), weight_of(weight, bias)
+    operands = image_in, filters, output_of(out), tail_of(epilogue)
+    source = tuple(x.data.shape[2:])
+    outputs, inputs = weight.data.shape[0] // groups, weight.data.shape[1]
+    if inputs == 1 and shuffle == 1 and outputs < 16:
+        image, tile, programs = tile_image(out.data, 4096, 64)
+        sizes = image, source, outputs, window
+        launch(_depthwise_kernel, programs, tile, out.data, *operands, *sizes)
+        return
+    target = out.data.shape[2] // shuffle, out.data.shape[3] // shuffle
+    pixels, terms = out.data.shape[0] * target[0] * target[1], weight.data[0].numel()
+    gathers = not (loads_in_words(image_in.view, inputs) and loads_in_words(filters.view, inputs))
+    tile = tiles.tensor_core(groups, pixels, outputs, inputs, terms, gathers)
+    launch(
+        _implicit_gemm_kernel,
+        groups * tile.programs(pixels, outputs),
+        tile,
+        out.data,
+        *operands,
+        *(pixels, source, target, groups, inputs, outputs, window),
+        *(shuffle, _store_order(out.data, outputs, shuffle), is_centred(x), is_centred(weight)),
+    )

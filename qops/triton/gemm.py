@@ -1,0 +1,77 @@
+"""Matrix products: the shape picks one of three kernels."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from qops.ops.values import Epilogue, QTensor
+from qops.triton import tiles
+from qops.triton.codes import Input, Output, Weight, input_of, output_of, per_channel, weight_of
+from qops.triton.epilogue import Tail, finish, tail_of
+from qops.triton.images import corner
+from qops.triton.launch import launch
+from qops.triton.products import is_centred, loads_in_words, real_values, sum_products
+from qops.triton.skinny import MATRIX, one_column, small_nk
+from qops.triton.views import divide, offsets, program, with_unit
+
+
+@triton.jit
+def _gemm_kernel(
+    x: Input,
+    weight: Weight,
+    out: Output,
+    tail: Tail,
+    tiles_per_batch: tl.tensor,
+    m: tl.tensor,
+    n_factors: tl.tuple,
+    k_factors: tl.tuple,
+    x_is_centred: tl.constexpr,
+    weight_is_centred: tl.constexpr,
+    tile: tl.constexpr,
+) -> None:
+    n, k = n_factors[0] * n_factors[1], k_factors[0] * k_factors[1]
+    batch, number = divide(program(x.view, out.view), tiles_per_batch)
+    first_row, first_column = corner(number, n, tile)
+    row = first_row + tl.arange(0, tile.rows)[:, None]
+    column = first_column + tl.arange(0, tile.columns)[None, :]
+    rows = (x.view.data + offsets(x.view, batch, 0, row, 0), row < m)
+    filters = weight.view.data + offsets(weight.view, batch, 0, column, 0)
+    has_column = column < n
+    sums = sum_products(
+        x,
+        rows,
+        weight,
+        filters,
+        column,
+        has_column,
+        k,
+        k,
+        None,
+        x_is_centred,
+        weight_is_centred,
+        tile,
+    )
+    values = real_values(sums, x, weight, column, has_column)
+    slope = per_channel(tail.slope, column, has_column)
+    finish(values, slope, tail, out, (batch, column, row, 0), (row < m) & has_column)
+
+
+def gemm(
+    x: QTensor, weight: QTensor, bias: Tensor | None, epilogue: Epilogue, out: QTensor
+) -> None:
+    (batches, m, n), k = out.data.shape, x.data.shape[2]
+    if n == 1 and (k > 16 or batches > 1):
+        return one_column(x, weight, bias, epilogue, out)
+    if n <= 8 and k <= 16:
+        return small_nk(x, weight, bias, epilogue, out)
+    rows, columns = input_of(x, MATRIX), weight_of(weight, bias, MATRIX)
+    gathers = not (loads_in_words(rows.view, k) and loads_in_words(columns.view, k))
+    tile = tiles.tensor_core(batches, m, n, k, k, gathers)
+    launch(
+        _gemm_kernel,
+        batches * tile.programs(m, n),
+        tile,
+        out.data,
+        *(rows, columns, output_of(out, MATRIX), tail_of(epilogue, MATRIX)),
+        *(tile.programs(m, n), m, with_unit(n), with_unit(k), is_centred(x), is_centred(weight)),
+    )

@@ -1,0 +1,91 @@
+"""Elementwise work, including changes of layout."""
+
+from typing import cast
+
+import triton
+import triton.language as tl
+
+from qops.ops.values import Epilogue, QTensor
+from qops.triton import tiles
+from qops.triton.codes import (
+    Input,
+    Output,
+    input_of,
+    keeps_codes,
+    load_values,
+    output_of,
+    requantize,
+    scalar,
+)
+from qops.triton.epilogue import Tail, finish, tail_of
+from qops.triton.launch import launch
+from qops.triton.views import Axes, View, divide, offsets, program, view_of, with_unit
+
+
+@triton.jit
+def _pointwise_kernel(
+    x: Input,
+    factor: Input,
+    slopes: View,
+    out: Output,
+    tail: Tail,
+    planes: tl.tensor,
+    row_factors: tl.tuple,
+    column_factors: tl.tuple,
+    only_moves: tl.constexpr,
+    keep: tl.constexpr,
+    tile: tl.constexpr,
+) -> None:
+    """A tile of the last two axes, which the compiler transposes if operands disagree on order."""
+    rows, columns = row_factors[0] * row_factors[1], column_factors[0] * column_factors[1]
+    rest, across = divide(program(x.view, out.view), (columns + (tile.columns - 1)) // tile.columns)
+    rest, down = divide(rest, (rows + (tile.rows - 1)) // tile.rows)
+    a, b = divide(rest, planes)
+    row = down * tile.rows + tl.arange(0, tile.rows)[:, None]
+    column = across * tile.columns + tl.arange(0, tile.columns)[None, :]
+    index, mask = (a, b, row, column), (row < rows) & (column < columns)
+    if only_moves:
+        codes = tl.load(x.view.data + offsets(x.view, a, b, row, column), mask)
+        place = out.view.data + offsets(out.view, a, b, row, column)
+        tl.store(place, requantize(codes, x, out, keep), mask)
+    else:
+        values = load_values(x, index, mask)
+        if factor is not None:
+            values *= load_values(factor, index, mask)
+        if slopes is not None:
+            slope = tl.load(slopes.data + offsets(slopes, a, b, row, column), mask)
+        else:
+            slope = scalar(tail.slope[0])
+        finish(values, slope, tail, out, index, mask)
+
+
+def pointwise(x: QTensor, factor: QTensor | None, epilogue: Epilogue, out: QTensor) -> None:
+    shape = out.data.shape
+    inputs = [operand.data for operand in (x, factor, epilogue.residual) if operand is not None]
+    # Rows run along an axis in which an input is contiguous, or else along the longest one.
+    crossing = [
+        i for t in inputs if t.stride(3) > 1 for i in range(3) if t.stride(i) == 1 < shape[i]
+    ]
+    row_axis = crossing[0] if crossing else max(range(3), key=shape.__getitem__)
+    a, b = (axis for axis in range(3) if axis != row_axis)
+    axes, rows, columns = cast(Axes, (a, b, row_axis, 3)), shape[row_axis], shape[3]
+    if crossing:
+        tile = tiles.transposing(rows, columns)
+    else:
+        tile = tiles.streaming(columns, 4096, 4096 if rows < 16 else 256)
+    launch(
+        _pointwise_kernel,
+        shape[a] * shape[b] * tile.programs(rows, columns),
+        tile,
+        out.data,
+        input_of(x, axes),
+        factor and input_of(factor, axes),
+        None if epilogue.slope is None else view_of(epilogue.slope, axes),
+        output_of(out, axes),
+        tail_of(epilogue, axes),
+        shape[b],
+        with_unit(rows),
+        with_unit(columns),
+        factor is None and epilogue.is_identity,
+        keeps_codes(x, out),
+    )

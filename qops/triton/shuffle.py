@@ -1,0 +1,105 @@
+"""Pixel shuffle and unshuffle, between a deep [N, C·r², H, W] and a large [N, C, H·r, W·r]."""
+
+import triton
+import triton.language as tl
+
+from qops.ops.values import QTensor
+from qops.triton import tiles
+from qops.triton.codes import Input, Output, input_of, keeps_codes, output_of, requantize
+from qops.triton.images import Image, corner, is_channels_last, locate, tile_image
+from qops.triton.launch import launch
+from qops.triton.views import address, divide, offsets, program, with_unit
+
+
+@triton.jit
+def _transpose_kernel(
+    x: Input,
+    out: Output,
+    pixels: tl.tensor,
+    height: tl.tensor,
+    width_factors: tl.tuple,
+    channels: tl.constexpr,
+    r: tl.constexpr,
+    unshuffle: tl.constexpr,
+    keep: tl.constexpr,
+    tile: tl.constexpr,
+) -> None:
+    """Moves [pixel, (c, i, j)] to or from [(pixel, j), (i, c)], in whole runs on both sides."""
+    width = width_factors[0] * width_factors[1]
+    first_pixel, first_channel = corner(program(x.view, out.view), channels, tile)
+
+    pixel = first_pixel + tl.arange(0, tile.rows)[:, None]
+    channel = first_channel * (r * r) + tl.arange(0, tile.columns * r * r)[None, :]
+    line, column = divide(pixel, width)
+    n, y = divide(line, height)
+    deep = (n, channel, y, column)
+    deep_mask = (pixel < pixels) & (channel < channels * r * r)
+
+    pixel_j = first_pixel * r + tl.arange(0, tile.rows * r)[:, None]
+    i_c = tl.arange(0, r * tile.columns)[None, :]
+    c = first_channel + i_c % tile.columns
+    line, column = divide(pixel_j, width * r)
+    n, y = divide(line, height)
+    large = (n, c, y * r + i_c // tile.columns, column)
+    large_mask = (pixel_j < tl.cast(pixels, pixel.dtype) * r) & (c < channels)
+
+    if unshuffle:
+        codes = tl.load(address(x.view, large), large_mask).reshape(tile.rows, r, r, tile.columns)
+        codes = codes.permute(0, 3, 2, 1).reshape(tile.rows, tile.columns * r * r)
+        tl.store(address(out.view, deep), requantize(codes, x, out, keep), deep_mask)
+    else:
+        codes = tl.load(address(x.view, deep), deep_mask).reshape(tile.rows, tile.columns, r, r)
+        codes = codes.permute(0, 3, 2, 1).reshape(tile.rows * r, r * tile.columns)
+        tl.store(address(out.view, large), requantize(codes, x, out, keep), large_mask)
+
+
+@triton.jit
+def _gather_kernel(
+    x: Input,
+    out: Output,
+    image: Image,
+    r: tl.constexpr,
+    unshuffle: tl.constexpr,
+    keep: tl.constexpr,
+    tile: tl.constexpr,
+) -> None:
+    """Any factor: each result fetches its own byte."""
+    n, c, y, column, mask, _ = locate(program(x.view, out.view), image, tile)
+    if unshuffle:
+        source = offsets(x.view, n, 0, y * r, column * r)
+        source += offsets(x.view, 0, c // (r * r), c // r % r, c % r)
+    else:
+        source = offsets(x.view, n, y % r * r, y // r, 0)
+        source += offsets(x.view, 0, column % r, 0, column // r)
+        source += offsets(x.view, 0, c * (r * r), 0, 0)
+    result = requantize(tl.load(x.view.data + source, mask), x, out, keep)
+    tl.store(out.view.data + offsets(out.view, n, c, y, column), result, mask)
+
+
+def _move(x: QTensor, factor: int, out: QTensor, unshuffle: bool) -> None:
+    operands, flags = (input_of(x), output_of(out)), (factor, unshuffle, keeps_codes(x, out))
+    if factor not in (1, 2, 4, 8):
+        image, tile, programs = tile_image(out.data, 4096)
+        launch(_gather_kernel, programs, tile, out.data, *operands, image, *flags)
+        return
+    n, deep_channels, height, width = (out if unshuffle else x).data.shape
+    pixels, channels = n * height * width, deep_channels // factor**2
+    tile = tiles.shuffling(channels, factor, is_channels_last(x.data) or is_channels_last(out.data))
+    sizes = pixels, height, with_unit(width), channels
+    launch(
+        _transpose_kernel,
+        tile.programs(pixels, channels),
+        tile,
+        out.data,
+        *operands,
+        *sizes,
+        *flags,
+    )
+
+
+def pixel_shuffle(x: QTensor, factor: int, out: QTensor) -> None:
+    _move(x, factor, out, unshuffle=False)
+
+
+def pixel_unshuffle(x: QTensor, factor: int, out: QTensor) -> None:
+    _move(x, factor, out, unshuffle=True)

@@ -1,0 +1,207 @@
+"""Matrix products that are bound by reading `x`: four products an instruction, no tensor cores."""
+
+from dataclasses import replace
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from qops.ops.values import Epilogue, QTensor
+from qops.triton import tiles
+from qops.triton.codes import (
+    Input,
+    Output,
+    Weight,
+    input_of,
+    output_of,
+    per_channel,
+    scalar,
+    weight_of,
+)
+from qops.triton.epilogue import Tail, finish, tail_of
+from qops.triton.images import corner
+from qops.triton.launch import INTERPRETED, launch
+from qops.triton.products import loads_in_words, real_values
+from qops.triton.views import Axes, View, divide, offsets, program, with_unit
+
+# [batch, row, column] as the kernels index it: batch, column, row, 0.
+MATRIX: Axes = (0, 2, 1, None)
+
+_INTERPRETED = tl.constexpr(INTERPRETED)
+
+
+@triton.jit
+def _dot4(
+    a: tl.tensor, a_type: tl.constexpr, b: tl.tensor, b_type: tl.constexpr, total: tl.tensor
+) -> tl.tensor:
+    """`total` plus the products of the four bytes of each word."""
+    if _INTERPRETED:
+        for shift in tl.static_range(0, 32, 8):
+            total += (a >> shift).to(a_type).to(tl.int32) * (b >> shift).to(b_type).to(tl.int32)
+    else:
+        a_name: tl.constexpr = ".s32" if a_type == tl.int8 else ".u32"
+        b_name: tl.constexpr = ".s32" if b_type == tl.int8 else ".u32"
+        text: tl.constexpr = "dp4a" + a_name + b_name + " $0, $1, $2, $3;"
+        total = tl.inline_asm_elementwise(text, "=r,r,r,r", (a, b, total), tl.int32, True, 1)
+    return total
+
+
+@triton.jit
+def _load_words(
+    view: View,
+    batch: tl.tensor,
+    row: tl.tensor,
+    mask: tl.tensor,
+    word: tl.tensor,
+    k: tl.tensor,
+    aligned: tl.constexpr,
+) -> tl.tensor:
+    """Codes `4 * word` and the next three of each row, with zeros from `k` on."""
+    if aligned:
+        first = view.data.to(tl.pointer_type(tl.int32)) + offsets(view, batch, 0, row, 0) // 4
+        words = tl.load(first + word, mask & (word < k // 4), other=0)
+    else:
+        words = 0
+        for byte in tl.static_range(4):
+            place = view.data + offsets(view, batch, word * 4 + byte, row, 0)
+            codes = tl.load(place, mask & (word * 4 + byte < k), other=0)
+            words |= codes.to(tl.uint8, bitcast=True).to(tl.int32) << (8 * byte)
+    return words
+
+
+@triton.jit
+def _columns(words: tl.tensor) -> tl.tuple:
+    """The one, two or four columns of a matrix."""
+    rows: tl.constexpr = words.shape[0]
+    if words.shape[1] == 1:
+        return (words.reshape(rows),)
+    elif words.shape[1] == 2:
+        return tl.split(words)
+    else:
+        even, odd = tl.split(words.reshape(rows, 2, 2))
+        first, third = tl.split(even)
+        second, fourth = tl.split(odd)
+        return first, second, third, fourth
+
+
+@triton.jit
+def _small_nk_kernel(
+    x: Input,
+    weight: Weight,
+    out: Output,
+    tail: Tail,
+    m: tl.tensor,
+    n: tl.constexpr,
+    k: tl.constexpr,
+    fold: tl.constexpr,
+    x_aligned: tl.constexpr,
+    weight_aligned: tl.constexpr,
+    tile: tl.constexpr,
+) -> None:
+    """`out` and the residual come with `fold` rows side by side, so that stores are wide."""
+    x_type: tl.constexpr = x.view.data.dtype.element_ty
+    w_type: tl.constexpr = weight.view.data.dtype.element_ty
+    batch, block = divide(program(x.view, out.view), (m + (tile.rows - 1)) // tile.rows)
+    row = block * tile.rows + tl.arange(0, tile.rows)[:, None]
+    word = tl.arange(0, tile.depth)[None, :]
+    x_words = _columns(_load_words(x.view, batch, row, row < m, word, k, x_aligned))
+    column = tl.arange(0, tile.columns)[:, None]
+    w_words = _columns(_load_words(weight.view, batch, column, column < n, word, k, weight_aligned))
+
+    x_sums = tl.full((tile.rows,), 0, tl.int32)
+    w_sums = tl.full((tile.columns,), 0, tl.int32)
+    for i in tl.static_range(len(x_words)):
+        x_sums = _dot4(x_words[i], x_type, tl.full((), 0x01010101, tl.int32), tl.int8, x_sums)
+        w_sums = _dot4(w_words[i], w_type, tl.full((), 0x01010101, tl.int32), tl.int8, w_sums)
+    channel = tl.arange(0, tile.columns)[None, :]
+    x_zero = scalar(x.zero_point).to(tl.int32)
+    w_zero = per_channel(weight.zero_point, channel, channel < n).to(tl.int32)
+    sums = x_zero * (k * w_zero - w_sums[None, :]) - x_sums[:, None] * w_zero
+    for i in tl.static_range(len(x_words)):
+        sums = _dot4(x_words[i][:, None], x_type, w_words[i][None, :], w_type, sums)
+
+    row = block * (tile.rows // fold) + tl.arange(0, tile.rows // fold)[:, None]
+    column = tl.arange(0, fold * tile.columns)[None, :]
+    channel = column % tile.columns
+    sums = sums.reshape(tile.rows // fold, fold * tile.columns)
+    values = real_values(sums, x, weight, channel, channel < n)
+    slope = per_channel(tail.slope, channel, channel < n)
+    mask = (row < m // fold) & (column < fold * n)
+    finish(values, slope, tail, out, (batch, column, row, 0), mask)
+
+
+def small_nk(
+    x: QTensor, weight: QTensor, bias: Tensor | None, epilogue: Epilogue, out: QTensor
+) -> None:
+    (batches, m, n), k = out.data.shape, x.data.shape[2]
+    tile, residual = tiles.small_nk(n, k), epilogue.residual
+    fold = max(1, 16 // (tile.columns * out.data.element_size()))
+    dense = out.data.is_contiguous() and (residual is None or residual.data.is_contiguous())
+    if dense and n == tile.columns and m % fold == 0:
+        out = out.with_data(out.data.view(batches, -1, fold * n))
+        if residual is not None:
+            residual = residual.with_data(residual.data.view(out.data.shape))
+            epilogue = replace(epilogue, residual=residual)
+    else:
+        fold = 1
+    rows, columns = input_of(x, MATRIX), weight_of(weight, bias, MATRIX)
+    launch(
+        _small_nk_kernel,
+        batches * tile.programs(m, n),
+        tile,
+        out.data,
+        *(rows, columns, output_of(out, MATRIX), tail_of(epilogue, MATRIX)),
+        *(m, n, k, fold, loads_in_words(rows.view, k), loads_in_words(columns.view, k)),
+    )
+
+
+@triton.jit
+def _one_column_kernel(
+    x: Input,
+    weight: Weight,
+    out: Output,
+    tail: Tail,
+    batches: tl.tensor,
+    m: tl.tensor,
+    k_factors: tl.tuple,
+    x_aligned: tl.constexpr,
+    weight_aligned: tl.constexpr,
+    tile: tl.constexpr,
+) -> None:
+    """Tiles of [batch, row, word]."""
+    x_type: tl.constexpr = x.view.data.dtype.element_ty
+    w_type: tl.constexpr = weight.view.data.dtype.element_ty
+    k = k_factors[0] * k_factors[1]
+    first_batch, first_row = corner(program(x.view, out.view), m, tile)
+    batch = first_batch + tl.arange(0, tile.rows)[:, None, None]
+    row = first_row + tl.arange(0, tile.columns)[None, :, None]
+    mask = (batch < batches) & (row < m)
+    x_zero, w_zero = scalar(x.zero_point).to(tl.int32), scalar(weight.zero_point[0]).to(tl.int32)
+    ones, zero = tl.full((), 0x01010101, tl.int32), tl.full((), 0, tl.int32)
+    sums = tl.full((tile.rows, tile.columns, tile.depth), 0, tl.int32)
+    for start in range(0, (k + 3) // 4, tile.depth):
+        word = start + tl.arange(0, tile.depth)[None, None, :]
+        a = _load_words(x.view, batch, row, mask, word, k, x_aligned)
+        b = _load_words(weight.view, batch, 0, batch < batches, word, k, weight_aligned)
+        sums = _dot4(a, x_type, b, w_type, sums)
+        sums -= w_zero * _dot4(a, x_type, ones, tl.int8, zero)
+        sums -= x_zero * _dot4(b, w_type, ones, tl.int8, zero)
+    total = tl.sum(sums, 2, keep_dims=True) + k * x_zero * w_zero
+    values = real_values(total, x, weight, zero, zero == 0)
+    finish(values, scalar(tail.slope[0]), tail, out, (batch, 0, row, 0), mask)
+
+
+def one_column(
+    x: QTensor, weight: QTensor, bias: Tensor | None, epilogue: Epilogue, out: QTensor
+) -> None:
+    batches, m, k = x.data.shape
+    tile = tiles.one_column(m, k)
+    rows, columns = input_of(x, MATRIX), weight_of(weight, bias, MATRIX)
+    launch(
+        _one_column_kernel,
+        tile.programs(batches, m),
+        tile,
+        out.data,
+        *(rows, columns, output_of(out, MATRIX), tail_of(epilogue, MATRIX)),
+        *(batches, m, with_unit(k), loads_in_words(rows.view, k), loads_in_words(columns.view, k)),
+    )

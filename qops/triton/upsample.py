@@ -1,0 +1,130 @@
+"""Nearest and bilinear resizing."""
+
+import triton
+import triton.language as tl
+
+from qops.ops.kernels import Resampling
+from qops.ops.values import Epilogue, QTensor
+from qops.triton.codes import (
+    Input,
+    Output,
+    centred,
+    dequantize,
+    input_of,
+    keeps_codes,
+    output_of,
+    per_channel,
+    requantize,
+    scalar,
+)
+from qops.triton.epilogue import Tail, finish, tail_of
+from qops.triton.images import Image, corner, is_channels_last, locate, tile_image
+from qops.triton.launch import launch
+from qops.triton.views import offsets, program, with_unit
+
+
+@triton.jit
+def _source(index: tl.tensor, step: tl.tensor, size: tl.tensor, rule: tl.constexpr) -> tl.tuple:
+    """The pixel that `index` reads, and the weight of the next one. See `Resampling`."""
+    position = index.to(tl.float32)
+    if rule == "nearest-exact" or rule == "bilinear":
+        position += 0.5
+    position *= tl.cast(step, tl.float32)
+    if rule == "bilinear":
+        position = tl.maximum(position - 0.5, 0.0)
+    pixel = tl.minimum(position.to(index.dtype), size - 1)
+    return pixel, tl.minimum(position - pixel.to(tl.float32), 1.0)
+
+
+@triton.jit
+def _nearest_kernel(
+    x: Input,
+    out: Output,
+    tail: Tail,
+    image: Image,
+    height: tl.tensor,
+    width_factors: tl.tuple,
+    steps: tl.tuple,
+    rule: tl.constexpr,
+    doublings: tl.constexpr,
+    only_moves: tl.constexpr,
+    keep: tl.constexpr,
+    tile: tl.constexpr,
+) -> None:
+    """With `doublings`, rows are loaded whole and each pixel is repeated 2**doublings times."""
+    number, width = program(x.view, out.view), width_factors[0] * width_factors[1]
+    n, c, y, column, mask, has_channel = locate(number, image, tile)
+    source_y, _ = _source(y, steps[0], height, rule)
+    if doublings > 0:
+        _, first = corner(number, image.columns[0] * image.columns[1], tile)
+        source_x = first // (1 << doublings) + tl.arange(0, tile.columns >> doublings)[None, :]
+        source_mask = has_channel & (source_x < width)
+    else:
+        source_x, _ = _source(column, steps[1], width, rule)
+        source_mask = mask
+    codes = tl.load(x.view.data + offsets(x.view, n, c, source_y, source_x), source_mask)
+    result = requantize(codes, x, out, keep) if only_moves else codes
+    for _ in tl.static_range(doublings):
+        result = tl.interleave(result, result)
+    if only_moves:
+        tl.store(out.view.data + offsets(out.view, n, c, y, column), result, mask)
+    else:
+        slope = per_channel(tail.slope, c, has_channel)
+        finish(dequantize(result, x), slope, tail, out, (n, c, y, column), mask)
+
+
+@triton.jit
+def _bilinear_kernel(
+    x: Input,
+    out: Output,
+    tail: Tail,
+    image: Image,
+    height: tl.tensor,
+    width: tl.tensor,
+    steps: tl.tuple,
+    rule: tl.constexpr,
+    tile: tl.constexpr,
+) -> None:
+    n, c, y, column, mask, has_channel = locate(program(x.view, out.view), image, tile)
+    top, down = _source(y, steps[0], height, rule)
+    left, across = _source(column, steps[1], width, rule)
+    scale, zero_point = scalar(x.scale), scalar(x.zero_point)
+    rows, row_weights = (top, tl.minimum(top + 1, height - 1)), ((1 - down) * scale, down * scale)
+    columns, column_weights = (left, tl.minimum(left + 1, width - 1)), (1 - across, across)
+    values = tl.full((tile.rows, tile.columns), 0, tl.float32)
+    for i in tl.static_range(2):
+        for j in tl.static_range(2):
+            codes = tl.load(x.view.data + offsets(x.view, n, c, rows[i], columns[j]), mask)
+            values = tl.fma(centred(codes, zero_point), row_weights[i] * column_weights[j], values)
+    finish(values, per_channel(tail.slope, c, has_channel), tail, out, (n, c, y, column), mask)
+
+
+def _doublings(x: QTensor, step: float, out: QTensor) -> int:
+    """log2 of the factor, where nearest resizing repeats a row's pixels 2, 4 or 8 times."""
+    doublings, width = {0.5: 1, 0.25: 2, 0.125: 3}.get(step, 0), out.data.shape[3]
+    # Past 2**23, float32 positions stop being exact.
+    repeats = width == x.data.shape[3] << doublings and width < 2**23
+    return doublings if repeats and not is_channels_last(out.data) else 0
+
+
+def upsample(x: QTensor, resampling: Resampling, epilogue: Epilogue, out: QTensor) -> None:
+    operands = input_of(x), output_of(out), tail_of(epilogue)
+    (height, width), steps = x.data.shape[2:], resampling.steps
+    if resampling.mode == "bilinear":
+        image, tile, programs = tile_image(out.data, 2048)
+        rule = "corners" if resampling.align_corners else "bilinear"
+        sizes = image, height, width, steps
+        launch(_bilinear_kernel, programs, tile, out.data, *operands, *sizes, rule)
+        return
+    doublings = _doublings(x, steps[1], out)
+    image, tile, programs = tile_image(out.data, 8192 if doublings else 4096)
+    flags = resampling.mode, doublings, epilogue.is_identity, keeps_codes(x, out)
+    launch(
+        _nearest_kernel,
+        programs,
+        tile,
+        out.data,
+        *operands,
+        *(image, height, with_unit(width), steps),
+        *flags,
+    )

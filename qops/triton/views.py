@@ -1,0 +1,95 @@
+"""Tensors as kernel arguments, and the addresses of their elements."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+# Half of int32's range, so that indices may run past the end by a tile or a window.
+WIDE_FROM = 2**30
+
+
+class View(NamedTuple):
+    """Four axes, of which axis `i` has the stride `steps[i] * units[i]`.
+
+    Triton notices only multiples of 16. The constant units show it smaller powers of two, so that
+    rows of 24 or 40 bytes are still moved 8 bytes at a time. `wide` asks for 64-bit offsets.
+    """
+
+    data: Any  # A tensor on the host and a pointer in the kernel.
+    steps: tuple[int, ...]
+    units: tuple[tl.constexpr, ...]
+    wide: tl.constexpr
+
+
+def _hidden_unit(*numbers: int) -> int:
+    unit = math.gcd(16, *numbers)
+    return unit if unit in (4, 8) else 1
+
+
+def with_unit(size: int) -> tuple[int, tl.constexpr]:
+    """Two factors of `size`, which tell the compiler how many neighbours share a mask."""
+    unit = _hidden_unit(size)
+    return size // unit, tl.constexpr(unit)
+
+
+@functools.lru_cache(maxsize=4096)
+def _layout(
+    sizes: tuple[int, ...], strides: tuple[int, ...], axes: tuple[int | None, ...]
+) -> tuple:
+    reach = sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+    kept = [0 if axis is None or sizes[axis] == 1 else strides[axis] for axis in axes]
+    unit = _hidden_unit(*(stride for stride in kept if stride != 1))
+    return (
+        tuple(1 if stride == 1 else stride // unit for stride in kept),
+        tuple(tl.constexpr(1 if stride == 1 else unit) for stride in kept),
+        tl.constexpr(max(reach, math.prod(sizes)) >= WIDE_FROM),
+    )
+
+
+Axes = tuple[int | None, int | None, int | None, int | None]
+IN_ORDER: Axes = (0, 1, 2, 3)
+
+
+def view_of(data: Tensor, axes: Axes = IN_ORDER) -> View:
+    """`data` with its dimensions in the order `axes`, where None adds one of size 1."""
+    return View(data, *_layout(data.shape, data.stride(), axes))
+
+
+@triton.jit
+def offsets(view: View, a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tensor:
+    if view.wide:
+        a, b = tl.cast(a, tl.int64), tl.cast(b, tl.int64)
+        c, d = tl.cast(c, tl.int64), tl.cast(d, tl.int64)
+    steps, units = view.steps, view.units
+    return (
+        a * (steps[0] * units[0])
+        + c * (steps[2] * units[2])
+        + d * (steps[3] * units[3])
+        + b * (steps[1] * units[1])
+    )
+
+
+@triton.jit
+def address(view: View, index: tl.tuple) -> tl.tensor:
+    return view.data + offsets(view, index[0], index[1], index[2], index[3])
+
+
+@triton.jit
+def program(first: View, second: View) -> tl.tensor:
+    """This program's number, in a type that can count the elements of both views."""
+    number = tl.program_id(0)
+    if first.wide or second.wide:
+        number = number.to(tl.int64)
+    return number
+
+
+@triton.jit
+def divide(index: tl.tensor, size: tl.tensor) -> tl.tuple:
+    """Quotient and remainder of an index that is not negative, which is cheaper unsigned."""
+    unsigned: tl.constexpr = tl.uint64 if index.dtype == tl.int64 else tl.uint32
+    numerator, denominator = index.to(unsigned), tl.cast(size, unsigned)
+    return (numerator // denominator).to(index.dtype), (numerator % denominator).to(index.dtype)
