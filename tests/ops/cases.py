@@ -1,5 +1,6 @@
 """Seeded operands in every layout and quantization, and ways to combine them into cases."""
 
+import functools
 import itertools
 import random
 from dataclasses import replace
@@ -176,35 +177,25 @@ def label(value):
     return str(value).removeprefix("torch.")
 
 
-def _parametrize(axes, rows, native_rows=()):
-    def case(row, *marks):
-        values = {name: axis[i] for (name, axis), i in zip(axes.items(), row, strict=True)}
-        return pytest.param(values, id="-".join(map(label, values.values())), marks=marks)
-
-    cases = [*map(case, rows), *(case(row, pytest.mark.native) for row in native_rows)]
-    return pytest.mark.parametrize("case", cases)
-
-
-def _lists(axes):
-    return {name: list(values) for name, values in axes.items()}
+def _case(values, axes):
+    return pytest.param(dict(zip(axes, values, strict=True)), id="-".join(map(label, values)))
 
 
 def grid(**axes):
     """Parametrizes `case`, a dict of one value from each axis, with every combination."""
-    axes = _lists(axes)
-    return _parametrize(axes, itertools.product(*(range(len(axis)) for axis in axes.values())))
+    rows = itertools.product(*axes.values())
+    return pytest.mark.parametrize("case", [_case(row, axes) for row in rows])
 
 
-def sweep(**axes):
-    """Like `grid`, but covers only each value on Triton, and each pair of values natively."""
-    axes, rng = _lists(axes), random.Random(0)
-    sizes = [len(axis) for axis in axes.values()]
-    orders = [rng.sample(range(size), size) for size in sizes]
-    rows = [tuple(order[i % len(order)] for order in orders) for i in range(max(sizes))]
+def _covering_rows(sizes):
+    """Rows of indices that hold every value of every axis, and more that hold every pair."""
 
     def pairs(row):
         return set(itertools.combinations(enumerate(row), 2))
 
+    rng = random.Random(0)
+    orders = [rng.sample(range(size), size) for size in sizes]
+    rows = [[order[i % len(order)] for order in orders] for i in range(max(sizes))]
     values = [(axis, i) for axis, size in enumerate(sizes) for i in range(size)]
     missing = {(a, b) for a, b in itertools.combinations(values, 2) if a[0] != b[0]}
     missing.difference_update(*map(pairs, rows))
@@ -214,7 +205,32 @@ def sweep(**axes):
         tries = [[fixed.get(a, rng.randrange(n)) for a, n in enumerate(sizes)] for _ in range(20)]
         more.append(max(tries, key=lambda row: len(pairs(row) & missing)))
         missing -= pairs(more[-1])
-    return _parametrize(axes, rows, more)
+    return rows, more
+
+
+def sweep(**axes):
+    """Like `grid`, but covers only each value on Triton, and each pair of values natively.
+
+    The pairs share one test, since pytest spends longer on a test than a native kernel does.
+    """
+    columns = [list(axis) for axis in axes.values()]
+    singles, pairs = (
+        [_case([column[i] for column, i in zip(columns, row, strict=True)], axes) for row in rows]
+        for rows in _covering_rows([len(column) for column in columns])
+    )
+    batches = [pytest.param([case], id=case.id) for case in singles]
+    batches.append(pytest.param(pairs, id="pairs", marks=pytest.mark.native))
+
+    def decorate(test):
+        @functools.wraps(test)
+        def run_batch(case, **fixtures):
+            for each in case:
+                print(each.id)  # After a failure, the last line of output names the case.
+                test(case=each.values[0], **fixtures)
+
+        return pytest.mark.parametrize("case", batches)(run_batch)
+
+    return decorate
 
 
 @st.composite
