@@ -1,0 +1,127 @@
+"""Whole networks. Every contender takes the same float image and returns float results."""
+
+import copy
+import importlib
+import re
+
+import pytest
+import torch
+from torch._inductor import config as inductor_config
+from torch._inductor.utils import run_and_get_code
+
+import inductor_patterns
+import qops
+from bench import peers, timing
+from bench.harness import ONNX_RUNTIME, QOPS, inductor, shape_label
+from bench.store import MEMORY
+from tests import models
+
+pytest.importorskip("torchao", reason="qops.quantize needs torchao")
+
+# Only that the work is the same. A net that lost a layer would score about 0 dB.
+MIN_SQNR = 10
+TENFOLD = (854, 1518)
+
+
+def frozen(model, image, **settings):
+    """Stock Inductor at its fastest for inference, and the code that it generated."""
+    call = inductor(model, image)
+    with inductor_config.patch(freezing=True, cpp_wrapper=True, **settings):
+        _, code = run_and_get_code(call)
+    return call, "\n".join(code)
+
+
+def inductor_int8(model, calibration, image):
+    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+    # The import sets a pass for the whole process, which must not reach the other contenders.
+    before = inductor_config.pre_grad_custom_pass
+    x86 = importlib.import_module("torchao.quantization.pt2e.quantizer.x86_inductor_quantizer")
+    inductor_config.pre_grad_custom_pass = before
+
+    quantizer = x86.X86InductorQuantizer()
+    quantizer.set_global(x86.get_default_x86_inductor_quantization_config())
+    prepared = prepare_pt2e(torch.export.export(copy.deepcopy(model), (image,)).module(), quantizer)
+    for batch in calibration:
+        prepared(batch)
+    call, code = frozen(convert_pt2e(prepared), image, pre_grad_custom_pass=x86.quant_lift_up)
+    assert "qconv" in code, "Inductor runs no int8 convolution"
+    assert not re.search(r"convolution\w*\(", code), "Inductor left a convolution in float"
+    return call
+
+
+def onnx_int8(model, calibration, image, directory):
+    import onnx
+    from onnxruntime import quantization
+
+    class Reader(quantization.CalibrationDataReader):
+        batches = iter(calibration)
+
+        def get_next(self):
+            return next(({"image": batch.numpy()} for batch in self.batches), None)
+
+    exported, folded, quantized, optimized = (directory / f"{step}.onnx" for step in range(4))
+    torch.onnx.export(model, (image,), exported, input_names=["image"], external_data=False)
+    quantization.quant_pre_process(exported, folded, skip_symbolic_shape=True)
+    # Unsigned activations with signed weights are its fast pairing on x86.
+    unsigned = quantization.QuantType.QUInt8
+    quantization.quantize_static(
+        folded, quantized, Reader(), per_channel=True, activation_type=unsigned
+    )
+    session = peers.onnx_session(quantized, optimized)
+    kinds = {node.op_type for node in onnx.load(optimized).graph.node}
+    assert "QLinearConv" in kinds, "ONNX Runtime runs no int8 convolution"
+    assert not kinds & {"Conv", "FusedConv"}, "ONNX Runtime left a convolution in float"
+    feed = {"image": image.numpy()}
+    return lambda: [torch.from_numpy(array) for array in session.run(None, feed)]
+
+
+def load(bench, name, size):
+    model, calibration = models.build(name), models.calibration(name, size=size)
+    image = models.inputs(name, size=size)[0]
+    if bench.on_cuda:
+        image = image.repeat(8, 1, 1, 1).contiguous(memory_format=torch.channels_last)
+    return model.to(bench.device), [b.to(bench.device) for b in calibration], image.to(bench.device)
+
+
+def qops_and_float(bench, model, calibration, image, **settings):
+    quantized = qops.quantize(model, calibration)
+    ours = inductor(quantized, image, backend=inductor_patterns.backend, **settings)
+    if not bench.on_cuda:
+        return {QOPS: ours, "float Inductor": frozen(model, image)[0]}
+    half = copy.deepcopy(model).half().to(memory_format=torch.channels_last)
+    theirs = inductor(half, image.half(), **settings)
+    with inductor_config.patch(freezing=True):
+        theirs()
+    return {QOPS: ours, "fp16 Inductor": theirs}
+
+
+@pytest.mark.parametrize(
+    ("name", "size"), [*((name, None) for name in models.NAMES), ("espcn", TENFOLD)], ids=str
+)
+def test_time(bench, name, size, tmp_path):
+    model, calibration, image = load(bench, name, size)
+    settings = {"mode": "reduce-overhead"} if bench.on_cuda else {}
+    contenders = qops_and_float(bench, model, calibration, image, **settings)
+    if not bench.on_cuda:
+        contenders["int8 Inductor"] = inductor_int8(model, calibration, image)
+        contenders[ONNX_RUNTIME] = onnx_int8(model, calibration, image, tmp_path)
+    expected = models.flatten(model(image))
+    for contender, call in contenders.items():
+        for _ in range(2):
+            call()  # CUDA graphs are recorded on the second call.
+        sqnr = 20 * (expected.norm() / (models.flatten(call()) - expected).norm()).log10()
+        assert sqnr > MIN_SQNR, f"{contender} reaches only {sqnr:.1f} dB"
+    bench.time("Whole models", f"{name}, {shape_label(image)}", contenders, budget=0.5)
+
+
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [("edsr", None), ("compact", None), ("unet", None), ("espcn", None), ("espcn", TENFOLD)],
+    ids=str,
+)
+def test_peak_memory(bench, name, size):
+    model, calibration, image = load(bench, name, size)
+    contenders = qops_and_float(bench, model, calibration, image)
+    peaks = {key: timing.peak_bytes(call, bench.device) / 1e6 for key, call in contenders.items()}
+    bench.record(MEMORY, f"{name}, {shape_label(image)}", peaks)
