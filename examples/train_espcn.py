@@ -21,7 +21,7 @@ from skimage import data
 from torch.nn.utils import parametrize
 
 PHOTOS = ("chelsea", "coffee", "camera", "rocket", "immunohistochemistry")
-STEPS, BATCH, PATCH = 5000, 8, 24
+STEPS, BATCH, PATCH = 6000, 8, 24
 
 
 def photo(name: str) -> torch.Tensor:
@@ -83,11 +83,12 @@ def main() -> None:
     start_near_identity(model)
     model.to(memory_format=torch.channels_last)
     convs = (model.features, model.mapping, model.subpixels)
-    for conv in convs:
-        parametrize.register_parametrization(conv, "weight", Rounded())
     optimizer = torch.optim.Adam(model.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 2e-3, STEPS, pct_start=0.1)
-    for _ in range(STEPS):
+    for step in range(STEPS):
+        if step == STEPS * 3 // 4:
+            for conv in convs:
+                parametrize.register_parametrization(conv, "weight", Rounded())
         small, large = sample(pairs)
         optimizer.zero_grad()
         F.mse_loss(model(small), large).sqrt().backward()
