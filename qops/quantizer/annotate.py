@@ -81,10 +81,11 @@ class QopsQuantizer(Quantizer):
                 observer=pt2e.MovingAverageMinMaxObserver, **averaging
             )
         else:
-            watcher = pt2e.PlaceholderObserver if dynamic else _OBSERVERS[observer]
+            kind = pt2e.PlaceholderObserver if dynamic else _OBSERVERS[observer]
+            watcher = kind.with_args(eps=torch.finfo(torch.float32).eps)
         self._activation = QuantizationSpec(
             dtype=torch.int8,
-            observer_or_fake_quant_ctr=watcher.with_args(eps=torch.finfo(torch.float32).eps),
+            observer_or_fake_quant_ctr=watcher,
             quant_min=-128,
             quant_max=127,
             qscheme=torch.per_tensor_affine,

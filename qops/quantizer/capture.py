@@ -73,7 +73,8 @@ def _export(model: torch.nn.Module, call: Call) -> GraphModule:
     for value in filter(torch.is_tensor, pytree.tree_leaves(call)):
         shapes[value] = [Dim.AUTO] * value.ndim
     with (
-        shape_config.patch(backed_size_oblivious=True),  # Inner sizes of 1 are not special.
+        # Inner sizes of 1 are not special.
+        shape_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
         recurrent.StandIns(),
         warnings.catch_warnings(),
     ):
@@ -89,4 +90,4 @@ def _export(model: torch.nn.Module, call: Call) -> GraphModule:
 
 def flat_inputs(module: GraphModule, call: Call) -> list[Any]:
     """The values of the placeholders of a captured graph."""
-    return torch.fx._pytree.tree_flatten_spec(call, module._in_spec)  # type: ignore[arg-type]
+    return torch.fx._pytree.tree_flatten_spec(call, module._in_spec)

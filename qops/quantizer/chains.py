@@ -34,7 +34,7 @@ def _concatenation(value: Node, user: Node) -> bool:
     return packet(user) in rules.CATS
 
 
-_norm = _one_of(aten.batch_norm)  # Still in the graph in quantization-aware training.
+_norm = _one_of(aten.batch_norm)  # Left in for quantization-aware training.
 _activation = _one_of(*rules.ACTIVATIONS)
 
 # The ops that start a chain, and the optional steps that may follow them, in order.

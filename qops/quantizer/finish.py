@@ -44,6 +44,19 @@ def _narrow_zero_points(module: GraphModule) -> None:
         setattr(module, name, module.get_buffer(name).to(torch.int8))
 
 
+def _input_channels_innermost(module: GraphModule) -> None:
+    """Lays filters out as [kH, kW, out, in], which the CUDA convolution streams in place.
+
+    Unlike channels-last, this order does not change the strides of eager's result.
+    """
+    for node in module.graph.nodes:
+        weight = node.args[1] if packet(node) is aten.conv2d else None
+        if weight and packet(weight) in DEQUANTIZE_OPS and weight.args[0].op == "get_attr":
+            codes = module.get_buffer(name := weight.args[0].target)
+            if codes.shape[1] > 1 and codes.shape[2:].numel() > 1:
+                setattr(module, name, codes.permute(2, 3, 0, 1).contiguous().permute(2, 3, 0, 1))
+
+
 def _activation_nodes(module: GraphModule) -> list[Node]:
     ops = (QUANTIZE_OPS[0].default, DEQUANTIZE_OPS[0].default)
     return [node for node in module.graph.nodes if node.target in ops]
@@ -74,6 +87,7 @@ def finish(converted: GraphModule, device: torch.device) -> GraphModule:
     _follow_device(converted, device)
     _sizes_from_codes(converted)
     _narrow_zero_points(converted)
+    _input_channels_innermost(converted)
     converted.graph.eliminate_dead_code()
     converted.graph._tracer_cls = None  # Export's tracer cannot be used for unpickling.
     module = GraphModule(converted, converted.graph, class_name="QuantizedModel")

@@ -17,7 +17,7 @@ from qops.quantizer.annotate import ObserverName, QopsQuantizer
 from qops.quantizer.batches import Call, batches, calls
 from qops.quantizer.capture import capture, flat_inputs
 from qops.quantizer.finish import finish
-from qops.quantizer.fold import fold
+from qops.quantizer.fold import fold, respell_norms
 from qops.quantizer.rules import Rule
 
 
@@ -72,6 +72,8 @@ def quantize(
 
     traced = capture(model, first)
     fold(traced, keep=set().union(*(names.matches(traced.graph, s) for s in quantizer.skip)))
+    # If torchao saw a batch norm it would fold it regardless, or trace a hundred patterns for it.
+    respell_norms(traced, torch.ops.aten.batch_norm)
     prepared = prepare_pt2e(traced, quantizer)
     if dynamic:
         _calibrate(prepared, [first])  # The weights' observers have to run once.
@@ -82,4 +84,6 @@ def quantize(
         with tqdm(chain([first], rest), "Calibrating", total, unit="batch") as progress:
             _calibrate(prepared, progress)
     device = next(filter(torch.is_tensor, pytree.tree_leaves(first))).device
-    return finish(convert_pt2e(prepared), device)
+    converted = convert_pt2e(prepared)
+    respell_norms(converted, torch.ops.aten.batch_norm.default)
+    return finish(converted, device)

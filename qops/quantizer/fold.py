@@ -11,7 +11,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from qops.quantizer.nodes import argument, constants, packet, readers, tensor
-from qops.quantizer.normalize import insert_alias, overwritten
+from qops.quantizer.normalize import overwritten
 
 aten = torch.ops.aten
 
@@ -98,8 +98,13 @@ def fold(module: GraphModule, keep: set[Node]) -> None:
         weights = [arg for arg in layer.args[1:3] if arg is not None]
         if layer not in fixed and fixed.issuperset(weights) and weights[0].meta["val"].ndim > 1:
             _absorb(module, layer, fixed, keep)
-        for user in readers(layer):
-            if packet(user) is aten.batch_norm:
-                insert_alias(layer, user)  # Hides it from torchao's folding.
     graph.eliminate_dead_code()
+    module.recompile()
+
+
+def respell_norms(module: GraphModule, target: Any) -> None:
+    """Sets the target of the batch norms that are left. torchao knows them by overload only."""
+    for node in module.graph.nodes:
+        if packet(node) is aten.batch_norm:
+            node.target = target
     module.recompile()

@@ -8,7 +8,7 @@ import operator
 from pathlib import Path
 from typing import Any
 
-import sympy
+import sympy  # type: ignore[import-untyped]
 import torch
 from torch.fx import Graph, Proxy
 from torch.fx.proxy import GraphAppendingTracer

@@ -8,6 +8,8 @@ from fnmatch import fnmatchcase
 import torch
 from torch.fx import Graph, Node
 
+from qops.quantizer.nodes import packet
+
 Selector = str | type[torch.nn.Module]
 
 
@@ -29,8 +31,8 @@ def op_names(graph: Graph) -> dict[Node, str]:
     """A unique name for each op: "block:add", then "block:add_1" for the module's next add."""
     names, seen = {}, Counter[str]()
     for node in graph.nodes:
-        if isinstance(node.target, torch._ops.OpOverload):
-            name = f"{module_path(node)}:{node.target.overloadpacket.__name__.strip('_')}"
+        if isinstance(packet(node), torch._ops.OpOverloadPacket):
+            name = f"{module_path(node)}:{packet(node).__name__.strip('_')}"
             names[node] = f"{name}_{seen[name]}" if seen[name] else name
             seen[name] += 1
     return names

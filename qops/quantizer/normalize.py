@@ -63,10 +63,10 @@ def _read_after_writes(graph: Graph) -> None:
         for user in readers(node):
             is_view = user in changing and packet(user) in (*rules.VIEWS, aten.alias)
             if user.op == "call_function" and not written(user) and not is_view:
-                insert_alias(node, user)
+                _insert_alias(node, user)
 
 
-def insert_alias(value: Node, user: Node) -> None:
+def _insert_alias(value: Node, user: Node) -> None:
     with user.graph.inserting_before(user):
         alias = user.graph.call_function(aten.alias.default, (value,))
     alias.meta["val"] = value.meta["val"]

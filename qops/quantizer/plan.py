@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 
 from qops.quantizer import rules
 from qops.quantizer.chains import find_chains
-from qops.quantizer.nodes import constants, operands, packet, readers, tensor, written
+from qops.quantizer.nodes import constants, operands, packet, readers, written
 from qops.quantizer.normalize import overwritten
 from qops.quantizer.rules import Rule
 
@@ -34,12 +34,12 @@ def _is_float32(node: Node) -> bool:
     return all(isinstance(t, torch.Tensor) and t.dtype == torch.float32 for t in parts)
 
 
-def _is_mask(node: Node) -> bool:
-    """Whether `node` is a boolean or integer tensor that was only cast to float."""
-    while packet(node) in (*_CASTS, *rules.VIEWS):
-        node = node.all_input_nodes[0]
-        if (value := tensor(node)) is not None and not value.is_floating_point():
+def _is_activation(node: Node, constant: set[Node]) -> bool:
+    """False for biases and masks: constants and integers, also behind views and casts."""
+    while _is_float32(node) and node not in constant:
+        if packet(node) not in (*_CASTS, *rules.VIEWS):
             return True
+        node = node.all_input_nodes[0]
     return False
 
 
@@ -59,9 +59,7 @@ class _Planner:
         named = operands(node, rule.inputs + rule.weights)
         if node in self.constant or written(node):
             return
-        if rule.when != "always" and any(
-            not _is_float32(arg) or arg in self.constant or _is_mask(arg) for arg in named
-        ):
+        if rule.when != "always" and not all(_is_activation(a, self.constant) for a in named):
             return
         if rule.when == "between" and node in self.changing:
             return

@@ -1,0 +1,70 @@
+import io
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence
+
+import qops
+from tests.quantizer.graphs import Net, nodes, outline, reads, sqnr
+
+
+def saved_size(model):
+    torch.save(model.state_dict(), file := io.BytesIO())
+    return file.tell()
+
+
+def test_linear_finds_its_range_at_run_time():
+    model = nn.Sequential(nn.Linear(128, 256), nn.ReLU(), nn.Linear(256, 64))
+    quantized = qops.quantize(model, (torch.zeros(1, 128),), dynamic=True)
+    assert outline(quantized) == "choose_qparams Q linear relu choose_qparams Q linear"
+    assert all(reads(n) == ["int8", "weight", "float"] for n in nodes(quantized, "linear"))
+    compiled = torch.compile(quantized, backend="eager", fullgraph=True)
+    for x in (torch.randn(1, 128), 1000 * torch.randn(32, 128)):
+        assert sqnr(model(x), compiled(x)) > 30
+    assert saved_size(model) > 3 * saved_size(quantized)
+
+
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+@pytest.mark.parametrize("state", [False, True])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"batch_first": True, "bias": False},
+        {"num_layers": 2, "bidirectional": True, "batch_first": True, "dropout": 0.5},
+        {"proj_size": 48},
+    ],
+)
+def test_lstm_stores_only_its_weights_as_int8(options, state):
+    model = nn.LSTM(64, 96, **options).eval()
+
+    def inputs(batch, length):
+        x = torch.randn((batch, length, 64) if model.batch_first else (length, batch, 64))
+        return (x, tuple(map(torch.randn_like, model(x)[1]))) if state else (x,)
+
+    quantized = qops.quantize(model, inputs(1, 5), dynamic=True)
+    (lstm,) = nodes(quantized, "lstm")
+    assert lstm.target is torch.ops.aten.lstm.input
+    assert "Q" not in outline(quantized)
+    assert reads(lstm).count("weight") == sum(p.ndim == 2 for p in model.parameters())
+    for args in (inputs(1, 1), inputs(3, 40), inputs(2, 1)):
+        assert sqnr(model(*args), quantized(*args)) > 30
+    assert saved_size(model) > 3 * saved_size(quantized)
+
+
+def test_other_recurrent_layers_stay_float_at_any_length():
+    model = Net(lambda m, x: m.b(m.a(x)[0]), a=nn.GRU(4, 8, batch_first=True), b=nn.Linear(8, 2))
+    quantized = qops.quantize(model, torch.randn(1, 3, 4), dynamic=True)
+    assert set(reads(nodes(quantized, "gru")[0])) == {"float"}
+    x = torch.randn(2, 11, 4)
+    assert sqnr(model(x), quantized(x)) > 30
+
+
+def test_packed_sequences_are_declined():
+    x = torch.randn(3, 2, 4)
+    inner = Net(lambda m, x: m.a(pack_padded_sequence(x, [3, 2]))[1], a=nn.LSTM(4, 4))
+    packed = pack_padded_sequence(x, [3, 2])
+    for model, example in [(inner, x), (inner.a, packed), (inner.a, (packed,))]:
+        with pytest.raises(ValueError, match="packed sequences"):
+            qops.quantize(model, example, dynamic=True)
