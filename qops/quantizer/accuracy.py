@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -152,9 +152,9 @@ def _rounded(node: Node, value: Any) -> Any:
 def _reference(model: torch.nn.Module, call: Any, quantized: GraphModule) -> GraphModule:
     """The float graph, with the folds that `quantized` has had."""
     module = capture(model, call)
-    present = {(names.module_path(node), packet(node)) for node in quantized.graph.nodes}
-    unfolded = {n for n in module.graph.nodes if (names.module_path(n), packet(n)) in present}
-    fold(module, keep=unfolded)
+    ops = names.op_names(module.graph)
+    gone = Counter(map(names.kind, ops)) - Counter(map(names.kind, names.op_names(quantized.graph)))
+    fold(module, keep={node for node in ops if names.kind(node) not in gone})
     normalize(module.graph)
     return module
 

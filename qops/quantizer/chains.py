@@ -6,7 +6,7 @@ import torch
 from torch.fx import Node
 
 from qops.quantizer import rules
-from qops.quantizer.nodes import packet, readers, tensor, traced_shape
+from qops.quantizer.nodes import packet, readers, traced_shape
 
 aten = torch.ops.aten
 
@@ -24,10 +24,8 @@ def _scaling(value: Node, user: Node) -> bool:
 def _residual(value: Node, user: Node) -> bool:
     if packet(user) is not aten.add or user.kwargs.get("alpha", 1) != 1:
         return False
-    a, b = user.all_input_nodes if len(user.all_input_nodes) == 2 else (None, None)
-    return bool(a and b and tensor(a) is not None and tensor(b) is not None) and (
-        traced_shape(a) == traced_shape(b)  # type: ignore[arg-type]
-    )
+    others = [arg for arg in user.all_input_nodes if arg is not value]
+    return len(others) == 1 and traced_shape(others[0]) == traced_shape(value)
 
 
 def _concatenation(value: Node, user: Node) -> bool:

@@ -71,7 +71,9 @@ def quantize(
     first = next(rest)
 
     traced = capture(model, first)
-    fold(traced, keep=set().union(*(names.matches(traced.graph, s) for s in quantizer.skip)))
+    # Names such as "block:add_1" count the ops that are left after folding.
+    modules = [s for s in quantizer.skip if isinstance(s, type) or ":" not in s]
+    fold(traced, keep=set().union(*(names.matches(traced.graph, s) for s in modules)))
     # If torchao saw a batch norm it would fold it regardless, or trace a hundred patterns for it.
     respell_norms(traced, torch.ops.aten.batch_norm)
     prepared = prepare_pt2e(traced, quantizer)

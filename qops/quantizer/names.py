@@ -27,12 +27,17 @@ def _enclosing(node: Node) -> set[str]:
     return {".".join(parts[: i + 1]) for parts in paths for i in range(len(parts))}
 
 
+def kind(node: Node) -> str:
+    """The module and op of `node`, in place or not."""
+    return f"{module_path(node)}:{packet(node).__name__.strip('_')}"
+
+
 def op_names(graph: Graph) -> dict[Node, str]:
     """A unique name for each op: "block:add", then "block:add_1" for the module's next add."""
     names, seen = {}, Counter[str]()
     for node in graph.nodes:
         if isinstance(packet(node), torch._ops.OpOverloadPacket):
-            name = f"{module_path(node)}:{packet(node).__name__.strip('_')}"
+            name = kind(node)
             names[node] = f"{name}_{seen[name]}" if seen[name] else name
             seen[name] += 1
     return names
@@ -67,7 +72,7 @@ def selectors(skip: Selector | Iterable[Selector]) -> list[Selector]:
 def matches(graph: Graph, selector: Selector) -> set[Node]:
     if isinstance(selector, type):
         types = _type_names(selector)
-        return {node for node in graph.nodes if any(kind in types for _, kind in _stack(node))}
+        return {node for node in graph.nodes if any(cls in types for _, cls in _stack(node))}
     # A glob sees op names only if it has their colon, or "*conv*" would take every conv2d.
     return {
         node
@@ -91,7 +96,7 @@ def select(graph: Graph, skip: list[Selector]) -> set[Node]:
 def _no_match(graph: Graph, selector: Selector) -> str:
     if isinstance(selector, type):
         wanted = selector.__name__
-        known = {kind.rpartition(".")[2] for node in graph.nodes for _, kind in _stack(node)}
+        known = {cls.rpartition(".")[2] for node in graph.nodes for _, cls in _stack(node)}
     else:
         wanted = selector
         known = set().union(*map(_enclosing, graph.nodes))

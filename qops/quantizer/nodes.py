@@ -46,9 +46,14 @@ def tensor(node: Any) -> torch.Tensor | None:
     return value if isinstance(value, torch.Tensor) else None
 
 
-def traced_shape(node: Node) -> list[int | None]:
-    """The example's sizes, read without adding a guard."""
-    return [n if isinstance(n, int) else n.node.hint for n in node.meta["val"].shape]
+def traced_shape(node: Node) -> list[int | None] | None:
+    """The example's sizes, read without adding a guard, or None if `node` is no tensor."""
+    if packet(node) in (*QUANTIZE_OPS, *DEQUANTIZE_OPS):  # These were added after tracing.
+        return traced_shape(node.all_input_nodes[0])
+    value = tensor(node)
+    if value is None:
+        return None
+    return [n.node.hint if isinstance(n, torch.SymInt) else n for n in value.shape]
 
 
 def written(node: Node) -> list[Node]:

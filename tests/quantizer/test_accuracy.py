@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import qops
-from tests.quantizer.graphs import Net, conv, norm, sqnr
+from tests.quantizer.graphs import Net, conv, norm, outline, sqnr
 
 
 def sensitive():
@@ -51,6 +51,14 @@ def test_each_name_skips_its_own_layer(x):
         rest = qops.compare(model, qops.quantize(model, [x], skip=[name]), x).layers
         assert [layer.name.partition(":conv")[0] for layer in rest].count("a") == 2 - ("a:" in name)
         assert name not in [layer.name for layer in rest]
+
+
+def test_a_row_covers_its_residual_add_and_folded_constants(x):
+    model = Net(lambda m, x: (m.a(x) + m.k + x).relu(), a=conv(), k=torch.randn(4, 1, 1))
+    (layer,) = qops.compare(model, qops.quantize(model, [x]), x).layers
+    assert layer.ops == "conv2d+add+relu"
+    assert layer.sqnr > 35
+    assert outline(qops.quantize(model, [x], skip=[":add"])) == "Q conv2d add Q relu Q"
 
 
 def test_a_skipped_norm_is_not_counted_as_error(x):
