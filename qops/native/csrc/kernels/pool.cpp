@@ -1,43 +1,269 @@
-#include <cmath>
+// Each result row reduces its source rows down to one, and then reduces that one across.
+#include <iterator>
 
-#include "elementwise.h"
+#include "finisher.h"
+#include "gather.h"
+#include "image.h"
+#include "mover.h"
+#include "parallel.h"
 
 namespace qops::QOPS_ISA {
+namespace {
 
-void pool2d(const qops_context& context, const qops_pool2d_args& a) {
-  const qops_window& window = a.window;
-  const int64_t height = a.x.sizes[2], width = a.x.sizes[3];
-  fill(context, a.out, kNoEpilogue, {}, [&](int64_t n, int64_t c, int64_t h, int64_t w) {
-    double sum = 0;
-    float largest = -INFINITY;
-    int64_t inside = 0, padded = 0;
-    for (int64_t i = 0; i < window.size[0]; ++i) {
-      for (int64_t j = 0; j < window.size[1]; ++j) {
-        const int64_t y = h * window.stride[0] - window.padding[0] + i * window.dilation[0];
-        const int64_t x = w * window.stride[1] - window.padding[1] + j * window.dilation[1];
-        padded += y < height + window.padding[0] && x < width + window.padding[1];
-        if (y < 0 || y >= height || x < 0 || x >= width) continue;
-        const float value = value_at(a.x, n, c, y, x);
-        ++inside, sum += value, largest = std::max(largest, value);
+// The source indices `first`, `first + gap` and so on that one result reads along one axis.
+struct Taps {
+  int64_t first, count, gap, divisor;
+};
+
+// The height or the width. It has no window if the pool is adaptive.
+struct Dimension {
+  Taps operator()(int64_t i) const {
+    if (!window) {
+      const int64_t first = i * size / results, count = ceil_div((i + 1) * size, results) - first;
+      return {first, count, 1, count};
+    }
+    const int64_t padding = window->padding[axis], gap = window->dilation[axis];
+    const int64_t start = i * window->stride[axis] - padding;
+    const int64_t stop = start + (window->size[axis] - 1) * gap + 1;
+    const int64_t first = start < 0 ? start + round_up(-start, gap) : start;
+    const int64_t length = std::max<int64_t>(std::min(stop, size) - first, 0);
+    const int64_t count = gap == 1 ? length : ceil_div(length, gap);
+    return {first, count, gap, counts_padding ? std::min(stop, size + padding) - start : count};
+  }
+
+  const qops_window* window;
+  int axis;
+  int64_t size, results;
+  bool counts_padding;
+};
+
+// What all the threads share. Rows follow the layout of `x`.
+struct Pool {
+  Pool(const qops_tensor& x, const qops_tensor& out, const qops_window* window, bool counts_padding)
+      : x(x),
+        out(out),
+        rows{window, 0, x.sizes[2], out.sizes[2], counts_padding},
+        columns{window, 1, x.sizes[3], out.sizes[3], counts_padding},
+        depth(is_channels_last(x) ? x.sizes[1] : 1),
+        length(x.sizes[3] * depth),
+        out_length(out.sizes[3] * depth),
+        is_dense((depth == 1 || x.strides[1] == 1) && (x.sizes[3] == 1 || x.strides[3] == depth)) {}
+
+  const qops_tensor &x, &out;
+  const Dimension rows, columns;
+  const int64_t depth, length, out_length;
+  const bool is_dense;
+};
+
+// `count` dense rows, `pitch` bytes apart.
+struct Rows {
+  const uint8_t* first;
+  int64_t count, pitch;
+};
+
+// `target = max(floor, rows ^ flip) ^ unflip`, where `floor` is `target` itself or else zero.
+void take_largest(int64_t length, Rows rows, uint8_t flip, bool accumulates, uint8_t unflip,
+                  uint8_t* target) {
+  const auto reduce = [=](auto largest, int64_t i) {
+    using Chunk = decltype(largest);
+    if (accumulates) largest = load<Chunk>(target + i);
+    for (int64_t row = 0; row < rows.count; ++row) {
+      const Chunk next = load<Chunk>(rows.first + row * rows.pitch + i) ^ flip;
+      largest = largest > next ? largest : next;
+    }
+    store<Chunk>(target + i, largest ^ unflip);
+  };
+  if (length >= kVectorBytes) return for_each_span(length, [=](int64_t i) { reduce(Bytes{}, i); });
+  if (length >= kPartBytes) {
+    return for_each_span<kPartBytes>(length, [=](int64_t i) { reduce(Part{}, i); });
+  }
+  for (int64_t i = 0; i < length; ++i) reduce(uint8_t{}, i);
+}
+
+class Maximum {
+ public:
+  using Shared = Converter;
+
+  void prepare(const Pool& p, const Converter&) {
+    const qops_window& window = *p.columns.window;
+    starts_ = ((p.out.sizes[3] - 1) * window.stride[1] + 1) * p.depth;
+    const int64_t left = window.padding[1] * p.depth;
+    const int64_t reach = (window.size[1] - 1) * window.dilation[1] * p.depth;
+    const int64_t room = round_up(std::max(starts_ + reach, left + p.length), 64) + 128;
+    uint8_t* bytes = scratch_.get<uint8_t>(3 * room);
+    // Bytes are flipped to unsigned, so that zero pads. The image's own columns start aligned.
+    std::memset(bytes, 0, room);
+    down_ = bytes + round_up(left, 64);
+    shifted_ = {down_ - left, window.size[1], window.dilation[1] * p.depth};
+    across_ = bytes + room;
+    picked_ = bytes + 2 * room;
+    gather_.plan(p.out.sizes[3], p.depth, [&](int64_t i) { return i * window.stride[1]; });
+  }
+
+  void add(const Pool& p, Rows rows, bool is_first) {
+    take_largest(p.length, rows, sign_flip(p.x), !is_first, 0, down_);
+  }
+
+  void finish(const Pool& p, const Converter& convert, Taps taps, uint8_t* out) {
+    take_largest(std::max<int64_t>(starts_, kVectorBytes), shifted_, 0, false, sign_flip(p.x),
+                 across_);
+    gather_(across_, picked_);
+    if (convert.is_copy()) {
+      std::memcpy(out, picked_, p.out_length);
+    } else {
+      convert(p.out_length, picked_, {out});
+    }
+    // A dilated window can miss the image.
+    if (taps.count && p.columns.window->dilation[1] == 1) return;
+    for (int64_t i = 0; i < p.out.sizes[3]; ++i) {
+      if (taps.count && p.columns(i).count) continue;
+      if (is_float(p.out)) {
+        std::fill_n(reinterpret_cast<float*>(out) + i * p.depth, p.depth, -INFINITY);
+      } else {
+        std::fill_n(out + i * p.depth, p.depth, uint8_t(p.out.qmin));
       }
     }
-    if (a.reduction == QOPS_MAX) return largest;
-    return float(sum / (a.reduction == QOPS_AVG ? padded : inside));
+  }
+
+ private:
+  Gather gather_;
+  Scratch scratch_;
+  Rows shifted_;
+  uint8_t *down_, *across_, *picked_;
+  int64_t starts_;
+};
+
+class Average {
+ public:
+  using Shared = Finisher;
+
+  void prepare(const Pool& p, const Finisher&) {
+    const int64_t room = round_up(p.length, kVectorBytes) + kLanes;
+    down_ = floats_.get<float>(room + p.out_length + kVectorBytes);
+    means_ = down_ + room;
+    columns_ = taps_.get<Taps>(p.out.sizes[3]);
+    for (int64_t i = 0; i < p.out.sizes[3]; ++i) columns_[i] = p.columns(i);
+    flip_ = sign_flip(p.x);
+    zero_ = zero_point(p.x) + flip_;
+  }
+
+  void add(const Pool& p, Rows rows, bool is_first) {
+    const int32_t flip = flip_, zeros = zero_ * int32_t(rows.count);
+    const int64_t length = p.length;
+    float* down = down_;
+    int64_t i = 0;
+    const auto add_vectors = [&](auto& sums) {
+      const int64_t width = std::size(sums) * kLanes;
+      for (; i + width <= length; i += width) {
+        for (Ints& sum : sums) sum = splat(-zeros);
+        for (int64_t row = 0; row < rows.count; ++row) {
+          const uint8_t* bytes = rows.first + row * rows.pitch + i;
+          for (size_t k = 0; k < std::size(sums); ++k)
+            sums[k] += widen_bytes(bytes + k * kLanes) ^ flip;
+        }
+        for (size_t k = 0; k < std::size(sums); ++k) {
+          float* total = down + i + k * kLanes;
+          store(total, to_floats(sums[k]) + (is_first ? Floats{} : load<Floats>(total)));
+        }
+      }
+    };
+    Ints four[4], one[1];
+    add_vectors(four);
+    add_vectors(one);
+    for (; i < length; ++i) {
+      int32_t sum = -zeros;
+      for (int64_t row = 0; row < rows.count; ++row) sum += rows.first[row * rows.pitch + i] ^ flip;
+      down[i] = float(sum) + (is_first ? 0 : down[i]);
+    }
+  }
+
+  void finish(const Pool& p, const Finisher& finish, Taps taps, uint8_t* out) {
+    const int64_t depth = p.depth;
+    float* means = means_;
+    for (int64_t i = 0; i < p.out.sizes[3]; ++i) {
+      const Taps columns = columns_[i];
+      const float share = 1.0f / float(taps.divisor * columns.divisor);
+      const float* first = down_ + columns.first * depth;
+      if (depth == 1) {
+        means[i] = sum<float>(first, columns.count, 1) * share;
+        continue;
+      }
+      for (int64_t c = 0; c < depth; c += kLanes) {
+        store(means + i * depth + c, sum<Floats>(first + c, columns.count, depth) * share);
+      }
+    }
+    finish(p.out_length, {out}, [=](int64_t i) { return Quad::at(means, i); });
+  }
+
+ private:
+  // By halves, so that the error does not grow with a very wide window.
+  template <typename T>
+  static T sum_halves(const float* first, int64_t count, int64_t pitch) {
+    const int64_t half = count / 2;
+    return sum<T>(first, half, pitch) + sum<T>(first + half * pitch, count - half, pitch);
+  }
+
+  template <typename T>
+  static QOPS_INLINE T sum(const float* first, int64_t count, int64_t pitch) {
+    if (count > 64) return sum_halves<T>(first, count, pitch);
+    T total{};
+    for (int64_t i = 0; i < count; ++i) total += load<T>(first + i * pitch);
+    return total;
+  }
+
+  Scratch floats_, taps_;
+  float *down_, *means_;
+  Taps* columns_;
+  int32_t flip_, zero_;
+};
+
+template <typename Reduction>
+void reduce(const qops_context& context, const Pool& p, const typename Reduction::Shared& shared) {
+  // More rows at once than this would defeat the processor's prefetcher.
+  constexpr int64_t kRowsAtOnce = 8;
+  const int64_t planes = p.x.sizes[1] / p.depth, height = p.out.sizes[2];
+  const int64_t grain = kGrainElements / (p.length * std::max<int64_t>(p.rows(0).count, 1));
+  parallel_for(context, p.x.sizes[0] * planes * height, grain, [&](int64_t begin, int64_t end) {
+    thread_local struct {
+      Reduction reduction;
+      Stage source, out;
+    } buffers;
+    auto& [reduction, source, out] = buffers;
+    reduction.prepare(p, shared);
+    if (!p.is_dense) source.plan(Stage::kRead, row_axes(p.x, p.depth, p.x.sizes[3]), 2, 1);
+    out.plan(Stage::kWrite, row_axes(p.out, p.depth, p.out.sizes[3]), 2, element_size(p.out));
+    for (int64_t i = begin; i < end; ++i) {
+      const int64_t row = i % height, plane = i / height % planes, image = i / height / planes;
+      const Taps taps = p.rows(row);
+      const int64_t at_once = p.is_dense ? kRowsAtOnce : 1;
+      for (int64_t tap = 0; tap < taps.count; tap += at_once) {
+        const uint8_t* first = address(p.x, image, plane, taps.first + tap * taps.gap);
+        const Rows rows{p.is_dense ? first : source.read(first),
+                        std::min(at_once, taps.count - tap), taps.gap * p.x.strides[2]};
+        reduction.add(p, rows, tap == 0);
+      }
+      uint8_t* target = address(p.out, image, plane, row);
+      reduction.finish(p, shared, taps, out.open(target));
+      out.write(target);
+    }
   });
 }
 
+void average(const qops_context& context, const Pool& p) {
+  const Reader read(p.x);
+  reduce<Average>(context, p, Finisher(read.scale, read.bound, kNoEpilogue, p.out));
+}
+
+}  // namespace
+
+void pool2d(const qops_context& context, const qops_pool2d_args& a) {
+  const Pool p(a.x, a.out, &a.window, a.reduction == QOPS_AVG);
+  if (a.reduction != QOPS_MAX) return average(context, p);
+  reduce<Maximum>(context, p, Converter(a.x, kNoEpilogue, a.out));
+}
+
 void adaptive_avg_pool2d(const qops_context& context, const qops_adaptive_avg_pool2d_args& a) {
-  const int64_t *from = a.x.sizes, *to = a.out.sizes;
-  fill(context, a.out, kNoEpilogue, {}, [&](int64_t n, int64_t c, int64_t h, int64_t w) {
-    double sum = 0;
-    int64_t count = 0;
-    for (int64_t y = h * from[2] / to[2]; y < ceil_div((h + 1) * from[2], to[2]); ++y) {
-      for (int64_t x = w * from[3] / to[3]; x < ceil_div((w + 1) * from[3], to[3]); ++x) {
-        ++count, sum += value_at(a.x, n, c, y, x);
-      }
-    }
-    return float(sum / count);
-  });
+  average(context, Pool(a.x, a.out, nullptr, false));
 }
 
 }  // namespace qops::QOPS_ISA

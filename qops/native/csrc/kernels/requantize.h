@@ -19,16 +19,21 @@ inline int32_t zero_point(const qops_tensor& t, int64_t channel = 0) {
 class Dequantizer {
  public:
   explicit Dequantizer(const qops_tensor& t)
-      : scale_(float(element(t.scale))), flip_(sign_flip(t)), zero_(zero_point(t) + flip_) {}
+      : scale_(float(element(t.scale))),
+        zero_(float((1 << 23) + zero_point(t) + sign_flip(t))),
+        bits_(kBitsOf2To23 | sign_flip(t)) {}
 
-  // Each lane holds a byte as it is stored, zero-extended.
-  QOPS_INLINE Floats operator()(Ints bytes) const {
-    return to_floats((bytes ^ flip_) - zero_) * scale_;
-  }
+  // `code - zero_point`. Each lane holds a byte as it is stored, zero-extended.
+  QOPS_INLINE Floats steps(Ints bytes) const { return Floats(bytes ^ bits_) - zero_; }
+
+  QOPS_INLINE Floats operator()(Ints bytes) const { return steps(bytes) * scale_; }
 
  private:
-  float scale_;
-  int32_t flip_, zero_;
+  // A byte in the low bits of this float adds to it, which saves a conversion.
+  static constexpr int32_t kBitsOf2To23 = 0x4b000000;
+
+  float scale_, zero_;
+  int32_t bits_;
 };
 
 class Quantizer {

@@ -1,19 +1,33 @@
+// A pixel shuffle is an elementwise op between two six-dimensional views.
 #include "elementwise.h"
+#include "finisher.h"
 
 namespace qops::QOPS_ISA {
+namespace {
 
-void pixel_shuffle(const qops_context& context, const qops_pixel_shuffle_args& a) {
+// `deep` is whichever of `x` and `out` has the more channels.
+void shuffle(const qops_context& context, const qops_pixel_shuffle_args& a, Operand deep) {
   const int64_t r = a.factor;
-  fill(context, a.out, kNoEpilogue, {}, [&](int64_t n, int64_t c, int64_t h, int64_t w) {
-    return value_at(a.x, n, (c * r + h % r) * r + w % r, h / r, w / r);
-  });
+  const qops_tensor& deep_tensor = deep == kX ? a.x : a.out;
+  const int64_t *sizes = deep_tensor.sizes, *d = deep_tensor.strides;
+  const int64_t* w = (deep == kX ? a.out : a.x).strides;
+  Axes<kOperands> axes{{sizes[0], {d[0], w[0]}},     {sizes[1] / (r * r), {d[1] * r * r, w[1]}},
+                       {sizes[2], {d[2], w[2] * r}}, {r, {d[1] * r, w[2]}},
+                       {sizes[3], {d[3], w[3] * r}}, {r, {d[1], w[3]}}};
+  if (deep == kOut) {
+    for (auto& axis : axes) std::swap(axis.strides[kX], axis.strides[kOut]);
+  }
+  elementwise(context, {a.x, {}, a.out, {}, kNoEpilogue}, axes);
 }
 
-void pixel_unshuffle(const qops_context& context, const qops_pixel_unshuffle_args& a) {
-  const int64_t r = a.factor;
-  fill(context, a.out, kNoEpilogue, {}, [&](int64_t n, int64_t c, int64_t h, int64_t w) {
-    return value_at(a.x, n, c / r / r, h * r + c / r % r, w * r + c % r);
-  });
+}  // namespace
+
+void pixel_shuffle(const qops_context& context, const qops_pixel_shuffle_args& args) {
+  shuffle(context, args, kX);
+}
+
+void pixel_unshuffle(const qops_context& context, const qops_pixel_unshuffle_args& args) {
+  shuffle(context, args, kOut);
 }
 
 }  // namespace qops::QOPS_ISA

@@ -80,6 +80,10 @@ QOPS_INLINE Ints round_to_ints(Floats v) {
   return Ints(_mm512_maskz_cvtps_epi32(0xffff, v));
 #elif defined(__AVX2__)
   return Ints(_mm256_cvtps_epi32(v));
+#elif defined(__x86_64__)
+  return Ints(_mm_cvtps_epi32(v));
+#elif defined(__aarch64__)
+  return Ints(vcvtnq_s32_f32(v));
 #else
   constexpr float kOnesPlace = 1.5f * (1 << 23);
   return Ints(v + kOnesPlace) - Ints(splat(kOnesPlace));
@@ -92,6 +96,11 @@ QOPS_INLINE Ints widen_bytes(const uint8_t* source) {
   return Ints(_mm512_maskz_cvtepu8_epi32(0xffff, load<__m128i>(source)));
 #elif defined(__AVX2__)
   return Ints(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(source))));
+#elif defined(__x86_64__)
+  const __m128i bytes = _mm_cvtsi32_si128(load<int32_t>(source));
+  return Ints(_mm_unpacklo_epi16(_mm_unpacklo_epi8(bytes, __m128i{}), __m128i{}));
+#elif defined(__aarch64__)
+  return Ints(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(load<uint32_t>(source))))));
 #else
   return Ints{source[0], source[1], source[2], source[3]};
 #endif

@@ -1,33 +1,234 @@
-#include "elementwise.h"
+// Works on tiles of the result. Each source row of a tile is resized across once, and then serves
+// every result row that reads it.
+#include "finisher.h"
+#include "gather.h"
+#include "image.h"
+#include "mover.h"
+#include "parallel.h"
 
 namespace qops::QOPS_ISA {
 namespace {
 
+// The two source indices that a result reads, and the weight of the second.
 struct Tap {
   int64_t first, second;
   float weight;
 };
 
-Tap tap(const qops_upsample_args& a, int axis, int64_t i) {
-  const float step = a.steps[axis];
-  const int64_t last = a.x.sizes[2 + axis] - 1;
-  float position = (a.mode == QOPS_NEAREST || a.align_corners ? float(i) : float(i) + 0.5f) * step;
-  if (a.mode == QOPS_BILINEAR && !a.align_corners) position = std::max(position - 0.5f, 0.0f);
-  const int64_t first = std::min(int64_t(position), last);
-  return {first, std::min(first + 1, last), std::min(position - float(first), 1.0f)};
-}
+// The height or the width, cut into pieces that each read `span` source indices at most.
+class Dimension {
+ public:
+  Dimension(const qops_upsample_args& a, int axis, double wanted)
+      : split(a.out.sizes[2 + axis], int64_t(std::min(wanted, double(a.out.sizes[2 + axis])))),
+        size_(a.x.sizes[2 + axis]),
+        step_(a.steps[axis]),
+        centre_(a.mode == QOPS_NEAREST || a.align_corners ? 0.0f : 0.5f),
+        blends_(a.mode == QOPS_BILINEAR) {
+    for (int64_t piece = 0; piece < split.count; ++piece) {
+      const int64_t start = split.start(piece);
+      span = std::max(span, tap(start + split.length - 1).second - tap(start).first + 1);
+    }
+  }
+
+  Tap tap(int64_t i) const {
+    float position = (float(i) + centre_) * step_;
+    if (blends_) position = std::max(position - centre_, 0.0f);
+    const int64_t first = std::min(int64_t(position), size_ - 1);
+    return {first, std::min(first + blends_, size_ - 1), std::min(position - float(first), 1.0f)};
+  }
+
+  int64_t source_start(int64_t piece) const {
+    return std::min(tap(split.start(piece)).first, size_ - span);
+  }
+
+  Split split;
+  int64_t span = 1;
+
+ private:
+  int64_t size_;
+  float step_, centre_;
+  bool blends_;
+};
+
+// What all the threads share.
+struct Tiling {
+  explicit Tiling(const qops_upsample_args& a)
+      : args(a),
+        blends(a.mode == QOPS_BILINEAR),
+        depth(is_channels_last(a.out) ? a.out.sizes[1] : 1),
+        columns(a, 1, strip_width()),
+        rows(a, 0, (blends ? 16 : 4) / double{a.steps[0]}),
+        planes(a.out.sizes[1] / depth,
+               is_channels_last(a.x) ? 32 : 4096 / (columns.span * rows.span)),
+        row_length(columns.split.length * depth),
+        read(a.x),
+        convert(a.x, a.epilogue, a.out),
+        finish(read.scale, read.bound, a.epilogue, a.out) {}
+
+  // Rows should stay in the first cache, but a planar source needs 16 columns to transpose well.
+  double strip_width() const {
+    const double step = args.steps[1], elements = blends ? 2048 : 8192;
+    const double width = elements / double(depth) / std::max(step, 1.0);
+    return std::max(width, (is_channels_last(args.x) ? 4 : 32) / step);
+  }
+
+  const qops_upsample_args& args;
+  const bool blends;
+  const int64_t depth;
+  const Dimension columns, rows;
+  const Split planes;
+  const int64_t row_length;
+  const Reader read;
+  const Converter convert;
+  const Finisher finish;
+};
+
+// One thread's buffers.
+class Resizer {
+ public:
+  void run(const Tiling& t, int64_t begin, int64_t end) {
+    prepare(t);
+    int64_t planned_strip = -1;
+    for (int64_t tile = begin; tile < end; ++tile) {
+      const int64_t group = tile % t.planes.count, bands = tile / t.planes.count;
+      const int64_t band = bands % t.rows.split.count, images = bands / t.rows.split.count;
+      const int64_t image = images % t.args.out.sizes[0], strip = images / t.args.out.sizes[0];
+      if (strip != planned_strip) plan_strip(t, planned_strip = strip);
+      const int64_t channel = t.planes.start(group);
+      const uint8_t* source = source_.read(address(
+          t.args.x, image, channel, t.rows.source_start(band), t.columns.source_start(strip)));
+      for (int64_t plane = 0; plane < t.planes.length; ++plane) {
+        resize_plane(t, source + source_.row_offset(plane * t.rows.span), image, channel + plane,
+                     band, t.columns.split.start(strip));
+      }
+    }
+  }
+
+ private:
+  void prepare(const Tiling& t) {
+    const qops_tensor &x = t.args.x, &out = t.args.out, &residual = t.args.epilogue.residual;
+    Axes<1> tile = row_axes(x, t.depth, t.columns.span);
+    tile.push_back({t.rows.span, {x.strides[2]}});
+    tile.push_back({t.planes.length, {x.strides[1]}});
+    source_.plan(Stage::kRead, tile, 2, element_size(x), true);
+
+    // Where a result is a source byte through a table, one row is made once and stored many times.
+    repeats_ = !t.blends && (t.convert.is_table() || t.convert.is_copy());
+    const int64_t width = t.columns.split.length;
+    out_.plan(Stage::kWrite, row_axes(out, t.depth, width), 2, element_size(out), repeats_);
+    if (residual.data) {
+      residual_.plan(Stage::kRead, row_axes(residual, t.depth, width), 2, element_size(residual));
+    }
+
+    const int64_t room = round_up(std::max(t.row_length, t.columns.span * t.depth), 64) + 80;
+    float* floats = scratch_.get<float>(6 * room);
+    for (int i = 0; i < 2; ++i) {
+      picked_[i] = reinterpret_cast<uint8_t*>(floats + i * room);
+      blended_[i] = floats + (2 + i) * room;
+    }
+    weights_ = floats + 4 * room;
+    slopes_ = t.args.epilogue.activation == QOPS_PRELU ? floats + 5 * room : nullptr;
+    slopes_channel_ = -1;
+  }
+
+  void plan_strip(const Tiling& t, int64_t strip) {
+    const int64_t width = t.columns.split.length, bytes = t.depth * element_size(t.args.x);
+    const int64_t start = t.columns.split.start(strip), left = t.columns.source_start(strip);
+    const auto tap = [&](int64_t i) { return t.columns.tap(start + i); };
+    gathers_[0].plan(width, bytes, [&](int64_t i) { return tap(i).first - left; });
+    if (!t.blends) return;
+    gathers_[1].plan(width, bytes, [&](int64_t i) { return tap(i).second - left; });
+    for (int64_t i = 0; i < width; ++i) std::fill_n(weights_ + i * t.depth, t.depth, tap(i).weight);
+  }
+
+  void load_slopes(const Tiling& t, int64_t channel) {
+    for (int64_t c = 0; c < t.depth; ++c) {
+      const float slope = float(element(t.args.epilogue.slope, channel + c));
+      for (int64_t i = c; i < t.row_length; i += t.depth) slopes_[i] = slope;
+    }
+    slopes_channel_ = channel;
+  }
+
+  void resize_plane(const Tiling& t, const uint8_t* source, int64_t image, int64_t channel,
+                    int64_t band, int64_t column) {
+    if (slopes_ && slopes_channel_ != channel) load_slopes(t, channel);
+    const qops_tensor& residual = t.args.epilogue.residual;
+    const int64_t start = t.rows.split.start(band), top = t.rows.source_start(band);
+    int64_t held[2] = {-1, -1};
+    for (int64_t row = start; row < start + t.rows.split.length; ++row) {
+      uint8_t* out = address(t.args.out, image, channel, row, column);
+      Destination to{out_.open(out), nullptr, slopes_};
+      if (residual.data)
+        to.residual = residual_.read(address(residual, image, channel, row, column));
+      const Tap tap = t.rows.tap(row);
+      if (t.blends) {
+        // Neighbouring rows differ in parity, so each has a buffer of its own.
+        for (const int64_t y : {tap.first, tap.second}) {
+          if (held[y & 1] == y) continue;
+          blend_across(t, source + source_.row_offset(y - top), blended_[y & 1]);
+          held[y & 1] = y;
+        }
+        blend_down(t, blended_[tap.first & 1], blended_[tap.second & 1], tap.weight, to);
+      } else {
+        if (held[0] != tap.first) pick_across(t, source + source_.row_offset(tap.first - top), to);
+        held[0] = tap.first;
+        if (!repeats_) t.convert(t.row_length, picked_[0], to);
+      }
+      out_.write(out);
+    }
+  }
+
+  void pick_across(const Tiling& t, const uint8_t* source, Destination to) const {
+    if (repeats_ && !t.convert.is_copy()) {
+      t.convert(t.columns.span * t.depth, source, {picked_[1]});
+      source = picked_[1];
+    }
+    gathers_[0](source, repeats_ ? to.out : picked_[0]);
+  }
+
+  void blend_across(const Tiling& t, const uint8_t* source, float* target) const {
+    for (int i = 0; i < 2; ++i) gathers_[i](source, picked_[i]);
+    const uint8_t *left = picked_[0], *right = picked_[1];
+    const float* weights = weights_;
+    const Reader read = t.read;
+    for (int64_t i = 0, count = t.row_length; i < count; i += kVectorBytes) {
+      const Quad a = read(left, i), b = read(right, i), w = Quad::at(weights, i);
+      Quad::of([&](int k) { return blend(a[k], b[k], w[k]); }).store_at(target, i);
+    }
+  }
+
+  static void blend_down(const Tiling& t, const float* upper, const float* lower, float weight,
+                         Destination to) {
+    t.finish(t.row_length, to, [=](int64_t i) {
+      const Quad a = Quad::at(upper, i), b = Quad::at(lower, i);
+      return Quad::of([&](int k) { return blend(a[k], b[k], splat(weight)); });
+    });
+  }
+
+  // Not `a + weight * (b - a)`, which makes NaN of an infinity.
+  static QOPS_INLINE Floats blend(Floats a, Floats b, Floats weight) {
+    return multiply_add(b, weight, a * (1.0f - weight));
+  }
+
+  Stage source_, residual_, out_;
+  Gather gathers_[2];
+  Scratch scratch_;
+  uint8_t* picked_[2];
+  float *blended_[2], *weights_, *slopes_;
+  int64_t slopes_channel_;
+  bool repeats_;
+};
 
 }  // namespace
 
-void upsample(const qops_context& context, const qops_upsample_args& a) {
-  fill(context, a.out, a.epilogue, {}, [&](int64_t n, int64_t c, int64_t h, int64_t w) {
-    const Tap y = tap(a, 0, h), x = tap(a, 1, w);
-    if (a.mode != QOPS_BILINEAR) return value_at(a.x, n, c, y.first, x.first);
-    const auto row = [&](int64_t i) {
-      return (1 - x.weight) * value_at(a.x, n, c, i, x.first) +
-             x.weight * value_at(a.x, n, c, i, x.second);
-    };
-    return (1 - y.weight) * row(y.first) + y.weight * row(y.second);
+void upsample(const qops_context& context, const qops_upsample_args& args) {
+  const Tiling t(args);
+  const int64_t tiles =
+      t.columns.split.count * args.out.sizes[0] * t.rows.split.count * t.planes.count;
+  const int64_t grain = kGrainElements / (t.row_length * t.rows.split.length * t.planes.length);
+  parallel_for(context, tiles, grain, [&](int64_t begin, int64_t end) {
+    thread_local Resizer resizer;
+    resizer.run(t, begin, end);
   });
 }
 

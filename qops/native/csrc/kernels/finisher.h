@@ -1,0 +1,146 @@
+// The end of every kernel without weights: from a row of values, through the epilogue, to `out`.
+//
+// Rows are dense. One of fewer than `kVectorBytes` elements must have room for that many.
+#pragma once
+
+#include <cmath>
+
+#include "byte_table.h"
+#include "bytes.h"
+#include "requantize.h"
+
+namespace qops::QOPS_ISA {
+
+inline constexpr qops_epilogue kNoEpilogue{{}, {}, QOPS_NONE, 1, 0, 0};
+
+// About the least work that repays handing it to another thread.
+inline constexpr int64_t kGrainElements = 1 << 16;
+
+// As many floats as a vector has bytes.
+struct Quad {
+  Floats v[4];
+
+  // From `function(k)` for each vector `k`.
+  template <typename Function>
+  static QOPS_INLINE Quad of(const Function& function) {
+    return {{function(0), function(1), function(2), function(3)}};
+  }
+  static QOPS_INLINE Quad at(const void* floats, int64_t i) {
+    const float* first = static_cast<const float*>(floats) + i;
+    return of([=](int k) { return load<Floats>(first + k * kLanes); });
+  }
+  QOPS_INLINE void store_at(void* floats, int64_t i) const {
+    for (int k = 0; k < 4; ++k) store(static_cast<float*>(floats) + i + k * kLanes, v[k]);
+  }
+  QOPS_INLINE Floats operator[](int k) const { return v[k]; }
+};
+
+// Reads a tensor's elements in units of its scale.
+class Reader {
+ public:
+  explicit Reader(const qops_tensor& t)
+      : scale(is_float(t) ? 1.0f : float(element(t.scale))),
+        bound(is_float(t) ? INFINITY : float(255 + std::abs(zero_point(t)))),
+        is_float_(is_float(t)),
+        dequantize_(t) {}
+
+  QOPS_INLINE Quad operator()(const uint8_t* row, int64_t i) const {
+    return is_float_ ? Quad::at(row, i) : codes(row, i);
+  }
+  QOPS_INLINE Quad codes(const uint8_t* row, int64_t i) const {
+    return Quad::of([&](int k) { return dequantize_.steps(widen_bytes(row + i + k * kLanes)); });
+  }
+
+  float scale;
+  float bound;  // On the magnitude of what is read.
+
+ private:
+  bool is_float_;
+  Dequantizer dequantize_;
+};
+
+// The residual and the slopes are null where the epilogue has none.
+struct Destination {
+  uint8_t* out;
+  const uint8_t* residual = nullptr;
+  const void* slopes = nullptr;
+};
+
+class Finisher {
+ public:
+  // Values come in units of `scale`. A finite `bound` on their magnitude allows folding all the
+  // scales into one, which is faster but may round a near tie the other way.
+  Finisher(float scale, float bound, const qops_epilogue& epilogue, const qops_tensor& out);
+
+  // `values(i)` gives the Quad that starts at element `i`.
+  template <typename Values>
+  QOPS_INLINE void operator()(int64_t count, Destination to, const Values values) const {
+    // A local copy stays in registers, whereas a stored byte could alias `*this`.
+    const Finisher self = *this;
+    if (self.is_folded_) {
+      for_each_span(count, [&](int64_t i) { self.finish_folded(values(i), to, i); });
+    } else {
+      for_each_span(count, [&](int64_t i) { self.finish(values(i), to, i); });
+    }
+  }
+
+ private:
+  QOPS_INLINE void finish_folded(Quad x, Destination to, int64_t i) const {
+    x = Quad::of([&](int k) { return multiply_add(x[k], splat(scale_), splat(zero_)); });
+    if (to.residual) {
+      const Quad y = residual_.codes(to.residual, i);
+      x = Quad::of([&](int k) { return multiply_add(y[k], splat(residual_.scale), x[k]); });
+    }
+    const Bytes codes = saturate(
+        {round_to_ints(x[0]), round_to_ints(x[1]), round_to_ints(x[2]), round_to_ints(x[3])});
+    store(to.out + i, min(max(codes, Bytes{} + low_), Bytes{} + high_) ^ flip_);
+  }
+
+  QOPS_INLINE void finish(Quad x, Destination to, int64_t i) const {
+    x = Quad::of([&](int k) { return x[k] * scale_ * gain_; });
+    if (to.residual) {
+      const Quad y = residual_(to.residual, i);
+      x = Quad::of([&](int k) { return x[k] + y[k] * residual_.scale; });
+    }
+    if (activation_) {
+      float spilled[kVectorBytes];
+      x.store_at(spilled, 0);
+      activate_in_place(*activation_, spilled, to.slopes, i);
+      x = Quad::at(spilled, 0);
+    }
+    if (is_float_) return x.store_at(to.out, i);
+    const auto code = [&](int k) { return quantize_(x[k]) + int32_t{flip_}; };
+    store(to.out + i, saturate({code(0), code(1), code(2), code(3)}) ^ flip_);
+  }
+
+  // Out of line, so that the activations are compiled once.
+  static void activate_in_place(const qops_epilogue& epilogue, float* quad, const void* slopes,
+                                int64_t i);
+
+  const qops_epilogue* activation_;
+  Reader residual_;
+  Quantizer quantize_;
+  float scale_, gain_, zero_ = 0;
+  uint8_t flip_, low_ = 0, high_ = 0;
+  bool is_float_, is_folded_ = false;
+};
+
+// The epilogue of a row of `x`'s own elements. It is bit-exact unless there is a residual.
+class Converter {
+ public:
+  Converter(const qops_tensor& x, const qops_epilogue& epilogue, const qops_tensor& out);
+
+  // Whether each result is a byte that depends on one byte alone.
+  bool is_table() const { return is_table_; }
+  bool is_copy() const { return is_copy_; }
+
+  void operator()(int64_t count, const uint8_t* x, Destination to) const;
+
+ private:
+  ByteTable table_;
+  Reader read_;
+  Finisher finish_;
+  bool is_table_ = false, is_copy_ = false;
+};
+
+}  // namespace qops::QOPS_ISA

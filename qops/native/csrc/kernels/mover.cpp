@@ -1,0 +1,185 @@
+#include "mover.h"
+
+#include <array>
+#include <type_traits>
+
+#include "bytes.h"
+
+namespace qops::QOPS_ISA {
+namespace {
+
+constexpr int kSource = Mover::kSource, kTarget = Mover::kTarget;
+
+template <int kChunk>
+void copy_in_chunks(int64_t run, Axis<2> loop, const uint8_t* source, uint8_t* target) {
+  using Chunk = std::conditional_t<kChunk == kVectorBytes, Bytes, std::array<uint8_t, kChunk>>;
+  const auto each_run = [&](auto copy) {
+    for (int64_t i = 0; i < loop.size; ++i) {
+      copy(source + i * loop.strides[kSource], target + i * loop.strides[kTarget]);
+    }
+  };
+  if (run == kChunk) {
+    return each_run([](const uint8_t* from, uint8_t* to) { store(to, load<Chunk>(from)); });
+  }
+  each_run([=](const uint8_t* from, uint8_t* to) {
+    for_each_span<kChunk>(run, [=](int64_t i) { store(to + i, load<Chunk>(from + i)); });
+  });
+}
+
+template <int kChunk = kVectorBytes>
+auto widest_copy(int64_t run) {
+  if constexpr (kChunk > 1) {
+    if (run < kChunk) return widest_copy<kChunk / 2>(run);
+  }
+  return &copy_in_chunks<kChunk>;
+}
+
+void fill_runs(int64_t run, Axis<2> loop, const uint8_t* source, uint8_t* target) {
+  for (int64_t i = 0; i < loop.size; ++i) {
+    std::memset(target + i * loop.strides[kTarget], source[i * loop.strides[kSource]], run);
+  }
+}
+
+bool is_run(const Axis<2>& axis) {
+  return axis.strides[kSource] <= 1 && axis.strides[kTarget] == 1;
+}
+
+int longest(const Axes<2>& axes) {
+  const auto shorter = [](auto& a, auto& b) { return a.size < b.size; };
+  return int(std::max_element(axes.begin(), axes.end(), shorter) - axes.begin());
+}
+
+// Removes and returns the axes that form a dense group on one side, for groups `pitch` apart.
+Axes<2> take_group(Axes<2>& axes, int side, int64_t pitch) {
+  Axes<2> group;
+  for (int i = 0; i < axes.rank() && group.count() != pitch && group.count() % kPartBytes; ++i) {
+    if (axes[i].strides[side] != group.count()) continue;
+    group.push_back(axes.remove(i));
+    i = -1;
+  }
+  return group;
+}
+
+}  // namespace
+
+void Mover::Pass::plan_runs(Axes<2> axes) {
+  const bool has_run = is_run(axes[0]) && (axes[0].strides[kSource] || axes[0].size >= 8);
+  const Axis<2> run = has_run ? axes.remove(0) : Axis<2>{1, {1, 1}};
+  if (!axes.rank()) axes.push_back({1, {}});
+  if (axes[0].size < 8) std::swap(axes[0], axes[longest(axes)]);
+  copy_runs_ = run.strides[kSource] ? widest_copy(run.size) : fill_runs;
+  run_ = run.size;
+  loops_ = axes;
+  transpose_ = nullptr;
+}
+
+bool Mover::Pass::plan_tiles(const Axes<2>& axes) {
+  // Look for a long axis that is dense on one side and steps from group to group on the other.
+  for (int i = 0; i < axes.rank(); ++i) {
+    Axes<2> loops = axes;
+    const Axis<2> along = loops.remove(i);
+    packs_ = along.strides[kSource] == 1;
+    const int planar = packs_ ? kSource : kTarget, packed = 1 - planar;
+    if (along.size < kPartBytes || along.strides[planar] != 1) continue;
+    const int64_t pitch = along.strides[packed];
+    const Axes<2> group = take_group(loops, packed, pitch);
+    width_ = group.count();
+    if (width_ < kPartBytes && (width_ == 1 || width_ != pitch)) continue;
+
+    const int64_t per_line = ceil_div(along.size, kPartBytes), used = per_line * loops.count();
+    const int64_t count = round_up(used, kParts);
+    int64_t* offsets = offsets_.get<int64_t>(2 * count + width_ + loops.count());
+    int64_t *planes = offsets + 2 * count, *lines = planes + width_;
+    group.list_offsets(planar, planes);
+    for (const int side : {kSource, kTarget}) {
+      int64_t* tile = offsets + side * count;
+      loops.list_offsets(side, lines);
+      for (const int64_t *line = lines, *end = lines + loops.count(); line < end; ++line) {
+        for_each_span<kPartBytes>(along.size,
+                                  [&](int64_t j) { *tile++ = *line + j * along.strides[side]; });
+      }
+      std::fill_n(tile, count - used, tile[-1]);
+    }
+    tiles_ = {count, offsets + planar * count, offsets + packed * count, planes, pitch};
+    transpose_ = transpose_for(int(std::min<int64_t>(width_, kPartBytes)), packs_);
+    return true;
+  }
+  return false;
+}
+
+void Mover::Pass::copy_runs(int axis, const uint8_t* source, uint8_t* target) const {
+  const Axis<2>& loop = loops_[axis];
+  if (axis == 0) return copy_runs_(run_, loop, source, target);
+  for (int64_t i = 0; i < loop.size; ++i) {
+    copy_runs(axis - 1, source + i * loop.strides[kSource], target + i * loop.strides[kTarget]);
+  }
+}
+
+void Mover::Pass::operator()(const uint8_t* source, uint8_t* target) const {
+  if (!transpose_) return copy_runs(loops_.rank() - 1, source, target);
+  for_each_span<kPartBytes>(width_, [&](int64_t k) {
+    Tiles tiles = tiles_;
+    tiles.planes += k;
+    transpose_(tiles, source + (packs_ ? 0 : k), target + (packs_ ? k : 0));
+  });
+}
+
+// Both sides are packed, as in a channels-last shuffle of few channels: unpack, then pack.
+bool Mover::plan_through_planes(const Axes<2>& axes) {
+  Axes<2> unpack = axes, pack = axes;
+  const int along = longest(axes);
+  int64_t stride = axes[along].size;
+  for (int i = 0; i < axes.rank(); ++i) {
+    unpack[i].strides[kTarget] = pack[i].strides[kSource] = i == along ? 1 : stride;
+    if (i != along) stride *= axes[i].size;
+  }
+  if (!passes_[0].plan_tiles(unpack) || !passes_[1].plan_tiles(pack)) return false;
+  planes_ = scratch_.get<uint8_t>(axes.count());
+  return true;
+}
+
+void Mover::plan(Axes<2> block, int64_t element_size) {
+  for (auto& axis : block) {
+    for (int64_t& stride : axis.strides) stride *= element_size;
+  }
+  block.push_back({element_size, {1, 1}});
+  const Axes<2> axes = block.simplified(kTarget);
+  planes_ = nullptr;
+  const bool has_long_runs = is_run(axes[0]) && axes[0].size >= 8;
+  if (has_long_runs || !(passes_[0].plan_tiles(axes) || plan_through_planes(axes))) {
+    passes_[0].plan_runs(axes);
+  }
+}
+
+void Mover::operator()(const uint8_t* source, uint8_t* target) const {
+  passes_[0](source, planes_ ? planes_ : target);
+  if (planes_) passes_[1](planes_, target);
+}
+
+void Stage::plan(Use use, const Axes<1>& block, int row_rank, int64_t element_size,
+                 bool always_buffered) {
+  const int tensor = use == kRead ? kSource : kTarget, buffer = 1 - tensor;
+  Axes<2> move, rows;
+  bool buffered = always_buffered;
+  int64_t dense_stride = 1;
+  for (int i = 0; i < block.rank(); ++i) {
+    Axis<2> axis{block[i].size, {}};
+    axis.strides[tensor] = block[i].strides[0];
+    axis.strides[buffer] = dense_stride;
+    move.push_back(axis);
+    if (i >= row_rank) rows.push_back(axis);
+    buffered |= i < row_rank && axis.size > 1 && axis.strides[tensor] != dense_stride;
+    dense_stride *= axis.size;
+  }
+  buffered |= block.count() / rows.count() < kVectorBytes;
+
+  row_offsets_ = offset_scratch_.get<int64_t>(rows.count());
+  rows.list_offsets(buffered ? buffer : tensor, row_offsets_);
+  for (int64_t row = 0, count = rows.count(); row < count; ++row) row_offsets_[row] *= element_size;
+  held_ = buffer_ = nullptr;
+  if (!buffered) return;
+  buffer_ = buffer_scratch_.get<uint8_t>((block.count() + kVectorBytes) * element_size);
+  mover_.plan(move, element_size);
+}
+
+}  // namespace qops::QOPS_ISA

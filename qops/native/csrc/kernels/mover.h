@@ -1,0 +1,82 @@
+// Copying a block of elements between any two layouts. Declare these classes `thread_local`.
+#pragma once
+
+#include "axes.h"
+#include "scratch.h"
+#include "transpose.h"
+
+namespace qops::QOPS_ISA {
+
+// Touches no byte outside the block.
+class Mover {
+ public:
+  static constexpr int kSource = 0, kTarget = 1;
+
+  // Strides are in elements.
+  void plan(Axes<2> block, int64_t element_size);
+  void operator()(const uint8_t* source, uint8_t* target) const;
+
+ private:
+  // One pass over the block, which either copies runs of bytes or transposes tiles.
+  class Pass {
+   public:
+    void plan_runs(Axes<2> axes);
+    bool plan_tiles(const Axes<2>& axes);
+    void operator()(const uint8_t* source, uint8_t* target) const;
+
+   private:
+    using CopyRuns = void (*)(int64_t run, Axis<2> loop, const uint8_t* source, uint8_t* target);
+
+    void copy_runs(int axis, const uint8_t* source, uint8_t* target) const;
+
+    CopyRuns copy_runs_;
+    int64_t run_;
+    Axes<2> loops_;
+
+    Transpose transpose_;
+    Tiles tiles_;
+    int64_t width_;
+    bool packs_;
+    Scratch offsets_;
+  };
+
+  bool plan_through_planes(const Axes<2>& axes);
+
+  Pass passes_[2];
+  uint8_t* planes_;  // Between the passes, or null if there is one.
+  Scratch scratch_;
+};
+
+// Shows a block of a tensor as dense rows: in place if it has such rows, else through a buffer.
+// A row of the buffer may be overrun by `kVectorBytes` elements.
+class Stage {
+ public:
+  enum Use { kRead, kWrite };
+
+  // A row is the first `row_rank` axes. One shorter than a vector is always buffered.
+  void plan(Use use, const Axes<1>& block, int row_rank, int64_t element_size,
+            bool always_buffered = false);
+
+  // In bytes, from what `read` or `open` gives.
+  int64_t row_offset(int64_t row) const { return row_offsets_[row]; }
+
+  const uint8_t* read(const uint8_t* block) {
+    // A broadcast operand asks for the same block again and again.
+    if (buffer_ && block != held_) mover_(held_ = block, buffer_);
+    return buffer_ ? buffer_ : block;
+  }
+
+  uint8_t* open(uint8_t* block) const { return buffer_ ? buffer_ : block; }
+  void write(uint8_t* block) const {
+    if (buffer_) mover_(buffer_, block);
+  }
+
+ private:
+  Mover mover_;
+  uint8_t* buffer_;
+  const uint8_t* held_;
+  int64_t* row_offsets_;
+  Scratch buffer_scratch_, offset_scratch_;
+};
+
+}  // namespace qops::QOPS_ISA
