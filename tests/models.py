@@ -243,6 +243,6 @@ def build(name, small=False):
         torch.manual_seed(0)
         model = spec.create(small).eval()
         if not spec.trained or (small and name != "espcn"):
-            images = torch.cat(calibration(name, size=spec.small_size if small else (64, 64)))
-            _condition(model, images, spec.branch_ends)
+            size = spec.small_size if small else [side // 2 for side in spec.size]
+            _condition(model, torch.cat(calibration(name, size=size)), spec.branch_ends)
     return model
