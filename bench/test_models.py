@@ -62,6 +62,12 @@ def onnx_int8(model, calibration, image, directory):
 
     exported, folded, quantized, optimized = (directory / f"{step}.onnx" for step in range(4))
     torch.onnx.export(model, (image,), exported, input_names=["image"], external_data=False)
+    model_file = onnx.load(exported)
+    for node in model_file.graph.node:
+        # Every mean in these nets is a global average pool, which it has an int8 kernel for.
+        if node.op_type == "ReduceMean":
+            node.CopyFrom(onnx.helper.make_node("GlobalAveragePool", node.input[:1], node.output))
+    onnx.save(model_file, exported)
     quantization.quant_pre_process(exported, folded, skip_symbolic_shape=True)
     # Unsigned activations with signed weights are its fast pairing on x86.
     unsigned = quantization.QuantType.QUInt8
