@@ -18,6 +18,7 @@ settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
+    report_multiple_bugs=False,
     # Triton interprets or compiles each example, and both are slow.
     max_examples=15 if INTERPRETED or CUDA else 100,
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],

@@ -138,7 +138,7 @@ def test_sums_do_not_saturate(provider, m, k, n, code):
     assert qops.gemm(x, weight, out=FLOAT).unique().tolist() == [k * 255 * code]
 
 
-@grid(
+@sweep(
     n=[1, 17], x=[(255, UINT8, 0), (-128, INT8, 127)], weight=[(127, INT8, -128), (0, UINT8, 255)]
 )
 def test_longest_reduction(provider, case):
