@@ -86,8 +86,13 @@ typedef struct {
   int64_t size[2], stride[2], padding[2], dilation[2];
 } qops_window;
 
-// Holds weights in the order that a kernel reads them, between calls.
+// Holds one weight in the order that a kernel reads it, between calls, which may be concurrent.
+// Each call checks the copy against the weight's content, so it is never stale.
 typedef struct qops_weight_cache qops_weight_cache;
+
+// Null when out of memory.
+QOPS_API qops_weight_cache* qops_weight_cache_new(void);
+QOPS_API void qops_weight_cache_delete(qops_weight_cache* cache);
 
 typedef struct {
   qops_tensor x, out;

@@ -1,40 +1,54 @@
-// A matrix product as a 1×1 convolution for each batch.
-#include <utility>
+// Picks a GEMM's kernel.
+#include "product.h"
 
-#include "tensor.h"
+namespace qops::avx512 {
+void gemm(const qops_context& context, const qops_gemm_args& args);
+}
 
 namespace qops::QOPS_ISA {
 
-void conv2d(const qops_context&, const qops_conv2d_args&);
+using namespace products;
 
-static qops_tensor as_image(qops_tensor t, int64_t batch) {
-  if (!t.data) return t;
-  t.data = address(t, batch, 0, 0);
-  t.sizes[0] = 1;
-  std::swap(t.sizes[1], t.sizes[2]);
-  std::swap(t.strides[1], t.strides[2]);
-  return t;
+namespace {
+
+// The dimensions in the given order. The fourth, which the tensor lacks, has size 1.
+qops_tensor rearranged(const qops_tensor& t, std::initializer_list<int> order) {
+  qops_tensor result = t;
+  int i = 0;
+  for (int from : order) {
+    result.sizes[i] = from == 3 ? 1 : t.sizes[from];
+    result.strides[i++] = from == 3 ? 0 : t.strides[from];
+  }
+  return result;
 }
 
+Product as_convolution(const qops_gemm_args& args) {
+  const auto image = [](const qops_tensor& t) { return rearranged(t, {0, 2, 3, 1}); };
+  const qops_window window{{1, 1}, {1, 1}, {0, 0}, {1, 1}};
+  Product product{{image(args.x), rearranged(args.weight, {1, 2, 3, 3}), image(args.out), args.bias,
+                   args.epilogue, window, 1, 1, args.cache},
+                  args.weight.sizes[0] > 1 ? args.weight.strides[0] : 0};
+  product.epilogue.residual = image(args.epilogue.residual);
+  return product;
+}
+
+}  // namespace
+
 void gemm(const qops_context& context, const qops_gemm_args& args) {
-  for (int64_t b = 0; b < args.out.sizes[0]; ++b) {
-    qops_conv2d_args conv{as_image(args.x, b),
-                          args.weight,
-                          as_image(args.out, b),
-                          args.bias,
-                          args.epilogue,
-                          {{1, 1}, {1, 1}, {0, 0}, {1, 1}},
-                          1,
-                          1,
-                          nullptr};
-    conv.epilogue.residual = as_image(args.epilogue.residual, b);
-    conv.weight.data = address(args.weight, b, 0, 0);
-    for (int i = 0; i < 3; ++i) {
-      conv.weight.sizes[i] = args.weight.sizes[i + 1];
-      conv.weight.strides[i] = args.weight.strides[i + 1];
-    }
-    conv2d(context, conv);
+  const Product product = as_convolution(args);
+  const bool short_rows = has_short_rows(product);
+  // Rows that are not whole lanes would leave much of it idle in the matrix-vector kernel.
+  const bool odd_rows = short_rows && product.depth() % 4 != 0;
+  if (product.channels() == 1 && product.x.strides[1] == 1 && !odd_rows) {
+    return multiply_one_column(context, product);
   }
+  if (product.width() <= kFewRows && product.weight.strides[1] == 1) {
+    return multiply_few_rows(context, product);
+  }
+  if constexpr (kByteOperands) {
+    if (!fits_byte_operands(product)) return avx512::gemm(context, args);
+  }
+  short_rows ? multiply_short_rows(context, product) : multiply_tiles(context, product);
 }
 
 }  // namespace qops::QOPS_ISA

@@ -1,0 +1,226 @@
+// Exact integer multiply-adds, and the form in which they take their operands.
+//
+// VNNI multiplies unsigned codes by signed weights, four to a lane. Elsewhere the byte instruction
+// saturates, so operands are widened to 16 bits, two to a lane, and lose their zero points.
+#pragma once
+
+#include <utility>
+
+#include "bytes.h"
+#include "requantize.h"
+
+namespace qops::QOPS_ISA::products {
+
+#ifdef __AVX512VNNI__
+using Operand = uint8_t;
+#else
+using Operand = uint16_t;
+#endif
+constexpr bool kByteOperands = sizeof(Operand) == 1;
+constexpr int kLaneDepth = 4 / sizeof(Operand);
+constexpr int kVectorDepth = kLanes * kLaneDepth;
+
+// Unsigned, so that a zero point far outside its dtype overflows without undefined behaviour.
+using Sums = uint32_t __attribute__((vector_size(kVectorBytes)));
+using Operands = Operand __attribute__((vector_size(kVectorBytes)));
+using Register = long long __attribute__((vector_size(kVectorBytes)));
+
+// In each lane, the sum of two products of signed 16-bit numbers.
+QOPS_INLINE Sums dot_halves(Sums a, Sums b) {
+#ifdef QOPS_X86
+  return Sums(QOPS_X86(madd_epi16, a, b));
+#else
+  const auto low = [](Sums v) { return Sums(Ints(v << 16) >> 16); };
+  const auto high = [](Sums v) { return Sums(Ints(v) >> 16); };
+  return low(a) * low(b) + high(a) * high(b);
+#endif
+}
+
+// Assembly, because GCC copies or spills the accumulators around the intrinsics.
+QOPS_INLINE Sums dot(Sums sums, Sums codes, Sums weights) {
+#if defined(__AVX512VNNI__)
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(weights));
+#elif defined(__AVX2__)
+  Sums products;
+  asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
+      : "+v"(sums), "=&v"(products)
+      : "v"(codes), "v"(weights));
+#else
+  sums += dot_halves(codes, weights);
+#endif
+  return sums;
+}
+
+QOPS_INLINE Sums dot_words(Sums sums, Sums codes, Sums weights) {
+#if defined(__AVX512VNNI__)
+  asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(weights));
+  return sums;
+#else
+  return dot(sums, codes, weights);
+#endif
+}
+
+// Lane `i` is lane `Pattern::at(i)` of `a` followed by `b`.
+template <typename Pattern, int... kLane>
+QOPS_INLINE Sums select_lanes(Sums a, Sums b, std::integer_sequence<int, kLane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, Pattern::at(kLane)...);
+#else
+  return __builtin_shuffle(a, b, Sums{Pattern::at(kLane)...});
+#endif
+}
+
+template <typename Pattern>
+QOPS_INLINE Sums select_lanes(Sums a, Sums b) {
+  return select_lanes<Pattern>(a, b, std::make_integer_sequence<int, kLanes>{});
+}
+
+// Lane `i` is lane `lanes[i]` of `v`, modulo their number.
+QOPS_INLINE Sums permute_lanes(Sums v, Sums lanes) {
+#if defined(__AVX512F__)
+  return Sums(_mm512_maskz_permutexvar_epi32(0xffff, Register(lanes), Register(v)));
+#elif defined(__AVX2__)
+  return Sums(_mm256_permutevar8x32_epi32(Register(v), Register(lanes)));
+#else
+  Sums result{};
+  for (int i = 0; i < kLanes; ++i) result[i] = v[lanes[i] % kLanes];
+  return result;
+#endif
+}
+
+template <int kFirst>
+struct EveryOtherLane {
+  static constexpr uint32_t at(int lane) { return 2 * lane + kFirst; }
+};
+
+// The sums of neighbouring lanes, of `a` and then of `b`.
+QOPS_INLINE Sums add_neighbours(Sums a, Sums b) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  return Sums(_mm256_permute4x64_epi64(_mm256_hadd_epi32(Register(a), Register(b)), 0xd8));
+#else
+  return select_lanes<EveryOtherLane<0> >(a, b) + select_lanes<EveryOtherLane<1> >(a, b);
+#endif
+}
+
+// Turns `count` runs of `length` lanes, a power of two, into their sums, in place. It may read
+// one vector past them.
+QOPS_INLINE void add_runs(Sums* sums, int64_t count, int length) {
+  for (; length > 1; length /= 2) {
+    const int64_t results = ceil_div(count * length, 2 * kLanes);
+    for (int64_t i = 0; i < results; ++i) sums[i] = add_neighbours(sums[2 * i], sums[2 * i + 1]);
+  }
+}
+
+// One operand to each lane, zero-extended.
+QOPS_INLINE Sums widen_operands(const Operand* source) {
+#if defined(__AVX512VNNI__)
+  return Sums(widen_bytes(source));
+#elif defined(__AVX512F__)
+  return Sums(_mm512_maskz_cvtepu16_epi32(0xffff, load<__m256i>(source)));
+#elif defined(__AVX2__)
+  return Sums(_mm256_cvtepu16_epi32(load<__m128i>(source)));
+#else
+  return Sums{source[0], source[1], source[2], source[3]};
+#endif
+}
+
+// One operand to each word.
+QOPS_INLINE Words load_words(const Operand* source) {
+#if defined(__AVX512VNNI__)
+  return Words(_mm512_cvtepu8_epi16(load<__m256i>(source)));
+#else
+  return load<Words>(source);
+#endif
+}
+
+// Copies up to a vector of bytes as two moves that may overlap.
+template <int kMove = kVectorBytes / 2>
+QOPS_INLINE void copy_short(uint8_t* target, const uint8_t* source, int64_t count) {
+  if (count >= kMove) {
+    std::memcpy(target, source, kMove);
+    std::memcpy(target + count - kMove, source + count - kMove, kMove);
+  } else if constexpr (kMove > 1) {
+    copy_short<kMove / 2>(target, source, count);
+  }
+}
+
+// The first `count` bytes of a vector, at least one. The others are zero and are not read.
+QOPS_INLINE Bytes load_first(const uint8_t* source, int64_t count) {
+#if defined(__AVX512F__)
+  return Bytes(_mm512_maskz_loadu_epi8(~uint64_t{0} >> (64 - count), source));
+#else
+#if defined(__AVX2__)
+  if (count % 4 == 0) {
+    const Ints mask = Ints{0, 4, 8, 12, 16, 20, 24, 28} < int32_t(count);
+    return Bytes(_mm256_maskload_epi32(reinterpret_cast<const int*>(source), Register(mask)));
+  }
+#endif
+  uint8_t bytes[kVectorBytes] = {};
+  copy_short(bytes, source, count);
+  return load<Bytes>(bytes);
+#endif
+}
+
+QOPS_INLINE void store_first(uint8_t* target, Bytes v, int64_t count) {
+#if defined(__AVX512F__)
+  _mm512_mask_storeu_epi8(target, ~uint64_t{0} >> (64 - count), Register(v));
+#else
+  copy_short(target, reinterpret_cast<const uint8_t*>(&v), count);
+#endif
+}
+
+// The first bytes of a vector, one to each operand.
+QOPS_INLINE Operands to_operands(Bytes v) {
+#if defined(__AVX512VNNI__)
+  return v;
+#elif defined(__AVX512F__)
+  return Operands(_mm512_cvtepu8_epi16(load<__m256i>(&v)));
+#elif defined(__AVX2__)
+  return Operands(_mm256_cvtepu8_epi16(_mm256_castsi256_si128(Register(v))));
+#else
+  using Half = uint8_t __attribute__((vector_size(kVectorDepth)));
+  return __builtin_convertvector(load<Half>(&v), Operands);
+#endif
+}
+
+QOPS_INLINE Operands load_operands(const uint8_t* source) {
+#if defined(__AVX512VNNI__)
+  return load<Operands>(source);
+#elif defined(__AVX512F__)
+  return Operands(_mm512_cvtepu8_epi16(load<__m256i>(source)));
+#elif defined(__AVX2__)
+  return Operands(_mm256_cvtepu8_epi16(load<__m128i>(source)));
+#else
+  return to_operands(Bytes(Register{load<long long>(source), 0}));
+#endif
+}
+
+// The zero point of a tensor's codes once `sign_flip` has made them unsigned.
+inline int32_t unsigned_zero(const qops_tensor& t, int64_t channel = 0) {
+  return zero_point(t, channel) + sign_flip(t);
+}
+
+// Turns stored bytes into operands, one or a vector at a time.
+struct Encoding {
+  Operand flip, zero;
+
+  static Encoding of_codes(const qops_tensor& x) {
+    return {sign_flip(x), Operand(unsigned_zero(x))};
+  }
+
+  // Byte operands are for weights whose zero point is the middle of their range.
+  static Encoding of_weights(const qops_tensor& weight, int64_t channel) {
+    if (kByteOperands) return {Operand(sign_flip(weight) ^ 0x80), 0};
+    return {sign_flip(weight), Operand(unsigned_zero(weight, channel))};
+  }
+
+  template <typename T>
+  QOPS_INLINE T operator()(T bytes) const {
+    return kByteOperands ? T(bytes ^ flip) : T((bytes ^ flip) - zero);
+  }
+
+  // The operand that stands for the real value 0.
+  Operand padding() const { return kByteOperands ? zero : 0; }
+};
+
+}  // namespace qops::QOPS_ISA::products

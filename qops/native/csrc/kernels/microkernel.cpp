@@ -1,0 +1,123 @@
+#include "microkernel.h"
+
+namespace qops::QOPS_ISA::products {
+namespace {
+
+struct Strip {
+  const uint8_t* band;
+  const int32_t *steps, *steps_end;
+  const Sums *weights, *initial;
+  int64_t pitch;
+  Lookahead& data;
+};
+
+template <Reading kReading>
+QOPS_INLINE Sums read_codes(const uint8_t* source, int vector) {
+  if (kReading == Reading::kOwnLane) return load<Sums>(source + vector * kVectorBytes);
+#if defined(__AVX512F__)
+  if (kReading == Reading::kSplitLanes) {
+    return Sums(_mm512_maskz_broadcast_i32x4(0xffff, load<__m128i>(source)));
+  }
+#elif defined(__AVX2__)
+  if (kReading == Reading::kSplitLanes) return Sums(load<long long>(source) + Register{});
+#endif
+  return load<uint32_t>(source) + Sums{};
+}
+
+// Each step prefetches a line of `data`, and one of `weights` where they stream by.
+struct Prefetches {
+  const uint8_t *data, *weights;
+};
+
+template <Reading kReading, int kVectors, int kPixels>
+void multiply(const Strip& strip, const int32_t* pixels, uint32_t* target, Prefetches ahead) {
+  Sums sums[kPixels][kVectors];
+  const uint8_t* places[kPixels];
+#pragma GCC unroll 8
+  for (int p = 0; p < kPixels; ++p) {
+    places[p] = strip.band + pixels[p];
+    asm("" : "+r"(places[p]));  // Keeps the compiler from adding the band again at every step.
+#pragma GCC unroll 4
+    for (int v = 0; v < kVectors; ++v) sums[p][v] = strip.initial[v];
+  }
+  const Sums* weights = strip.weights;
+  const int32_t* step = strip.steps;
+  do {
+    __builtin_prefetch(ahead.data, 0, 2);
+    ahead.data += kLineBytes;
+    if (kReading == Reading::kWordLane)
+      __builtin_prefetch(ahead.weights), ahead.weights += kLineBytes;
+#pragma GCC unroll 8
+    for (int p = 0; p < kPixels; ++p) {
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) {
+        const Sums codes = read_codes<kReading>(places[p] + *step, v);
+        sums[p][v] = kReading == Reading::kWordLane ? dot_words(sums[p][v], codes, weights[v])
+                                                    : dot(sums[p][v], codes, weights[v]);
+      }
+    }
+    weights += kVectors;
+  } while (++step != strip.steps_end);
+  // In rising order, since a narrow panel's vectors reach into the next pixel.
+  const int64_t pitch = strip.pitch;
+#pragma GCC unroll 8
+  for (int p = 0; p < kPixels; ++p) {
+#pragma GCC unroll 4
+    for (int v = 0; v < kVectors; ++v) store(target + p * pitch + v * kLanes, sums[p][v]);
+  }
+}
+
+template <Reading kReading, int kVectors, int... kLess>
+void multiply_pixels(const Strip& strip, const int32_t* pixels, int count, uint32_t* target,
+                     std::integer_sequence<int, kLess...>) {
+  using Multiply = void (*)(const Strip&, const int32_t*, uint32_t*, Prefetches);
+  static constexpr Multiply kByCount[] = {multiply<kReading, kVectors, kLess + 1>...};
+  constexpr int kMost = sizeof...(kLess);
+  const int64_t steps = strip.steps_end - strip.steps, piece = steps * kLineBytes;
+  const auto* own = reinterpret_cast<const uint8_t*>(strip.weights);
+  const uint8_t* coming = own + steps * kVectors * kVectorBytes;
+  for (int64_t fetched = 0; count; fetched += piece) {
+    // The last two calls share what is left, since a lone pixel waits for its own sums.
+    const int taken = count >= 2 * kMost ? kMost : count > kMost ? (count + 1) / 2 : count;
+    const uint8_t* data = strip.data.take(piece);
+    kByCount[taken - 1](strip, pixels, target, {data ? data : own, coming + fetched});
+    pixels += taken, count -= taken, target += taken * strip.pitch;
+  }
+}
+
+template <Reading kReading, int kVectors = kStripVectors>
+void multiply_strip(int vectors, const Strip& strip, const int32_t* pixels, int count,
+                    uint32_t* target) {
+  if constexpr (kVectors > 1) {
+    if (vectors < kVectors) {
+      return multiply_strip<kReading, kVectors - 1>(vectors, strip, pixels, count, target);
+    }
+  }
+  constexpr int kPixels = kVectors == kStripVectors ? 6 : 8;
+  multiply_pixels<kReading, kVectors>(strip, pixels, count, target,
+                                      std::make_integer_sequence<int, kPixels>{});
+}
+
+}  // namespace
+
+void Microkernel::operator()(const void* band, const int32_t* pixels, int64_t count, Sums* sums,
+                             Lookahead& lookahead) const {
+  static constexpr decltype(&multiply_strip<Reading::kOneLane>) kByReading[] = {
+      multiply_strip<Reading::kOneLane>, multiply_strip<Reading::kWordLane>,
+      multiply_strip<(kSplit > 1 ? Reading::kSplitLanes : Reading::kOneLane)>,
+      multiply_strip<Reading::kOwnLane>};
+  const bool split = reading == Reading::kSplitLanes;
+  Strip strip{static_cast<const uint8_t*>(band), steps,    steps + step_count, weights, initial,
+              split ? vectors * kLanes : pitch,  lookahead};
+  for (int first = 0; first < vectors; first += kStripVectors) {
+    const int taken = std::min(kStripVectors, vectors - first);
+    kByReading[int(reading)](taken, strip, pixels, int(count),
+                             reinterpret_cast<uint32_t*>(sums + first));
+    if (reading == Reading::kOwnLane) strip.band += taken * kVectorBytes;
+    strip.weights += taken * step_count;
+    strip.initial += taken;
+  }
+  if (split) add_runs(sums, count * pitch, kSplit);
+}
+
+}  // namespace qops::QOPS_ISA::products

@@ -1,0 +1,78 @@
+// Weights in the order that the microkernel reads them.
+#pragma once
+
+#include <memory>
+
+#include "microkernel.h"
+
+namespace qops::QOPS_ISA::products {
+
+// The order in which the microkernel's steps cover a filter. A filter is a number of runs of
+// operands that are contiguous in the band, and each run is padded to whole steps.
+class Steps {
+ public:
+  Steps(const Product& product, Reading reading);
+
+  // For any product but a depthwise one.
+  static Steps cheapest(const Product& product);
+
+  // The time that a pixel of `channels` channels takes, in vector multiply-adds.
+  double cost(int64_t channels) const;
+
+  Reading reading() const { return reading_; }
+  bool joins_taps() const { return joins_taps_; }  // Whether a run is a whole row of the window.
+  int64_t depth() const { return depth_; }         // A channel's operands in one step.
+  int64_t per_run() const { return per_run_; }
+  int64_t count() const { return count_; }
+
+  int vector_channels() const { return reading_ == Reading::kSplitLanes ? kSplitChannels : kLanes; }
+  int vectors(Panel panel) const { return int(ceil_div(panel.width, vector_channels())); }
+
+ private:
+  Reading reading_;
+  bool joins_taps_;
+  int64_t depth_, per_run_, count_;
+};
+
+// A packed panel is kPanelVectors of each lane's total weight, followed by its strips.
+class PackedWeights {
+ public:
+  // Finds the weights in the product's cache or puts them there, unless packing is as cheap.
+  PackedWeights(const qops_context& context, const Product& product, const Panels& panels,
+                const Steps& steps);
+
+  // Whether all of the panels fit the second-level cache with ease.
+  bool stay_close() const { return panels_.count() * panel_bytes() <= (128 << 10); }
+
+  // Adds what `Reader::microkernel` will read for this panel.
+  void look_ahead(int64_t image, int64_t index, Lookahead& lookahead) const;
+
+  // One thread's view. It packs uncached panels in that thread's scratch as they are asked for.
+  class Reader {
+   public:
+    explicit Reader(const PackedWeights& weights);
+
+    // Valid until the next call.
+    Microkernel microkernel(int64_t image, int64_t index, const int32_t* step_offsets);
+
+   private:
+    const Sums* panel(int64_t image, int64_t index);
+
+    static constexpr int kMostKept = 32;
+    const PackedWeights& weights_;
+    Sums* kept_ = nullptr;
+    int64_t capacity_ = 0, held_[kMostKept];
+  };
+
+ private:
+  int64_t panel_bytes() const { return panel_vectors_ * kVectorBytes; }
+  void pack(int64_t image, int64_t index, Sums* target) const;
+
+  const Product& product_;
+  const Panels& panels_;
+  const Steps& steps_;
+  int64_t panel_vectors_;
+  std::shared_ptr<void> cached_;
+};
+
+}  // namespace qops::QOPS_ISA::products

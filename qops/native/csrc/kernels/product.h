@@ -1,0 +1,149 @@
+// What the GEMM and the convolution share. A GEMM is a 1×1 convolution of images one row high.
+//
+// Each kernel stages a tile of the input as operands (stage.h), multiplies it by a panel of packed
+// weights (pack.h, microkernel.h) into a block of int32 sums, and finishes that block
+// (result_writer.h).
+#pragma once
+
+#include <algorithm>
+
+#include "dot.h"
+#include "qops.h"
+
+namespace qops::QOPS_ISA::products {
+
+constexpr int kPanelVectors = 4;
+constexpr int kPanel = kPanelVectors * kLanes;  // Channels, whose codes fill one vector.
+constexpr int kBlockSums = 48 * kPanel;         // Small enough to stay in the first-level cache.
+
+// The multiply-adds that repay waking another thread.
+constexpr int64_t kThreadWork = 4096 * kVectorDepth;
+
+// How far ahead a loop that streams through memory prefetches.
+constexpr int64_t kPrefetchBytes = 4096;
+
+// With room for vectors that reach past the last sum.
+struct Block {
+  Sums vectors[(kBlockSums + 4 * kPanel) / kLanes];
+
+  uint32_t* sums() { return reinterpret_cast<uint32_t*>(vectors); }
+};
+
+struct Product : qops_conv2d_args {
+  int64_t weight_image_stride;  // Not 0 when each image has weights of its own.
+
+  int64_t images() const { return out.sizes[0]; }
+  int64_t height() const { return out.sizes[2] / shuffle; }
+  int64_t width() const { return out.sizes[3] / shuffle; }
+  int64_t channels() const { return weight.sizes[0]; }
+  int64_t depth() const { return weight.sizes[1] * weight.sizes[2] * weight.sizes[3]; }
+
+  const uint8_t* filter(int64_t image, int64_t channel) const {
+    return address(weight, channel, 0, 0) + image * weight_image_stride;
+  }
+};
+
+// A pixel of the result before its shuffle.
+struct Pixel {
+  int64_t image, y, x;
+};
+
+// Consecutive slots, whose sums for one pixel lie `pitch` after those of the pixel before.
+struct Panel {
+  int64_t first;
+  int width, pitch;
+
+  int vectors() const { return int(ceil_div(width, kLanes)); }
+};
+
+// The order in which output channels are computed, as slots, and its division into panels.
+class Panels {
+ public:
+  // No panel crosses from one of the `groups` to the next.
+  Panels(const Product& product, int64_t groups, int pitch_multiple = 1)
+      : group_width_(product.channels() / groups),
+        per_group_(ceil_div(group_width_, kPanel)),
+        count_(groups * per_group_),
+        shuffled_channels_(product.out.sizes[1]),
+        phases_(product.groups == 1 && product.out.strides[1] == 1 && shuffled_channels_ > 1
+                    ? product.shuffle * product.shuffle
+                    : 1),
+        pitch_multiple_(pitch_multiple) {}
+
+  int64_t count() const { return count_; }
+  int64_t per_group() const { return per_group_; }
+
+  // Narrow panels are dense, so that several pixels are finished as one.
+  Panel operator[](int64_t index) const {
+    const int64_t start = index % per_group_ * kPanel;
+    const int width = int(std::min<int64_t>(kPanel, group_width_ - start));
+    const int pitch = width > kPanel / 2 ? kPanel : int(round_up(width, pitch_multiple_));
+    return {index / per_group_ * group_width_ + start, width, pitch};
+  }
+
+  // For a shuffle into channels-last, slots follow the order of the result's memory.
+  int64_t phases() const { return phases_; }
+  int64_t channel(int64_t slot) const {
+    return phases_ == 1 ? slot : slot % shuffled_channels_ * phases_ + slot / shuffled_channels_;
+  }
+
+ private:
+  int64_t group_width_, per_group_, count_, shuffled_channels_, phases_;
+  int pitch_multiple_;
+};
+
+// Elements `first..first + count` of a vector. It is `element`, with the dtype out of the loop.
+template <typename T>
+void read_elements(const qops_vector& vector, int64_t first, int count, T* target) {
+  const auto read = [&](auto* data) {
+    for (int i = 0; i < count; ++i) target[i] = T(data[first + i]);
+  };
+  if (!vector.data || vector.stride == 0) {
+    std::fill_n(target, count, T(element(vector)));
+  } else if (vector.stride == 1 && vector.dtype == QOPS_FLOAT32) {
+    read(static_cast<const float*>(vector.data));
+  } else if (vector.stride == 1 && vector.dtype == QOPS_FLOAT64) {
+    read(static_cast<const double*>(vector.data));
+  } else if (vector.stride == 1 && vector.dtype == QOPS_INT32) {
+    read(static_cast<const int32_t*>(vector.data));
+  } else if (vector.stride == 1 && vector.dtype == QOPS_INT64) {
+    read(static_cast<const int64_t*>(vector.data));
+  } else {
+    for (int i = 0; i < count; ++i) target[i] = T(element(vector, first + i));
+  }
+}
+
+// Whether the zero points allow byte operands. If not, the copy for plain AVX-512 takes the call.
+inline bool fits_byte_operands(const Product& product) {
+  const qops_tensor& weight = product.weight;
+  const float middle = float(0x80 - sign_flip(weight));
+  const int64_t count = weight.zero_point.stride ? product.channels() : 1;
+  int others = 0;
+  for (int64_t first = 0; first < count; first += kPanel) {
+    float zeros[kPanel];
+    const int width = int(std::min<int64_t>(kPanel, count - first));
+    read_elements(weight.zero_point, first, width, zeros);
+    for (int i = 0; i < width; ++i) others |= zeros[i] != middle;
+  }
+  return !others && uint32_t(unsigned_zero(product.x)) <= 0xff;
+}
+
+// Any product.
+void multiply_tiles(const qops_context& context, const Product& product);
+
+// Does nothing and returns false unless Winograd's method applies, is exact and saves time.
+bool multiply_winograd(const qops_context& context, const Product& product);
+
+// One input channel to each output channel, and no shuffle.
+void multiply_depthwise(const qops_context& context, const Product& product);
+
+// GEMMs whose rows of x and of sums are both shorter than a vector.
+bool has_short_rows(const Product& product);
+void multiply_short_rows(const qops_context& context, const Product& product);
+
+// GEMMs of one column, and of a few rows. Both take any zero points on every ISA.
+void multiply_one_column(const qops_context& context, const Product& product);
+void multiply_few_rows(const qops_context& context, const Product& product);
+constexpr int kFewRows = 3;
+
+}  // namespace qops::QOPS_ISA::products

@@ -1,0 +1,117 @@
+// The general product: an implicit GEMM of staged tiles by panels of weights.
+#include "pack.h"
+#include "parallel.h"
+#include "result_writer.h"
+#include "scratch.h"
+#include "stage.h"
+
+namespace qops::QOPS_ISA::products {
+namespace {
+
+constexpr int64_t kTilePixels = 1008;
+
+Tiling choose_tiling(const qops_context& context, const Product& product, const Panels& panels,
+                     const Steps& steps, const PackedWeights& weights) {
+  const int64_t pixel_bytes = product.weight.sizes[1] * sizeof(Operand);
+  // Weights that stay close by need no large tile to repay reading them, and a small one keeps
+  // the input close by too. Windows that overlap want a large one all the same.
+  const bool small = product.depth() == product.weight.sizes[1] && weights.stay_close();
+  int64_t pixels = small ? std::max<int64_t>(48, (8 << 10) / pixel_bytes / 48 * 48) : kTilePixels;
+  if (context.threads > 1) {
+    const int64_t all = product.images() * product.height() * product.width();
+    pixels = std::min(pixels, std::max<int64_t>(96, all * panels.count() / (4 * context.threads)));
+  }
+  const int64_t least_band = 96 * product.window.size[0] * product.window.size[1];
+  const int64_t band_pixels = std::max((256 << 10) / pixel_bytes, least_band);
+  return Tiling(product.window, product.height(), product.width(), steps.joins_taps(),
+                {std::min(pixels, kTilePixels), product.window.size[0] > 1 ? 4 : 1, band_pixels});
+}
+
+// Each step's distance in bytes from its pixel's place in the band.
+const int32_t* list_steps(const Product& product, const Steps& steps, const Tiling& tiling) {
+  thread_local Scratch scratch;
+  int32_t* const offsets = scratch.get<int32_t>(steps.count());
+  int32_t* next = offsets;
+  const int64_t per_run = steps.per_run(), step_bytes = steps.depth() * sizeof(Operand);
+  for (int64_t i = 0; i < tiling.rows.taps; ++i) {
+    for (int64_t j = 0; j < (steps.joins_taps() ? 1 : tiling.columns.taps); ++j) {
+      const int64_t tap =
+          i * tiling.rows.tap_step() * tiling.columns.extent() + j * tiling.columns.tap_step();
+      const int64_t run = tap * product.weight.sizes[1] * sizeof(Operand);
+      for (int64_t s = 0; s < per_run; ++s) *next++ = int32_t(run + s * step_bytes);
+    }
+  }
+  return offsets;
+}
+
+// Each pixel's place in the band, in bytes.
+void list_pixels(const Tiling& tiling, const Tile& tile, int64_t pixel_bytes, int32_t* offsets) {
+  const int64_t down = tiling.rows.output_step() * tiling.columns.extent() * pixel_bytes;
+  const uint32_t across = uint32_t(tiling.columns.output_step() * pixel_bytes);
+  const uint32_t width = uint32_t(tile.width);
+  for (int64_t y = 0; y < tile.height; ++y, offsets += width) {
+    for (uint32_t x = 0; x < width; ++x) offsets[x] = int32_t(uint32_t(y * down) + x * across);
+  }
+}
+
+}  // namespace
+
+void multiply_tiles(const qops_context& context, const Product& product) {
+  const int64_t inputs = product.weight.sizes[1];
+  const Steps steps = Steps::cheapest(product);
+  const Panels panels(product, product.groups,
+                      steps.reading() == Reading::kSplitLanes ? kSplitChannels : 1);
+  const PackedWeights weights(context, product, panels, steps);
+  const ResultWriter write(product, panels);
+  const Tiling tiling = choose_tiling(context, product, panels, steps, weights);
+  const int32_t* step_offsets = list_steps(product, steps, tiling);
+
+  // A task is one panel of one tile. Consecutive tasks share their band.
+  const int64_t tasks = product.images() * tiling.per_image() * panels.count();
+  const int64_t task_work = tiling.rows.tile * tiling.columns.tile * steps.vectors(panels[0]) *
+                            (steps.count() + 8) * kVectorDepth;
+  parallel_for(context, tasks, ceil_div(kThreadWork, task_work), [&](int64_t begin, int64_t end) {
+    thread_local Scratch scratch;
+    Operand* band = scratch.get<Operand>(tiling.band_size(inputs));
+    PackedWeights::Reader reader(weights);
+    int32_t pixels[kTilePixels];
+    Block block;
+    Tile tile{};
+    for (int64_t task = begin, index = begin % panels.count(); task < end; ++task, ++index) {
+      if (index == panels.count()) index = 0;
+      if (task == begin || index == 0) {
+        const Tile last = std::exchange(tile, tiling[task / panels.count()]);
+        if (tile.width != last.width || tile.height > last.height) {
+          list_pixels(tiling, tile, inputs * sizeof(Operand), pixels);
+        }
+      }
+      if (task == begin || index % panels.per_group() == 0) {
+        const Channels channels{index / panels.per_group() * inputs, inputs, inputs};
+        stage_tile(product.x, tiling, tile, channels, band);
+      }
+      const Microkernel multiply = reader.microkernel(tile.start.image, index, step_offsets);
+      Lookahead lookahead;
+      const int64_t next = index + 1 < panels.count() ? index + 1 : 0;
+      if (!weights.stay_close()) weights.look_ahead(tile.start.image, next, lookahead);
+      if (next == 0) tiling.look_ahead(product.x, task / panels.count() + 1, lookahead);
+
+      // A line is a run of pixels that are evenly spaced in the result.
+      const bool joined = write.rows_join() && tile.width == tiling.columns.outputs;
+      const int64_t line = joined ? tile.height * tile.width : tile.width;
+      const int64_t most = multiply.block_pixels();
+      for (int64_t y = 0; y < (joined ? 1 : tile.height); ++y) {
+        for (int64_t x = 0, count; x < line; x += count) {
+          count = std::min(most, line - x);
+          // A short last block would not fill the registers.
+          if (line - x > most && line - x < most + 8) count -= kEvenPixels;
+          const Pixel start{tile.start.image, tile.start.y + y, tile.start.x + x};
+          write.prefetch(index, start, count);
+          multiply(band, pixels + y * line + x, count, block.vectors, lookahead);
+          write(index, block.sums(), start, count);
+        }
+      }
+    }
+  });
+}
+
+}  // namespace qops::QOPS_ISA::products

@@ -1,0 +1,210 @@
+// Matrix-vector products, which read each code of the matrix once and so read it where it lies.
+// The matrix is x when there is one column, and the weight when there are few rows.
+#include "parallel.h"
+#include "result_writer.h"
+#include "scratch.h"
+
+namespace qops::QOPS_ISA::products {
+namespace {
+
+// Rows of contiguous codes.
+struct Matrix {
+  const uint8_t* data;
+  int64_t rows, stride;
+  uint8_t flip;
+};
+
+// Short, dense rows share a vector, each padded to a power of two of at least two lanes.
+struct Layout {
+  int64_t depth;
+  int rows = 1;  // In one vector.
+  int row_lanes = kLanes;
+  bool spreads = false;
+  Sums sources{};  // Spreads dense rows to their lanes.
+  Sums repeats{};  // Copies the first row's lanes to the others.
+
+  Layout(int64_t depth, int64_t stride) : depth(depth) {
+    while (stride == depth && depth % 4 == 0 && row_lanes > 2 && depth <= 2 * row_lanes) {
+      row_lanes /= 2, rows *= 2;
+    }
+    spreads = rows > 1 && depth != 4 * row_lanes;
+    for (int lane = 0; lane < kLanes; ++lane) {
+      repeats[lane] = lane & (row_lanes - 1);
+      sources[lane] = uint32_t(lane / row_lanes * (depth / 4) + repeats[lane]);
+    }
+  }
+};
+
+// A vector without its zero point, as 16-bit numbers. Those at even and at odd positions are
+// apart, since a mask and a shift widen the matrix more quickly than a conversion does.
+class WideVector {
+ public:
+  static int64_t room(int64_t depth) { return 2 * ceil_div(depth, kVectorBytes); }
+
+  WideVector() = default;
+
+  WideVector(const Layout& layout, const qops_tensor& t, const uint8_t* codes, int32_t zero,
+             Sums* storage)
+      : layout_(&layout), words_(storage) {
+    const int64_t stride = t.strides[1];
+    const Words positions = Words(layout.repeats * 0x40004 + 0x20000);
+    Sums total{};
+    for (int64_t k = 0; k < layout.depth; k += kVectorBytes) {
+      const uint16_t count = uint16_t(std::min<int64_t>(kVectorBytes, layout.depth - k));
+      Bytes bytes{};
+      if (stride == 1) {
+        bytes = load_first(codes + k, count);
+      } else {
+        for (int i = 0; i < count; ++i) bytes[i] = codes[(k + i) * stride];
+      }
+      const Words pairs = Words(permute_lanes(Sums(bytes ^ sign_flip(t)), layout.repeats));
+      const Words even = ((pairs & 0xff) - uint16_t(zero)) & (positions < count);
+      const Words odd = ((pairs >> 8) - uint16_t(zero)) & (positions + 1 < count);
+      *storage++ = Sums(even), *storage++ = Sums(odd);
+      total += dot_halves(Sums(even + odd), Sums{} + 0x10001);
+    }
+    for (int lanes = layout.row_lanes; lanes > 1; lanes /= 2) total = add_neighbours(total, total);
+    total_ = total[0];
+  }
+
+  uint32_t total() const { return total_; }
+
+  // The products with the matrix's unsigned codes, zero point and all.
+  void multiply(Matrix matrix, Block& block) const {
+    if (layout_->depth > kVectorBytes) {
+      for (int64_t row = 0; row < matrix.rows; row += 4) {
+        block.vectors[row / 4] = multiply_four_rows(matrix, row);
+      }
+      return add_runs(block.vectors, matrix.rows, kLanes / 4);
+    }
+    layout_->spreads ? multiply_short_rows<true>(matrix, block.vectors)
+                     : multiply_short_rows<false>(matrix, block.vectors);
+    add_runs(block.vectors, matrix.rows, layout_->row_lanes / 2);
+  }
+
+ private:
+  static QOPS_INLINE Sums products(Bytes codes, Sums even, Sums odd) {
+    return dot_halves(Sums(Words(codes) & 0xff), even) + dot_halves(Sums(Words(codes) >> 8), odd);
+  }
+
+  template <bool kSpreads>
+  void multiply_short_rows(Matrix matrix, Sums* target) const {
+    const Sums even = words_[0], odd = words_[1], sources = layout_->sources;
+    const int64_t rows = layout_->rows, depth = layout_->depth, stride = matrix.stride * rows;
+    const auto sums_of = [&](Bytes codes) __attribute__((always_inline)) {
+      if (kSpreads) codes = Bytes(permute_lanes(Sums(codes), sources));
+      return products(codes ^ matrix.flip, even, odd);
+    };
+    // Between dense rows a whole vector stays inside the matrix, but for the last few.
+    const int64_t inside = matrix.stride == depth ? matrix.rows * depth - kVectorBytes : -1;
+    int64_t row = 0, at = 0;
+    for (; at + stride <= inside; row += 2 * rows, at += 2 * stride) {
+      __builtin_prefetch(matrix.data + at + kPrefetchBytes);
+      __builtin_prefetch(matrix.data + at + kPrefetchBytes + kVectorBytes);
+      *target++ = add_neighbours(sums_of(load<Bytes>(matrix.data + at)),
+                                 sums_of(load<Bytes>(matrix.data + at + stride)));
+    }
+    const auto exactly = [&](int64_t first) __attribute__((always_inline)) {
+      const int64_t count = std::min(rows, matrix.rows - first);
+      return count > 0 ? sums_of(load_first(matrix.data + first * matrix.stride, count * depth))
+                       : Sums{};
+    };
+    for (; row < matrix.rows; row += 2 * rows)
+      *target++ = add_neighbours(exactly(row), exactly(row + rows));
+  }
+
+  QOPS_INLINE Sums multiply_four_rows(Matrix matrix, int64_t first) const {
+    const int64_t depth = layout_->depth, ahead = std::max(4 * matrix.stride, kPrefetchBytes);
+    const uint8_t* rows[4];
+    Sums sums[4] = {};
+    for (int i = 0; i < 4; ++i)
+      rows[i] = matrix.data + std::min(first + i, matrix.rows - 1) * matrix.stride;
+    const Sums* words = words_;
+    int64_t k = 0;
+    for (; k + kVectorBytes <= depth; k += kVectorBytes, words += 2) {
+      for (int i = 0; i < 4; ++i) {
+        __builtin_prefetch(rows[i] + k + ahead);
+        sums[i] += products(load<Bytes>(rows[i] + k) ^ matrix.flip, words[0], words[1]);
+      }
+    }
+    for (int i = 0; i < 4 && k < depth; ++i) {
+      sums[i] += products(load_first(rows[i] + k, depth - k) ^ matrix.flip, words[0], words[1]);
+    }
+    return add_neighbours(add_neighbours(sums[0], sums[1]), add_neighbours(sums[2], sums[3]));
+  }
+
+  const Layout* layout_;
+  const Sums* words_;
+  uint32_t total_;
+};
+
+Sums* vector_storage(int64_t count) {
+  thread_local Scratch scratch;
+  return scratch.get<Sums>(count);
+}
+
+}  // namespace
+
+void multiply_one_column(const qops_context& context, const Product& product) {
+  const qops_tensor &x = product.x, &weight = product.weight;
+  const Panels panels(product, 1);
+  const ResultWriter write(product, panels);
+  const int64_t depth = product.depth(), height = product.width();
+  const Layout layout(depth, x.strides[3]);
+  const int64_t chunk = kBlockSums / kLanes * 2 * layout.rows, chunks = ceil_div(height, chunk);
+  const int32_t x_zero = unsigned_zero(x), weight_zero = unsigned_zero(weight);
+
+  const int64_t grain = ceil_div(kThreadWork / 2, std::min(chunk, height) * depth + 1024);
+  parallel_for(context, product.images() * chunks, grain, [&](int64_t begin, int64_t end) {
+    Sums* storage = vector_storage(WideVector::room(depth));
+    Block block;
+    int64_t image = begin / chunks, row = begin % chunks * chunk;
+    for (int64_t task = begin; task < end; ++image, row = 0) {
+      const WideVector column(layout, weight, product.filter(image, 0), weight_zero, storage);
+      for (; row < height && task < end; row += chunk, ++task) {
+        const int64_t count = std::min(chunk, height - row);
+        column.multiply({address(x, image, 0, 0, row), count, x.strides[3], sign_flip(x)}, block);
+        for (int64_t v = 0; v * kLanes < count; ++v) block.vectors[v] -= x_zero * column.total();
+        write(0, block.sums(), {image, 0, row}, count);
+      }
+    }
+  });
+}
+
+void multiply_few_rows(const qops_context& context, const Product& product) {
+  const qops_tensor &x = product.x, &weight = product.weight;
+  const Panels panels(product, 1);
+  const ResultWriter write(product, panels);
+  const int64_t depth = product.depth(), height = product.width(), room = WideVector::room(depth);
+  const Layout layout(depth, weight.strides[0]);
+
+  const int64_t tasks = product.images() * panels.count();
+  const int64_t grain = ceil_div(kThreadWork / 2, height * panels[0].width * depth + 1024);
+  parallel_for(context, tasks, grain, [&](int64_t begin, int64_t end) {
+    Sums* storage = vector_storage(height * room);
+    WideVector rows[kFewRows];
+    Block partial, block;
+    for (int64_t task = begin; task < end; ++task) {
+      const int64_t image = task / panels.count(), index = task % panels.count();
+      for (int64_t m = 0; m < height && (task == begin || index == 0); ++m) {
+        rows[m] = {layout, x, address(x, image, 0, 0, m), unsigned_zero(x), storage + m * room};
+      }
+      const Panel panel = panels[index];
+      const Matrix matrix{product.filter(image, panel.first), panel.width, weight.strides[0],
+                          sign_flip(weight)};
+      float zeros[kPanel] = {};
+      read_elements(weight.zero_point, panel.first, panel.width, zeros);
+      for (int64_t m = 0; m < height; ++m) {
+        rows[m].multiply(matrix, partial);
+        for (int v = 0; v < panel.vectors(); ++v) {
+          const Floats zero = clamp(load<Floats>(zeros + v * kLanes), -65536, 65536);
+          const Sums share = Sums(round_to_ints(zero) + matrix.flip) * rows[m].total();
+          store(block.sums() + m * panel.pitch + v * kLanes, partial.vectors[v] - share);
+        }
+      }
+      write(index, block.sums(), {image, 0, 0}, height);
+    }
+  });
+}
+
+}  // namespace qops::QOPS_ISA::products
