@@ -3,6 +3,8 @@
 Nodes are traced one at a time, because retracing a whole graph loses custom gradients.
 """
 
+import functools
+import operator
 from collections.abc import Collection
 from typing import Any
 
@@ -14,22 +16,35 @@ from torch.fx.node import map_arg
 from inductor_patterns import internals
 from inductor_patterns.internals import FakeTensor, OpOverload, OpOverloadPacket
 from inductor_patterns.nodes import insert, op_name, value, values
-from inductor_patterns.targets import aten, is_copy, is_view, namespace
+from inductor_patterns.targets import SPLITS, aten, is_copy, is_view, namespace
+
+
+def _flat_inputs(node: Node) -> list[tuple[Node, int | None]]:
+    """The input nodes, with one entry for each element of those that hold a `torch.Size`."""
+    return [
+        (source, index)
+        for source in node.all_input_nodes
+        for index in (
+            range(len(value(source))) if isinstance(value(source), torch.Size) else [None]
+        )
+    ]
 
 
 def trace(node: Node) -> Graph | None:
-    """What `node` does, as ATen calls on its input nodes, or None if that cannot be told."""
-    inputs = node.all_input_nodes
-    fakes = values(inputs)
+    """What `node` does, as ATen calls on its flat inputs, or None if that cannot be told."""
+    inputs = _flat_inputs(node)
+    fakes = [value(source) if index is None else value(source)[index] for source, index in inputs]
     # Tracing would fix a symbolic float's value, and an exotic input could have real effects.
-    traceable = all(
-        isinstance(fake, FakeTensor | int | torch.SymInt | torch.Size) for fake in fakes
-    )
+    traceable = all(isinstance(fake, FakeTensor | int | torch.SymInt) for fake in fakes)
     if node.op not in ("call_function", "call_method") or not traceable:
         return None
 
     def call(*given: Any) -> Any:
-        args, kwargs = map_arg((node.args, node.kwargs), lambda each: given[inputs.index(each)])
+        def argument(source: Node) -> Any:
+            own = tuple(each for (n, _), each in zip(inputs, given, strict=True) if n is source)
+            return own if isinstance(value(source), torch.Size) else own[0]
+
+        args, kwargs = map_arg((node.args, node.kwargs), argument)
         if isinstance(node.target, str):
             return getattr(args[0], node.target)(*args[1:], **kwargs)
         return node.target(*args, **kwargs)
@@ -38,9 +53,7 @@ def trace(node: Node) -> Graph | None:
         with internals.fake_mode_of(fakes):
             # Stand-ins, since the call may change its arguments' shapes.
             stand_ins = [fake.detach() if isinstance(fake, FakeTensor) else fake for fake in fakes]
-            shape_env = torch._guards.detect_fake_mode(fakes).shape_env  # type: ignore[union-attr]
-            with shape_env.ignore_fresh_unbacked_symbols():  # type: ignore[union-attr]
-                return make_fx(call, pre_dispatch=True)(*stand_ins).graph
+            return make_fx(call, pre_dispatch=True)(*stand_ins).graph
     except Exception:  # Any function may stand in a graph, and fail in its own way.
         return None
 
@@ -69,37 +82,49 @@ def _resolve_overload(node: Node) -> None:
         node.target = getattr(node.target, by_tensors.get(tensors, overloads[0]))
 
 
-def _respelled(node: Node, known: Collection[Any]) -> Node:
-    if isinstance(node.target, OpOverload) or not isinstance(
-        value(node), FakeTensor | tuple | list
-    ):
-        return node
-    traced = trace(node)
-    if traced is None:
-        return node
-    nodes = dict(zip(traced.find_nodes(op="placeholder"), node.all_input_nodes, strict=False))
-    if len(nodes) != len(traced.find_nodes(op="placeholder")):
-        return node
+def _sole_call(traced: Graph) -> Node | None:
+    """The one node of `traced` that gives its result, if the others only work out sizes."""
     result = internals.tree_leaves(traced.output_node().args)[0]
     if not isinstance(result, Node):
+        return None
+    if result.target is operator.getitem and result.all_input_nodes[0].target in SPLITS:
+        result = result.all_input_nodes[0]
+    calls = [each for each in traced.nodes if each.op not in ("placeholder", "output")]
+    others = [each for each in calls if each is not result and each not in result.users]
+    only_sizes = all(isinstance(value(n), int | torch.SymInt | torch.SymFloat) for n in others)
+    return result if only_sizes and (result.op != "placeholder" or not calls) else None
+
+
+def _respelled(node: Node, known: Collection[Any]) -> Node:
+    held = value(node)
+    if isinstance(node.target, OpOverload) or not isinstance(held, FakeTensor | tuple | list):
         return node
-    if result in nodes:
-        # A call such as `contiguous()` that gave its argument back without doing anything.
-        untouched = len(traced.nodes) == len(nodes) + 1 and value(node) is value(nodes[result])
-        calls = [insert(node, aten.alias.default, nodes[result], result=value(node))] * untouched
-        return _replace(node, calls[0]) if calls else node
-    if not isinstance(value(node), FakeTensor):
-        result = result.args[0] if result.args and isinstance(result.args[0], Node) else result
-    steps = [each for each in traced.nodes if each.op not in ("placeholder", "output")]
-    steps = [each for each in steps if each is not result and each not in result.users]
-    only_sizes = all(isinstance(value(step), int | torch.SymInt | torch.SymFloat) for step in steps)
-    if not only_sizes or not _is_known(result, known):
+    traced = trace(node)
+    result = traced and _sole_call(traced)
+    if not traced or not result or isinstance(held, FakeTensor) == (result.target in SPLITS):
         return node
-    for step in [*steps, result]:
-        args, kwargs = map_arg((step.args, step.kwargs), nodes.__getitem__)
-        held = value(node if step is result else step)
-        nodes[step] = insert(node, step.target, *args, result=held, **kwargs)
-    return _replace(node, nodes[result])
+    inputs = dict(zip(traced.find_nodes(op="placeholder"), _flat_inputs(node), strict=True))
+    if result in inputs:
+        # A call such as `contiguous()` that gave its argument back.
+        source = inputs[result][0]
+        if held is not value(source) or op_name(node) not in ("contiguous", "float", "to"):
+            return node
+        return _replace(node, insert(node, aten.alias.default, source, result=held))
+    if not _is_known(result, known):
+        return node
+
+    @functools.cache
+    def copy(step: Node) -> Node:
+        if step in inputs:
+            source, index = inputs[step]
+            if index is None:
+                return source
+            return insert(node, operator.getitem, source, index, result=value(source)[index])
+        args, kwargs = map_arg((step.args, step.kwargs), copy)
+        target: Any = step.target
+        return insert(node, target, *args, result=held if step is result else value(step), **kwargs)
+
+    return _replace(node, copy(result))
 
 
 def _replace(old: Node, new: Node) -> Node:

@@ -15,14 +15,20 @@ def _feeds_fused_op(node: Any) -> bool:
     return any(is_fused(user) or (is_view(user) and _feeds_fused_op(user)) for user in node.users)
 
 
+def _is_only_read(node: Any) -> bool:
+    """Whether no reader keeps the tensor, writes to it or minds its strides."""
+    return all(
+        is_fused(user) or user.target in DEQUANTIZE or (is_view(user) and _is_only_read(user))
+        for user in node.users
+    )
+
+
 @pattern(Stage.REQUANTIZE, *QUANTIZE)
 def requantize(chain: Chain, x: Any, *_: Any) -> None:
     codes, chain.out = chain.codes(x, "input"), result_qparams(chain.core)
     data: Any = codes.data
-    # These readers neither keep the tensor nor mind its strides, so the codes themselves will do.
-    only_read = all(is_fused(user) for user in chain.core.users)
-    only_read = only_read and not chain.writes.is_written(data, after=chain.core)
-    if only_read and keeps_codes(codes.qparams, chain.out):
+    unwritten = not chain.writes.is_written(data, after=chain.core)
+    if keeps_codes(codes.qparams, chain.out) and _is_only_read(chain.core) and unwritten:
         chain.check_writes()
         chain.replace_with(data)
     else:

@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+pytest.register_assert_rewrite("tests.inductor_patterns.harness")
+
 
 @pytest.fixture(autouse=True)
 def _seeded():

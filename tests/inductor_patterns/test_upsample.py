@@ -48,7 +48,7 @@ def test_bilinear(resize, dynamic):
     def model(x):
         return F.interpolate(dq(x), mode="bilinear", **resize)
 
-    check_close(model, codes(2, 2, 3, 3), fused=["upsample"], dynamic=dynamic)
+    check_close(model, codes(2, 2, 3, 3), fused=["upsample"], dynamic=dynamic, inductor=dynamic)
 
 
 def test_fractional_factor_through_inductor(device):
@@ -73,15 +73,9 @@ def test_float_input():
     check_close(model, torch.randn(1, 3, 4, 5), fused=["upsample"])
 
 
-@pytest.mark.parametrize(
-    ("op", "resize"),
-    [
-        ("upsample_bicubic2d", {"mode": "bicubic"}),
-        ("_upsample_bilinear2d_aa", {"mode": "bilinear", "antialias": True}),
-    ],
-)
-def test_other_filters_are_declined(op, resize):
+@pytest.mark.parametrize("resize", [{"mode": "bicubic"}, {"mode": "bilinear", "antialias": True}])
+def test_other_filters_are_declined(resize):
     def model(x):
         return q(F.interpolate(dq(x), scale_factor=0.5, **resize))
 
-    check_declined(model, codes(1, 2, 8, 8), op=op, reason="no int8 kernel")
+    check_declined(model, codes(1, 2, 8, 8), op="interpolate", reason="no int8 kernel")
