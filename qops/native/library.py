@@ -3,6 +3,9 @@
 import ctypes
 import functools
 import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 import torch
@@ -10,6 +13,9 @@ import torch
 ISAS = ("portable", "avx2", "avx512", "avx512_vnni")
 
 _OUT_OF_MEMORY = 1
+
+Calls = list[tuple[str, ctypes.Structure]]
+_recorded: ContextVar[Calls] = ContextVar("recorded")
 
 
 class _Context(ctypes.Structure):
@@ -40,10 +46,32 @@ def _context(threads: int, max_isa: str) -> _Context:
     return _Context(pool, threads, min(ISAS.index(max_isa), load().qops_best_isa()))
 
 
-def call(kernel: str, arguments: ctypes.Structure) -> None:
+@functools.cache
+def _kernel(name: str) -> Callable[[_Context, int], int]:
+    signature = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(_Context), ctypes.c_void_p)
+    return signature((f"qops_{name}", load()))
+
+
+def call_at(kernel: str, address: int) -> None:
+    """Runs `kernel` on the struct of arguments at `address`."""
     context = _context(torch.get_num_threads(), os.environ.get("QOPS_MAX_ISA", ISAS[-1]))
-    status = getattr(load(), f"qops_{kernel}")(ctypes.byref(context), ctypes.byref(arguments))
+    status = _kernel(kernel)(context, address)
     if status == _OUT_OF_MEMORY:
         raise MemoryError(f"qops ran out of memory in {kernel}")
     if status:
         raise RuntimeError(f"qops's {kernel} kernel failed with status {status}")
+
+
+def call(kernel: str, arguments: ctypes.Structure) -> None:
+    _recorded.get([]).append((kernel, arguments))
+    call_at(kernel, ctypes.addressof(arguments))
+
+
+@contextmanager
+def recording() -> Iterator[Calls]:
+    """Lists the calls that this thread makes."""
+    token = _recorded.set([])
+    try:
+        yield _recorded.get()
+    finally:
+        _recorded.reset(token)

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.ao.quantization.fx._decomposed  # Defines q and dq, which saved programs hold too.
 from torch import Tensor
 
+from qops.native.replay import replayed
 from qops.ops.kernels import kernels_for
 from qops.ops.values import FLOAT, Epilogue, QParams, QTensor, Resize
 
@@ -126,7 +128,7 @@ class Op:
         self._compute = compute
         fields = [f.format(key) for key, kind in self.parameters.items() for f in kind.fields]
         _LIBRARY.define(f"{name}({', '.join(fields)}) -> Tensor", tags=torch.Tag.flexible_layout)
-        _LIBRARY.impl(name, self._run, "CPU")
+        _LIBRARY.impl(name, replayed(name, [f.split()[0] for f in fields], self._run), "CPU")
         _LIBRARY.impl(name, self._run, "CUDA")
         _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
         torch.library.register_fake(f"qops::{name}", self.shape_function, lib=_LIBRARY)

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from qops.native import replay
 from qops.ops import conv, gemm, pointwise, pool, shuffle, upsample
 from qops.ops.cat import CAT
 
@@ -33,6 +34,12 @@ def _poisoned_results():
         for op in OPS:
             patch.setattr(op, "_compute", _after_poisoning(op._compute))
         yield
+
+
+@pytest.fixture(autouse=True)
+def _no_earlier_plans():
+    """A replayed call would miss the poisoning."""
+    replay.forget()
 
 
 @pytest.fixture
