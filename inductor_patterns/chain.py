@@ -30,6 +30,10 @@ FUSED = "qops_fused"
 DECLINED = "qops_declined"
 
 
+# Sees each op and its arguments, with fake tensors, before it is fused. It may raise `Declined`.
+Accept = Callable[[Op, list[Any]], None]
+
+
 def follower(node: Node, targets: Collection[Any]) -> list[Node]:
     """The copies of `node` and their one reader, if that is one of `targets`."""
     path = []
@@ -44,7 +48,8 @@ def follower(node: Node, targets: Collection[Any]) -> list[Node]:
 class Chain:
     """Collects a match. Until `fuse` succeeds, the graph computes what it did before."""
 
-    def __init__(self, core: Node, writes: Writes) -> None:
+    def __init__(self, core: Node, writes: Writes, accept: Accept | None = None) -> None:
+        self._accept = accept
         self.core = core
         self.writes = writes
         self.absorbed = [core]
@@ -121,6 +126,8 @@ class Chain:
                 own = op.shape_function(*fakes)
         except (TypeError, ValueError) as error:
             raise Declined(str(error)) from None
+        if self._accept:
+            self._accept(op, op.unpack(fakes))
         node = insert(self.last, op.overload, *packed, result=own if then else result)
         names = [op_name(each) for each in sorted(self.absorbed) if not is_copy(each)]
         node.meta[FUSED] = module_name(self.core), names

@@ -6,7 +6,6 @@ from types import CodeType
 from typing import Any
 
 import torch
-import torch.ao.quantization.fx._decomposed  # Registers the quantized_decomposed ops.
 from torch._dynamo import config as dynamo_config
 from torch._dynamo.eval_frame import reset_code
 from torch._guards import TracingContext, tracing

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
 from inductor_patterns import internals
 from inductor_patterns.chain import Chain
-from inductor_patterns.mutation import Writes
 from inductor_patterns.nodes import Declined, arguments
 
 Handler = TypeVar("Handler", bound=Callable[..., None])
@@ -50,16 +49,20 @@ def pattern(stage: Stage, *targets: Any) -> Callable[[Handler], Handler]:
 
 
 def _attempt(
-    handler: Callable[..., None], writes: Writes, match: internals.Match, *_: Any, **__: Any
+    handler: Callable[..., None],
+    start: Callable[[Node], Chain],
+    match: internals.Match,
+    *_: Any,
+    **__: Any,
 ) -> None:
-    chain = Chain(match.output_node(), writes)
+    chain = start(match.output_node())
     try:
         handler(chain, *arguments(chain.core))
     except Declined as reason:
         chain.abandon(str(reason))
 
 
-def apply_patterns(graph: Graph, writes: Writes, patterns: list[Pattern]) -> None:
+def apply_patterns(graph: Graph, patterns: list[Pattern], start: Callable[[Node], Chain]) -> None:
     for stage in Stage:
         matcher = internals.PatternMatcherPass(f"qops_{stage.name.lower()}")
         for each in patterns:
@@ -67,5 +70,5 @@ def apply_patterns(graph: Graph, writes: Writes, patterns: list[Pattern]) -> Non
                 # Only the core op is matched, so that a near miss still gets its reason.
                 core = internals.CallFunctionVarArgs(list(each.targets), users=internals.MULTIPLE)
                 register = internals.register_graph_pattern(core, pass_dict=matcher)
-                register(partial(_attempt, each.handler, writes))
+                register(partial(_attempt, each.handler, start))
         matcher.apply(graph)

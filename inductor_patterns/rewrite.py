@@ -3,6 +3,7 @@
 from torch.fx import Graph
 
 import inductor_patterns.patterns  # noqa: F401
+from inductor_patterns.chain import Accept, Chain
 from inductor_patterns.layout import choose_layouts
 from inductor_patterns.mutation import Writes
 from inductor_patterns.normalise import normalise
@@ -10,7 +11,7 @@ from inductor_patterns.registry import PATTERNS, Pattern, apply_patterns
 from inductor_patterns.respell import respell
 
 
-def rewrite(graph: Graph, patterns: list[Pattern] = PATTERNS) -> None:
+def rewrite(graph: Graph, patterns: list[Pattern] = PATTERNS, accept: Accept | None = None) -> None:
     """Fuses what fits. A graph with no q or dq in it is left as it is."""
     known = {target for pattern in patterns for target in pattern.targets}
     reached = respell(graph, known)
@@ -20,5 +21,5 @@ def rewrite(graph: Graph, patterns: list[Pattern] = PATTERNS) -> None:
     for node in reached:
         writes.make_out_of_place(node)
     normalise(graph, known, writes)
-    apply_patterns(graph, writes, patterns)
+    apply_patterns(graph, patterns, lambda core: Chain(core, writes, accept))
     choose_layouts(graph, writes)

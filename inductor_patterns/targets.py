@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+import qops  # noqa: F401  Defines the ops of both libraries below.
 from inductor_patterns.internals import OpOverload
 from inductor_patterns.nodes import arguments, value
 
