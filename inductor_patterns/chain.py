@@ -79,7 +79,8 @@ class Chain:
         data: Any = found.data
         for view in found.views:
             # The codes may have other strides than their float values had.
-            target: Any = aten.reshape.default if view.target == aten.view.default else view.target
+            needs_strides = view.target in (aten.view.default, aten._unsafe_view.default)
+            target: Any = aten.reshape.default if needs_strides else view.target
             data = self.add(target, data, *view.args[1:], **view.kwargs)
         return QTensor(data, found.qparams)
 

@@ -1,7 +1,7 @@
 """Every private PyTorch name that the rewrites use, so that a new release breaks one file."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import CodeType
 from typing import Any
 
@@ -21,10 +21,11 @@ from torch._inductor.pattern_matcher import (
 )
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dense
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.fx import Node
+from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = [
     "MULTIPLE",
@@ -44,6 +45,7 @@ __all__ = [
     "reset_code",
     "statically_known_true",
     "tree_leaves",
+    "tree_map_only",
 ]
 
 SET_GRAD_ENABLED: Callable[..., Any] = torch._C._set_grad_enabled
@@ -70,6 +72,38 @@ def depends_on_data(values: Any) -> bool:
     """Whether a size or a number among `values` is known only once tensors have been read."""
     symbolic = (torch.Tensor, torch.SymInt, torch.SymFloat)
     return has_free_unbacked_symbols([v for v in tree_leaves(values) if isinstance(v, symbolic)])
+
+
+def symbol_ranges(sizes: list[Any]) -> dict[Any, tuple[int, int]]:
+    """The traced value and the upper bound of each symbol in the symbolic integers of `sizes`."""
+    ranges = {}
+    for size in sizes:
+        if isinstance(size, torch.SymInt):
+            shapes = size.node.shape_env
+            for symbol in sorted(size.node.expr.free_symbols, key=str):
+                most = min(shapes.var_to_range[symbol].upper, 2**31)
+                ranges[symbol] = int(shapes.backed_var_to_val[symbol]), int(most)
+    return ranges
+
+
+def evaluate(size: int | torch.SymInt, symbols: dict[Any, int]) -> int:
+    return size if isinstance(size, int) else int(size.node.expr.subs(symbols))
+
+
+def traced_value(size: int | torch.SymInt) -> int:
+    """Adds no guard, so it may only steer choices that are right for every size."""
+    return size if isinstance(size, int) else size.node.hint
+
+
+def real_tensors() -> AbstractContextManager[Any]:
+    return unset_fake_temporarily()
+
+
+def renaming_outputs(program: ExportedProgram, module: GraphModule) -> AbstractContextManager[Any]:
+    """Keeps the program's signature in step while nodes of `module` are replaced."""
+    if module is not program.graph_module:
+        return nullcontext()
+    return module._set_replace_hook(program.graph_signature.get_replace_hook())
 
 
 def code_being_compiled() -> CodeType:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from inductor_patterns.internals import statically_known_true
+from inductor_patterns.internals import statically_known_true, traced_value
 from inductor_patterns.mutation import Writes
 from inductor_patterns.nodes import insert, value
 from inductor_patterns.targets import DEQUANTIZE, aten, is_fused
@@ -30,7 +30,7 @@ def _convolutional_regions(graph: Graph) -> set[Node]:
 
 def _dim_order(tensor: Tensor) -> list[int]:
     """Dimensions from the outermost to the innermost, for a dense tensor."""
-    hints = [s if isinstance(s, int) else s.node.hint for s in tensor.stride()]
+    hints = [traced_value(stride) for stride in tensor.stride()]
     return sorted(range(tensor.dim()), key=lambda dim: -hints[dim])
 
 

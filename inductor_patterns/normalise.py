@@ -18,10 +18,12 @@ from inductor_patterns.nodes import Declined, arguments, insert, is_float32, sol
 from inductor_patterns.operands import dequantize_behind, keeps_codes, result_qparams
 from inductor_patterns.targets import (
     CATS,
+    DEQUANTIZE,
     MOVERS,
     QUANTIZE,
     RESHAPES,
     TRANSPOSES,
+    aten,
     decomposed,
     is_copy,
     is_view,
@@ -93,7 +95,18 @@ def _slide_dequantize_down(node: Node, known: Collection[Any], writes: Writes) -
             user.replace_input_with(node, rounded)
 
 
+def _read_sizes_from_codes(graph: Graph, writes: Writes) -> None:
+    """A dq that is read only for its size would otherwise stay, and run."""
+    for size in graph.find_nodes(op="call_function", target=aten.sym_size.int):
+        source = size.all_input_nodes[0]
+        if source.target in DEQUANTIZE and not any(
+            map(writes.is_reshaped, (source, arguments(source)[0]))
+        ):
+            size.replace_input_with(source, arguments(source)[0])
+
+
 def normalise(graph: Graph, known: Collection[Any], writes: Writes) -> None:
+    _read_sizes_from_codes(graph, writes)
     candidates = [n for n in graph.nodes if n.target in (*MOVERS, *_REARRANGES) and is_float32(n)]
     candidates = [node for node in candidates if not writes.is_reshaped(node)]
     for node in candidates:

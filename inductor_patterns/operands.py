@@ -9,6 +9,7 @@ from torch.fx import Node
 from inductor_patterns.nodes import Declined, arguments, constant, is_float32, require, value
 from inductor_patterns.targets import (
     DEQUANTIZE,
+    PERMUTES,
     TRANSPOSES,
     aten,
     decomposed,
@@ -72,7 +73,7 @@ def _axis_after(view: Node, axis: int) -> int:
     rank = value(view).dim()
     _, *dims = arguments(view)
     order = list(range(rank))
-    if view.target in (aten.permute.default, aten.permute_copy.default):
+    if view.target in PERMUTES:
         order = [dim % rank for dim in dims[0]]
     elif view.target == aten.numpy_T.default:
         order.reverse()

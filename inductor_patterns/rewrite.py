@@ -7,6 +7,7 @@ from inductor_patterns.chain import Accept, Chain
 from inductor_patterns.layout import choose_layouts
 from inductor_patterns.mutation import Writes
 from inductor_patterns.normalise import normalise
+from inductor_patterns.recompose import recompose
 from inductor_patterns.registry import PATTERNS, Pattern, apply_patterns
 from inductor_patterns.respell import respell
 
@@ -20,6 +21,7 @@ def rewrite(graph: Graph, patterns: list[Pattern] = PATTERNS, accept: Accept | N
     writes = Writes(graph)
     for node in reached:
         writes.make_out_of_place(node)
+    recompose(graph, known, writes)
     normalise(graph, known, writes)
     apply_patterns(graph, patterns, lambda core: Chain(core, writes, accept))
     choose_layouts(graph, writes)

@@ -21,12 +21,20 @@ DEQUANTIZE = (
     decomposed.dequantize_per_channel.default,
 )
 
-TRANSPOSES = (aten.t.default, aten.transpose.int, aten.permute.default, aten.numpy_T.default)
-TRANSPOSES += (aten.mT.default, aten.permute_copy.default, aten.t_copy.default)
+PERMUTES = (aten.permute.default, aten.permute_copy.default)
+TRANSPOSES = (
+    *PERMUTES,
+    aten.t.default,
+    aten.t_copy.default,
+    aten.transpose.int,
+    aten.numpy_T.default,
+    aten.mT.default,
+)
 RESHAPES = (
     aten.view.default,
     aten.view_copy.default,
     aten.reshape.default,
+    aten._unsafe_view.default,
     aten.flatten.using_ints,
     aten.unflatten.int,
     aten.squeeze.dim,
@@ -59,7 +67,6 @@ MOVERS = (
 _COPIES = ("clone", "contiguous", "alias", "alias_copy", "detach", "_clone_dim_order")
 _CASTS = ("to", "_to_copy", "_to_dim_order_copy")
 _DROPOUTS = ("dropout", "feature_dropout")
-COPY_NAMES = (*_COPIES, *_CASTS, *_DROPOUTS)
 
 
 def is_copy(node: Node) -> bool:
@@ -67,7 +74,11 @@ def is_copy(node: Node) -> bool:
     if not isinstance(node.target, OpOverload):
         return False
     name = node.target.__name__.split(".")[0]
-    if node.target.namespace not in ("aten", "dim_order_ops") or name not in COPY_NAMES:
+    if node.target.namespace not in ("aten", "dim_order_ops") or name not in (
+        *_COPIES,
+        *_CASTS,
+        *_DROPOUTS,
+    ):
         return False
     source, *rest = arguments(node)
     if name in _DROPOUTS:

@@ -107,3 +107,19 @@ def check_declined(function, *inputs, op, reason):
     assert not any(op in entry.replaces for entry in report.fused)
     actual = run(function, *_copies(inputs))
     torch.testing.assert_close(actual.result, function(*_copies(inputs)), rtol=0, atol=0)
+
+
+class _Function(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs):
+        return self.function(*inputs)
+
+
+def export(function, *inputs, dynamic=False):
+    """`function` as a program, with a free height and width if `dynamic`."""
+    free = {2: torch.export.Dim.AUTO, 3: torch.export.Dim.AUTO}
+    shapes = (tuple(free for _ in inputs),) if dynamic else None
+    return torch.export.export(_Function(function), inputs, dynamic_shapes=shapes)
