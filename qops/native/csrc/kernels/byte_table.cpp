@@ -10,14 +10,23 @@ QOPS_INLINE void apply(int64_t count, const uint8_t* source, uint8_t* target, Fu
   for_each_span(count, [=](int64_t i) { store(target + i, function(load<Bytes>(source + i))); });
 }
 
+#ifdef __AVX2__
+// The same 16 bytes in every part.
+QOPS_INLINE Bytes row(const uint8_t* bytes) {
+  const int64_t offsets[kParts] = {};
+  return load_parts(bytes, offsets);
+}
+
+// Indexed by the low four bits, and zero where the top bit is set.
+QOPS_INLINE Bytes pick(Bytes row, Bytes x) { return Bytes(QOPS_X86(shuffle_epi8, row, x)); }
+#endif
+
 }  // namespace
 
 #if defined(__AVX512F__)
 
-bool ByteTable::fit_line(uint8_t, double) { return false; }
-
 // Without VBMI the widest look-up is of 64 words, so a word holds the results for x and x + 128.
-void ByteTable::operator()(int64_t count, const uint8_t* source, uint8_t* target) const {
+void ByteTable::apply_table(int64_t count, const uint8_t* source, uint8_t* target) const {
   __m512i pairs[4];
   for (int i = 0; i < 4; ++i) {
     const auto words = [&](int start) {
@@ -40,54 +49,10 @@ void ByteTable::operator()(int64_t count, const uint8_t* source, uint8_t* target
 
 #elif defined(__AVX2__)
 
-// Here x is the code plus 128 or, for uint8, the code. Its bit takes up eager's rounding errors.
-bool ByteTable::fit_line(uint8_t flip, double slope) {
-  if (!(slope > 0 && slope < 256)) return false;
-  const auto result = [&](int x) { return results_[x ^ flip]; };
-  int first = 0, last = 255;
-  while (first < last && result(first) == result(0)) ++first;
-  while (last > first && result(last) == result(255)) --last;
-  line_ = {{}, {}, {}, flip, uint8_t(first), uint8_t(last), result(0), result(255)};
-  for (int i = 0; i < 16; ++i) line_.low[i] = uint8_t(int(slope * i + 1e-3));
-  const auto rest = [&](int x) { return uint8_t(result(x) - line_.low[x % 16]); };
-  for (int x = first; x <= last; ++x) {
-    uint8_t& high = line_.high[x / 16];
-    if (x == first || x % 16 == 0 || uint8_t(high - rest(x)) == 1) high = rest(x);
-  }
-  for (int x = first; x <= last; ++x) {
-    const uint8_t bit = rest(x) - line_.high[x / 16];
-    if (bit > 1) return false;
-    line_.bits[x / 128][x % 16] |= bit << (x / 16 % 8);
-  }
-  return true;
-}
-
-void ByteTable::operator()(int64_t count, const uint8_t* source, uint8_t* target) const {
-  using Signed = int8_t __attribute__((vector_size(kVectorBytes)));
-  const auto row = [](const uint8_t* bytes) {
-    return Bytes(_mm256_broadcastsi128_si256(load<__m128i>(bytes)));
-  };
-  // Indexed by the low four bits, and zero where the top bit is set.
-  const auto pick = [](Bytes row, Bytes x) { return Bytes(QOPS_X86(shuffle_epi8, row, x)); };
-  const auto select = [](auto top_bit, Bytes set, Bytes clear) {
+void ByteTable::apply_table(int64_t count, const uint8_t* source, uint8_t* target) const {
+  const auto select = [](Words top_bit, Bytes set, Bytes clear) {
     return Bytes(_mm256_blendv_epi8(__m256i(clear), __m256i(set), __m256i(top_bit)));
   };
-  if (is_line_) {
-    static constexpr uint8_t kBits[] = {1, 2, 4, 8, 16, 32, 64, 128, 1, 2, 4, 8, 16, 32, 64, 128};
-    const Bytes high = row(line_.high), low = row(line_.low), masks = row(kBits);
-    const Bytes bits[] = {row(line_.bits[0]), row(line_.bits[1])};
-    const Bytes flip = Bytes{} + line_.flip;
-    const Bytes before = Bytes{} + line_.before, after = Bytes{} + line_.after;
-    const Signed first = Signed{} + int8_t(line_.first - 128);
-    const Signed last = Signed{} + int8_t(line_.last - 128);
-    return apply(count, source, target, [=](Bytes stored) {
-      const Bytes x = stored ^ flip, centred = x ^ 0x80, upper = Bytes(Words(x) >> 4) & 15;
-      const Bytes mask = pick(masks, upper);
-      const Bytes minus_bit = Bytes(((pick(bits[0], x) | pick(bits[1], centred)) & mask) == mask);
-      const Bytes y = pick(high, upper) + pick(low, x & 15) - minus_bit;
-      return select(Signed(centred) > last, after, select(first > Signed(centred), before, y));
-    });
-  }
   Bytes rows[16];
   for (int i = 0; i < 16; ++i) rows[i] = row(results_ + 16 * i);
   apply(count, source, target, [&](Bytes x) {
@@ -100,9 +65,7 @@ void ByteTable::operator()(int64_t count, const uint8_t* source, uint8_t* target
 
 #else
 
-bool ByteTable::fit_line(uint8_t, double) { return false; }
-
-void ByteTable::operator()(int64_t count, const uint8_t* source, uint8_t* target) const {
+void ByteTable::apply_table(int64_t count, const uint8_t* source, uint8_t* target) const {
 #if defined(__aarch64__)
   uint8x16x4_t quarters[4];
   for (int i = 0; i < 4; ++i) quarters[i] = vld1q_u8_x4(results_ + 64 * i);
@@ -118,12 +81,75 @@ void ByteTable::operator()(int64_t count, const uint8_t* source, uint8_t* target
 
 #endif
 
-void ByteTable::assign(const uint8_t (&results)[256], uint8_t flip, double slope) {
+#ifdef __AVX2__
+
+void ByteTable::apply_line(int64_t count, const uint8_t* source, uint8_t* target) const {
+  const Line line = line_;
+  const Bytes nudges = row(line.nudges);
+  const auto scale = [=](Bytes x) {
+    const Bytes fractions = pick(nudges, x & 15);
+    return line.fixed.join(line.fixed.scale<false>(0, x, fractions),
+                           line.fixed.scale<true>(0, x, fractions));
+  };
+  const Bytes low = Bytes{} + uint8_t(line.low), high = Bytes{} + uint8_t(line.high);
+  if (!line.flip_in && !line.flip_out && line.low == -128 && line.high == 127) {
+    return apply(count, source, target, scale);
+  }
+  apply(count, source, target, [=](Bytes x) {
+    const auto y = QOPS_X86(max_epi8, scale(x ^ line.flip_in), low);
+    return Bytes(QOPS_X86(min_epi8, y, high)) ^ line.flip_out;
+  });
+}
+
+bool ByteTable::fit_line(const qops_tensor& x, const qops_tensor& out, double slope) {
+  line_ = {{}, {}, FixedPoint::flip_of(x), FixedPoint::flip_of(out), -128, 127};
+  // A nudge of one half is neutral.
+  const double intercept = FixedPoint::zero_of(out) + 0.5 - slope * (FixedPoint::zero_of(x) + 0.5);
+  if (!(slope > 0) || !line_.fixed.fit(slope, 0, intercept)) return false;
+  const auto as_int8 = [flip = line_.flip_out](uint8_t y) { return int8_t(y ^ flip); };
+  uint8_t got[256];
+  const auto evaluate = [&] { apply_line(256, kEveryByte.data(), got); };
+
+  // Clamp only where the line would otherwise pass the table's ends.
+  std::fill_n(line_.nudges, 16, 128);
+  evaluate();
+  const int least = 0x80 ^ line_.flip_in, most = 0x7f ^ line_.flip_in;
+  if (got[least] != results_[least]) line_.low = as_int8(results_[least]);
+  if (got[most] != results_[most]) line_.high = as_int8(results_[most]);
+
+  // Bisect for the largest nudges with which no result is too high.
+  std::fill_n(line_.nudges, 16, 0);
+  for (int bit = 128; bit; bit /= 2) {
+    store(line_.nudges, load<Part>(line_.nudges) | uint8_t(bit));
+    evaluate();
+    Part too_high{};
+    for (int i = 0; i < 256; i += 16) {
+      const uint8_t to_unsigned = sign_flip(out);
+      too_high |=
+          Part((load<Part>(got + i) ^ to_unsigned) > (load<Part>(results_ + i) ^ to_unsigned));
+    }
+    store(line_.nudges, load<Part>(line_.nudges) ^ (too_high & uint8_t(bit)));
+  }
+  evaluate();
+  return std::memcmp(got, results_, 256) == 0;
+}
+
+#else
+
+bool ByteTable::fit_line(const qops_tensor&, const qops_tensor&, double) { return false; }
+void ByteTable::apply_line(int64_t, const uint8_t*, uint8_t*) const {}
+
+#endif
+
+void ByteTable::assign(const uint8_t (&results)[256], const qops_tensor& x, const qops_tensor& out,
+                       double slope) {
   std::memcpy(results_, results, sizeof results_);
-  uint8_t changed = 0;
-  for (int x = 0; x < 256; ++x) changed |= results[x] ^ x;
-  is_identity_ = !changed;
-  is_line_ = fit_line(flip, slope);
+  is_identity_ = std::memcmp(results, kEveryByte.data(), 256) == 0;
+  is_line_ = !is_identity_ && fit_line(x, out, slope);
+}
+
+void ByteTable::operator()(int64_t count, const uint8_t* source, uint8_t* target) const {
+  is_line_ ? apply_line(count, source, target) : apply_table(count, source, target);
 }
 
 }  // namespace qops::QOPS_ISA

@@ -1,15 +1,24 @@
 // Any function of one byte, applied a vector at a time.
 #pragma once
 
-#include <cstdint>
+#include <array>
+
+#include "fixed_point.h"
 
 namespace qops::QOPS_ISA {
 
+inline constexpr auto kEveryByte = [] {
+  std::array<uint8_t, 256> bytes{};
+  for (int i = 0; i < 256; ++i) bytes[i] = uint8_t(i);
+  return bytes;
+}();
+
 class ByteTable {
  public:
-  // `results` is indexed by the stored byte. The other two are hints that let AVX2 use a cheaper
-  // form where it gives the same results: the input's sign flip, and the function's usual slope.
-  void assign(const uint8_t (&results)[256], uint8_t flip, double slope);
+  // `results` is indexed by the stored byte. If they are `x` requantized to `out` with this slope,
+  // and a cheaper form turns out to give all 256 of them, it is used instead.
+  void assign(const uint8_t (&results)[256], const qops_tensor& x, const qops_tensor& out,
+              double slope);
 
   bool is_identity() const { return is_identity_; }
 
@@ -17,13 +26,18 @@ class ByteTable {
   void operator()(int64_t count, const uint8_t* source, uint8_t* target) const;
 
  private:
-  // A line between two plateaus: `high[x / 16] + low[x % 16]`, plus one where x's bit is set.
+  // Each code is nudged by a fraction that depends on its low four bits. That makes up for the
+  // short multiplier, and sends most ties the way that eager does.
   struct Line {
-    uint8_t high[16], low[16], bits[2][16];
-    uint8_t flip, first, last, before, after;
+    FixedPoint fixed;
+    uint8_t nudges[16];
+    uint8_t flip_in, flip_out;
+    int8_t low, high;
   };
 
-  bool fit_line(uint8_t flip, double slope);
+  bool fit_line(const qops_tensor& x, const qops_tensor& out, double slope);
+  void apply_line(int64_t count, const uint8_t* source, uint8_t* target) const;
+  void apply_table(int64_t count, const uint8_t* source, uint8_t* target) const;
 
   alignas(64) uint8_t results_[256];
   Line line_;

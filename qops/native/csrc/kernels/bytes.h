@@ -54,6 +54,38 @@ QOPS_INLINE Part part(Bytes v) {
 #endif
 }
 
+template <int kIndex = 0>
+QOPS_INLINE void store_parts(uint8_t* base, const int64_t* offsets, Bytes v) {
+  store(base + offsets[kIndex], part<kIndex>(v));
+  if constexpr (kIndex + 1 < kParts) store_parts<kIndex + 1>(base, offsets, v);
+}
+
+// Parts from the first or second half of `a` and of `b` in turn.
+template <bool kSecondHalf>
+QOPS_INLINE Bytes zip_parts(Bytes a, Bytes b) {
+#if defined(__AVX512F__)
+  const __m512i order = __m512i{0, 1, 8, 9, 2, 3, 10, 11} + 4 * kSecondHalf;
+  return Bytes(_mm512_permutex2var_epi64(__m512i(a), order, __m512i(b)));
+#elif defined(__AVX2__)
+  return Bytes(_mm256_permute2x128_si256(__m256i(a), __m256i(b), kSecondHalf ? 0x31 : 0x20));
+#else
+  return kSecondHalf ? b : a;
+#endif
+}
+
+// The even or odd parts of `a`, then those of `b`. It needs a vector of several parts.
+template <bool kOddOfA, bool kOddOfB>
+QOPS_INLINE Bytes unzip_parts(Bytes a, [[maybe_unused]] Bytes b) {
+#if defined(__AVX512F__)
+  constexpr int kOrder = 0x88 + 0x05 * kOddOfA + 0x50 * kOddOfB;
+  return Bytes(_mm512_maskz_shuffle_i64x2(0xff, __m512i(a), __m512i(b), kOrder));
+#elif defined(__AVX2__)
+  return Bytes(_mm256_permute2x128_si256(__m256i(a), __m256i(b), 0x20 + kOddOfA + 0x10 * kOddOfB));
+#else
+  return a;
+#endif
+}
+
 // In each part, bytes from the first or second half of `a` and of `b` in turn.
 template <bool kSecondHalf>
 QOPS_INLINE Bytes zip(Bytes a, Bytes b) {

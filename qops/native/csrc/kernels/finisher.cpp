@@ -48,21 +48,46 @@ __attribute__((noinline)) void Finisher::activate_in_place(const qops_epilogue& 
 Converter::Converter(const qops_tensor& x, const qops_epilogue& epilogue, const qops_tensor& out)
     : read_(x),
       finish_(read_.scale, epilogue.residual.data ? read_.bound : INFINITY, epilogue, out) {
-  if (epilogue.residual.data || epilogue.activation == QOPS_PRELU) return;
+  const double slope = double{read_.scale} * epilogue.gain / element(out.scale);
+  if (epilogue.residual.data) {
+    is_sum_ = finish_.is_folded() && fit_sum(x, slope, epilogue.residual, out);
+    return;
+  }
+  if (epilogue.activation == QOPS_PRELU) return;
   if (is_float(x) || is_float(out)) {
     is_copy_ = x.dtype == out.dtype && epilogue.activation == QOPS_NONE && epilogue.gain == 1;
     return;
   }
-  uint8_t bytes[256], results[256];
-  for (int i = 0; i < 256; ++i) bytes[i] = uint8_t(i);
-  (*this)(256, bytes, {results});
-  table_.assign(results, sign_flip(x), double{read_.scale} * epilogue.gain / element(out.scale));
+  uint8_t results[256];
+  (*this)(256, kEveryByte.data(), {results});
+  table_.assign(results, x, out, slope);
   is_table_ = true;
   is_copy_ = table_.is_identity();
 }
 
+bool Converter::fit_sum(const qops_tensor& x, double slope, const qops_tensor& y,
+                        const qops_tensor& out) {
+  const double y_slope = element(y.scale) / element(out.scale);
+  const double intercept = FixedPoint::zero_of(out) + 0.5 - slope * FixedPoint::zero_of(x) -
+                           y_slope * FixedPoint::zero_of(y);
+  flips_[0] = FixedPoint::flip_of(x);
+  flips_[1] = FixedPoint::flip_of(y);
+  return sum_.fit(slope, y_slope, intercept) >= 5;
+}
+
 void Converter::operator()(int64_t count, const uint8_t* x, Destination to) const {
   if (is_table_) return table_(count, x, to.out);
+#ifdef QOPS_X86
+  if (is_sum_) {
+    return for_each_span(count, [=, sum = sum_, finish = finish_, x_flip = flips_[0],
+                                 y_flip = flips_[1]](int64_t i) {
+      const Bytes a = load<Bytes>(x + i) ^ x_flip, b = load<Bytes>(to.residual + i) ^ y_flip;
+      const Bytes codes = sum.join(sum.scale<false>(0, a) + sum.scale<false>(1, b),
+                                   sum.scale<true>(0, a) + sum.scale<true>(1, b));
+      store(to.out + i, finish.clamp_folded(codes ^ 0x80));
+    });
+  }
+#endif
   finish_(count, to, [read = read_, x](int64_t i) { return read(x, i); });
 }
 

@@ -84,6 +84,13 @@ class Finisher {
     }
   }
 
+  bool is_folded() const { return is_folded_; }
+
+  // From codes seen as uint8 to the stored bytes, through the activation and the result's range.
+  QOPS_INLINE Bytes clamp_folded(Bytes codes) const {
+    return min(max(codes, Bytes{} + low_), Bytes{} + high_) ^ flip_;
+  }
+
  private:
   QOPS_INLINE void finish_folded(Quad x, Destination to, int64_t i) const {
     x = Quad::of([&](int k) { return multiply_add(x[k], splat(scale_), splat(zero_)); });
@@ -93,7 +100,7 @@ class Finisher {
     }
     const Bytes codes = saturate(
         {round_to_ints(x[0]), round_to_ints(x[1]), round_to_ints(x[2]), round_to_ints(x[3])});
-    store(to.out + i, min(max(codes, Bytes{} + low_), Bytes{} + high_) ^ flip_);
+    store(to.out + i, clamp_folded(codes));
   }
 
   QOPS_INLINE void finish(Quad x, Destination to, int64_t i) const {
@@ -137,10 +144,14 @@ class Converter {
   void operator()(int64_t count, const uint8_t* x, Destination to) const;
 
  private:
+  bool fit_sum(const qops_tensor& x, double slope, const qops_tensor& y, const qops_tensor& out);
+
   ByteTable table_;
+  FixedPoint sum_;
+  uint8_t flips_[2];
   Reader read_;
   Finisher finish_;
-  bool is_table_ = false, is_copy_ = false;
+  bool is_table_ = false, is_copy_ = false, is_sum_ = false;
 };
 
 }  // namespace qops::QOPS_ISA

@@ -8,6 +8,7 @@
 namespace qops::QOPS_ISA {
 namespace {
 
+constexpr int64_t kBatchBytes = 2048;
 constexpr int kSource = Mover::kSource, kTarget = Mover::kTarget;
 
 template <int kChunk>
@@ -86,25 +87,38 @@ bool Mover::Pass::plan_tiles(const Axes<2>& axes) {
     width_ = group.count();
     if (width_ < kPartBytes && (width_ == 1 || width_ != pitch)) continue;
 
-    const int64_t per_line = ceil_div(along.size, kPartBytes), used = per_line * loops.count();
+    loops = loops.simplified(packed);
+
+    // A long axis is cut into whole vectors, so that the tiles that share one are adjacent.
+    const int64_t span = along.size >= kVectorBytes ? kVectorBytes : kPartBytes;
+    const int64_t used = round_up(along.size, span) / kPartBytes * loops.count();
     const int64_t count = round_up(used, kParts);
     int64_t* offsets = offsets_.get<int64_t>(2 * count + width_ + loops.count());
-    int64_t *planes = offsets + 2 * count, *lines = planes + width_;
+    int64_t *planes = offsets + 2 * count, *starts = planes + width_;
     group.list_offsets(planar, planes);
     for (const int side : {kSource, kTarget}) {
       int64_t* tile = offsets + side * count;
-      loops.list_offsets(side, lines);
-      for (const int64_t *line = lines, *end = lines + loops.count(); line < end; ++line) {
-        for_each_span<kPartBytes>(along.size,
-                                  [&](int64_t j) { *tile++ = *line + j * along.strides[side]; });
+      loops.list_offsets(side, starts);
+      for (const int64_t *start = starts, *end = starts + loops.count(); start < end; ++start) {
+        for (int64_t j = 0; j < along.size; j += span) {
+          const int64_t first = std::min(j, along.size - span);
+          for (int64_t k = 0; k < span; k += kPartBytes)
+            *tile++ = *start + (first + k) * along.strides[side];
+        }
       }
       std::fill_n(tile, count - used, tile[-1]);
     }
     tiles_ = {count, offsets + planar * count, offsets + packed * count, planes, pitch};
+    batch_ = round_up(kBatchBytes / kPartBytes / std::min<int64_t>(width_, kPartBytes), kParts);
+    tiles_.find_whole_vectors(width_);
     transpose_ = transpose_for(int(std::min<int64_t>(width_, kPartBytes)), packs_);
     return true;
   }
   return false;
+}
+
+int64_t Mover::Pass::steps() const {
+  return transpose_ ? ceil_div(tiles_.count, batch_) * ceil_div(width_, kPartBytes) : 0;
 }
 
 void Mover::Pass::copy_runs(int axis, const uint8_t* source, uint8_t* target) const {
@@ -115,13 +129,20 @@ void Mover::Pass::copy_runs(int axis, const uint8_t* source, uint8_t* target) co
   }
 }
 
-void Mover::Pass::operator()(const uint8_t* source, uint8_t* target) const {
+void Mover::Pass::operator()(const uint8_t* source, uint8_t* target, Prefetcher* prefetcher) const {
   if (!transpose_) return copy_runs(loops_.rank() - 1, source, target);
-  for_each_span<kPartBytes>(width_, [&](int64_t k) {
-    Tiles tiles = tiles_;
-    tiles.planes += k;
-    transpose_(tiles, source + (packs_ ? 0 : k), target + (packs_ ? k : 0));
-  });
+  const int64_t batch = prefetcher ? batch_ : tiles_.count;
+  Tiles tiles = tiles_;
+  for (int64_t first = 0; first < tiles_.count; first += batch) {
+    tiles.count = std::min(batch, tiles_.count - first);
+    tiles.planar = tiles_.planar + first;
+    tiles.packed = tiles_.packed + first;
+    for_each_span<kPartBytes>(width_, [&](int64_t k) {
+      if (prefetcher) prefetcher->advance();
+      tiles.planes = tiles_.planes + k;
+      transpose_(tiles, source + (packs_ ? 0 : k), target + (packs_ ? k : 0));
+    });
+  }
 }
 
 // Both sides are packed, as in a channels-last shuffle of few channels: unpack, then pack.
@@ -130,10 +151,15 @@ bool Mover::plan_through_planes(const Axes<2>& axes) {
   const int along = longest(axes);
   int64_t stride = axes[along].size;
   for (int i = 0; i < axes.rank(); ++i) {
+    if (i != along && axes[i].strides[kSource] == 0) {
+      unpack[i].size = 1;
+      continue;
+    }
     unpack[i].strides[kTarget] = pack[i].strides[kSource] = i == along ? 1 : stride;
     if (i != along) stride *= axes[i].size;
   }
-  if (!passes_[0].plan_tiles(unpack) || !passes_[1].plan_tiles(pack)) return false;
+  if (!passes_[0].plan_tiles(unpack.simplified(kTarget)) || !passes_[1].plan_tiles(pack))
+    return false;
   planes_ = scratch_.get<uint8_t>(axes.count());
   return true;
 }
@@ -151,16 +177,17 @@ void Mover::plan(Axes<2> block, int64_t element_size) {
   }
 }
 
-void Mover::operator()(const uint8_t* source, uint8_t* target) const {
-  passes_[0](source, planes_ ? planes_ : target);
-  if (planes_) passes_[1](planes_, target);
+void Mover::operator()(const uint8_t* source, uint8_t* target, Prefetcher* prefetcher) const {
+  passes_[0](source, planes_ ? planes_ : target, prefetcher);
+  if (planes_) passes_[1](planes_, target, prefetcher);
 }
 
 void Stage::plan(Use use, const Axes<1>& block, int row_rank, int64_t element_size,
-                 bool always_buffered) {
+                 bool always_buffered, const Axes<1>& copies) {
   const int tensor = use == kRead ? kSource : kTarget, buffer = 1 - tensor;
   Axes<2> move, rows;
-  bool buffered = always_buffered;
+  for (const auto& axis : copies) move.push_back({axis.size, {0, axis.strides[0]}});
+  bool buffered = always_buffered || copies.rank();
   int64_t dense_stride = 1;
   for (int i = 0; i < block.rank(); ++i) {
     Axis<2> axis{block[i].size, {}};

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "axes.h"
+#include "prefetcher.h"
 #include "scratch.h"
 #include "transpose.h"
 
@@ -14,7 +15,11 @@ class Mover {
 
   // Strides are in elements.
   void plan(Axes<2> block, int64_t element_size);
-  void operator()(const uint8_t* source, uint8_t* target) const;
+  void operator()(const uint8_t* source, uint8_t* target, Prefetcher* prefetcher = nullptr) const;
+  // How many times a move advances its prefetcher.
+  int64_t steps() const { return passes_[0].steps() + (planes_ ? passes_[1].steps() : 0); }
+  // Whether it walks a few long runs in order, which a processor prefetches by itself.
+  bool is_streaming() const { return !planes_ && passes_[0].is_narrow(); }
 
  private:
   // One pass over the block, which either copies runs of bytes or transposes tiles.
@@ -22,7 +27,9 @@ class Mover {
    public:
     void plan_runs(Axes<2> axes);
     bool plan_tiles(const Axes<2>& axes);
-    void operator()(const uint8_t* source, uint8_t* target) const;
+    int64_t steps() const;
+    bool is_narrow() const { return !transpose_ || width_ <= 4; }
+    void operator()(const uint8_t* source, uint8_t* target, Prefetcher* prefetcher = nullptr) const;
 
    private:
     using CopyRuns = void (*)(int64_t run, Axis<2> loop, const uint8_t* source, uint8_t* target);
@@ -35,7 +42,7 @@ class Mover {
 
     Transpose transpose_;
     Tiles tiles_;
-    int64_t width_;
+    int64_t width_, batch_;
     bool packs_;
     Scratch offsets_;
   };
@@ -53,22 +60,25 @@ class Stage {
  public:
   enum Use { kRead, kWrite };
 
-  // A row is the first `row_rank` axes. One shorter than a vector is always buffered.
+  // A row is the first `row_rank` axes. One shorter than a vector is always buffered. A written
+  // block is stored at each point of `copies`.
   void plan(Use use, const Axes<1>& block, int row_rank, int64_t element_size,
-            bool always_buffered = false);
+            bool always_buffered = false, const Axes<1>& copies = {});
+
+  int64_t steps() const { return buffer_ ? mover_.steps() : 0; }
 
   // In bytes, from what `read` or `open` gives.
   int64_t row_offset(int64_t row) const { return row_offsets_[row]; }
 
-  const uint8_t* read(const uint8_t* block) {
+  const uint8_t* read(const uint8_t* block, Prefetcher* prefetcher = nullptr) {
     // A broadcast operand asks for the same block again and again.
-    if (buffer_ && block != held_) mover_(held_ = block, buffer_);
+    if (buffer_ && block != held_) mover_(held_ = block, buffer_, prefetcher);
     return buffer_ ? buffer_ : block;
   }
 
   uint8_t* open(uint8_t* block) const { return buffer_ ? buffer_ : block; }
-  void write(uint8_t* block) const {
-    if (buffer_) mover_(buffer_, block);
+  void write(uint8_t* block, Prefetcher* prefetcher = nullptr) const {
+    if (buffer_) mover_(buffer_, block, prefetcher);
   }
 
  private:

@@ -1,4 +1,6 @@
 // Works on blocks that fit the first cache: stage the inputs, compute dense rows, store the result.
+#include <array>
+
 #include "elementwise.h"
 #include "finisher.h"
 #include "mover.h"
@@ -7,9 +9,18 @@
 namespace qops::QOPS_ISA {
 namespace {
 
-constexpr int64_t kBlockElements = 8192;
+constexpr int64_t kBlockElements = 16384;
+
+// Tensors up to this size are likely to be in a near cache, where prefetching only costs.
+constexpr int64_t kCachedBytes = 4 << 20;
 
 using Operands = const qops_tensor* [kOperands];
+using Origins = std::array<uint8_t*, kOperands>;
+
+bool is_broadcast(const Axes<kOperands>& axes, int operand) {
+  return std::any_of(axes.begin(), axes.end(),
+                     [=](auto& axis) { return axis.size > 1 && axis.strides[operand] == 0; });
+}
 
 // A grid of equal blocks over the axes.
 struct Blocks {
@@ -23,9 +34,10 @@ struct Blocks {
     };
     for (int i = 0; i < axes.rank(); ++i) splits[i] = Split(axes[i].size, 1);
     for (const int operand : {kX, kOut, kFactor, kResidual}) {
-      for (int64_t run = 1, i = 0; i < axes.rank() && run < 64; ++i) {
+      if (operand != lead && is_broadcast(axes, operand)) continue;
+      for (int64_t run = 1, i = 0; i < axes.rank() && run < kLineBytes; ++i) {
         if (axes[i].strides[operand] != run || axes[i].size == 1) continue;
-        grow(i, ceil_div(64, run));
+        grow(i, ceil_div(kLineBytes, run));
         run *= axes[i].size;
         i = -1;
       }
@@ -33,39 +45,79 @@ struct Blocks {
     for (int i = 0; i < axes.rank(); ++i) grow(i, kBlockElements * block[i].size / block.count());
     for (const Split& split : splits) count *= split.count;
 
-    // Rows are the lead's own, unless those are too short to be worth computing in place.
-    for (; row_rank < block.rank() && block[row_rank].strides[lead] == row_length; ++row_rank) {
-      row_length *= block[row_rank].size;
+    // Along the axes where the lead stands still, one computed block is stored many times.
+    int64_t copies = 1;
+    for (; copy_rank < block.rank() && block[copy_rank].strides[lead] == 0; ++copy_rank) {
+      copies *= block[copy_rank].size;
     }
-    if (row_length < 128) row_rank = block.rank(), row_length = block.count();
+    // Rows are the lead's own, unless those are too short to be worth computing in place.
+    const int rank = block.rank() - copy_rank;
+    for (; row_rank < rank && block[copy_rank + row_rank].strides[lead] == row_length; ++row_rank) {
+      row_length *= block[copy_rank + row_rank].size;
+    }
+    if (row_length < 128) row_rank = rank, row_length = block.count() / copies;
+    rows = block.count() / copies / row_length;
   }
 
   // Calls `body` with each operand's address, for the blocks `begin..end`.
   template <typename Body>
-  void for_each(int64_t begin, int64_t end, const Operands& operands, const Body& body) const {
+  void for_each(int64_t begin, int64_t end, const Operands& operands, int64_t steps,
+                const Body& body) const {
+    thread_local Prefetcher thread_prefetcher;
+    Prefetcher* prefetcher =
+        steps && axes.count() * (element_size(*operands[kX]) + element_size(*operands[kOut])) >
+                     kCachedBytes
+            ? &thread_prefetcher
+            : nullptr;
+    for (int t = 0; prefetcher && t < Prefetcher::kTensors; ++t) {
+      Axes<1> own;
+      for (auto& axis : block) own.push_back({axis.size, {axis.strides[t]}});
+      prefetcher->plan(t, own, element_size(*operands[t]), steps);
+    }
     int64_t index[Axes<kOperands>::kCapacity];
     for (int64_t i = 0, rest = begin; i < axes.rank(); rest /= splits[i++].count) {
       index[i] = rest % splits[i].count;
     }
-    for (; begin < end; ++begin) {
-      uint8_t* origins[kOperands] = {};
-      for (int t = 0; t < kOperands; ++t) {
-        if (!operands[t]->data) continue;
-        int64_t offset = 0;
-        for (int i = 0; i < axes.rank(); ++i)
-          offset += splits[i].start(index[i]) * axes[i].strides[t];
-        origins[t] = static_cast<uint8_t*>(operands[t]->data) + offset * element_size(*operands[t]);
-      }
-      body(origins);
+    for (Origins next = locate(index, operands); begin < end; ++begin) {
+      const Origins origins = next;
       for (int i = 0; i < axes.rank() && ++index[i] == splits[i].count; ++i) index[i] = 0;
+      next = locate(index, operands);
+      for (int t = 0; prefetcher && t < Prefetcher::kTensors; ++t) prefetcher->start(t, next[t]);
+      body(origins, prefetcher);
     }
+  }
+
+  Origins locate(const int64_t* index, const Operands& operands) const {
+    int64_t offsets[kOperands] = {};
+    for (int i = 0; i < axes.rank(); ++i) {
+      const int64_t start = splits[i].start(index[i]);
+      for (int t = 0; t < kOperands; ++t) offsets[t] += start * axes[i].strides[t];
+    }
+    Origins origins;
+    for (int t = 0; t < kOperands; ++t) {
+      origins[t] =
+          static_cast<uint8_t*>(operands[t]->data) + offsets[t] * element_size(*operands[t]);
+    }
+    return origins;
   }
 
   Axes<kOperands> axes, block;
   Split splits[Axes<kOperands>::kCapacity];
-  int64_t count = 1, row_length = 1;
-  int row_rank = 0;
+  int64_t count = 1, rows = 1, row_length = 1;
+  int copy_rank = 0, row_rank = 0;
 };
+
+// The operand whose order the rows follow.
+Operand choose_lead(const qops_pointwise_args& a, const Axes<kOperands>& axes,
+                    const Converter& convert) {
+  const bool is_table = convert.is_table() && !a.factor.data;
+  // A table is best applied before its input is repeated.
+  if (is_broadcast(axes, kX)) return is_table ? kX : kOut;
+  // Bytes are cheaper to rearrange than floats, and a packed side has longer rows than a planar
+  // one.
+  if (is_table && !convert.is_copy()) return axes.simplified(kOut)[0].size < kPartBytes ? kOut : kX;
+  return is_float(a.x) && !is_float(a.out) ? kX : kOut;
+}
 
 void copy_blocks(const Blocks& blocks, int64_t begin, int64_t end, const Operands& operands) {
   thread_local Mover thread_mover;
@@ -74,7 +126,10 @@ void copy_blocks(const Blocks& blocks, int64_t begin, int64_t end, const Operand
   for (auto& axis : blocks.block)
     block.push_back({axis.size, {axis.strides[kX], axis.strides[kOut]}});
   mover.plan(block, element_size(*operands[kX]));
-  blocks.for_each(begin, end, operands, [&](auto& origins) { mover(origins[kX], origins[kOut]); });
+  blocks.for_each(begin, end, operands, mover.is_streaming() ? 0 : mover.steps(),
+                  [&](auto& origins, Prefetcher* prefetcher) {
+                    mover(origins[kX], origins[kOut], prefetcher);
+                  });
 }
 
 // `compute(x, factor, destination)` takes one row.
@@ -83,28 +138,41 @@ void compute_blocks(const Blocks& blocks, int64_t begin, int64_t end, const Oper
                     const Compute& compute) {
   thread_local Stage thread_stages[kOperands];
   Stage* stages = thread_stages;
+  int64_t steps = 0;
   for (int t = 0; t < kOperands; ++t) {
     if (!operands[t]->data) continue;
-    Axes<1> block;
-    for (auto& axis : blocks.block) block.push_back({axis.size, {axis.strides[t]}});
+    Axes<1> block, copies;
+    for (int i = 0; i < blocks.block.rank(); ++i) {
+      const Axis<1> axis{blocks.block[i].size, {blocks.block[i].strides[t]}};
+      if (i >= blocks.copy_rank)
+        block.push_back(axis);
+      else if (t == kOut)
+        copies.push_back(axis);
+    }
     stages[t].plan(t == kOut ? Stage::kWrite : Stage::kRead, block, blocks.row_rank,
-                   element_size(*operands[t]));
+                   element_size(*operands[t]), false, copies);
+    steps += stages[t].steps();
   }
-  const int64_t rows = blocks.block.count() / blocks.row_length;
-  blocks.for_each(begin, end, operands, [&](auto& origins) {
+  const Split pieces(blocks.row_length, steps ? 2048 : blocks.row_length);
+  if (steps) steps += blocks.rows * pieces.count;
+  blocks.for_each(begin, end, operands, steps, [&](auto& origins, Prefetcher* prefetcher) {
     const uint8_t* inputs[kOperands] = {};
     for (const int t : {kX, kFactor, kResidual, kSlope}) {
-      if (origins[t]) inputs[t] = stages[t].read(origins[t]);
+      if (origins[t]) inputs[t] = stages[t].read(origins[t], prefetcher);
     }
     uint8_t* out = stages[kOut].open(origins[kOut]);
-    for (int64_t row = 0; row < rows; ++row) {
-      const auto input = [&](int t) {
-        return inputs[t] ? inputs[t] + stages[t].row_offset(row) : nullptr;
-      };
-      compute(input(kX), input(kFactor),
-              {out + stages[kOut].row_offset(row), input(kResidual), input(kSlope)});
+    for (int64_t row = 0; row < blocks.rows; ++row) {
+      for (int64_t piece = 0; piece < pieces.count; ++piece) {
+        const auto offset = [&](int t) {
+          return stages[t].row_offset(row) + pieces.start(piece) * element_size(*operands[t]);
+        };
+        const auto input = [&](int t) { return inputs[t] ? inputs[t] + offset(t) : nullptr; };
+        if (prefetcher) prefetcher->advance();
+        compute(pieces.length, input(kX), input(kFactor),
+                {out + offset(kOut), input(kResidual), input(kSlope)});
+      }
     }
-    stages[kOut].write(origins[kOut]);
+    stages[kOut].write(origins[kOut], prefetcher);
   });
 }
 
@@ -113,18 +181,14 @@ void compute_blocks(const Blocks& blocks, int64_t begin, int64_t end, const Oper
 void elementwise(const qops_context& context, const qops_pointwise_args& a,
                  const Axes<kOperands>& axes) {
   const Operands operands = {&a.x, &a.out, &a.factor, &a.epilogue.residual, &a.slope};
-  // Rows follow the order of a float tensor, since bytes are cheaper to rearrange.
-  const bool x_is_broadcast = std::any_of(
-      axes.begin(), axes.end(), [](auto& axis) { return axis.size > 1 && axis.strides[kX] == 0; });
-  const Blocks blocks(axes, is_float(a.x) && !is_float(a.out) && !x_is_broadcast ? kX : kOut);
-
   const Converter convert(a.x, a.epilogue, a.out);
+  const Blocks blocks(axes, choose_lead(a, axes, convert));
   const Reader read_x(a.x), read_factor(a.factor);
   const Finisher finish(read_x.scale * read_factor.scale, read_x.bound * read_factor.bound,
                         a.epilogue, a.out);
-  const auto compute = [&](const uint8_t* x, const uint8_t* factor, Destination to) {
-    if (!factor) return convert(blocks.row_length, x, to);
-    finish(blocks.row_length, to, [=](int64_t i) {
+  const auto compute = [&](int64_t count, const uint8_t* x, const uint8_t* factor, Destination to) {
+    if (!factor) return convert(count, x, to);
+    finish(count, to, [=](int64_t i) {
       const Quad left = read_x(x, i), right = read_factor(factor, i);
       return Quad::of([&](int k) { return left[k] * right[k]; });
     });

@@ -141,8 +141,14 @@ class Average {
     const int64_t room = round_up(p.length, kVectorBytes) + kLanes;
     down_ = floats_.get<float>(room + p.out_length + kVectorBytes);
     means_ = down_ + room;
-    columns_ = taps_.get<Taps>(p.out.sizes[3]);
-    for (int64_t i = 0; i < p.out.sizes[3]; ++i) columns_[i] = p.columns(i);
+    // What is read past a row's end must not be a denormal, which is slow.
+    std::fill(down_ + p.length, means_, 0.0f);
+    std::fill_n(means_ + p.out_length, kVectorBytes, 0.0f);
+    spans_ = span_scratch_.get<Span>(p.out.sizes[3]);
+    for (int64_t i = 0; i < p.out.sizes[3]; ++i) {
+      const Taps taps = p.columns(i);
+      spans_[i] = {down_ + taps.first * p.depth, taps.count, 1.0f / float(taps.divisor)};
+    }
     flip_ = sign_flip(p.x);
     zero_ = zero_point(p.x) + flip_;
   }
@@ -180,40 +186,45 @@ class Average {
   void finish(const Pool& p, const Finisher& finish, Taps taps, uint8_t* out) {
     const int64_t depth = p.depth;
     float* means = means_;
-    for (int64_t i = 0; i < p.out.sizes[3]; ++i) {
-      const Taps columns = columns_[i];
-      const float share = 1.0f / float(taps.divisor * columns.divisor);
-      const float* first = down_ + columns.first * depth;
-      if (depth == 1) {
-        means[i] = sum<float>(first, columns.count, 1) * share;
-        continue;
-      }
+    const Span* spans = spans_;
+    for (int64_t i = 0, width = p.out.sizes[3]; i < width; ++i) {
+      const Span span = spans[i];
       for (int64_t c = 0; c < depth; c += kLanes) {
-        store(means + i * depth + c, sum<Floats>(first + c, columns.count, depth) * share);
+        store(means + i * depth + c, sum(span.first + c, span.count, depth) * span.share);
       }
     }
-    finish(p.out_length, {out}, [=](int64_t i) { return Quad::at(means, i); });
+    const float share = 1.0f / float(taps.divisor);
+    finish(p.out_length, {out}, [=](int64_t i) {
+      const Quad sums = Quad::at(means, i);
+      return Quad::of([&](int k) { return sums[k] * share; });
+    });
   }
 
  private:
+  struct Span {
+    const float* first;
+    int64_t count;
+    float share;
+  };
+
   // By halves, so that the error does not grow with a very wide window.
-  template <typename T>
-  static T sum_halves(const float* first, int64_t count, int64_t pitch) {
+  __attribute__((noinline)) static Floats sum_halves(const float* first, int64_t count,
+                                                     int64_t pitch) {
     const int64_t half = count / 2;
-    return sum<T>(first, half, pitch) + sum<T>(first + half * pitch, count - half, pitch);
+    return sum(first, half, pitch) + sum(first + half * pitch, count - half, pitch);
   }
 
-  template <typename T>
-  static QOPS_INLINE T sum(const float* first, int64_t count, int64_t pitch) {
-    if (count > 64) return sum_halves<T>(first, count, pitch);
-    T total{};
-    for (int64_t i = 0; i < count; ++i) total += load<T>(first + i * pitch);
+  static QOPS_INLINE Floats sum(const float* first, int64_t count, int64_t pitch) {
+    if (count > 64) return sum_halves(first, count, pitch);
+    Floats total = load<Floats>(first);
+#pragma GCC unroll 1
+    for (int64_t i = 1; i < count; ++i) total += load<Floats>(first + i * pitch);
     return total;
   }
 
-  Scratch floats_, taps_;
+  Scratch floats_, span_scratch_;
   float *down_, *means_;
-  Taps* columns_;
+  Span* spans_;
   int32_t flip_, zero_;
 };
 

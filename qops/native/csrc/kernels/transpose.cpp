@@ -30,36 +30,70 @@ QOPS_INLINE Vectors<kWidth> unshuffle(const Vectors<kWidth>& v, Indices<k...>) {
   return {narrow(halves[2 * k], halves[2 * k + 1])...};
 }
 
-template <int kWidth, bool kPacks, int... k>
-void transpose(const Tiles& tiles, const uint8_t* source, uint8_t* target) {
+// The same inverse shuffle, of whole parts.
+template <int kWidth, int... k>
+QOPS_INLINE Vectors<kWidth> unshuffle_parts(const Vectors<kWidth>& v, Indices<k...>) {
+  return {unzip_parts<(2 * k >= kWidth), (2 * k + 1 >= kWidth)>(v[2 * k % kWidth],
+                                                                v[(2 * k + 1) % kWidth])...};
+}
+
+template <int kWidth, int... k>
+void pack(const Tiles& tiles, const uint8_t* source, uint8_t* target) {
   constexpr Indices<k...> each;
   const int64_t pitch = kWidth == kPartBytes ? tiles.pitch : kPartBytes;
   const int64_t planes[] = {tiles.planes[k]...};
-  const int64_t* from = kPacks ? tiles.planar : tiles.packed;
-  const int64_t* to = kPacks ? tiles.packed : tiles.planar;
+  const bool whole_loads = tiles.spacing == Tiles::kAdjacent;
+  const bool whole_stores = tiles.packed_is_dense;
+  const int64_t *from = tiles.planar, *to = tiles.packed;
   for (const int64_t* end = from + tiles.count; from < end; from += kParts, to += kParts) {
-    Vectors<kWidth> v{load_parts(source + (kPacks ? planes[k] : k * pitch), from)...};
-    constexpr bool kInverts = kPacks && (kWidth & (kWidth - 1));
+    Vectors<kWidth> v = whole_loads ? Vectors<kWidth>{load<Bytes>(source + *from + planes[k])...}
+                                    : Vectors<kWidth>{load_parts(source + planes[k], from)...};
+    constexpr bool kIsPowerOfTwo = !(kWidth & (kWidth - 1));
 #pragma GCC unroll 4
-    for (int product = 1; product < (kPacks && !kInverts ? kWidth : 16); product *= 2) {
-      v = kInverts ? unshuffle<kWidth>(v, each) : shuffle<kWidth>(v, each);
+    for (int product = 1; product < (kIsPowerOfTwo ? kWidth : 16); product *= 2) {
+      v = kIsPowerOfTwo ? shuffle<kWidth>(v, each) : unshuffle<kWidth>(v, each);
     }
-    const auto store_parts = [&](auto index) __attribute__((always_inline)) {
-      if constexpr (index < kParts) {
-        uint8_t* tile = target + to[index];
-        (store(tile + (kPacks ? k * pitch : planes[k]), part<index>(v[k])), ...);
-      }
-    };
-    store_parts(std::integral_constant<int, 0>());
-    store_parts(std::integral_constant<int, 1>());
-    store_parts(std::integral_constant<int, 2>());
-    store_parts(std::integral_constant<int, 3>());
+    if (whole_stores) {
+      if constexpr (kParts >= 2) v = unshuffle_parts<kWidth>(v, each);
+      if constexpr (kParts == 4) v = unshuffle_parts<kWidth>(v, each);
+      uint8_t* first = target + *to;
+      (store(first + k * kVectorBytes, v[k]), ...);
+    } else {
+      int64_t offsets[kParts];
+      std::copy_n(to, kParts, offsets);
+      (store_parts(target + k * pitch, offsets, v[k]), ...);
+    }
+  }
+}
+
+template <int kWidth, int... k>
+void unpack(const Tiles& tiles, const uint8_t* source, uint8_t* target) {
+  const int64_t pitch = kWidth == kPartBytes ? tiles.pitch : kPartBytes;
+  const int64_t planes[] = {tiles.planes[k]...};
+  const Tiles::Spacing spacing = tiles.spacing;
+  const int64_t *from = tiles.packed, *to = tiles.planar;
+  for (const int64_t* end = from + tiles.count; from < end; from += kParts, to += kParts) {
+    Vectors<kWidth> v{load_parts(source + k * pitch, from)...};
+#pragma GCC unroll 4
+    for (int round = 0; round < 4; ++round) v = shuffle<kWidth>(v, Indices<k...>());
+    uint8_t* first = target + *to;
+    if (spacing == Tiles::kAdjacent) {
+      (store(first + planes[k], v[k]), ...);
+    } else if (kWidth == 4 && spacing == Tiles::kPaired) {
+      (store(first + planes[k & 2] + k % 2 * kVectorBytes,
+             zip_parts<k % 2>(v[k & 2], v[(k & 2) + 1])),
+       ...);
+    } else {
+      int64_t offsets[kParts];
+      std::copy_n(to, kParts, offsets);
+      (store_parts(target + planes[k], offsets, v[k]), ...);
+    }
   }
 }
 
 template <int... k>
 constexpr std::array<Transpose, 2> both_ways(Indices<k...>) {
-  return {transpose<sizeof...(k), false, k...>, transpose<sizeof...(k), true, k...>};
+  return {unpack<sizeof...(k), k...>, pack<sizeof...(k), k...>};
 }
 
 template <int... i>
@@ -67,7 +101,26 @@ constexpr auto every_width(Indices<i...>) {
   return std::array{both_ways(std::make_integer_sequence<int, i + 2>())...};
 }
 
+bool are_spaced(const int64_t* offsets, int64_t count, int64_t step) {
+  for (int64_t i = 0; i < count; i += kParts) {
+    for (int j = 1; j < kParts; ++j) {
+      if (offsets[i + j] != offsets[i] + j * step) return false;
+    }
+  }
+  return true;
+}
+
 }  // namespace
+
+void Tiles::find_whole_vectors(int64_t width) {
+  packed_is_dense =
+      width == pitch && width <= kPartBytes && are_spaced(packed, count, width * kPartBytes);
+  const bool has_pairs =
+      width == 4 && planes[1] - planes[0] == kPartBytes && planes[3] - planes[2] == kPartBytes;
+  spacing = are_spaced(planar, count, kPartBytes)                    ? kAdjacent
+            : has_pairs && are_spaced(planar, count, 2 * kPartBytes) ? kPaired
+                                                                     : kScattered;
+}
 
 Transpose transpose_for(int width, bool packs) {
   static constexpr auto kTransposes = every_width(std::make_integer_sequence<int, 15>());

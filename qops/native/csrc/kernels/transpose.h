@@ -13,6 +13,14 @@ struct Tiles {
   const int64_t *planar, *packed;  // The offset of each tile on either side.
   const int64_t* planes;
   int64_t pitch;
+
+  // How the tiles that share a vector lie on the planar side. Paired planes alternate in runs of
+  // 16, as in a channels-last shuffle by 2 to 16 channels.
+  enum Spacing { kScattered, kAdjacent, kPaired } spacing = kScattered;
+  bool packed_is_dense = false;
+
+  // Sets the two above, which allow whole vectors to be moved where otherwise parts are.
+  void find_whole_vectors(int64_t width);
 };
 
 using Transpose = void (*)(const Tiles&, const uint8_t* source, uint8_t* target);

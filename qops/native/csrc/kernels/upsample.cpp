@@ -1,5 +1,6 @@
 // Works on tiles of the result. Each source row of a tile is resized across once, and then serves
 // every result row that reads it.
+#include "elementwise.h"
 #include "finisher.h"
 #include "gather.h"
 #include "image.h"
@@ -37,6 +38,16 @@ class Dimension {
     return {first, std::min(first + blends_, size_ - 1), std::min(position - float(first), 1.0f)};
   }
 
+  // Whether each source index is read by the same number of results in turn.
+  bool only_repeats() const {
+    const int64_t factor = split.size / size_;
+    if (blends_ || factor * size_ != split.size) return false;
+    for (int64_t i = 0; i < size_; ++i) {
+      if (tap(i * factor).first != i || tap((i + 1) * factor - 1).first != i) return false;
+    }
+    return true;
+  }
+
   int64_t source_start(int64_t piece) const {
     return std::min(tap(split.start(piece)).first, size_ - span);
   }
@@ -57,7 +68,7 @@ struct Tiling {
         blends(a.mode == QOPS_BILINEAR),
         depth(is_channels_last(a.out) ? a.out.sizes[1] : 1),
         columns(a, 1, strip_width()),
-        rows(a, 0, (blends ? 16 : 4) / double{a.steps[0]}),
+        rows(a, 0, std::max<double>(blends ? 16 : 4, 8192 / (columns.span * depth)) / a.steps[0]),
         planes(a.out.sizes[1] / depth,
                is_channels_last(a.x) ? 32 : 4096 / (columns.span * rows.span)),
         row_length(columns.split.length * depth),
@@ -67,7 +78,7 @@ struct Tiling {
 
   // Rows should stay in the first cache, but a planar source needs 16 columns to transpose well.
   double strip_width() const {
-    const double step = args.steps[1], elements = blends ? 2048 : 8192;
+    const double step = args.steps[1], elements = blends ? 2048 : 16384;
     const double width = elements / double(depth) / std::max(step, 1.0);
     return std::max(width, (is_channels_last(args.x) ? 4 : 32) / step);
   }
@@ -219,10 +230,25 @@ class Resizer {
   bool repeats_;
 };
 
+// A whole factor is an elementwise op on a view of `x` that stands still along two more axes.
+void repeat(const qops_context& context, const qops_upsample_args& a) {
+  const int64_t *sizes = a.x.sizes, *from = a.x.strides, *to = a.out.strides;
+  Axes<kOperands> axes{{sizes[0], {from[0], to[0]}}, {sizes[1], {from[1], to[1]}}};
+  for (const int i : {2, 3}) {
+    const int64_t factor = a.out.sizes[i] / sizes[i];
+    axes.push_back({sizes[i], {from[i], to[i] * factor}});
+    axes.push_back({factor, {0, to[i]}});
+  }
+  elementwise(context, {a.x, {}, a.out, {}, a.epilogue}, axes);
+}
+
 }  // namespace
 
 void upsample(const qops_context& context, const qops_upsample_args& args) {
   const Tiling t(args);
+  if (t.convert.is_table() && t.rows.only_repeats() && t.columns.only_repeats()) {
+    return repeat(context, args);
+  }
   const int64_t tiles =
       t.columns.split.count * args.out.sizes[0] * t.rows.split.count * t.planes.count;
   const int64_t grain = kGrainElements / (t.row_length * t.rows.split.length * t.planes.length);
