@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 from qops.ops.cat import cat
 from qops.ops.conv import conv2d
+from qops.ops.dynamic import dynamic_gemm
 from qops.ops.gemm import gemm
+from qops.ops.lstm import lstm
 from qops.ops.pointwise import pointwise
 from qops.ops.pool import adaptive_avg_pool2d, pool2d
 from qops.ops.shuffle import pixel_shuffle, pixel_unshuffle
@@ -29,7 +31,9 @@ __all__ = [
     "cat",
     "compare",
     "conv2d",
+    "dynamic_gemm",
     "gemm",
+    "lstm",
     "pixel_shuffle",
     "pixel_unshuffle",
     "pointwise",

@@ -1,5 +1,6 @@
 """The CPU provider: a C++ library behind a C interface."""
 
+from qops.native.dynamic import dynamic_gemm, lstm_layer
 from qops.native.movement import (
     adaptive_avg_pool2d,
     pixel_shuffle,
@@ -13,7 +14,9 @@ from qops.native.products import conv2d, gemm
 __all__ = [
     "adaptive_avg_pool2d",
     "conv2d",
+    "dynamic_gemm",
     "gemm",
+    "lstm_layer",
     "pixel_shuffle",
     "pixel_unshuffle",
     "pointwise",

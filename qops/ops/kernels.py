@@ -14,13 +14,14 @@ An epilogue's residual has `out`'s shape. Its slope is float32 with one element 
 import functools
 import importlib
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol, cast
 
 import torch
 from torch import Tensor
 
-from qops.ops.values import Epilogue, QTensor
+from qops.ops.values import Epilogue, QParams, QTensor
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,42 @@ class Window:
     dilation: tuple[int, int]
 
 
+@dataclass(frozen=True)
+class Rounding:
+    """How a tensor's range `low..high`, widened to hold 0, gives its parameters, all in fp32.
+
+    The scale is `max((high - low) / (qmax - qmin), eps)`, or NaN if that is not finite. The zero
+    point is `clamp(qmin - round(low / scale))`. If `symmetric`, the scale's quotient is
+    `max(-low, high) / ((qmax - qmin) / 2)` and the zero point is the middle of `dtype`.
+    """
+
+    dtype: torch.dtype
+    qmin: int
+    qmax: int
+    eps: float
+    symmetric: bool
+
+    def qparams(self, scale: float | Tensor, zero_point: int | Tensor) -> QParams:
+        return QParams(scale, zero_point, self.dtype, self.qmin, self.qmax)
+
+
+@dataclass(frozen=True)
+class Direction:
+    """One direction of an LSTM layer with H cells and P outputs. P is H without a projection.
+
+    Weights are int8, and their rows are the gates i, f, g and o, H of each.
+    """
+
+    input_weight: QTensor  # [4·H, I]
+    state_weight: QTensor  # [4·H, P]
+    projection: QTensor | None  # [P, H]
+    input_bias: Tensor | None
+    state_bias: Tensor | None
+    h: Tensor  # [B, P], contiguous. The initial state is overwritten by the last.
+    c: Tensor  # [B, H], likewise.
+    out: Tensor  # [T, B, P], whose last stride is 1.
+
+
 class Kernels(Protocol):
     def pixel_shuffle(self, x: QTensor, factor: int, out: QTensor) -> None:
         """[N, C·r², H, W] to [N, C, H·r, W·r]."""
@@ -64,6 +101,24 @@ class Kernels(Protocol):
         """[B, M, K] × [B, N, K]ᵀ + [N] to [B, M, N], with K ≥ 1. Channels are the columns.
 
         A weight shared by the batch has a batch stride of 0.
+        """
+
+    def dynamic_gemm(
+        self,
+        x: Tensor,
+        rounding: Rounding,
+        weight: QTensor,
+        bias: Tensor | None,
+        epilogue: Epilogue,
+        out: QTensor,
+    ) -> None:
+        """`gemm` of the codes of float [1, M, K]."""
+
+    def lstm_layer(self, x: Tensor, directions: Sequence[Direction]) -> None:
+        """Runs one or two directions over float [T, B, I]. The second goes backwards.
+
+        A row that a weight multiplies is first rounded to `round(row * (127 / largest))`, where
+        `largest` is its largest magnitude but at least 2⁻¹⁰⁰. One with NaN or inf gives NaN.
         """
 
     def conv2d(

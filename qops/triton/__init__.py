@@ -1,7 +1,9 @@
 """The Triton kernels. This module implements `qops.ops.kernels.Kernels`."""
 
 from qops.triton.conv import conv2d
+from qops.triton.dynamic import dynamic_gemm
 from qops.triton.gemm import gemm
+from qops.triton.lstm import lstm_layer
 from qops.triton.pointwise import pointwise
 from qops.triton.pool import adaptive_avg_pool2d, pool2d
 from qops.triton.shuffle import pixel_shuffle, pixel_unshuffle
@@ -10,7 +12,9 @@ from qops.triton.upsample import upsample
 __all__ = [
     "adaptive_avg_pool2d",
     "conv2d",
+    "dynamic_gemm",
     "gemm",
+    "lstm_layer",
     "pixel_shuffle",
     "pixel_unshuffle",
     "pointwise",

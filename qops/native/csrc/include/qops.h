@@ -139,6 +139,31 @@ typedef struct {
   qops_weight_cache* cache;  // May be null.
 } qops_conv2d_args;
 
+// `gemm.x` is float, and its `qmin` and `qmax` are those of the codes that it is rounded to.
+typedef struct {
+  qops_gemm_args gemm;
+  qops_dtype dtype;
+  float eps;
+  int32_t symmetric;
+} qops_dynamic_gemm_args;
+
+typedef struct {
+  qops_tensor weight;
+  qops_vector bias;
+  qops_weight_cache* cache;  // May be null.
+} qops_matrix;
+
+typedef struct {
+  qops_matrix input, state, projection;
+  qops_tensor h, c, out;
+} qops_direction;
+
+typedef struct {
+  qops_tensor x;
+  qops_direction directions[2];
+  int32_t direction_count;
+} qops_lstm_layer_args;
+
 #define QOPS_FOR_EACH_KERNEL(X) \
   X(pixel_shuffle)              \
   X(pixel_unshuffle)            \
@@ -147,6 +172,8 @@ typedef struct {
   X(pool2d)                     \
   X(adaptive_avg_pool2d)        \
   X(gemm)                       \
+  X(dynamic_gemm)               \
+  X(lstm_layer)                 \
   X(conv2d)
 
 #define QOPS_DECLARE(name) \

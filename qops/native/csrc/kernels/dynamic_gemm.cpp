@@ -1,0 +1,84 @@
+// A GEMM of floats, which it rounds to codes that span their range.
+#include <memory>
+#include <mutex>
+
+#include "float_row.h"
+#include "parallel.h"
+
+namespace qops::QOPS_ISA {
+
+void gemm(const qops_context& context, const qops_gemm_args& args);
+
+using namespace products;
+
+namespace {
+
+constexpr int64_t kGrainFloats = 1 << 16;
+
+// Calls `body(visit_rows)` on each thread's share of `x`, where `visit_rows(visit)` calls
+// `visit(row, place)` with the place of the row's first element in a dense copy.
+template <typename Body>
+void share_rows(const qops_context& context, const qops_tensor& x, const Body& body) {
+  const int64_t depth = x.sizes[2], stride = x.strides[2];
+  parallel_for(context, x.sizes[1], ceil_div(kGrainFloats, depth), [&](int64_t begin, int64_t end) {
+    body([&](const auto& visit) {
+      const int64_t joined = x.strides[1] == depth * stride ? end - begin : 1;
+      for (int64_t m = begin; m < end; m += joined) {
+        const auto* first = reinterpret_cast<const float*>(address(x, 0, m, 0));
+        visit(FloatRow{first, joined * depth, stride}, m * depth);
+      }
+    });
+  });
+}
+
+Range range_of(const qops_context& context, const qops_tensor& x) {
+  Range whole;
+  std::mutex mutex;
+  share_rows(context, x, [&](const auto& visit_rows) {
+    Range part;
+    visit_rows([&](FloatRow row, int64_t) { part.add(row); });
+    const std::lock_guard lock(mutex);
+    whole.add(part);
+  });
+  return whole;
+}
+
+void choose_parameters(const qops_dynamic_gemm_args& args, const Range& range, qops_tensor& codes) {
+  const float qmin = float(codes.qmin), qmax = float(codes.qmax), low = range.low();
+  float scale =
+      args.symmetric ? range.reach() / ((qmax - qmin) / 2) : (range.high() - low) / (qmax - qmin);
+  scale = std::isfinite(scale) ? std::max(scale, args.eps) : NAN;
+  codes.scale.value = scale;
+  codes.zero_point.value = args.symmetric || std::isnan(scale)
+                               ? 0x80 - sign_flip(codes)
+                               : std::clamp(qmin - std::nearbyint(low / scale), qmin, qmax);
+}
+
+void round_row(const Quantizer quantize, FloatRow row, uint8_t* target) {
+  row.each([=](int64_t i, Floats values) {
+    uint8_t last[kLanes];
+    const bool whole = i + kLanes <= row.length;
+    narrow_to_bytes(whole ? target + i : last, quantize(values));
+    if (!whole) std::memcpy(target + i, last, row.length - i);
+  });
+}
+
+}  // namespace
+
+void dynamic_gemm(const qops_context& context, const qops_dynamic_gemm_args& args) {
+  const qops_tensor& x = args.gemm.x;
+  const int64_t depth = x.sizes[2];
+  const std::unique_ptr<uint8_t[]> bytes(new uint8_t[x.sizes[1] * depth]);
+  qops_gemm_args product = args.gemm;
+  qops_tensor& codes = product.x;
+  codes.data = bytes.get(), codes.dtype = args.dtype;
+  codes.strides[0] = 0, codes.strides[1] = depth, codes.strides[2] = 1;
+  choose_parameters(args, range_of(context, x), codes);
+  const Quantizer quantize(codes);
+  share_rows(context, x, [&](const auto& visit_rows) {
+    visit_rows([&](FloatRow row, int64_t place) { round_row(quantize, row, &bytes[place]); });
+  });
+  gemm(context, product);
+}
+
+}  // namespace qops::QOPS_ISA

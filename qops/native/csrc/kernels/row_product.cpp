@@ -1,0 +1,114 @@
+#include "row_product.h"
+
+#include "fingerprint.h"
+#include "parallel.h"
+
+namespace qops::QOPS_ISA::products {
+namespace {
+
+// Byte operands are unsigned.
+constexpr int32_t kShift = kByteOperands ? 128 : 0;
+
+// Apart from the formats of pack.cpp, which may share a weight's cache.
+constexpr int kFormat = 1 << 16;
+
+}  // namespace
+
+RoundedRows::RoundedRows(int64_t capacity, int64_t depth)
+    : pitch_(round_up(depth, kLanes)), operands_(new Operand[capacity * pitch_]) {
+  for (int64_t i = 0; i < capacity; ++i) places_[i] = int32_t(i * pitch_ * sizeof(Operand));
+}
+
+void RoundedRows::set(int64_t index, FloatRow row) {
+  using Narrow = Operand __attribute__((vector_size(kLanes * sizeof(Operand))));
+  Range range;
+  range.add(row);
+  const float largest = std::max(range.reach(), 0x1p-100f), inverse = 127 / largest;
+  Operand* const target = &operands_[index * pitch_];
+  Sums total{};
+  row.each([&](int64_t i, Floats values) {
+    const Sums codes = Sums(round_to_ints(values * inverse));
+    total += codes;
+    store(target + i, __builtin_convertvector(codes + kShift, Narrow));
+  });
+  scales_[index] = largest / 127;
+  totals_[index] = 0;
+  for (int lane = 0; lane < kLanes; ++lane) totals_[index] += total[lane];
+}
+
+PackedMatrix::PackedMatrix(const qops_context& context, const qops_matrix& matrix, bool gates)
+    : weight_(matrix.weight),
+      gates_(gates),
+      panels_(ceil_div(weight_.sizes[0], kPanel)),
+      steps_(ceil_div(weight_.sizes[1], kLaneDepth)),
+      columns_(new Columns[panels_]) {
+  for (size_t step = 0; step < steps_.size(); ++step) steps_[step] = int32_t(4 * step);
+  for (int64_t panel = 0; panel < panels_; ++panel) {
+    for (int v = 0; v < kPanelVectors; ++v) {
+      const auto read = [channels = span(panel, v)](const qops_vector& vector) {
+        float lanes[kLanes] = {};
+        read_elements(vector, channels.first, channels.count, lanes);
+        return load<Floats>(lanes);
+      };
+      columns_[panel].scale[v] = read(weight_.scale);
+      columns_[panel].bias[v] = read(matrix.bias);
+      columns_[panel].zero[v] = round_to_ints(clamp(read(weight_.zero_point), -65536, 65536));
+    }
+  }
+
+  Product product{};
+  product.weight = weight_, product.cache = matrix.cache, product.groups = product.shuffle = 1;
+  const bool cacheable = is_cacheable(product);
+  PackedKey key{};
+  if (cacheable) {
+    key = key_of(context, product, Panels(product, 1), kFormat + gates);
+    if ((packed_ = find_packed(*matrix.cache, key))) return;
+  }
+  packed_ = allocate_packed(panels_ * panel_vectors() * kVectorBytes);
+  parallel_for(context, panels_, 4, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      pack(i, static_cast<Sums*>(packed_.get()) + i * panel_vectors());
+    }
+  });
+  if (cacheable) keep_packed(*matrix.cache, key, packed_);
+}
+
+PackedMatrix::Span PackedMatrix::span(int64_t panel, int vector) const {
+  const int64_t group = weight_.sizes[0] / (gates_ ? kPanelVectors : 1);
+  const int64_t start = gates_ ? panel * kLanes : panel * kPanel + vector * kLanes;
+  return {start + (gates_ ? vector * group : 0),
+          int(std::clamp<int64_t>(group - start, 0, kLanes))};
+}
+
+void PackedMatrix::pack(int64_t panel, Sums* target) const {
+  const int64_t depth = weight_.sizes[1], stride = weight_.strides[1];
+  std::fill_n(target, panel_vectors(), Sums{});
+  for (int v = 0; v < kPanelVectors; ++v) {
+    const Column column(target + kPanelVectors, kPanelVectors, steps_.size(), v);
+    const Span channels = span(panel, v);
+    for (int lane = 0; lane < channels.count; ++lane) {
+      const auto* codes = reinterpret_cast<int8_t*>(address(weight_, channels.first + lane, 0, 0));
+      int32_t total = 0;
+      for (int64_t k = 0; k < depth; ++k) {
+        uint8_t* const step = reinterpret_cast<uint8_t*>(&column[k / kLaneDepth]);
+        store(step + 4 * lane + k % kLaneDepth * sizeof(Operand), Operand(codes[k * stride]));
+        total += codes[k * stride];
+      }
+      target[v][lane] = uint32_t(-kShift * total);
+    }
+  }
+}
+
+void PackedMatrix::sum(const RoundedRows& rows, int64_t count, int64_t panel, Block& block) const {
+  const Sums* packed = static_cast<const Sums*>(packed_.get()) + panel * panel_vectors();
+  Microkernel kernel{Reading::kOneLane, kPanelVectors,          kPanel, packed + kPanelVectors,
+                     steps_.data(),     int64_t(steps_.size()), {}};
+  std::copy_n(packed, kPanelVectors, kernel.initial);
+  Lookahead lookahead;
+  if (count > kFewRows && panel + 1 < panels_) {
+    lookahead.add(packed + panel_vectors(), panel_vectors() * kVectorBytes);
+  }
+  kernel(rows.operands_.get(), rows.places_, count, block.vectors, lookahead);
+}
+
+}  // namespace qops::QOPS_ISA::products

@@ -1,0 +1,87 @@
+// Rows of floats, each rounded to a scale of its own, times weights that are packed once.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "float_row.h"
+#include "microkernel.h"
+
+namespace qops::QOPS_ISA::products {
+
+// Up to a block of rows, as the microkernel's operands.
+class RoundedRows {
+ public:
+  static constexpr int kMost = kBlockSums / kPanel;
+
+  RoundedRows(int64_t capacity, int64_t depth);
+
+  void set(int64_t index, FloatRow row);
+
+ private:
+  friend class PackedMatrix;
+
+  int64_t pitch_;
+  std::unique_ptr<Operand[]> operands_;
+  int32_t places_[kMost];  // In bytes.
+  uint32_t totals_[kMost];
+  float scales_[kMost];
+};
+
+class PackedMatrix {
+ public:
+  using Values = Floats[kPanelVectors];
+
+  // With `gates`, a panel's four vectors hold the same cells of each quarter of the channels.
+  PackedMatrix(const qops_context& context, const qops_matrix& matrix, bool gates);
+
+  int64_t panels() const { return panels_; }
+
+  // Calls `finish(panel, row, values)` with the biased products. Lanes past the end are finite
+  // wherever the others are.
+  template <typename Finish>
+  void multiply(const RoundedRows& rows, int64_t count, const Finish& finish) const {
+    Block block;
+    for (int64_t panel = 0; panel < panels_; ++panel) {
+      sum(rows, count, panel, block);
+      const Columns columns = columns_[panel];
+      for (int64_t row = 0; row < count; ++row) {
+        Values values;
+#pragma GCC unroll 4
+        for (int v = 0; v < kPanelVectors; ++v) {
+          const Sums sums =
+              block.vectors[row * kPanelVectors + v] - Sums(columns.zero[v]) * rows.totals_[row];
+          values[v] = multiply_add(to_floats(Ints(sums)) * columns.scale[v],
+                                   splat(rows.scales_[row]), columns.bias[v]);
+        }
+        finish(panel, row, values);
+      }
+    }
+  }
+
+ private:
+  struct Columns {
+    Values scale, bias;
+    Ints zero[kPanelVectors];
+  };
+
+  // The channels in one vector of a panel.
+  struct Span {
+    int64_t first;
+    int count;
+  };
+
+  Span span(int64_t panel, int vector) const;
+  int64_t panel_vectors() const { return kPanelVectors * (1 + int64_t(steps_.size())); }
+  void pack(int64_t panel, Sums* target) const;
+  void sum(const RoundedRows& rows, int64_t count, int64_t panel, Block& block) const;
+
+  const qops_tensor& weight_;
+  bool gates_;
+  int64_t panels_;
+  std::vector<int32_t> steps_;
+  std::unique_ptr<Columns[]> columns_;
+  std::shared_ptr<void> packed_;  // Each panel's initial sums, followed by its strips.
+};
+
+}  // namespace qops::QOPS_ISA::products

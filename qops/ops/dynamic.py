@@ -1,0 +1,110 @@
+"""A matrix product that finds its input's range on each call."""
+
+import torch
+from torch import Tensor
+
+from qops.ops.checks import check_qparams
+from qops.ops.gemm import _allocate as allocate_gemm
+from qops.ops.gemm import _compute as compute_gemm
+from qops.ops.kernels import Kernels, Rounding
+from qops.ops.layout import expand_epilogue, map_residual
+from qops.ops.schema import EPILOGUE, OPERAND, Kind, Op, plain
+from qops.ops.values import CODE_RANGES, NO_EPILOGUE, Epilogue, QParams, QTensor
+
+_FLOAT32 = torch.finfo(torch.float32)
+
+
+def dynamic_gemm(
+    x: Tensor,
+    weight: QTensor,
+    bias: Tensor | None = None,
+    *,
+    dtype: torch.dtype = torch.int8,
+    qmin: int | None = None,
+    qmax: int | None = None,
+    eps: float = _FLOAT32.eps,
+    symmetric: bool = False,
+    epilogue: Epilogue = NO_EPILOGUE,
+    out: QParams,
+) -> Tensor:
+    """`gemm` of float32 [..., K] with [N, K], after rounding `x` to codes that span its range.
+
+    The scale, at least `eps`, and the zero point are those that PyTorch's `choose_qparams` or
+    `choose_qparams_symmetric` gives for the codes `qmin..qmax` of `dtype`.
+    """
+    rounding = Rounding(dtype, *QParams(1.0, 0, dtype, qmin, qmax).bounds, eps, symmetric)
+    return DYNAMIC_GEMM(x, rounding, weight, bias, epilogue, out, None)
+
+
+def _check_rounding(rounding: Rounding, device: torch.device) -> None:
+    if rounding.dtype not in CODE_RANGES:
+        raise TypeError(f"dtype must be int8 or uint8, got {rounding.dtype}")
+    check_qparams("x", rounding.qparams(1.0, 0), device)
+    if rounding.qmin == rounding.qmax:
+        raise ValueError(f"qmin must be below qmax, got {rounding.qmin} for both")
+    if not _FLOAT32.tiny <= rounding.eps <= _FLOAT32.max:
+        raise ValueError(f"eps must be a positive, normal float32, got {rounding.eps}")
+
+
+def _without_range(x: Tensor, rounding: Rounding) -> QTensor:
+    """Stands in for the codes of `x` where no element is read."""
+    return QTensor(x.new_empty((), dtype=rounding.dtype).expand(x.shape), rounding.qparams(1.0, 0))
+
+
+def _allocate(
+    x: Tensor,
+    rounding: Rounding,
+    weight: QTensor,
+    bias: Tensor | None,
+    epilogue: Epilogue,
+    out: QParams,
+    memory_format: torch.memory_format | None,
+) -> Tensor:
+    if x.dtype != torch.float32:
+        raise TypeError(f"x must be float32, got {x.dtype}")
+    if weight.data.dim() != 2:
+        raise ValueError(f"weight must have 2 dimensions, got shape {list(weight.data.shape)}")
+    _check_rounding(rounding, x.device)
+    return allocate_gemm(_without_range(x, rounding), weight, bias, epilogue, out, memory_format)
+
+
+def _compute(
+    kernels: Kernels,
+    x: Tensor,
+    rounding: Rounding,
+    weight: QTensor,
+    bias: Tensor | None,
+    epilogue: Epilogue,
+    out: QTensor,
+) -> None:
+    n, k = weight.data.shape
+    if k == 0:
+        return compute_gemm(kernels, _without_range(x, rounding), weight, bias, epilogue, out)
+    epilogue = expand_epilogue(epilogue, out.data.shape, n)
+    kernels.dynamic_gemm(
+        x.reshape(1, -1, k),
+        rounding,
+        weight.with_data(weight.data[None]),
+        bias,
+        map_residual(epilogue, lambda residual: residual.reshape(1, -1, n)),
+        out.with_data(out.data.view(1, -1, n)),
+    )
+
+
+_ROUNDING = Kind(
+    ("ScalarType x_dtype", "int x_qmin", "int x_qmax", "float eps", "bool symmetric"),
+    lambda given: (given.dtype, given.qmin, given.qmax, given.eps, given.symmetric),
+    Rounding,
+)
+DYNAMIC_GEMM = Op(
+    "dynamic_gemm",
+    {
+        "x": plain("Tensor"),
+        "rounding": _ROUNDING,
+        "weight": OPERAND,
+        "bias": plain("Tensor?"),
+        "epilogue": EPILOGUE,
+    },
+    _allocate,
+    _compute,
+)

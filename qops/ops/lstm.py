@@ -1,0 +1,179 @@
+"""An LSTM with int8 weights, whole, so that no tracer unrolls it to one sequence length."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qops.ops.checks import check_codes, check_reduction, check_vector
+from qops.ops.kernels import Direction, kernels_for
+from qops.ops.values import QParams, QTensor
+
+_LIBRARY = torch.library.Library("qops", "FRAGMENT")
+
+Tensors = Sequence[Tensor]
+
+
+def lstm(
+    x: Tensor,
+    state: tuple[Tensor, Tensor],
+    weights: Sequence[QTensor],
+    biases: Tensors = (),
+    *,
+    bidirectional: bool = False,
+    batch_first: bool = False,
+) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+    """`nn.LSTM` on float32 [T, B, I], with its shapes for the state (h, c) and the results.
+
+    For each layer and direction in turn, `weights` holds w_ih, w_hh and, if h is narrower than c,
+    w_hr. `biases` holds b_ih and b_hh likewise, or nothing. Scales are tensors.
+    """
+    output, h, c = LSTM(*pack(x, state, weights, biases, bidirectional, batch_first))
+    return output, (h, c)
+
+
+def pack(
+    x: Tensor, state: Tensors, weights: Sequence[QTensor], biases: Tensors, *flags: bool
+) -> tuple[Any, ...]:
+    """The schema's arguments. Graph nodes may stand in for tensors."""
+    if len(state) != 2:
+        raise ValueError(f"state must be the pair (h, c), got {len(state)} items")
+    zero_points = []
+    for i, weight in enumerate(weights):
+        if not isinstance(weight, QTensor) or isinstance(weight.qparams.scale, int | float):
+            raise TypeError(f"weights[{i}] must be a QTensor whose scale is a tensor")
+        zero_point = weight.qparams.zero_point
+        is_number = isinstance(zero_point, int | float)
+        if is_number and zero_point:
+            raise TypeError(f"weights[{i}]'s zero point must be a tensor or 0")
+        zero_points.append(None if is_number else zero_point)
+    codes, scales = [each.data for each in weights], [each.qparams.scale for each in weights]
+    return x, *state, codes, scales, zero_points, list(biases), *flags
+
+
+def _operands(
+    weights: Tensors, scales: Tensors, zero_points: Sequence[Tensor | None]
+) -> list[QTensor]:
+    if not len(weights) == len(scales) == len(zero_points):
+        raise ValueError(f"scales and zero_points must have {len(weights)} items, as weights has")
+    return [
+        QTensor(data, QParams(scale, 0 if zero_point is None else zero_point, data.dtype))
+        for data, scale, zero_point in zip(weights, scales, zero_points, strict=True)
+    ]
+
+
+def _check_sequence(x: Tensor, h: Tensor, c: Tensor, directions: int) -> None:
+    """`x` is time-major."""
+    for name, tensor in (("x", x), ("h", h), ("c", c)):
+        if tensor.dtype != torch.float32:
+            raise TypeError(f"{name} must be float32, got {tensor.dtype}")
+        if tensor.device != x.device:
+            raise ValueError(f"{name} must be on {x.device}, got {tensor.device}")
+        if tensor.shape[2] == 0:
+            raise ValueError(f"{name} must have features, got shape {list(tensor.shape)}")
+    if h.shape[0] == 0 or h.shape[0] % directions or h.shape[1] != x.shape[1]:
+        raise ValueError(
+            f"h must have shape [layers × {directions}, {x.shape[1]}, outputs], got {list(h.shape)}"
+        )
+    if c.shape[:2] != h.shape[:2] or c.shape[2] < h.shape[2]:
+        raise ValueError(f"c must have h's shape {list(h.shape)} or be wider, got {list(c.shape)}")
+
+
+def _weight_shapes(x: Tensor, h: Tensor, c: Tensor, directions: int) -> list[tuple[int, int]]:
+    cells, outputs = c.shape[2], h.shape[2]
+    shapes = []
+    for i in range(h.shape[0]):
+        inputs = x.shape[2] if i < directions else directions * outputs
+        shapes += [(4 * cells, inputs), (4 * cells, outputs)]
+        if outputs != cells:
+            shapes.append((outputs, cells))
+    return shapes
+
+
+def _allocate(
+    x: Tensor,
+    h: Tensor,
+    c: Tensor,
+    weights: list[QTensor],
+    biases: Tensors,
+    directions: int,
+    batch_first: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    for name, tensor in (("x", x), ("h", h), ("c", c)):
+        if tensor.dim() != 3:
+            raise ValueError(f"{name} must have 3 dimensions, got shape {list(tensor.shape)}")
+    x = _time_major(x, batch_first)
+    _check_sequence(x, h, c, directions)
+    shapes = _weight_shapes(x, h, c, directions)
+    if len(weights) != len(shapes):
+        raise ValueError(f"weights must hold {len(shapes)} matrices, got {len(weights)}")
+    for i, (weight, shape) in enumerate(zip(weights, shapes, strict=True)):
+        name, data = f"weights[{i}]", weight.data
+        if data.dtype != torch.int8:
+            raise TypeError(f"{name} must be int8, got {data.dtype}")
+        if data.shape != shape:
+            raise ValueError(f"{name} must have shape {list(shape)}, got {list(data.shape)}")
+        check_codes(name, weight, x.device, shape[0])
+        check_reduction(name, shape[1])
+    if len(biases) not in (0, 2 * h.shape[0]):
+        raise ValueError(f"biases must hold {2 * h.shape[0]} vectors or none, got {len(biases)}")
+    for i, bias in enumerate(biases):
+        check_vector(
+            f"biases[{i}]", bias, (torch.float32,), x.device, shapes[0][0], broadcasts=False
+        )
+    # Eager's result is time-major in memory either way.
+    output = x.new_empty(x.shape[0], x.shape[1], directions * h.shape[2])
+    return _time_major(output, batch_first), h.new_empty(h.shape), c.new_empty(c.shape)
+
+
+def _time_major(sequence: Tensor, batch_first: bool) -> Tensor:
+    return sequence.transpose(0, 1) if batch_first else sequence
+
+
+def _shape_function(x: Tensor, h: Tensor, c: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+    *lists, biases, bidirectional, batch_first = rest
+    return _allocate(x, h, c, _operands(*lists), biases, 1 + bidirectional, batch_first)
+
+
+@torch.no_grad()
+def _run(x: Tensor, h0: Tensor, c0: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+    *lists, biases, bidirectional, batch_first = rest
+    weights, directions = _operands(*lists), 1 + bidirectional
+    output, h, c = _allocate(x, h0, c0, weights, biases, directions, batch_first)
+    h.copy_(h0)
+    c.copy_(c0)
+    if not output.numel():
+        return output, h, c
+    x, last = _time_major(x, batch_first), _time_major(output, batch_first)
+    (count, _, outputs), next_weight, next_bias = h.shape, iter(weights), iter(biases)
+    for first in range(0, count, directions):
+        result = last if first + directions == count else torch.empty_like(last)
+        layer = [
+            Direction(
+                next(next_weight),
+                next(next_weight),
+                None if outputs == c.shape[2] else next(next_weight),
+                next(next_bias, None),
+                next(next_bias, None),
+                h[first + i],
+                c[first + i],
+                result.narrow(2, i * outputs, outputs),
+            )
+            for i in range(directions)
+        ]
+        kernels_for(x.device).lstm_layer(x, layer)
+        x = result
+    return output, h, c
+
+
+_LIBRARY.define(
+    "lstm(Tensor x, Tensor h, Tensor c, Tensor[] weights, Tensor[] scales, Tensor?[] zero_points,"
+    " Tensor[] biases, bool bidirectional, bool batch_first) -> (Tensor, Tensor, Tensor)",
+    tags=torch.Tag.flexible_layout,
+)
+_LIBRARY.impl("lstm", _run, "CPU")
+_LIBRARY.impl("lstm", _run, "CUDA")
+_LIBRARY.impl("lstm", torch.library.fallthrough_kernel, "Autograd")
+torch.library.register_fake("qops::lstm", _shape_function, lib=_LIBRARY)
+LSTM = torch.ops.qops.lstm.default
