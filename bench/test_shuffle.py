@@ -25,12 +25,12 @@ FEATURES = (1, 64, 270, 480)
 def test_shuffle(bench, op, shape, factor, layout, requantize):
     x, out = bench.operand(shape, layout=layout), RESCALED if requantize else CODES
     ours, theirs = getattr(qops, f"pixel_{op}"), getattr(F, f"pixel_{op}")
-    # On CUDA the default result is contiguous, but a network keeps its layout.
+    # On CUDA eager's result is contiguous, but a network keeps its layout.
     form = LAYOUTS[layout]
     bench.op(
         "Pixel shuffle",
         f"{op} ×{factor}, {shape_label(x.data)} {layout}" + ", requantized" * requantize,
         lambda: ours(x, factor, out=out, memory_format=form),
-        lambda codes: q(theirs(dq(codes, CODES), factor), out),
+        lambda codes: q(theirs(dq(codes, CODES), factor), out).contiguous(memory_format=form),
         [x.data],
     )

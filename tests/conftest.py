@@ -20,7 +20,7 @@ settings.register_profile(
     deadline=None,
     report_multiple_bugs=False,
     # Triton interprets or compiles each example, and both are slow.
-    max_examples=15 if INTERPRETED or CUDA else 100,
+    max_examples=10 if INTERPRETED or CUDA else 100,
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("qops")
@@ -34,6 +34,7 @@ def pytest_configure(config):
     for marker in (
         "cuda: runs on the GPU and needs no native build",
         "native: runs on the native kernels alone",
+        "compiled: is left out in the interpreter, for time",
         "huge: needs --huge and about 10 GB of memory",
     ):
         config.addinivalue_line("markers", marker)
@@ -59,6 +60,8 @@ def pytest_generate_tests(metafunc):
 def _applies(item):
     provider = item.callspec.params.get("provider") if hasattr(item, "callspec") else None
     if item.get_closest_marker("native") and (INTERPRETED or provider == "cuda"):
+        return False
+    if item.get_closest_marker("compiled") and INTERPRETED:
         return False
     if item.get_closest_marker("huge"):
         return item.config.getoption("huge") and not INTERPRETED

@@ -71,7 +71,7 @@ def assert_same_layout(result, expected, memory_format=None):
     assert result.dtype == expected.dtype
     assert result.device == expected.device
     if memory_format is not None:
-        expected = torch.empty_like(expected, device="meta", memory_format=memory_format)
+        expected = torch.empty_like(expected, memory_format=memory_format)
     assert _strides(result) == _strides(expected)
 
 

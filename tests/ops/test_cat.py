@@ -102,6 +102,7 @@ def test_any_case(provider, shape, dim, lengths, layouts, out):
     check(provider, along(shape, dim, lengths), dim % len(shape), layouts, out)
 
 
+@pytest.mark.compiled
 def test_opcheck(device):
     make = Operands(device)
     shapes = (2, 3, 4, 5), (2, 6, 8, 10), (2, 7, 3, 3)

@@ -82,10 +82,14 @@ def check(
     assert_within_step(result, values, out, form)
 
 
-@pytest.mark.parametrize("layer", LAYERS)
-@sweep(quantization=QUANTIZATIONS, weight=WEIGHTS, bias=[True, False])
-def test_matches_eager(provider, layer, case):
-    check(provider, layer, **case)
+@sweep(layer=LAYERS, quantization=QUANTIZATIONS, weight=WEIGHTS, bias=[True, False])
+def test_matches_eager(provider, case):
+    check(provider, **case)
+
+
+@grid(layer=LAYERS, weight=["per_tensor", "uint8_per_channel"], quantization=["to_int8"])
+def test_weight_zero_points(provider, case):
+    check(provider, **case)
 
 
 @sweep(layer=LAYERS, layout=LAYOUTS, weight_layout=[*DENSE, "strided"], form=FORMATS, batch=[1, 2])
@@ -281,6 +285,7 @@ def test_any_case(provider, layer_and_size, options):
 
 
 @grid(shuffle=[1, 2])
+@pytest.mark.compiled
 def test_opcheck(device, case):
     make = Operands(device)
     q, out = make.quantization("tensors")

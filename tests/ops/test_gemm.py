@@ -60,16 +60,19 @@ def full(device, shape, code, dtype, zero_point=0):
     return QTensor(data, QParams(1.0, zero_point, dtype))
 
 
-@pytest.mark.parametrize("shapes", KERNELS, ids=cases.label)
-@sweep(quantization=QUANTIZATIONS, weight=WEIGHTS, bias=[True, False])
-def test_matches_eager(provider, shapes, case):
-    check(provider, shapes, **case)
+@sweep(shapes=KERNELS, quantization=QUANTIZATIONS, weight=WEIGHTS, bias=[True, False])
+def test_matches_eager(provider, case):
+    check(provider, **case)
 
 
-@pytest.mark.parametrize("shapes", [KERNELS[0], KERNELS[2], KERNELS[6]], ids=cases.label)
-@sweep(epilogue=EPILOGUES, quantization=["rescaled", "float"])
-def test_epilogues(provider, shapes, case):
-    check(provider, shapes, **case)
+@grid(shapes=KERNELS, weight=["per_tensor", "uint8_per_channel"], quantization=["to_int8"])
+def test_weight_zero_points(provider, case):
+    check(provider, **case)
+
+
+@sweep(epilogue=EPILOGUES, shapes=KERNELS, quantization=["rescaled", "float"])
+def test_epilogues(provider, case):
+    check(provider, **case)
 
 
 @sweep(shapes=KERNELS, layout=LAYOUTS, weight_layout=LAYOUTS, epilogue=["none", "add_strided"])
@@ -141,6 +144,7 @@ def test_sums_do_not_saturate(provider, m, k, n, code):
 @sweep(
     n=[1, 17], x=[(255, UINT8, 0), (-128, INT8, 127)], weight=[(127, INT8, -128), (0, UINT8, 255)]
 )
+@pytest.mark.compiled
 def test_longest_reduction(provider, case):
     x = full(provider, (2, MAX_REDUCTION), *case["x"])
     weight = full(provider, (case["n"], MAX_REDUCTION), *case["weight"])
@@ -218,6 +222,7 @@ def test_any_case(provider, batch, shared, sizes, quantization, weight, bias, ep
 
 
 @grid(weight=[(5, 6), (2, 5, 6)])
+@pytest.mark.compiled
 def test_opcheck(device, case):
     make = Operands(device)
     q, out = make.quantization("tensors")

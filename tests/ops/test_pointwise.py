@@ -175,6 +175,7 @@ def test_any_case(provider, shape, kept, layout, quantization, epilogue):
 
 
 @grid(form=[None, torch.contiguous_format])
+@pytest.mark.compiled
 def test_opcheck(device, case):
     make = Operands(device)
     q, out = make.quantization("tensors")

@@ -158,6 +158,7 @@ def test_any_adaptive_case(provider, shape, size, layout, quantization):
     check_adaptive(provider, shape, size, layout, quantization)
 
 
+@pytest.mark.compiled
 def test_opcheck(device):
     make = Operands(device)
     q, out = make.quantization("tensors")

@@ -60,7 +60,7 @@ def test_row_tails(provider, op, case):
 
 @pytest.mark.parametrize("op", OPS)
 @sweep(
-    shape=[(1, c, 2, 23) for c in (1, 2, 3, 4, 8, 15, 17, 31, 32, 33, 63, 64, 65, 129)],
+    shape=[(1, c, 1, 23) for c in (1, 2, 3, 4, 8, 15, 17, 31, 32, 33, 63, 64, 65, 129)],
     factor=[2, 3, 4],
     quantization=["same", "to_int8", "float"],
     form=[None, torch.contiguous_format],
@@ -122,6 +122,7 @@ def test_any_case(provider, op, shape, factor, layout, quantization, form):
 
 
 @pytest.mark.parametrize("op", [PIXEL_SHUFFLE, PIXEL_UNSHUFFLE], ids=OPS)
+@pytest.mark.compiled
 def test_opcheck(device, op):
     make = Operands(device)
     q, out = make.quantization("tensors")

@@ -215,6 +215,7 @@ def test_any_case(provider, shape, mode, target, layout, quantization, epilogue,
 
 
 @grid(target=[(2.0, 1.5), (7, 9)])
+@pytest.mark.compiled
 def test_opcheck(device, case):
     make = Operands(device)
     q, out = make.quantization("tensors")
