@@ -38,10 +38,13 @@ def _sizes_from_codes(module: GraphModule) -> None:
 
 
 def _narrow_zero_points(module: GraphModule) -> None:
-    """As int64, a weight's zeros take as much room as a short row of the weight itself."""
+    """As int64, a weight's zeros take as much room as a short row of the weight itself.
+
+    ExecuTorch's dequantize kernel aborts on anything narrower than int32.
+    """
     for node in module.graph.find_nodes(op="call_function", target=DEQUANTIZE_OPS[1].default):
         name = node.args[2].target
-        setattr(module, name, module.get_buffer(name).to(torch.int8))
+        setattr(module, name, module.get_buffer(name).to(torch.int32))
 
 
 def _input_channels_innermost(module: GraphModule) -> None:

@@ -1,0 +1,35 @@
+"""Finds the chains of an edge program that would fuse, since a partitioner may not change it."""
+
+from collections.abc import Collection
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from inductor_patterns.nodes import require, value
+from partition.graphs import constant_ancestors, origin
+
+
+def _boundary(copy: Node) -> set[Node]:
+    """The original nodes whose values `copy` reads, perhaps through nodes that were added."""
+    boundary = set()
+    for source in copy.all_input_nodes:
+        original = origin(source)
+        boundary |= {original} if original else _boundary(source)
+    return boundary
+
+
+def chain_of(fused: Node, program: ExportedProgram, taken: Collection[Node]) -> list[Node]:
+    """The nodes of `program` that `fused` replaced in a copy of it, or else `Declined`."""
+    boundary, last = _boundary(fused), origin(fused)
+    assert last is not None
+    chain, pending = {last}, [last]
+    while pending:
+        for source in pending.pop().all_input_nodes:
+            is_input = source in boundary or isinstance(value(source), int | torch.SymInt)
+            if source.op == "call_function" and not is_input and source not in chain:
+                chain.add(source)
+                pending.append(source)
+    shared = not chain.isdisjoint(taken) or any(set(n.users) - chain for n in chain - {last})
+    require(not shared, "a value inside its chain has another reader; lower before decomposing")
+    return [*chain, *constant_ancestors(chain, program)]

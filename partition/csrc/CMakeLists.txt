@@ -1,0 +1,23 @@
+# The target qops::delegate. An app that links it can run programs lowered by QopsPartitioner.
+cmake_minimum_required(VERSION 3.20)
+project(qops_delegate CXX)
+
+# ExecuTorch's source tree and its installed package name the runtime differently.
+if(TARGET executorch_core)
+  set(runtime executorch_core $<TARGET_NAME_IF_EXISTS:extension_threadpool>)
+else()
+  find_package(executorch CONFIG REQUIRED)
+  set(runtime executorch::runtime)
+endif()
+
+if(NOT TARGET qops_native)
+  option(QOPS_SHARED "Build the kernels as a shared library" OFF)
+  add_subdirectory(../../qops/native/csrc qops_native)
+endif()
+
+# Objects, since a linker would drop the registration from an archive.
+add_library(qops_delegate OBJECT backend.cpp blob.cpp launch.cpp layer.cpp shapes.cpp)
+add_library(qops::delegate ALIAS qops_delegate)
+set_target_properties(qops_delegate PROPERTIES POSITION_INDEPENDENT_CODE ON)
+target_compile_features(qops_delegate PRIVATE cxx_std_17)
+target_link_libraries(qops_delegate PUBLIC ${runtime} qops_native)

@@ -1,0 +1,103 @@
+"""Reads edge programs, and copies parts of them into graphs that the rewrites can work on."""
+
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import torch
+from executorch.exir.backend.canonical_partitioners.config_partitioner import is_constant_data
+from executorch.exir.dialects.edge._ops import EdgeOpOverload
+from torch.export import ExportedProgram
+from torch.fx import Graph, GraphModule, Node
+
+from inductor_patterns.chain import Accept, Chain
+from inductor_patterns.internals import OpOverload
+from inductor_patterns.mutation import Writes
+from inductor_patterns.nodes import value
+from inductor_patterns.recompose import recompose
+from inductor_patterns.registry import Pattern, apply_patterns
+from inductor_patterns.targets import is_fused
+
+# A key in `meta["custom"]`, which a node hands on to the one that replaces it.
+_ORIGIN = "qops_origin"
+
+
+def unwrapped(target: Any) -> Any:
+    return target._op if isinstance(target, EdgeOpOverload) else target
+
+
+def constant_inputs(program: ExportedProgram) -> set[str]:
+    """The names of the placeholders whose values are fixed when the program is lowered."""
+    signature = program.graph_signature
+    written = {*signature.buffers_to_mutate.values(), *signature.parameters_to_mutate.values()}
+    targets = {spec.arg.name: spec.target for spec in signature.input_specs}
+    nodes = program.graph.find_nodes(op="placeholder")
+    return {
+        n.name for n in nodes if is_constant_data(program, n) and targets[n.name] not in written
+    }
+
+
+def is_constant(node: Node, constants: Collection[str]) -> bool:
+    """Whether `node` can be worked out from the placeholders named in `constants`."""
+    if node.op == "placeholder":
+        return node.name in constants
+    target = unwrapped(node.target)
+    return (
+        isinstance(target, OpOverload)
+        and target.namespace != "qops"
+        and torch.Tag.nondeterministic_seeded not in target.tags
+        and all(is_constant(source, constants) for source in node.all_input_nodes)
+    )
+
+
+def constant_ancestors(nodes: Collection[Node], program: ExportedProgram) -> list[Node]:
+    """The calls on constants, such as a weight's transpose, that only `nodes` depend on."""
+    constants, inside = constant_inputs(program), set(nodes)
+    pending = [source for node in nodes for source in node.all_input_nodes]
+    while pending:
+        node = pending.pop()
+        private = node.op == "call_function" and node not in inside and inside >= set(node.users)
+        if private and is_constant(node, constants):
+            inside.add(node)
+            pending += node.all_input_nodes
+    return sorted(inside - set(nodes))
+
+
+def aten_copy(nodes: Iterable[Node], results: Iterable[Node]) -> Graph:
+    """`nodes` with ATen targets. Whatever else they read becomes a placeholder of its name."""
+    nodes, results = sorted(nodes), list(results)
+    calls = [node for node in nodes if node.op == "call_function"]
+    read = {source for node in calls for source in node.all_input_nodes}
+    graph, copies = Graph(), {}
+    for node in sorted({*nodes, *read, *results} - set(calls)):
+        copies[node] = graph.placeholder(node.name)
+    for node in calls:
+        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), copies.__getitem__)
+        copies[node] = graph.create_node(node.op, unwrapped(node.target), args, kwargs, node.name)
+    for node, copy in copies.items():
+        held = value(node).detach() if is_tensor(node) else value(node)
+        copy.meta = {**node.meta, "val": held, "custom": {_ORIGIN: (node, held)}}
+    graph.output([copies[node] for node in results])
+    # The matcher looks at the owner. Generating its code would only cost time.
+    graph.owning_module = GraphModule({}, Graph())
+    return graph
+
+
+def fuse_copy(graph: Graph, patterns: list[Pattern], accept: Accept) -> None:
+    """`rewrite`, less its steps that add a q, a dq or a copy, which the original would lack."""
+    writes = Writes(graph)
+    recompose(graph, {target for pattern in patterns for target in pattern.targets}, writes)
+    apply_patterns(graph, patterns, lambda core: Chain(core, writes, accept))
+
+
+def origin(copy: Node) -> Node | None:
+    """The original whose value `copy` holds. A node that a rewrite added on the way has none."""
+    node, held = copy.meta["custom"][_ORIGIN]
+    return node if value(copy) is held else None
+
+
+def is_tensor(node: Node) -> bool:
+    return isinstance(value(node), torch.Tensor)
+
+
+def fused_nodes(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes if is_fused(node)]

@@ -1,0 +1,24 @@
+"""Keeps whole the ops that other partitioners want.
+
+`to_edge_transform_and_lower` lets each partitioner in turn decompose all that it does not want
+itself, so ours would take `linear` and `prelu` apart before XNNPACK saw them. Keeping them always
+would fail where nobody takes them, and no hook says who else is there, so this asks the caller.
+"""
+
+import inspect
+from typing import Any
+
+from torch.export import ExportedProgram
+
+
+def partitioners_being_asked() -> list[Any]:
+    """All partitioners of the method that is being decomposed, or none at any other time."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_name != "_gen_edge_manager_for_partitioners":
+        frame = frame.f_back
+    return frame.f_locals["partitioners_for_program"] if frame else []
+
+
+def wanted_by_others(program: ExportedProgram, ours: type) -> list[Any]:
+    others = [each for each in partitioners_being_asked() if not isinstance(each, ours)]
+    return [op for other in others for op in other.ops_to_not_decompose(program)[0]]

@@ -1,0 +1,107 @@
+"""Chooses the nodes that the delegate runs. Each partition is one fused op."""
+
+import copy
+from collections.abc import Iterable
+from typing import Any
+
+import executorch.kernels.quantized  # noqa: F401 (the out variants of a q or dq that is left)
+from executorch.exir.backend.canonical_partitioners.config_partitioner import (
+    ConfigerationBasedPartitioner,
+)
+from executorch.exir.backend.partitioner import DelegationSpec, PartitionResult
+from executorch.exir.backend.utils import tag_constant_data
+from torch.export import ExportedProgram
+from torch.fx import Graph, Node
+from torch.fx.passes.infra.partitioner import Partition
+
+from inductor_patterns.chain import DECLINED, FUSED
+from inductor_patterns.export import rewrite_program
+from inductor_patterns.internals import renaming_outputs
+from inductor_patterns.nodes import Declined, module_name, op_name, require, values
+from inductor_patterns.report import Fused, Report, Skipped, add_to_report
+from inductor_patterns.targets import aten
+from partition.backend import QopsBackend
+from partition.chains import chain_of
+from partition.configs import QopsConfig, default_configs
+from partition.graphs import aten_copy, constant_inputs, fuse_copy, fused_nodes, origin
+from partition.layer import OPS, Layer, patterns_of
+from partition.neighbours import wanted_by_others
+from qops.ops.schema import Op
+
+
+def _write_in_place_of_copies(graph: Graph) -> None:
+    """Has each op write the layout that is read, since ExecuTorch's own copies are slow."""
+    for node in fused_nodes(graph):
+        for user in list(node.users):
+            if user.target is aten.clone.default and "memory_format" in user.kwargs:
+                node.update_arg(len(node.args) - 1, user.kwargs["memory_format"])
+                user.replace_all_uses_with(node)
+                graph.erase_node(user)
+
+
+class QopsPartitioner(ConfigerationBasedPartitioner):
+    """Delegates what `configs` accept. `report` lists what it took, and why it left the rest."""
+
+    def __init__(self, configs: Iterable[QopsConfig] | None = None) -> None:
+        configs = default_configs() if configs is None else list(configs)
+        for config in configs:
+            if not isinstance(config, QopsConfig):
+                raise TypeError(f"configs must hold instances of qops's configs, got {config!r}")
+        super().__init__(DelegationSpec(QopsBackend.__name__, []), configs)
+        self.report = Report()
+        self._patterns = patterns_of(configs)
+
+    def _accept(self, op: Op, arguments: list[Any]) -> None:
+        config = self.target_partitioner_configs.get(f"{op.name}.default")
+        require(config, f"no config takes qops.{op.name}")
+        config.accept(arguments)
+
+    def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
+        """Fuses now, while shuffles and interpolations are whole."""
+        program = copy.deepcopy(exported_program)
+        rewrite_program(program, self._patterns, self._accept)
+        # Only the outer graph is partitioned, so the branches of control flow stay unfused.
+        for name, branch in exported_program.graph_module.named_children():
+            setattr(program.graph_module, name, branch)
+        with renaming_outputs(program, program.graph_module):
+            _write_in_place_of_copies(program.graph)
+        program.graph_module.recompile()
+        return program
+
+    def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[Any], None]:
+        own, _ = super().ops_to_not_decompose(ep)
+        return [*own, *wanted_by_others(ep, QopsPartitioner)], None
+
+    def generate_partitions(self, ep: ExportedProgram) -> list[Partition]:
+        groups = self.get_matched_nodes_from_configs(ep)
+        taken = {node for group in groups for node in group}
+        *nodes, output = ep.graph.nodes
+        graph = aten_copy(nodes, output.all_input_nodes)
+        for node in graph.nodes:
+            node.meta.pop(FUSED, None)
+            node.meta[DECLINED] = "no config takes it"
+        fuse_copy(graph, self._patterns, self._accept)
+        for node in fused_nodes(graph):
+            module, replaces = node.meta.pop(FUSED, (module_name(node), ()))
+            try:
+                if origin(node) not in taken:
+                    groups.append(self._chain(node, ep, taken))
+                    taken.update(groups[-1])
+                self.report.fused.append(Fused(module, op_name(node), tuple(replaces)))
+            except Declined as reason:
+                self.report.skipped.append(Skipped(module, op_name(node), str(reason)))
+        add_to_report(self.report, graph)
+        return [Partition(number, group) for number, group in enumerate(groups)]
+
+    def _chain(self, fused: Node, ep: ExportedProgram, taken: set[Node]) -> list[Node]:
+        require(fused.target in OPS, "the delegate has no such op; lower the unfused program")
+        self._accept(OPS[fused.target], OPS[fused.target].unpack(values(fused.args)))
+        chain = chain_of(fused, ep, taken)
+        # What `preprocess` will do, so that it cannot fail.
+        Layer.of(aten_copy(chain, [max(chain)]), constant_inputs(ep), self._accept)
+        return chain
+
+    def partition(self, exported_program: ExportedProgram) -> PartitionResult:
+        result = super().partition(exported_program)
+        tag_constant_data(exported_program)
+        return result

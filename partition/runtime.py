@@ -1,0 +1,65 @@
+"""Builds the delegate for the installed ExecuTorch, whose C++ interface changes with releases."""
+
+import ctypes
+import functools
+import hashlib
+import importlib
+import importlib.metadata
+import os
+import shlex
+import subprocess
+import tempfile
+from pathlib import Path
+
+from qops.native import library
+
+SOURCES = Path(__file__).with_name("csrc")
+NATIVE_HEADER = Path(library.__file__).parent / "csrc" / "include" / "qops.h"
+
+
+def _command(package: Path, native: str) -> list[str]:
+    include = package / "include"
+    return [
+        *shlex.split(os.environ.get("CXX", "c++")),
+        *("-std=c++17", "-O2", "-shared", "-fPIC", "-fvisibility=hidden"),
+        *("-DC10_USING_CUSTOM_GENERATED_MACROS", "-DET_EVENT_TRACER_ENABLED"),
+        "-DET_USE_THREADPOOL",
+        f"-I{NATIVE_HEADER.parent}",
+        f"-I{include}",
+        f"-I{include / 'executorch/runtime/core/portable_type/c10'}",
+        *map(str, sorted(SOURCES.glob("*.cpp"))),
+        # All three are loaded first, and are then found by name.
+        *(native, f"-L{package / 'lib'}", "-lexecutorch", "-lexecutorch_threadpool"),
+    ]
+
+
+def _build(command: list[str], target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    # Another process may be building too, and must never see half a file.
+    with tempfile.TemporaryDirectory(dir=target.parent) as directory:
+        draft = Path(directory, target.name)
+        try:
+            subprocess.run([*command, "-o", draft], check=True, capture_output=True, text=True)
+        except (OSError, subprocess.CalledProcessError) as error:
+            raise RuntimeError(
+                "qops cannot build its ExecuTorch delegate, which needs a C++17 compiler as `c++` "
+                f"or in CXX: {getattr(error, 'stderr', error)}"
+            ) from error
+        draft.replace(target)
+
+
+@functools.cache
+def load_runtime() -> None:
+    """Registers the delegate, and ExecuTorch's q and dq kernels, with `executorch.runtime`."""
+    runtime = importlib.import_module("executorch.runtime")
+    runtime.Runtime.get()
+    importlib.import_module("executorch.kernels.quantized")
+    command = _command(Path(str(runtime.__file__)).parents[1], library.load()._name)
+    identity = hashlib.sha256(repr((command, importlib.metadata.version("executorch"))).encode())
+    for source in (NATIVE_HEADER, *sorted(SOURCES.iterdir())):
+        identity.update(source.read_bytes())
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "qops")
+    target = cache / f"delegate-{identity.hexdigest()[:16]}.so"
+    if not target.exists():
+        _build(command, target)
+    ctypes.CDLL(str(target))
