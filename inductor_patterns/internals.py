@@ -6,6 +6,7 @@ from types import CodeType
 from typing import Any
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import config as dynamo_config
 from torch._dynamo.eval_frame import reset_code
 from torch._guards import TracingContext, tracing
@@ -114,5 +115,6 @@ def code_being_compiled() -> CodeType:
 def fake_mode_of(values: Any) -> Iterator[None]:
     """Lets ops run on a graph's example values, whose fake mode is not the backend's."""
     mode = next(leaf.fake_mode for leaf in tree_leaves(values) if isinstance(leaf, FakeTensor))
-    with tracing(None), mode, torch.no_grad():
+    # The C++ shape functions would fix symbolic sizes.
+    with tracing(None), mode, enable_python_dispatcher(), torch.no_grad():
         yield

@@ -56,8 +56,9 @@ def choose_layouts(graph: Graph, writes: Writes) -> None:
     for node in [node for node in graph.nodes if is_fused(node)]:
         eager, is_written = value(node), writes.is_written(node)
         outsiders = [user for user in node.users if not is_fused(user)]
-        # Inductor joins a change of layout with a dequantize for free.
-        flexible = any(is_fused(user) or user.target in DEQUANTIZE for user in node.users)
+        # Inductor joins a change of layout with a dequantize for free. Floats are too dear to copy.
+        stays_inside = any(is_fused(user) or user.target in DEQUANTIZE for user in node.users)
+        flexible = stays_inside and not (outsiders and eager.is_floating_point())
         if node.target == GEMM.overload:
             memory_format = torch.contiguous_format
         elif node in regions and eager.dim() == 4 and flexible and not is_written:

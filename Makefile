@@ -1,0 +1,42 @@
+# Each target but `gpu` installs what it needs into $(VENV) first.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest
+NATIVE_SOURCES := $(shell find qops/native/csrc -type f)
+OUT ?= bench/results
+
+.PHONY: demo test lint bench native gpu
+
+demo: $(VENV)/demo.installed
+	$(BIN)/python examples/upscale.py $(if $(PHOTO),"$(PHOTO)")
+
+# Triton reads TRITON_INTERPRET when it is imported, so the interpreter needs a run of its own.
+test: $(VENV)/test.installed
+	OMP_NUM_THREADS=1 $(PYTEST) -q -n auto --maxprocesses 8 --dist worksteal
+	OMP_NUM_THREADS=1 TRITON_INTERPRET=1 $(PYTEST) -q -n auto --maxprocesses 8 --dist worksteal \
+		-k interpreter
+
+lint: $(VENV)/lint.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/bench.installed
+	$(PYTEST) -q bench
+	$(BIN)/python -m bench.report page
+	$(BIN)/python -m bench.report compare
+
+native: $(VENV)/demo.installed
+
+# Uses $(PYTHON)'s packages as they are, and needs neither a network nor the native library.
+gpu:
+	timeout 240 $(PYTHON) -m pytest -q -n 8 -m cuda tests; tests=$$?; \
+	timeout 340 $(PYTHON) -m pytest -q -m cuda bench --results "$(OUT)" && exit $$tests
+
+$(VENV)/%.installed: pyproject.toml setup.py $(NATIVE_SOURCES) | $(BIN)/python
+	$(BIN)/pip install --quiet --editable ".[$*]"
+	touch $@
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)

@@ -1,0 +1,113 @@
+"""Upscales a photo with a quantized super-resolution net, compiled with backend="qops".
+
+The photo is first halved, so that the original can judge each way of doubling it again.
+"""
+
+import argparse
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import espcn
+import numpy as np
+import skimage.data
+import torch
+import torch.nn.functional as F
+from PIL import Image, ImageDraw, ImageOps
+
+import inductor_patterns
+import qops
+
+CALIBRATION_PHOTOS = ("coffee", "chelsea", "rocket")
+SECONDS_PER_TIMING = 1.0
+
+Upscaler = Callable[[torch.Tensor], torch.Tensor]
+
+
+def to_tensor(photo: Image.Image) -> torch.Tensor:
+    """[1, 3, H, W] in 0..1, without the last row or column of an odd size."""
+    if photo.mode.startswith("I;16"):
+        photo = photo.point(lambda level: level / 257)
+    pixels = torch.from_numpy(np.array(photo.convert("RGB")))
+    height, width = (size - size % espcn.SCALE for size in pixels.shape[:2])
+    return pixels[:height, :width].permute(2, 0, 1)[None].contiguous() / 255
+
+
+def to_image(tensor: torch.Tensor) -> Image.Image:
+    return Image.fromarray(
+        tensor[0].permute(1, 2, 0).clamp(0, 1).mul(255).round().byte().cpu().numpy()
+    )
+
+
+def sample_photo(name: str) -> Image.Image:
+    return Image.fromarray(getattr(skimage.data, name)())
+
+
+def bicubic(small: torch.Tensor) -> torch.Tensor:
+    return F.interpolate(small, scale_factor=espcn.SCALE, mode="bicubic")
+
+
+def fastest_call(upscale: Upscaler, small: torch.Tensor) -> float:
+    """In milliseconds."""
+    times: list[float] = []
+    while len(times) < 3 or sum(times) < SECONDS_PER_TIMING:
+        start = time.perf_counter()
+        upscale(small)
+        if small.is_cuda:
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+    return 1000 * min(times)
+
+
+def side_by_side(panels: dict[str, torch.Tensor]) -> Image.Image:
+    images = [to_image(tensor) for tensor in panels.values()]
+    (width, height), bar = images[0].size, 28
+    sheet = Image.new("RGB", (width * len(images), height + bar), "white")
+    for i, (caption, image) in enumerate(zip(panels, images, strict=True)):
+        sheet.paste(image, (i * width, bar))
+        ImageDraw.Draw(sheet).text((i * width + 6, 4), caption, fill="black", font_size=18)
+    return sheet
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("photo", nargs="?", type=Path, help="default: NASA's astronaut portrait")
+    parser.add_argument("--output", type=Path, default=Path("upscaled.png"))
+    arguments = parser.parse_args()
+    try:
+        photo = Image.open(arguments.photo) if arguments.photo else sample_photo("astronaut")
+        photo = ImageOps.exif_transpose(photo)
+    except OSError as error:
+        parser.error(f"cannot read the photo: {error}")
+    if min(photo.size) < espcn.SCALE:
+        parser.error(f"the photo must be at least {espcn.SCALE} pixels wide and high")
+
+    model = espcn.load()
+    calibration = [espcn.downscale(to_tensor(sample_photo(name))) for name in CALIBRATION_PHOTOS]
+    quantized = qops.quantize(model, calibration)
+
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    model, quantized, truth = model.to(device), quantized.to(device), to_tensor(photo).to(device)
+    small = espcn.downscale(truth)
+    print(inductor_patterns.explain(quantized, small))
+
+    upscalers: dict[str, Upscaler] = {
+        "bicubic": bicubic,
+        "float": torch.compile(model),
+        "int8": torch.compile(quantized, backend="qops"),
+    }
+    print(f"\nCompiling, then upscaling {small.shape[3]}×{small.shape[2]} pixels on {device.type}")
+    panels, times = {"original": truth}, {}
+    for name, upscale in upscalers.items():
+        result = upscale(small)
+        psnr, times[name] = espcn.psnr(result, truth), fastest_call(upscale, small)
+        panels[f"{name}, {psnr:.2f} dB"] = result
+        print(f"  {name:8}{psnr:7.2f} dB{times[name]:9.2f} ms")
+    print(f"int8 runs at {times['float'] / times['int8']:.1f}× the speed of compiled float")
+    side_by_side(panels).save(arguments.output, "PNG")
+    print(f"Wrote {arguments.output}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,38 @@
+"""Builds the native library with CMake. Everything else is in pyproject.toml."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.bdist_wheel import bdist_wheel
+from setuptools.command.build_ext import build_ext
+
+LIBRARY = "libqops_native"
+
+
+class BuildWithCMake(build_ext):
+    def get_ext_filename(self, name):
+        return os.path.join(*name.split(".")) + ".so"
+
+    def build_extension(self, extension):
+        build = "build/native"  # Kept, so that the next build is incremental.
+        subprocess.run(["cmake", "-S", "qops/native/csrc", "-B", build], check=True)
+        subprocess.run(["cmake", "--build", build, "-j", str(os.cpu_count())], check=True)
+        target = Path(self.get_ext_fullpath(extension.name))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(Path(build, f"{LIBRARY}.so"), target)
+
+
+class WheelForAnyPython(bdist_wheel):
+    """The library is loaded with ctypes, so it depends on the platform alone."""
+
+    def get_tag(self):
+        return "py3", "none", super().get_tag()[2]
+
+
+setup(
+    ext_modules=[Extension(f"qops.native.{LIBRARY}", sources=[])],
+    cmdclass={"build_ext": BuildWithCMake, "bdist_wheel": WheelForAnyPython},
+)
