@@ -81,14 +81,16 @@ def conv(
     size: int = 3,
     *,
     x: QParams = INT8,
-    weights: torch.memory_format = NHWC,
+    oihw: bool = False,
     groups: int = 1,
     r: int = 1,
     out: QParams = RESCALED,
     batch: int = 1,
 ) -> Case:
     image = _tensor(x, batch, inputs, 270, 480, layout=NHWC)
-    weight = _tensor(_per_channel(outputs), outputs, inputs // groups, size, size, layout=weights)
+    weight = _tensor(_per_channel(outputs), size, size, outputs, inputs // groups)
+    filters = weight.data.permute(2, 3, 0, 1)
+    weight = weight.with_data(filters.contiguous() if oihw else filters)
     window = Window((size, size), (1, 1), (size // 2, size // 2), (1, 1))
     layout = NCHW if out.is_float else NHWC
     result = _tensor(out, batch, outputs // r**2, 270 * r, 480 * r, layout=layout)
@@ -147,12 +149,13 @@ CASES = {
     "GEMM M=1": gemm(1, 1, 1024, 2048),
     "conv 3×3 64→64": conv(64, 64),
     "conv 3×3 256→256, uint8": conv(256, 256, x=UINT8),
-    "conv 3×3 64→64, OIHW": conv(64, 64, weights=NCHW),
+    "conv 3×3 64→64, OIHW": conv(64, 64, oihw=True),
     "conv 3×3 64→256, shuffled": conv(64, 256, r=2),
     "conv 3×3 32→12, shuffled to float": conv(32, 12, r=2, out=FLOAT),
     "conv 3×3 64→64, 64-bit": conv(64, 64, batch=300),
-    "stem 7×7 3→64": conv(3, 64, 7, weights=NCHW),
-    "depthwise 3×3": conv(64, 64, groups=64, weights=NCHW),
+    "stem 3×3 3→64": conv(3, 64),
+    "stem 7×7 3→64": conv(3, 64, 7),
+    "depthwise 3×3": conv(64, 64, groups=64, oihw=True),
     "quantize NCHW to NHWC": transpose(64, FLOAT, INT8),
     "quantize RGB to NHWC": transpose(3, FLOAT, INT8),
     "dequantize NHWC to NCHW": transpose(64, INT8, FLOAT),

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from qops.ops.values import QTensor
-from qops.triton.views import IN_ORDER, Axes, View, offsets, view_of
+from qops.triton.views import IN_ORDER, Axes, View, address, view_of
 
 # A number or a tensor on the host, and a number or a pointer in the kernel.
 Scalar = Any
@@ -54,9 +54,11 @@ def input_of(x: QTensor, axes: Axes = IN_ORDER) -> Input:
     return Input(view_of(x.data, axes), _scalar_of(qparams.scale), _scalar_of(qparams.zero_point))
 
 
-def weight_of(weight: QTensor, bias: Tensor | None, axes: Axes = IN_ORDER) -> Weight:
+def weight_of(
+    weight: QTensor, bias: Tensor | None, axes: Axes = IN_ORDER, fixed: bool = False
+) -> Weight:
     vectors = weight.qparams.scale, weight.qparams.zero_point, 0.0 if bias is None else bias
-    return Weight(view_of(weight.data, axes), *map(per_channel_of, vectors))
+    return Weight(view_of(weight.data, axes, fixed), *map(per_channel_of, vectors))
 
 
 def output_of(out: QTensor, axes: Axes = IN_ORDER) -> Output:
@@ -91,11 +93,13 @@ def scalar(argument: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def per_channel(argument: tl.tuple, channel: tl.tensor, mask: tl.tensor) -> tl.tensor:
+def per_channel(
+    argument: tl.tuple, channel: tl.tensor, mask: tl.tensor, dtype: tl.constexpr = tl.float32
+) -> tl.tensor:
     value = argument[0]
     if value.dtype.is_ptr():
         value = tl.load(value + channel.to(tl.int64) * argument[1], mask, other=0)
-    return value.to(tl.float32)
+    return value.to(dtype)
 
 
 @triton.jit
@@ -120,8 +124,7 @@ def dequantize(codes: tl.tensor, x: Input) -> tl.tensor:
 
 @triton.jit
 def load_values(x: Input, index: tl.tuple, mask: tl.tensor) -> tl.tensor:
-    place = offsets(x.view, index[0], index[1], index[2], index[3])
-    return dequantize(tl.load(x.view.data + place, mask), x)
+    return dequantize(tl.load(address(x.view, index), mask), x)
 
 
 @triton.jit

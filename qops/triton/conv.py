@@ -6,7 +6,7 @@ from torch import Tensor
 
 from qops.ops.kernels import Window
 from qops.ops.values import Epilogue, QTensor
-from qops.triton import tiles
+from qops.triton import devices, tiles
 from qops.triton.codes import (
     Input,
     Output,
@@ -18,10 +18,10 @@ from qops.triton.codes import (
     weight_of,
 )
 from qops.triton.epilogue import Tail, finish, tail_of
-from qops.triton.images import Image, corner, is_channels_last, locate, tile_image
+from qops.triton.images import Image, is_channels_last, locate, tile_image
 from qops.triton.launch import launch
-from qops.triton.products import is_centred, loads_in_words, real_values, sum_products
-from qops.triton.views import divide, offsets, program
+from qops.triton.products import as_rows, is_centred, loads_of, real_values, sum_products
+from qops.triton.views import corner, divide, load, offsets, program, unravel
 
 
 @triton.jit
@@ -30,7 +30,9 @@ def _implicit_gemm_kernel(
     weight: Weight,
     out: Output,
     tail: Tail,
+    scratch: tl.tensor,
     pixels: tl.tensor,
+    terms: tl.tensor,
     source: tl.tuple,
     target: tl.tuple,
     groups: tl.constexpr,
@@ -49,11 +51,8 @@ def _implicit_gemm_kernel(
     """
     number, group = divide(program(x.view, out.view), groups)
     first_pixel, first_column = corner(number, outputs, tile)
-    pixel = first_pixel + tl.arange(0, tile.rows)[:, None]
-    column = first_column + tl.arange(0, tile.columns)[None, :]
-    has_pixel, has_channel = pixel < pixels, column < outputs
-    line, across = divide(pixel, target[1])
-    n, y = divide(line, target[0])
+    column = first_column + tl.arange(0, tile.columns)
+    has_channel = column < outputs
     if order == "channels":
         planes: tl.constexpr = outputs // (r * r)
         c, phase = group * planes + column % planes, column // planes
@@ -62,23 +61,38 @@ def _implicit_gemm_kernel(
         channel = group * outputs + column
         c, phase = channel // (r * r), channel % (r * r)
 
+    padding = scalar(x.zero_point).to(tl.int32).to(x.view.data.dtype.element_ty)
+    if tile.x_loads == "words":
+        # Each program writes the zero points that it reads as padding, so none waits for another.
+        own = scratch + tl.program_id(0).to(tl.int64) * 16
+        tl.store(own + tl.arange(0, 16), padding)
+        tl.debug_barrier()
+        padding = own
+
+    pixel = as_rows(first_pixel + tl.arange(0, tile.rows), tile)
+    n, y, across = unravel(pixel, target[0], target[1])
     top = y * window.stride[0] - window.padding[0]
     left = across * window.stride[1] - window.padding[1]
     origin = x.view.data + offsets(x.view, n, group * inputs, top, left)
+    # Given a constant count, the compiler unrolls the loop, and spills unless it is a stem's.
+    count: tl.constexpr = inputs * window.size[0] * window.size[1]
     sums = sum_products(
         x,
-        (origin, has_pixel, top, left, source[0], source[1]),
+        (origin, pixel < pixels, top, left, source[0], source[1], padding),
         weight,
         weight.view.data + offsets(weight.view, channel, 0, 0, 0),
         channel,
         has_channel,
-        inputs * window.size[0] * window.size[1],
+        count if count <= tile.unrolled * tile.depth else terms,
         inputs,
         window,
         x_is_centred,
         weight_is_centred,
         tile,
     )
+    pixel = first_pixel + tl.arange(0, tile.rows)[:, None]
+    n, y, across = unravel(pixel, target[0], target[1])
+    has_pixel, has_channel, channel = pixel < pixels, has_channel[None, :], channel[None, :]
     values = real_values(sums, x, weight, channel, has_channel)
     slope = per_channel(tail.slope, channel, has_channel)
 
@@ -86,8 +100,7 @@ def _implicit_gemm_kernel(
         finish(values, slope, tail, out, (n, channel, y, across), has_pixel & has_channel)
     elif order == "rows":
         pixel_j = first_pixel * r + tl.arange(0, tile.rows * r)[:, None]
-        line, across = divide(pixel_j, target[1] * r)
-        n, y = divide(line, target[0])
+        n, y, across = unravel(pixel_j, target[0], target[1] * r)
         column = first_column // r + tl.arange(0, tile.columns // r)[None, :]
         c_i = group * (outputs // r) + column
         mask = (pixel_j < tl.cast(pixels, pixel.dtype) * r) & (column < outputs // r)
@@ -96,6 +109,7 @@ def _implicit_gemm_kernel(
         index = (n, c_i // r, y * r + c_i % r, across)
         finish(_interleave_rows(values, r), slope, tail, out, index, mask)
     else:
+        c, phase = c[None, :], phase[None, :]
         index = (n, c, y * r + phase // r, across * r + phase % r)
         finish(values, slope, tail, out, index, has_pixel & has_channel)
 
@@ -139,8 +153,8 @@ def _depthwise_kernel(
     filters = weight.view.data + offsets(weight.view, c, 0, 0, 0)
     x_zero = scalar(x.zero_point).to(tl.int32)
     padding = x_zero.to(x.view.data.dtype.element_ty)
-    w_zero = per_channel(weight.zero_point, c, has_channel).to(tl.int32)
-    sums = tl.full((tile.rows, tile.columns), 0, tl.int32)
+    w_zero = per_channel(weight.zero_point, c, has_channel, tl.int32)
+    sums = tl.full(mask.shape, 0, tl.int32)
     weight_sums = tl.full(c.shape, 0, tl.int32)
     unrolled: tl.constexpr = window.size[1] if window.size[1] <= 3 else 1
     for i in range(window.size[0]):
@@ -149,7 +163,12 @@ def _depthwise_kernel(
             dx = tl.cast(j, top.dtype) * window.dilation[1]
             inside = (top + dy >= 0) & (top + dy < source[0])
             inside = inside & (left + dx >= 0) & (left + dx < source[1])
-            codes = tl.load(origin + offsets(x.view, 0, 0, dy, dx), mask & inside, other=padding)
+            codes = load(
+                origin + offsets(x.view, 0, 0, dy, dx),
+                mask & inside,
+                padding,
+                not image.channels_last,
+            )
             weights = tl.load(filters + offsets(weight.view, 0, 0, i, j), has_channel)
             weights = weights.to(tl.int32) - w_zero
             weight_sums += weights
@@ -168,7 +187,7 @@ def conv2d(
     epilogue: Epilogue,
     out: QTensor,
 ) -> None:
-    image_in, filters = input_of(x), weight_of(weight, bias)
+    image_in, filters = input_of(x), weight_of(weight, bias, fixed=True)
     operands = image_in, filters, output_of(out), tail_of(epilogue)
     source = tuple(x.data.shape[2:])
     outputs, inputs = weight.data.shape[0] // groups, weight.data.shape[1]
@@ -178,15 +197,25 @@ def conv2d(
         launch(_depthwise_kernel, programs, tile, out.data, *operands, *sizes)
         return
     target = out.data.shape[2] // shuffle, out.data.shape[3] // shuffle
-    pixels, terms = out.data.shape[0] * target[0] * target[1], weight.data[0].numel()
-    gathers = not (loads_in_words(image_in.view, inputs) and loads_in_words(filters.view, inputs))
-    tile = tiles.tensor_core(groups, pixels, outputs, inputs, terms, gathers)
+    pixels = out.data.shape[0] * target[0] * target[1]
+    terms = inputs * window.size[0] * window.size[1]
+    x_loads, weight_loads = loads_of(image_in.view, inputs), loads_of(filters.view, inputs)
+    if x_loads == "bytes" and (inputs <= 8 or x.data.stride(1) != 1):
+        x_loads = "scattered"
+    if weight_loads == "bytes":
+        weight_loads = "scattered"
+    architecture = devices.architecture(out.data.device)
+    tile = tiles.tensor_core(
+        architecture, groups, pixels, outputs, inputs, terms, x_loads, weight_loads
+    )
+    programs = groups * tile.programs(pixels, outputs)
     launch(
         _implicit_gemm_kernel,
-        groups * tile.programs(pixels, outputs),
+        programs,
         tile,
         out.data,
         *operands,
-        *(pixels, source, target, groups, inputs, outputs, window),
+        x.data.new_empty(programs * 16) if x_loads == "words" else None,
+        *(pixels, terms, source, target, groups, inputs, outputs, window),
         *(shuffle, _store_order(out.data, outputs, shuffle), is_centred(x), is_centred(weight)),
     )

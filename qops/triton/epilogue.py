@@ -1,6 +1,5 @@
 """What follows every op: `activation(gain * value + residual)`, quantized and stored."""
 
-import functools
 from typing import NamedTuple
 
 import triton
@@ -16,9 +15,7 @@ from qops.triton.codes import (
     per_channel_of,
     quantize,
 )
-from qops.triton.views import IN_ORDER, Axes, offsets
-
-_constant = functools.cache(tl.constexpr)
+from qops.triton.views import IN_ORDER, Axes, address, constant
 
 
 class Tail(NamedTuple):
@@ -34,7 +31,7 @@ class Tail(NamedTuple):
 
 def tail_of(epilogue: Epilogue, axes: Axes = IN_ORDER) -> Tail:
     return Tail(
-        _constant(epilogue.activation),
+        constant(epilogue.activation),
         None if epilogue.gain == 1 else float(epilogue.gain),
         None if epilogue.residual is None else input_of(epilogue.residual, axes),
         per_channel_of(epilogue.alpha if epilogue.slope is None else epilogue.slope),
@@ -93,5 +90,4 @@ def finish(
     if tail.residual is not None:
         values = values + load_values(tail.residual, index, mask)
     result = quantize(_activate(values, tail, slope), out, True)
-    place = offsets(out.view, index[0], index[1], index[2], index[3])
-    tl.store(out.view.data + place, result, mask)
+    tl.store(address(out.view, index), result, mask)

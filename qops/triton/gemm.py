@@ -5,14 +5,13 @@ import triton.language as tl
 from torch import Tensor
 
 from qops.ops.values import Epilogue, QTensor
-from qops.triton import tiles
+from qops.triton import devices, tiles
 from qops.triton.codes import Input, Output, Weight, input_of, output_of, per_channel, weight_of
 from qops.triton.epilogue import Tail, finish, tail_of
-from qops.triton.images import corner
 from qops.triton.launch import launch
-from qops.triton.products import is_centred, loads_in_words, real_values, sum_products
+from qops.triton.products import as_rows, is_centred, loads_of, real_values, sum_products
 from qops.triton.skinny import MATRIX, one_column, small_nk
-from qops.triton.views import divide, offsets, program, with_unit
+from qops.triton.views import corner, divide, offsets, program, with_unit
 
 
 @triton.jit
@@ -32,8 +31,8 @@ def _gemm_kernel(
     n, k = n_factors[0] * n_factors[1], k_factors[0] * k_factors[1]
     batch, number = divide(program(x.view, out.view), tiles_per_batch)
     first_row, first_column = corner(number, n, tile)
-    row = first_row + tl.arange(0, tile.rows)[:, None]
-    column = first_column + tl.arange(0, tile.columns)[None, :]
+    row = as_rows(first_row + tl.arange(0, tile.rows), tile)
+    column = first_column + tl.arange(0, tile.columns)
     rows = (x.view.data + offsets(x.view, batch, 0, row, 0), row < m)
     filters = weight.view.data + offsets(weight.view, batch, 0, column, 0)
     has_column = column < n
@@ -51,6 +50,8 @@ def _gemm_kernel(
         weight_is_centred,
         tile,
     )
+    row = first_row + tl.arange(0, tile.rows)[:, None]
+    column, has_column = column[None, :], has_column[None, :]
     values = real_values(sums, x, weight, column, has_column)
     slope = per_channel(tail.slope, column, has_column)
     finish(values, slope, tail, out, (batch, column, row, 0), (row < m) & has_column)
@@ -65,8 +66,10 @@ def gemm(
     if n <= 8 and k <= 16:
         return small_nk(x, weight, bias, epilogue, out)
     rows, columns = input_of(x, MATRIX), weight_of(weight, bias, MATRIX)
-    gathers = not (loads_in_words(rows.view, k) and loads_in_words(columns.view, k))
-    tile = tiles.tensor_core(batches, m, n, k, k, gathers)
+    architecture = devices.architecture(out.data.device)
+    tile = tiles.tensor_core(
+        architecture, batches, m, n, k, k, loads_of(rows.view, k), loads_of(columns.view, k)
+    )
     launch(
         _gemm_kernel,
         batches * tile.programs(m, n),

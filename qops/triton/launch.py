@@ -21,5 +21,9 @@ def launch(kernel: Any, programs: int, tile: Tile, out: torch.Tensor, *arguments
     with _LOCK, np.errstate(all="ignore") if INTERPRETED else torch.cuda.device(out.get_device()):
         # Fusing a product into the sum that rounds it would flip ties; kernels ask for their FMAs.
         kernel[(programs,)](
-            *arguments, tile, num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=False
+            *arguments,
+            tile,
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+            enable_fp_fusion=False,
         )

@@ -13,6 +13,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
+from qops.triton import devices
+
 ARCHITECTURES = (80, 90)
 
 _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)([^;]*);")
@@ -58,7 +60,10 @@ class MachineCode:
 
 def compile_call(call: Callable[[], None], architecture: int) -> tuple[Any, int]:
     """The one kernel that `call` launches, specialised as Triton would, and its program count."""
-    with mock.patch.object(JITFunction, "run", autospec=True) as run:
+    with (
+        mock.patch.object(JITFunction, "run", autospec=True) as run,
+        mock.patch.object(devices, "architecture", return_value=architecture),
+    ):
         call()
     if run.call_count != 1:
         raise RuntimeError(f"expected one launch without TRITON_INTERPRET, got {run.call_count}")
@@ -92,7 +97,9 @@ def _busiest_loop(instructions: list[tuple[str, str, str]]) -> int:
         for start, end in loops
         if not any(start < inner_start and inner_end < end for inner_start, inner_end in loops)
     ]
-    return max(((any("MMA" in op for op in body), len(body)) for body in bodies), default=(0, 0))[1]
+    if any("MMA" in opcode for _, opcode, _ in instructions):
+        bodies = [body for body in bodies if any("MMA" in opcode for opcode in body)]
+    return max(map(len, bodies), default=0)
 
 
 def machine_code(call: Callable[[], None], architecture: int) -> MachineCode:

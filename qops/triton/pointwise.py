@@ -19,7 +19,7 @@ from qops.triton.codes import (
 )
 from qops.triton.epilogue import Tail, finish, tail_of
 from qops.triton.launch import launch
-from qops.triton.views import Axes, View, divide, offsets, program, view_of, with_unit
+from qops.triton.views import Axes, View, address, divide, program, view_of, with_unit
 
 
 @triton.jit
@@ -30,30 +30,31 @@ def _pointwise_kernel(
     out: Output,
     tail: Tail,
     planes: tl.tensor,
+    second_size: tl.tensor,
     row_factors: tl.tuple,
     column_factors: tl.tuple,
     only_moves: tl.constexpr,
     keep: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
-    """A tile of the last two axes, which the compiler transposes if operands disagree on order."""
+    """Planes are the first two axes. The compiler transposes operands that lie the other way."""
     rows, columns = row_factors[0] * row_factors[1], column_factors[0] * column_factors[1]
     rest, across = divide(program(x.view, out.view), (columns + (tile.columns - 1)) // tile.columns)
     rest, down = divide(rest, (rows + (tile.rows - 1)) // tile.rows)
-    a, b = divide(rest, planes)
-    row = down * tile.rows + tl.arange(0, tile.rows)[:, None]
-    column = across * tile.columns + tl.arange(0, tile.columns)[None, :]
-    index, mask = (a, b, row, column), (row < rows) & (column < columns)
+    plane = rest * tile.depth + tl.arange(0, tile.depth)[:, None, None]
+    row = down * tile.rows + tl.arange(0, tile.rows)[None, :, None]
+    column = across * tile.columns + tl.arange(0, tile.columns)[None, None, :]
+    a, b = divide(plane, second_size)
+    index, mask = (a, b, row, column), (plane < planes) & (row < rows) & (column < columns)
     if only_moves:
-        codes = tl.load(x.view.data + offsets(x.view, a, b, row, column), mask)
-        place = out.view.data + offsets(out.view, a, b, row, column)
-        tl.store(place, requantize(codes, x, out, keep), mask)
+        codes = tl.load(address(x.view, index), mask)
+        tl.store(address(out.view, index), requantize(codes, x, out, keep), mask)
     else:
         values = load_values(x, index, mask)
         if factor is not None:
             values *= load_values(factor, index, mask)
         if slopes is not None:
-            slope = tl.load(slopes.data + offsets(slopes, a, b, row, column), mask)
+            slope = tl.load(address(slopes, index), mask)
         else:
             slope = scalar(tail.slope[0])
         finish(values, slope, tail, out, index, mask)
@@ -69,13 +70,11 @@ def pointwise(x: QTensor, factor: QTensor | None, epilogue: Epilogue, out: QTens
     row_axis = crossing[0] if crossing else max(range(3), key=shape.__getitem__)
     a, b = (axis for axis in range(3) if axis != row_axis)
     axes, rows, columns = cast(Axes, (a, b, row_axis, 3)), shape[row_axis], shape[3]
-    if crossing:
-        tile = tiles.transposing(rows, columns)
-    else:
-        tile = tiles.streaming(columns, 4096, 4096 if rows < 16 else 256)
+    planes = shape[a] * shape[b]
+    tile = tiles.pointwise(planes, rows, columns, bool(crossing))
     launch(
         _pointwise_kernel,
-        shape[a] * shape[b] * tile.programs(rows, columns),
+        -(-planes // tile.depth) * tile.programs(rows, columns),
         tile,
         out.data,
         input_of(x, axes),
@@ -83,6 +82,7 @@ def pointwise(x: QTensor, factor: QTensor | None, epilogue: Epilogue, out: QTens
         None if epilogue.slope is None else view_of(epilogue.slope, axes),
         output_of(out, axes),
         tail_of(epilogue, axes),
+        planes,
         shape[b],
         with_unit(rows),
         with_unit(columns),

@@ -7,9 +7,9 @@ from qops.ops.kernels import Window
 from qops.ops.values import QTensor
 from qops.triton import tiles
 from qops.triton.codes import Input, Output, dequantize, input_of, output_of, quantize, scalar
-from qops.triton.images import Image, corner, is_channels_last, locate, tile_image
+from qops.triton.images import Image, is_channels_last, locate, tile_image
 from qops.triton.launch import launch
-from qops.triton.views import divide, offsets, program, with_unit
+from qops.triton.views import corner, divide, load, offsets, program, unravel, with_unit
 
 
 def _sum_type(terms: int) -> tl.dtype:
@@ -41,7 +41,7 @@ def _pool_kernel(
     origin = x.view.data + offsets(x.view, n, c, top, left)
     dtype: tl.constexpr = x.view.data.dtype.element_ty
     neutral: tl.constexpr = -128 if reduction == "max" and dtype == tl.int8 else 0
-    total = tl.full((tile.rows, tile.columns), neutral, sum_type)
+    total = tl.full(mask.shape, neutral, sum_type)
     terms = ((top + left) * 0).to(sum_type)
     unrolled: tl.constexpr = window.size[1] if window.size[1] <= 3 else 1
     for i in range(window.size[0]):
@@ -49,7 +49,12 @@ def _pool_kernel(
             dy = tl.cast(i, top.dtype) * window.dilation[0]
             dx = tl.cast(j, top.dtype) * window.dilation[1]
             inside = (top + dy >= 0) & (top + dy < height) & (left + dx >= 0) & (left + dx < width)
-            codes = tl.load(origin + offsets(x.view, 0, 0, dy, dx), mask & inside, other=neutral)
+            codes = load(
+                origin + offsets(x.view, 0, 0, dy, dx),
+                mask & inside,
+                neutral,
+                not image.channels_last,
+            )
             terms += inside.to(sum_type)
             if reduction == "max":
                 total = tl.maximum(total, codes.to(sum_type))
@@ -69,7 +74,7 @@ def _pool_kernel(
 
 
 def pool2d(x: QTensor, reduction: str, window: Window, out: QTensor) -> None:
-    image, tile, programs = tile_image(out.data, 2048)
+    image, tile, programs = tile_image(out.data, 2048, 256)
     operands = input_of(x), output_of(out), image, *x.data.shape[2:]
     sum_type = _sum_type(window.size[0] * window.size[1])
     launch(_pool_kernel, programs, tile, out.data, *operands, window, reduction, sum_type)
@@ -101,8 +106,7 @@ def _adaptive_kernel(
     pixel = first_pixel + tl.arange(0, tile.rows)[:, None, None]
     c = first_channel + tl.arange(0, tile.columns)[None, None, :]
     mask = (pixel < pixels) & (c < channels)
-    line, column = divide(pixel, target[1])
-    n, y = divide(line, target[0])
+    n, y, column = unravel(pixel, target[0], target[1])
     top, rows = _span(y, source[0], target[0])
     left, columns = _span(column, source[1], target[1])
     origin = x.view.data + offsets(x.view, n, c, top, left)

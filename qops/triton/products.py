@@ -9,7 +9,8 @@ from torch import Tensor
 
 from qops.ops.values import QTensor
 from qops.triton.codes import Input, Weight, per_channel, scalar
-from qops.triton.views import View, offsets
+from qops.triton.tiles import Loads
+from qops.triton.views import View, load, offsets
 
 
 def is_centred(operand: QTensor) -> bool:
@@ -19,11 +20,11 @@ def is_centred(operand: QTensor) -> bool:
     return not isinstance(zero_point, Tensor) and zero_point == middle
 
 
-def loads_in_words(view: View, run: int) -> bool:
-    """Whether runs along axis 1 can be copied at least four bytes at a time."""
-    strides = [step * unit.value for step, unit in zip(view.steps, view.units, strict=True)]
-    aligned = not any(number % 4 for number in (run, strides[0], *strides[2:]))
-    return aligned and strides[1] == 1 and view.data.data_ptr() % 16 == 0
+def loads_of(view: View, run: int) -> Loads:
+    """How runs of `run` terms along axis 1 can be loaded, if they are not scattered."""
+    a, b, c, d = (step * unit.value for step, unit in zip(view.steps, view.units, strict=True))
+    aligned = (run | a | c | d) % 4 == 0 and view.data.data_ptr() % 16 == 0
+    return "words" if aligned and b == 1 else "bytes"
 
 
 @triton.jit
@@ -37,10 +38,11 @@ def real_values(
 @triton.jit
 def _taps(start: tl.tensor, k: tl.tensor, run: tl.tensor, window: tl.constexpr) -> tl.tuple:
     """The channel, row and column in the window of the terms `start + k`. Channels run fastest."""
+    start = tl.cast(start, tl.int32)
     if window is None:
         c, i, j = start + k, 0, 0
     else:
-        if run % k.numel == 0:
+        if run % k.numel.value == 0:
             tap = start // run
             c = start - tap * run + k
         else:
@@ -54,23 +56,57 @@ def _load_x(
     view: View,
     rows: tl.tuple,
     start: tl.tensor,
+    k: tl.tensor,
     terms: tl.tensor,
     run: tl.tensor,
     window: tl.constexpr,
-    depth: tl.constexpr,
-) -> tl.tuple:
-    """Codes with 0 in the gaps, and where in the image they are. See `sum_products` for `rows`."""
-    k = tl.arange(0, depth)[None, :]
+    tile: tl.constexpr,
+) -> tl.tensor:
     c, i, j = _taps(start, k, run, window)
-    inside = rows[1]
-    if window is not None:
+    inside = rows[1] & (start + k < terms)
+    if window is None:
+        codes = tl.load(rows[0] + offsets(view, 0, c, 0, 0), inside, other=0)
+    else:
         if view.wide:
             i, j = i.to(tl.int64), j.to(tl.int64)
         i, j = i * window.dilation[0], j * window.dilation[1]
         y, x = rows[2] + i, rows[3] + j
         inside = inside & (y >= 0) & (y < rows[4]) & (x >= 0) & (x < rows[5])
-    codes = tl.load(rows[0] + offsets(view, 0, c, i, j), inside & (start + k < terms), other=0)
-    return codes, inside
+        places = rows[0] + offsets(view, 0, c, i, j)
+        if tile.x_loads == "words":
+            # A copy to shared memory can fill gaps only with 0, so they are read from elsewhere.
+            codes = tl.load(tl.where(inside, places, rows[6] + k % 16))
+        else:
+            codes = load(places, inside, rows[6], tile.x_loads == "scattered")
+    return codes
+
+
+@triton.jit
+def _signed(codes: tl.tensor) -> tl.tensor:
+    """Tensor cores take int8, so unsigned codes move down by 128."""
+    if codes.dtype == tl.uint8:
+        codes = (codes ^ 128).to(tl.int8, bitcast=True)
+    return codes
+
+
+@triton.jit
+def _load_weights(
+    view: View,
+    filters: tl.tensor,
+    has_channel: tl.tensor,
+    start: tl.tensor,
+    terms: tl.tensor,
+    run: tl.tensor,
+    window: tl.constexpr,
+    tile: tl.constexpr,
+) -> tl.tensor:
+    """[column, term] as int8, with 0 in the gaps."""
+    k = tl.arange(0, tile.depth)[None, :]
+    c, i, j = _taps(start, k, run, window)
+    middle: tl.constexpr = 128 if view.data.dtype.element_ty == tl.uint8 else 0
+    mask = has_channel[:, None] & (start + k < terms)
+    places = filters[:, None] + offsets(view, 0, c, i, j)
+    return _signed(load(places, mask, middle, tile.weight_loads == "scattered"))
 
 
 @triton.jit
@@ -90,29 +126,33 @@ def sum_products(
 ) -> tl.tensor:
     """A tile of sums of `terms` products, along axis 1 of both views and over `window`.
 
-    `rows` holds each row's first address and mask; with a window, also its top and left, and the
-    image's height and width. `filters` is each column's first address. A window has `run` channels.
+    `rows` holds each row's first address and mask. With a window, which has `run` channels, it
+    goes on with each row's top and left, the image's height and width, and the zero point, or
+    the address of 16 of them if `x` loads in words. `filters` is each column's first address.
     """
-    # Tensor cores take int8, so unsigned codes and their zero points move down by 128.
     x_shift: tl.constexpr = 128 if x.view.data.dtype.element_ty == tl.uint8 else 0
     w_shift: tl.constexpr = 128 if weight.view.data.dtype.element_ty == tl.uint8 else 0
     x_zero = scalar(x.zero_point).to(tl.int32)
+    k = _as_terms(tl.arange(0, tile.depth), tile)
     sums = tl.full((tile.rows, tile.columns), 0, tl.int32)
     weight_sums = tl.full((16, tile.columns), 0, tl.int32)
-    k = tl.arange(0, tile.depth)[:, None]
-    for start in range(0, terms, tile.depth):
-        codes, inside = _load_x(x.view, rows, start, terms, run, window, tile.depth)
-        if window is not None and (x_shift or not x_is_centred):
-            # One XOR both shifts the codes and turns the padding's 0 into the zero point.
-            flip = tl.where(inside, x_shift, x_zero - x_shift)
-            codes = codes.to(tl.int8, bitcast=True) ^ flip.to(tl.int8)
-        elif x_shift:
-            codes = (codes ^ 128).to(tl.int8, bitcast=True)
-        c, i, j = _taps(start, k, run, window)
-        place = filters + offsets(weight.view, 0, c, i, j)
-        weights = tl.load(place, has_channel & (start + k < terms), other=w_shift)
-        if w_shift:
-            weights = (weights ^ 128).to(tl.int8, bitcast=True)
+    prefetches: tl.constexpr = tile.weight_loads != "words" and tile.unrolled == 1
+    if prefetches:
+        ahead = _load_weights(weight.view, filters, has_channel, 0, terms, run, window, tile)
+    for start in tl.range(0, terms, tile.depth, loop_unroll_factor=tile.unrolled):
+        codes = _signed(_load_x(x.view, rows, start, k, terms, run, window, tile))
+        if tile.x_loads == "scattered":
+            codes = codes.trans()
+        if prefetches:
+            # The compiler pipelines only copies of whole words.
+            weights = ahead.trans()
+            ahead = _load_weights(
+                weight.view, filters, has_channel, start + tile.depth, terms, run, window, tile
+            )
+        else:
+            weights = _load_weights(
+                weight.view, filters, has_channel, start, terms, run, window, tile
+            ).trans()
         if not x_is_centred:
             ones = tl.full((16, tile.depth), 1, tl.int8)
             weight_sums = tl.dot(ones, weights, weight_sums, out_dtype=tl.int32)
@@ -120,13 +160,25 @@ def sum_products(
     if not x_is_centred:
         sums -= (x_zero - x_shift) * tl.max(weight_sums, 0)[None, :]
     if not weight_is_centred:
-        w_zero = per_channel(weight.zero_point, channel, has_channel).to(tl.int32) - w_shift
-        w_zero = tl.where(has_channel, w_zero, 0)
-        x_sums = tl.full((tile.rows,), 0, tl.int32)
+        w_zero = per_channel(weight.zero_point, channel, has_channel, tl.int32) - w_shift
         # Symmetric weights often come with a tensor of zeros, and then skip this second pass.
-        for start in range(0, tl.where(tl.max(tl.abs(w_zero)) > 0, terms, 0), 16):
-            codes, inside = _load_x(x.view, rows, start, terms, run, window, 16)
-            counts = inside & (start + tl.arange(0, 16)[None, :] < terms)
-            x_sums += tl.sum(tl.where(counts, codes.to(tl.int32) - x_zero, 0), 1)
-        sums -= x_sums[:, None] * w_zero
+        if tl.max(tl.where(has_channel, tl.abs(w_zero), 0)) > 0:
+            few = _as_terms(tl.arange(0, 16), tile)
+            axis: tl.constexpr = 0 if tile.x_loads == "scattered" else 1
+            x_sums = tl.full((tile.rows,), 0, tl.int32)
+            for first in range(0, terms, 16):
+                again = _load_x(x.view, rows, first, few, terms, run, window, tile).to(tl.int32)
+                x_sums += tl.sum(tl.where(first + few < terms, again - x_zero, 0), axis)
+            sums -= x_sums[:, None] * w_zero[None, :]
     return sums
+
+
+@triton.jit
+def as_rows(vector: tl.tensor, tile: tl.constexpr) -> tl.tensor:
+    """Lays rows out as `sum_products` loads them. Gathering is cheapest with a row to a thread."""
+    return vector[None, :] if tile.x_loads == "scattered" else vector[:, None]
+
+
+@triton.jit
+def _as_terms(vector: tl.tensor, tile: tl.constexpr) -> tl.tensor:
+    return vector[:, None] if tile.x_loads == "scattered" else vector[None, :]

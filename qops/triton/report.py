@@ -20,7 +20,7 @@ def row(name: str, architecture: int) -> tuple[object, ...]:
         name,
         len(code.opcodes),
         code.loop or "",
-        "" if code.loop else f"{per_byte:.1f}",
+        "" if code.loop or code.tensor_core_instructions else f"{per_byte:.1f}",
         *(" ".join(map(str, sorted(w))) for w in (code.load_widths, code.store_widths)),
         code.registers,
         code.stack_bytes,

@@ -6,9 +6,9 @@ import triton.language as tl
 from qops.ops.values import QTensor
 from qops.triton import tiles
 from qops.triton.codes import Input, Output, input_of, keeps_codes, output_of, requantize
-from qops.triton.images import Image, corner, is_channels_last, locate, tile_image
+from qops.triton.images import Image, is_channels_last, locate, tile_image
 from qops.triton.launch import launch
-from qops.triton.views import address, divide, offsets, program, with_unit
+from qops.triton.views import address, corner, load, offsets, program, unravel, with_unit
 
 
 @triton.jit
@@ -30,16 +30,14 @@ def _transpose_kernel(
 
     pixel = first_pixel + tl.arange(0, tile.rows)[:, None]
     channel = first_channel * (r * r) + tl.arange(0, tile.columns * r * r)[None, :]
-    line, column = divide(pixel, width)
-    n, y = divide(line, height)
+    n, y, column = unravel(pixel, height, width)
     deep = (n, channel, y, column)
     deep_mask = (pixel < pixels) & (channel < channels * r * r)
 
     pixel_j = first_pixel * r + tl.arange(0, tile.rows * r)[:, None]
     i_c = tl.arange(0, r * tile.columns)[None, :]
     c = first_channel + i_c % tile.columns
-    line, column = divide(pixel_j, width * r)
-    n, y = divide(line, height)
+    n, y, column = unravel(pixel_j, height, width * r)
     large = (n, c, y * r + i_c // tile.columns, column)
     large_mask = (pixel_j < tl.cast(pixels, pixel.dtype) * r) & (c < channels)
 
@@ -66,20 +64,19 @@ def _gather_kernel(
     """Any factor: each result fetches its own byte."""
     n, c, y, column, mask, _ = locate(program(x.view, out.view), image, tile)
     if unshuffle:
-        source = offsets(x.view, n, 0, y * r, column * r)
-        source += offsets(x.view, 0, c // (r * r), c // r % r, c % r)
+        source = (n, c // (r * r), y * r + c // r % r, column * r + c % r)
     else:
-        source = offsets(x.view, n, y % r * r, y // r, 0)
-        source += offsets(x.view, 0, column % r, 0, column // r)
-        source += offsets(x.view, 0, c * (r * r), 0, 0)
-    result = requantize(tl.load(x.view.data + source, mask), x, out, keep)
+        source = (n, c * (r * r) + (y % r * r + column % r), y // r, column // r)
+    result = requantize(
+        load(address(x.view, source), mask, None, not image.channels_last), x, out, keep
+    )
     tl.store(out.view.data + offsets(out.view, n, c, y, column), result, mask)
 
 
 def _move(x: QTensor, factor: int, out: QTensor, unshuffle: bool) -> None:
     operands, flags = (input_of(x), output_of(out)), (factor, unshuffle, keeps_codes(x, out))
     if factor not in (1, 2, 4, 8):
-        image, tile, programs = tile_image(out.data, 4096)
+        image, tile, programs = tile_image(out.data, 4096, 256)
         launch(_gather_kernel, programs, tile, out.data, *operands, image, *flags)
         return
     n, deep_channels, height, width = (out if unshuffle else x).data.shape

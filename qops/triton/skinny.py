@@ -19,10 +19,9 @@ from qops.triton.codes import (
     weight_of,
 )
 from qops.triton.epilogue import Tail, finish, tail_of
-from qops.triton.images import corner
 from qops.triton.launch import INTERPRETED, launch
-from qops.triton.products import loads_in_words, real_values
-from qops.triton.views import Axes, View, divide, offsets, program, with_unit
+from qops.triton.products import loads_of, real_values
+from qops.triton.views import Axes, View, corner, divide, offsets, program, with_unit
 
 # [batch, row, column] as the kernels index it: batch, column, row, 0.
 MATRIX: Axes = (0, 2, 1, None)
@@ -54,10 +53,10 @@ def _load_words(
     mask: tl.tensor,
     word: tl.tensor,
     k: tl.tensor,
-    aligned: tl.constexpr,
+    loads: tl.constexpr,
 ) -> tl.tensor:
     """Codes `4 * word` and the next three of each row, with zeros from `k` on."""
-    if aligned:
+    if loads == "words":
         first = view.data.to(tl.pointer_type(tl.int32)) + offsets(view, batch, 0, row, 0) // 4
         words = tl.load(first + word, mask & (word < k // 4), other=0)
     else:
@@ -94,8 +93,8 @@ def _small_nk_kernel(
     n: tl.constexpr,
     k: tl.constexpr,
     fold: tl.constexpr,
-    x_aligned: tl.constexpr,
-    weight_aligned: tl.constexpr,
+    x_loads: tl.constexpr,
+    weight_loads: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
     """`out` and the residual come with `fold` rows side by side, so that stores are wide."""
@@ -104,9 +103,9 @@ def _small_nk_kernel(
     batch, block = divide(program(x.view, out.view), (m + (tile.rows - 1)) // tile.rows)
     row = block * tile.rows + tl.arange(0, tile.rows)[:, None]
     word = tl.arange(0, tile.depth)[None, :]
-    x_words = _columns(_load_words(x.view, batch, row, row < m, word, k, x_aligned))
+    x_words = _columns(_load_words(x.view, batch, row, row < m, word, k, x_loads))
     column = tl.arange(0, tile.columns)[:, None]
-    w_words = _columns(_load_words(weight.view, batch, column, column < n, word, k, weight_aligned))
+    w_words = _columns(_load_words(weight.view, batch, column, column < n, word, k, weight_loads))
 
     x_sums = tl.full((tile.rows,), 0, tl.int32)
     w_sums = tl.full((tile.columns,), 0, tl.int32)
@@ -115,7 +114,7 @@ def _small_nk_kernel(
         w_sums = _dot4(w_words[i], w_type, tl.full((), 0x01010101, tl.int32), tl.int8, w_sums)
     channel = tl.arange(0, tile.columns)[None, :]
     x_zero = scalar(x.zero_point).to(tl.int32)
-    w_zero = per_channel(weight.zero_point, channel, channel < n).to(tl.int32)
+    w_zero = per_channel(weight.zero_point, channel, channel < n, tl.int32)
     sums = x_zero * (k * w_zero - w_sums[None, :]) - x_sums[:, None] * w_zero
     for i in tl.static_range(len(x_words)):
         sums = _dot4(x_words[i][:, None], x_type, w_words[i][None, :], w_type, sums)
@@ -151,7 +150,7 @@ def small_nk(
         tile,
         out.data,
         *(rows, columns, output_of(out, MATRIX), tail_of(epilogue, MATRIX)),
-        *(m, n, k, fold, loads_in_words(rows.view, k), loads_in_words(columns.view, k)),
+        *(m, n, k, fold, loads_of(rows.view, k), loads_of(columns.view, k)),
     )
 
 
@@ -164,8 +163,8 @@ def _one_column_kernel(
     batches: tl.tensor,
     m: tl.tensor,
     k_factors: tl.tuple,
-    x_aligned: tl.constexpr,
-    weight_aligned: tl.constexpr,
+    x_loads: tl.constexpr,
+    weight_loads: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
     """Tiles of [batch, row, word]."""
@@ -181,8 +180,8 @@ def _one_column_kernel(
     sums = tl.full((tile.rows, tile.columns, tile.depth), 0, tl.int32)
     for start in range(0, (k + 3) // 4, tile.depth):
         word = start + tl.arange(0, tile.depth)[None, None, :]
-        a = _load_words(x.view, batch, row, mask, word, k, x_aligned)
-        b = _load_words(weight.view, batch, 0, batch < batches, word, k, weight_aligned)
+        a = _load_words(x.view, batch, row, mask, word, k, x_loads)
+        b = _load_words(weight.view, batch, 0, batch < batches, word, k, weight_loads)
         sums = _dot4(a, x_type, b, w_type, sums)
         sums -= w_zero * _dot4(a, x_type, ones, tl.int8, zero)
         sums -= x_zero * _dot4(b, w_type, ones, tl.int8, zero)
@@ -203,5 +202,5 @@ def one_column(
         tile,
         out.data,
         *(rows, columns, output_of(out, MATRIX), tail_of(epilogue, MATRIX)),
-        *(batches, m, with_unit(k), loads_in_words(rows.view, k), loads_in_words(columns.view, k)),
+        *(batches, m, with_unit(k), loads_of(rows.view, k), loads_of(columns.view, k)),
     )

@@ -2,9 +2,14 @@
 
 import functools
 from dataclasses import dataclass
+from typing import Literal
 
 # An H100 has 132 multiprocessors and an A100 108.
 _PROGRAMS_TO_FILL_A_GPU = 128
+
+# How a product's operand lies: in aligned runs of four bytes or more along the sum, in other runs
+# along either axis, or in none.
+Loads = Literal["words", "bytes", "scattered"]
 
 _cached = functools.lru_cache(maxsize=4096)
 
@@ -18,6 +23,9 @@ class Tile:
     depth: int = 1
     warps: int = 4
     stages: int = 1
+    unrolled: int = 1
+    x_loads: Loads = "words"
+    weight_loads: Loads = "words"
 
     def programs(self, rows: int, columns: int) -> int:
         return -(-rows // self.rows) * -(-columns // self.columns)
@@ -37,17 +45,19 @@ def _dividing(size: int, low: int, high: int) -> int:
 
 
 @_cached
-def streaming(columns: int, elements: int, widest: int = 256) -> Tile:
-    """About `elements` results in rows that follow the result's memory order."""
-    width = _dividing(columns, 16, min(widest, elements))
-    return Tile(elements // width, width)
+def image(channels: int, elements: int, most_channels: int, channels_last: bool) -> Tile:
+    """Pixels by channels. Planes share the work of finding a pixel, and need no wide runs."""
+    width = _dividing(channels, 16, most_channels) if channels_last else _dividing(channels, 4, 16)
+    return Tile(min(elements // width, elements // 4), width)
 
 
 @_cached
-def transposing(rows: int, columns: int) -> Tile:
-    """Runs of whole sectors along both axes, or more of one where the other is short."""
-    width = _dividing(columns, 16, max(64, 4096 // _covering(rows, 1, 64)))
-    return Tile(min(4096 // width, 1024), width)
+def pointwise(planes: int, rows: int, columns: int, transposes: bool) -> Tile:
+    """Rows by columns, as many planes deep as fit. A transposition needs runs along both."""
+    run = 64 if transposes else 16
+    width = _dividing(columns, 16, 4096 // _covering(rows, 1, run))
+    height = _covering(rows, 1, min(1024, 4096 // width))
+    return Tile(height, width, _covering(planes, 1, min(256, 4096 // (height * width))))
 
 
 @_cached
@@ -72,12 +82,25 @@ def one_column(m: int, k: int) -> Tile:
 
 
 @_cached
-def tensor_core(batches: int, m: int, n: int, run: int, k: int, gathers: bool) -> Tile:
+def tensor_core(
+    architecture: int,
+    batches: int,
+    m: int,
+    n: int,
+    run: int,
+    k: int,
+    x_loads: Loads,
+    weight_loads: Loads,
+) -> Tile:
     """A tile of `batches` products [m, k] × [k, n], where k is made of contiguous `run`s.
 
-    A kernel that `gathers` loads an operand byte by byte, which takes a register for each.
+    Triton waits for each int8 product, so tiles leave room for a second program to overlap it.
     """
-    rows, columns = _covering(m, 16, 128), max(16, _dividing(n, 32, 128))
+    # Loading single bytes takes a register for each.
+    rows = _covering(m, 16, 64 if x_loads == "bytes" else 128)
+    # Before Hopper, both operands pass through registers, and the widest tile spills.
+    widest = 128 if architecture >= 90 and x_loads == weight_loads == "words" else 64
+    columns = max(16, _dividing(n, 32, widest))
     while batches * Tile(rows, columns).programs(m, n) < _PROGRAMS_TO_FILL_A_GPU:
         if columns > 64 or (columns > 32 and rows <= 64):
             columns //= 2
@@ -85,9 +108,12 @@ def tensor_core(batches: int, m: int, n: int, run: int, k: int, gathers: bool) -
             rows //= 2
         else:
             break
-    depth = 32 if gathers else max(32, _dividing(run, 32, 128))
-    warps = 8 if rows * columns > 128 * 64 else 4
-    return Tile(rows, columns, depth, warps, min(3 if depth > 64 else 4, -(-k // depth)))
+    deepest = 128 if rows + columns <= 128 and weight_loads == "words" else 64
+    depth = max(32, _dividing(run, 32, deepest)) if x_loads == "words" else 32
+    steps = -(-k // depth)
+    # Unrolled, a stem's taps are constants.
+    unrolled = steps if x_loads == "scattered" and steps <= (5 if architecture >= 90 else 3) else 1
+    return Tile(rows, columns, depth, 4, min(4, steps), unrolled, x_loads, weight_loads)
 
 
 @_cached

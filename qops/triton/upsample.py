@@ -2,6 +2,7 @@
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from qops.ops.kernels import Resampling
 from qops.ops.values import Epilogue, QTensor
@@ -18,9 +19,9 @@ from qops.triton.codes import (
     scalar,
 )
 from qops.triton.epilogue import Tail, finish, tail_of
-from qops.triton.images import Image, corner, is_channels_last, locate, tile_image
+from qops.triton.images import Image, is_channels_last, locate, tile_image
 from qops.triton.launch import launch
-from qops.triton.views import offsets, program, with_unit
+from qops.triton.views import address, load, offsets, program, with_unit
 
 
 @triton.jit
@@ -42,8 +43,9 @@ def _nearest_kernel(
     out: Output,
     tail: Tail,
     image: Image,
+    narrow: Image,
     height: tl.tensor,
-    width_factors: tl.tuple,
+    width: tl.tensor,
     steps: tl.tuple,
     rule: tl.constexpr,
     doublings: tl.constexpr,
@@ -51,18 +53,17 @@ def _nearest_kernel(
     keep: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
-    """With `doublings`, rows are loaded whole and each pixel is repeated 2**doublings times."""
-    number, width = program(x.view, out.view), width_factors[0] * width_factors[1]
-    n, c, y, column, mask, has_channel = locate(number, image, tile)
-    source_y, _ = _source(y, steps[0], height, rule)
+    """With `doublings`, whole rows of `narrow`, the image before widening, are interleaved."""
+    number = program(x.view, out.view)
     if doublings > 0:
-        _, first = corner(number, image.columns[0] * image.columns[1], tile)
-        source_x = first // (1 << doublings) + tl.arange(0, tile.columns >> doublings)[None, :]
-        source_mask = has_channel & (source_x < width)
+        n, c, y, column, mask, _ = locate(number, narrow, tile, 1 << doublings)
+        codes = tl.load(address(x.view, (n, c, y // (1 << doublings), column)), mask)
     else:
-        source_x, _ = _source(column, steps[1], width, rule)
-        source_mask = mask
-    codes = tl.load(x.view.data + offsets(x.view, n, c, source_y, source_x), source_mask)
+        n, c, y, column, mask, _ = locate(number, image, tile)
+        y, _ = _source(y, steps[0], height, rule)
+        column, _ = _source(column, steps[1], width, rule)
+        codes = load(address(x.view, (n, c, y, column)), mask, None, not image.channels_last)
+    n, c, y, column, mask, has_channel = locate(number, image, tile)
     result = requantize(codes, x, out, keep) if only_moves else codes
     for _ in tl.static_range(doublings):
         result = tl.interleave(result, result)
@@ -91,33 +92,35 @@ def _bilinear_kernel(
     scale, zero_point = scalar(x.scale), scalar(x.zero_point)
     rows, row_weights = (top, tl.minimum(top + 1, height - 1)), ((1 - down) * scale, down * scale)
     columns, column_weights = (left, tl.minimum(left + 1, width - 1)), (1 - across, across)
-    values = tl.full((tile.rows, tile.columns), 0, tl.float32)
+    values = tl.full(mask.shape, 0, tl.float32)
     for i in tl.static_range(2):
         for j in tl.static_range(2):
-            codes = tl.load(x.view.data + offsets(x.view, n, c, rows[i], columns[j]), mask)
+            places = address(x.view, (n, c, rows[i], columns[j]))
+            codes = load(places, mask, None, not image.channels_last)
             values = tl.fma(centred(codes, zero_point), row_weights[i] * column_weights[j], values)
     finish(values, per_channel(tail.slope, c, has_channel), tail, out, (n, c, y, column), mask)
 
 
-def _doublings(x: QTensor, step: float, out: QTensor) -> int:
-    """log2 of the factor, where nearest resizing repeats a row's pixels 2, 4 or 8 times."""
-    doublings, width = {0.5: 1, 0.25: 2, 0.125: 3}.get(step, 0), out.data.shape[3]
+def _doublings(x: Tensor, steps: tuple[float, float], out: Tensor) -> int:
+    """log2 of the factor, where nearest resizing repeats the pixels of planes 2, 4 or 8 times."""
+    doublings = {(0.5, 0.5): 1, (0.25, 0.25): 2, (0.125, 0.125): 3}.get(steps, 0)
     # Past 2**23, float32 positions stop being exact.
-    repeats = width == x.data.shape[3] << doublings and width < 2**23
-    return doublings if repeats and not is_channels_last(out.data) else 0
+    repeats = all(x.shape[axis] << doublings == out.shape[axis] < 2**23 for axis in (2, 3))
+    return doublings if repeats and not is_channels_last(out) else 0
 
 
 def upsample(x: QTensor, resampling: Resampling, epilogue: Epilogue, out: QTensor) -> None:
     operands = input_of(x), output_of(out), tail_of(epilogue)
     (height, width), steps = x.data.shape[2:], resampling.steps
     if resampling.mode == "bilinear":
-        image, tile, programs = tile_image(out.data, 2048)
+        image, tile, programs = tile_image(out.data, 2048, 256)
         rule = "corners" if resampling.align_corners else "bilinear"
         sizes = image, height, width, steps
         launch(_bilinear_kernel, programs, tile, out.data, *operands, *sizes, rule)
         return
-    doublings = _doublings(x, steps[1], out)
-    image, tile, programs = tile_image(out.data, 8192 if doublings else 4096)
+    doublings = _doublings(x.data, steps, out.data)
+    image, tile, programs = tile_image(out.data, 8192 if doublings else 4096, 256)
+    narrow = image._replace(pixels=image.pixels >> doublings, width=with_unit(width))
     flags = resampling.mode, doublings, epilogue.is_identity, keeps_codes(x, out)
     launch(
         _nearest_kernel,
@@ -125,6 +128,6 @@ def upsample(x: QTensor, resampling: Resampling, epilogue: Epilogue, out: QTenso
         tile,
         out.data,
         *operands,
-        *(image, height, with_unit(width), steps),
+        *(image, narrow if doublings else None, height, width, steps),
         *flags,
     )

@@ -11,6 +11,13 @@ from torch import Tensor
 # Half of int32's range, so that indices may run past the end by a tile or a window.
 WIDE_FROM = 2**30
 
+Axes = tuple[int | None, int | None, int | None, int | None]
+IN_ORDER: Axes = (0, 1, 2, 3)
+
+Factors = tuple[int, tl.constexpr]
+
+constant = functools.lru_cache(maxsize=4096, typed=True)(tl.constexpr)
+
 
 class View(NamedTuple):
     """Four axes, of which axis `i` has the stride `steps[i] * units[i]`.
@@ -30,33 +37,30 @@ def _hidden_unit(*numbers: int) -> int:
     return unit if unit in (4, 8) else 1
 
 
-def with_unit(size: int) -> tuple[int, tl.constexpr]:
+@functools.lru_cache(maxsize=4096)
+def with_unit(size: int) -> Factors:
     """Two factors of `size`, which tell the compiler how many neighbours share a mask."""
     unit = _hidden_unit(size)
-    return size // unit, tl.constexpr(unit)
+    return size // unit, constant(unit)
 
 
 @functools.lru_cache(maxsize=4096)
-def _layout(
-    sizes: tuple[int, ...], strides: tuple[int, ...], axes: tuple[int | None, ...]
-) -> tuple:
+def _layout(sizes: tuple[int, ...], strides: tuple[int, ...], axes: Axes, fixed: bool) -> tuple:
     reach = sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
     kept = [0 if axis is None or sizes[axis] == 1 else strides[axis] for axis in axes]
     unit = _hidden_unit(*(stride for stride in kept if stride != 1))
-    return (
-        tuple(1 if stride == 1 else stride // unit for stride in kept),
-        tuple(tl.constexpr(1 if stride == 1 else unit) for stride in kept),
-        tl.constexpr(max(reach, math.prod(sizes)) >= WIDE_FROM),
-    )
+    units = kept if fixed else [1 if stride == 1 else unit for stride in kept]
+    steps = [1 if fixed else stride // unit for stride, unit in zip(kept, units, strict=True)]
+    wide = max(reach, math.prod(sizes)) >= WIDE_FROM
+    return tuple(steps), tuple(map(constant, units)), constant(wide)
 
 
-Axes = tuple[int | None, int | None, int | None, int | None]
-IN_ORDER: Axes = (0, 1, 2, 3)
+def view_of(data: Tensor, axes: Axes = IN_ORDER, fixed: bool = False) -> View:
+    """`data` with its dimensions in the order `axes`, where None adds one of size 1.
 
-
-def view_of(data: Tensor, axes: Axes = IN_ORDER) -> View:
-    """`data` with its dimensions in the order `axes`, where None adds one of size 1."""
-    return View(data, *_layout(data.shape, data.stride(), axes))
+    A `fixed` view's strides are compiled in, which suits a shape that does not vary.
+    """
+    return View(data, *_layout(data.shape, data.stride(), axes, fixed))
 
 
 @triton.jit
@@ -93,3 +97,34 @@ def divide(index: tl.tensor, size: tl.tensor) -> tl.tuple:
     unsigned: tl.constexpr = tl.uint64 if index.dtype == tl.int64 else tl.uint32
     numerator, denominator = index.to(unsigned), tl.cast(size, unsigned)
     return (numerator // denominator).to(index.dtype), (numerator % denominator).to(index.dtype)
+
+
+@triton.jit
+def unravel(index: tl.tensor, middle: tl.tensor, inner: tl.tensor) -> tl.tuple:
+    """The three coordinates of a flat index into [any, middle, inner]."""
+    rest, third = divide(index, inner)
+    first, second = divide(rest, middle)
+    return first, second, third
+
+
+@triton.jit
+def corner(number: tl.tensor, columns: tl.tensor, tile: tl.constexpr) -> tl.tuple:
+    """The first row and column of tile `number`."""
+    row, column = divide(number, (columns + (tile.columns - 1)) // tile.columns)
+    return row * tile.rows, column * tile.columns
+
+
+@triton.jit
+def load(
+    places: tl.tensor, mask: tl.tensor, other: tl.tensor, scattered: tl.constexpr
+) -> tl.tensor:
+    """A masked load. If `scattered`, a warp's threads take neighbours along the last axis.
+
+    Left alone with addresses that are not contiguous, Triton 3.6 spreads them along the first.
+    """
+    if scattered:
+        mask = tl.broadcast_to(mask, places.shape).reshape(places.numel)
+        data = tl.load(places.reshape(places.numel), mask, other).reshape(places.shape)
+    else:
+        data = tl.load(places, mask, other)
+    return data
