@@ -13,8 +13,10 @@ from inductor_patterns.mutation import Writes
 from inductor_patterns.nodes import insert, value
 from inductor_patterns.targets import DEQUANTIZE, aten, is_fused
 from qops.ops.conv import CONV2D
+from qops.ops.dynamic import DYNAMIC_GEMM
 from qops.ops.gemm import GEMM
 from qops.ops.layout import format_of
+from qops.ops.lstm import LSTM
 
 
 def _convolutional_regions(graph: Graph) -> set[Node]:
@@ -51,15 +53,19 @@ def _with_eager_strides(node: Node, before: Node) -> Node:
     return insert(before, aten.permute.default, dense, [order.index(i) for i in range(len(order))])
 
 
+def _is_lstm(node: Node) -> bool:
+    return node.target in (LSTM, LSTM.overloadpacket)
+
+
 def choose_layouts(graph: Graph, writes: Writes) -> None:
     regions = _convolutional_regions(graph)
-    for node in [node for node in graph.nodes if is_fused(node)]:
+    for node in [node for node in graph.nodes if is_fused(node) and not _is_lstm(node)]:
         eager, is_written = value(node), writes.is_written(node)
         outsiders = [user for user in node.users if not is_fused(user)]
         # Inductor joins a change of layout with a dequantize for free. Floats are too dear to copy.
         stays_inside = any(is_fused(user) or user.target in DEQUANTIZE for user in node.users)
         flexible = stays_inside and not (outsiders and eager.is_floating_point())
-        if node.target == GEMM.overload:
+        if node.target in (GEMM.overload, DYNAMIC_GEMM.overload):
             memory_format = torch.contiguous_format
         elif node in regions and eager.dim() == 4 and flexible and not is_written:
             memory_format = torch.channels_last

@@ -15,6 +15,7 @@ from inductor_patterns.nodes import module_name, op_name, value
 from inductor_patterns.operands import dequantize_behind
 from inductor_patterns.rewrite import rewrite
 from inductor_patterns.targets import DEQUANTIZE, QUANTIZE, is_copy, is_fused, is_view, namespace
+from qops.ops.lstm import LSTM
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,8 @@ def add_to_report(report: Report, graph: Graph) -> None:
         if FUSED in node.meta:
             module, replaces = node.meta[FUSED]
             report.fused.append(Fused(module, op_name(node), tuple(replaces)))
+        elif node.target == LSTM:  # The quantizer has put it there.
+            report.fused.append(Fused(module_name(node), "lstm", ("lstm",)))
         elif node.op.startswith("call") and not is_fused(node) and (reason := _reason(node)):
             report.skipped.append(Skipped(module_name(node), op_name(node), reason))
 

@@ -1,5 +1,30 @@
-"""One file for each kind of op. Importing a file registers its patterns."""
+"""One file for each kind of op. Importing a file registers its patterns.
 
-from inductor_patterns.patterns import boundary, cat, conv, gemm, pointwise, pool, shuffle, upsample
+Of two patterns for one op and stage the earlier goes first, as `dynamic` must before `gemm`.
+"""
 
-__all__ = ["boundary", "cat", "conv", "gemm", "pointwise", "pool", "shuffle", "upsample"]
+from inductor_patterns.patterns import (
+    boundary,
+    cat,
+    conv,
+    dynamic,
+    gemm,
+    lstm,
+    pointwise,
+    pool,
+    shuffle,
+    upsample,
+)
+
+__all__ = [
+    "boundary",
+    "cat",
+    "conv",
+    "dynamic",
+    "gemm",
+    "lstm",
+    "pointwise",
+    "pool",
+    "shuffle",
+    "upsample",
+]

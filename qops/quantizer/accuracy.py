@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Interpreter, Node
 
+from qops.ops.lstm import LSTM
 from qops.quantizer import names, rules
 from qops.quantizer.batches import batches, calls
 from qops.quantizer.capture import capture, flat_inputs
@@ -131,8 +132,9 @@ def _int8_layers(module: GraphModule) -> list[list[Node]]:
         for node in module.graph.nodes
         if isinstance(node.target, torch._ops.OpOverload)
         and packet(node) not in (*rules.VIEWS, *QUANTIZE_OPS, *DEQUANTIZE_OPS)
-        and any(
-            packet(arg) in DEQUANTIZE_OPS and node in readers(arg) for arg in node.all_input_nodes
+        and (
+            node.target is LSTM
+            or any(packet(a) in DEQUANTIZE_OPS and node in readers(a) for a in node.all_input_nodes)
         )
     ]
     chains = find_chains(heads)

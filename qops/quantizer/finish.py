@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from qops.quantizer import recurrent
 from qops.quantizer.nodes import DEQUANTIZE_OPS, QUANTIZE_OPS, SIZE_OPS, packet, tensor
 
 aten = torch.ops.aten
@@ -91,6 +92,7 @@ def finish(converted: GraphModule, device: torch.device) -> GraphModule:
     _sizes_from_codes(converted)
     _narrow_zero_points(converted)
     _input_channels_innermost(converted)
+    recurrent.fuse(converted.graph)
     converted.graph.eliminate_dead_code()
     converted.graph._tracer_cls = None  # Export's tracer cannot be used for unpickling.
     module = GraphModule(converted, converted.graph, class_name="QuantizedModel")

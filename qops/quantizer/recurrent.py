@@ -1,11 +1,14 @@
-"""Traces recurrent layers whole. PyTorch's shape functions unroll them to a fixed length."""
+"""Keeps recurrent layers whole. PyTorch's shape functions unroll them to a fixed length."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.fx import Graph
+from torch.fx import Graph, Node
 from torch.overrides import TorchFunctionMode
+
+from qops.ops.lstm import LSTM
+from qops.quantizer.nodes import DEQUANTIZE_OPS, traced_shape
 
 aten = torch.ops.aten
 
@@ -55,3 +58,19 @@ def restore(graph: Graph) -> None:
     for op, stand_in in _STAND_INS.items():
         for node in graph.find_nodes(op="call_function", target=stand_in):
             node.target = op
+
+
+def _is_int8_by_row(weight: Node) -> bool:
+    by_channel = weight.target is DEQUANTIZE_OPS[1].default
+    return by_channel and weight.args[3] == 0 and weight.args[6] == torch.int8
+
+
+def fuse(graph: Graph) -> None:
+    """Swaps each LSTM that has int8 weights for qops's, which no later tracer unrolls."""
+    for node in graph.find_nodes(op="call_function", target=aten.lstm.input):
+        x, state, parameters, _, _, dropout, train, *flags = node.args
+        biases = [each for each in parameters if len(traced_shape(each) or ()) == 1]
+        weights = [each for each in parameters if each not in biases]
+        if all(map(_is_int8_by_row, weights)) and not (train and dropout):
+            lists = ([weight.args[i] for weight in weights] for i in range(3))
+            node.target, node.args = LSTM, (x, *state, *lists, biases, *flags)

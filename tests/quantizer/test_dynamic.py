@@ -45,12 +45,39 @@ def test_lstm_stores_only_its_weights_as_int8(options, state):
 
     quantized = qops.quantize(model, inputs(1, 5), dynamic=True)
     (lstm,) = nodes(quantized, "lstm")
-    assert lstm.target is torch.ops.aten.lstm.input
+    assert lstm.target is torch.ops.qops.lstm.default
     assert "Q" not in outline(quantized)
-    assert reads(lstm).count("weight") == sum(p.ndim == 2 for p in model.parameters())
+    stored = [quantized.get_buffer(weight.target).dtype for weight in lstm.args[3]]
+    assert stored == [torch.int8 for p in model.parameters() if p.ndim == 2]
     for args in (inputs(1, 1), inputs(3, 40), inputs(2, 1)):
         assert sqnr(model(*args), quantized(*args)) > 30
     assert saved_size(model) > 3 * saved_size(quantized)
+
+
+def test_lstm_takes_any_length_after_export_and_loading():
+    model = nn.LSTM(8, 16, 2, batch_first=True).eval()
+    x = torch.randn(2, 5, 8)
+    quantized = qops.quantize(model, (x,), dynamic=True)
+    free = {0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC}
+    program = torch.export.export(quantized, (x,), dynamic_shapes=(free,))
+    torch.export.save(program, file := io.BytesIO())
+    loaded, x = torch.export.load(file).module(), torch.randn(3, 21, 8)
+    torch.testing.assert_close(loaded(x), quantized(x), rtol=0, atol=0)
+    assert sqnr(model(x), loaded(x)) > 30
+
+
+def test_lstm_follows_its_device_and_its_state_dict(device):
+    first, second, x = nn.LSTM(8, 8), nn.LSTM(8, 8), torch.randn(4, 8)
+    quantized = qops.quantize(first, (x,), dynamic=True).to(device)
+    for model in (first, second):
+        quantized.load_state_dict(qops.quantize(model, (x,), dynamic=True).state_dict())
+        assert sqnr(model(x)[0], quantized(x.to(device))[0].cpu()) > 30
+
+
+def test_a_skipped_lstm_stays_float():
+    model = Net(lambda m, x: m.b(m.a(x)[0])[0], a=nn.LSTM(4, 8), b=nn.LSTM(8, 8))
+    quantized = qops.quantize(model, torch.randn(3, 2, 4), dynamic=True, skip=["a"])
+    assert [node.target.namespace for node in nodes(quantized, "lstm")] == ["aten", "qops"]
 
 
 def test_other_recurrent_layers_stay_float_at_any_length():

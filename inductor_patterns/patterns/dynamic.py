@@ -1,0 +1,57 @@
+"""choose_qparams → q → dq, dq → linear → epilogue → optional q
+
+What this declines may still become a GEMM that reads the parameters from tensors.
+"""
+
+import operator
+from typing import Any
+
+from torch.fx import Node
+
+from inductor_patterns.chain import Chain
+from inductor_patterns.epilogue import absorb_epilogue
+from inductor_patterns.nodes import arguments, constant, require, value
+from inductor_patterns.operands import codes_behind, result_qparams
+from inductor_patterns.registry import Stage, pattern
+from inductor_patterns.targets import QUANTIZE, aten, decomposed
+from qops.ops.dynamic import DYNAMIC_GEMM
+from qops.ops.kernels import Rounding
+from qops.ops.values import NO_EPILOGUE
+
+_SYMMETRIC = decomposed.choose_qparams_symmetric.tensor
+_CHOICES = (decomposed.choose_qparams.tensor, _SYMMETRIC)
+_NOT_DYNAMIC = "its input is not rounded to its own range"
+
+
+def _chooser(parameter: Any, index: int) -> Node:
+    require(isinstance(parameter, Node) and parameter.target is operator.getitem, _NOT_DYNAMIC)
+    source, position = parameter.args
+    require(source.target in _CHOICES and position == index, _NOT_DYNAMIC)
+    return source
+
+
+def _unrounded(chain: Chain, rounded: Any) -> tuple[Node, Rounding]:
+    """The float tensor behind `rounded`, and how its range gave the parameters."""
+    codes = codes_behind(rounded, "input")
+    quantize = codes.data
+    require(quantize.target in QUANTIZE and not codes.views, _NOT_DYNAMIC)
+    x, used = arguments(quantize)[0], result_qparams(quantize)
+    choose = _chooser(used.scale, 0)
+    measured, qmin, qmax, eps, dtype = arguments(choose)
+    parameters: list[Any] = [used.scale, used.zero_point, codes.qparams.scale]
+    parameters.append(codes.qparams.zero_point)
+    same_source = all(_chooser(each, i % 2) is choose for i, each in enumerate(parameters))
+    same_codes = (dtype, *constant([qmin, qmax], "range")) == (used.dtype, *used.bounds)
+    require(measured is x and same_source and same_codes, _NOT_DYNAMIC)
+    chain.sources += [choose, *parameters, quantize, *codes.path]
+    return x, Rounding(dtype, *used.bounds, constant(eps, "eps"), choose.target == _SYMMETRIC)
+
+
+@pattern(Stage.PRODUCT, aten.linear.default)
+def dynamic_linear(chain: Chain, x: Any, weight: Any, bias: Any) -> None:
+    floats, rounding = _unrounded(chain, x)
+    require(value(weight).dim() == 2, "its weight is not a matrix")
+    codes = chain.codes(weight, "weight", channel_axis=-2)
+    epilogue = absorb_epilogue(chain, NO_EPILOGUE, channel_dim=value(chain.core).dim() - 1)
+    chain.absorb_quantize()
+    chain.fuse(DYNAMIC_GEMM, floats, rounding, codes, bias, epilogue)
