@@ -6,7 +6,7 @@ PYTEST := $(BIN)/python -m pytest
 NATIVE_SOURCES := $(shell find qops/native/csrc -type f)
 OUT ?= bench/results
 
-.PHONY: demo test lint bench native gpu
+.PHONY: demo test lint sanitize bench native gpu
 
 demo: $(VENV)/demo.installed
 	$(BIN)/python examples/upscale.py $(if $(PHOTO),"$(PHOTO)")
@@ -21,6 +21,15 @@ lint: $(VENV)/lint.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Python itself has no sanitizer, so the runtime is preloaded, and it leaks by design.
+sanitize: $(VENV)/test.installed
+	cmake -S qops/native/csrc -B build/sanitize -DCMAKE_BUILD_TYPE=None \
+		-DCMAKE_CXX_FLAGS="-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+	cmake --build build/sanitize -j $(shell nproc)
+	LD_PRELOAD="$(shell $(CXX) -print-file-name=libasan.so) $(shell $(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 QOPS_NATIVE_LIBRARY=build/sanitize/libqops_native.so \
+		OMP_NUM_THREADS=1 $(PYTEST) -q -n auto --maxprocesses 8 --capture sys tests/ops tests/native
 
 bench: $(VENV)/bench.installed
 	$(PYTEST) -q bench

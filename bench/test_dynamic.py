@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import pytest
 import torch
 from torch import nn
@@ -12,8 +14,7 @@ STEPS = 50
 
 
 def mlp(*widths):
-    pairs = zip(widths, widths[1:], strict=False)
-    layers = [layer for pair in pairs for layer in (nn.Linear(*pair), nn.ReLU())]
+    layers = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())]
     return nn.Sequential(*layers[:-1])
 
 

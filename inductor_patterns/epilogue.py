@@ -73,7 +73,7 @@ def absorb_gain(chain: Chain, epilogue: Epilogue) -> Epilogue:
 def absorb_residual(chain: Chain, epilogue: Epilogue) -> Epilogue:
     free = epilogue.residual is None and epilogue.activation == "none"
     path = follower(chain.last, ADDS) if free else []
-    residual = other_operand(chain, path) if path else None
+    residual: Any = other_operand(chain, path) if path else None
     if not is_float32(residual) or value(residual).device != value(chain.last).device:
         return epilogue
     chain.absorbed += path

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import CodeType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
@@ -80,7 +80,7 @@ def symbol_ranges(sizes: list[Any]) -> dict[Any, tuple[int, int]]:
     ranges = {}
     for size in sizes:
         if isinstance(size, torch.SymInt):
-            shapes = size.node.shape_env
+            shapes: Any = size.node.shape_env
             for symbol in sorted(size.node.expr.free_symbols, key=str):
                 most = min(shapes.var_to_range[symbol].upper, 2**31)
                 ranges[symbol] = int(shapes.backed_var_to_val[symbol]), int(most)
@@ -93,7 +93,7 @@ def evaluate(size: int | torch.SymInt, symbols: dict[Any, int]) -> int:
 
 def traced_value(size: int | torch.SymInt) -> int:
     """Adds no guard, so it may only steer choices that are right for every size."""
-    return size if isinstance(size, int) else size.node.hint
+    return size if isinstance(size, int) else cast(int, size.node.hint)
 
 
 def real_tensors() -> AbstractContextManager[Any]:

@@ -48,7 +48,7 @@ def _is_plain(qparams: QParams) -> bool:
         check_qparams("", qparams, torch.device("cpu"))
     except ValueError:
         return False
-    return 1e-30 < qparams.scale < 1e30
+    return 1e-30 < float(qparams.scale) < 1e30
 
 
 def _inputs(node: Node) -> list[Any]:

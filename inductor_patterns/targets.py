@@ -46,7 +46,7 @@ SELECTIONS = (aten.slice.Tensor, aten.select.int, aten.narrow.default, aten.expa
 VIEWS = (*TRANSPOSES, *RESHAPES, *SELECTIONS, *SPLITS)
 
 SHUFFLES = (aten.pixel_shuffle.default, aten.pixel_unshuffle.default)
-RESIZES = {
+RESIZES: dict[Any, str] = {
     aten.upsample_nearest2d.vec: "nearest",
     aten.upsample_nearest2d.default: "nearest",
     aten._upsample_nearest_exact2d.vec: "nearest-exact",

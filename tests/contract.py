@@ -65,6 +65,10 @@ def _strides(tensor):
     return [stride for size, stride in pairs if size > 1 and tensor.numel()]
 
 
+def same_strides(result, expected):
+    return _strides(result) == _strides(expected)
+
+
 def assert_same_layout(result, expected, memory_format=None):
     """Eager's shape, dtype, device and strides, or the strides that `memory_format` asks for."""
     assert result.shape == expected.shape

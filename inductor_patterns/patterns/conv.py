@@ -84,6 +84,6 @@ def conv2d(
 
 @pattern(Stage.PRODUCT, aten.convolution.default)
 def convolution(chain: Chain, *args: Any) -> None:
-    *leading, transposed, _, groups = args
+    x, weight, bias, stride, padding, dilation, transposed, _, groups = args
     require(not transposed, "qops has no transposed convolution")
-    conv2d(chain, *leading, groups)
+    conv2d(chain, x, weight, bias, stride, padding, dilation, groups)

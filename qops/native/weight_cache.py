@@ -26,6 +26,6 @@ def cache_for(weight: Tensor) -> int:
     """The handle of a `qops_weight_cache`, valid for as long as `weight`'s storage lives."""
     caches = _CACHES.setdefault(weight.untyped_storage(), {})
     # Weights side by side in one buffer get a cache each, but a sliding view gets only a few.
-    offset, size = weight.storage_offset(), weight.numel()
+    offset, size = int(weight.storage_offset()), weight.numel()
     place = offset - offset % size
     return (caches.get(place) or caches.setdefault(place, _Cache())).handle

@@ -1,6 +1,7 @@
 """Max and average pooling."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -66,7 +67,7 @@ def _allocate(
     for size, window, step, pad, gap in axes:
         if pad > window // 2:
             raise ValueError(f"padding must be at most half of kernel_size, got {list(padding)}")
-        last_start = size + 2 * pad - gap * (window - 1) - 1
+        last_start: Any = size + 2 * pad - gap * (window - 1) - 1
         if ceil_mode:
             # A last, partial window counts only if it starts inside the image.
             last_start = torch.sym_min(last_start + step - 1, size + pad - 1)

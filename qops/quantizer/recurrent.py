@@ -62,7 +62,7 @@ def restore(graph: Graph) -> None:
 
 def _is_int8_by_row(weight: Node) -> bool:
     by_channel = weight.target is DEQUANTIZE_OPS[1].default
-    return by_channel and weight.args[3] == 0 and weight.args[6] == torch.int8
+    return by_channel and (weight.args[3], weight.args[6]) == (0, torch.int8)
 
 
 def fuse(graph: Graph) -> None:
