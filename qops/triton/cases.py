@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import qops.triton as kernels
-from qops.ops.kernels import Resampling, Window
+from qops.ops.kernels import Direction, Resampling, Rounding, Window
 from qops.ops.values import FLOAT, NO_EPILOGUE, Epilogue, QParams, QTensor
 
 NCHW, NHWC = torch.contiguous_format, torch.channels_last
@@ -18,8 +18,11 @@ RELU = Epilogue("relu")
 
 @dataclass(frozen=True)
 class Case:
+    """A call of a provider's function. Of several launches, `launch` is the one of interest."""
+
     function: Callable[..., None]
     arguments: tuple[Any, ...]
+    launch: int = -1
 
     def __call__(self) -> None:
         self.function(*self.arguments)
@@ -73,6 +76,31 @@ def upsample(
 def gemm(batch: int, m: int, n: int, k: int, x: QParams = INT8, epilogue: Epilogue = RELU) -> Case:
     operands = _tensor(x, batch, m, k), _tensor(_per_channel(n), batch, n, k)
     return Case(kernels.gemm, (*operands, _vector(n), epilogue, _tensor(RESCALED, batch, m, n)))
+
+
+def dynamic_gemm(launch: int) -> Case:
+    """Launches the range, the parameters, the rounding and the GEMM."""
+    x, *rest, _ = gemm(1, 4096, 1024, 1024).arguments
+    rounding, out = Rounding(torch.int8, -128, 127, 1e-7, False), _tensor(FLOAT, 1, 4096, 1024)
+    return Case(kernels.dynamic_gemm, (x.data.float(), rounding, *rest, out), launch)
+
+
+def lstm(launch: int, cells: int = 512, outputs: int = 512) -> Case:
+    """Launches the input's rounding, its GEMM and the steps."""
+
+    def weight(rows: int, columns: int) -> QTensor:
+        return _tensor(_per_channel(rows), rows, columns)
+
+    def floats(*shape: int) -> Tensor:
+        return _tensor(FLOAT, *shape).data
+
+    direction = Direction(
+        *(weight(4 * cells, 256), weight(4 * cells, outputs)),
+        None if outputs == cells else weight(outputs, cells),
+        *(floats(4 * cells), floats(4 * cells)),
+        *(floats(32, outputs), floats(32, cells), floats(100, 32, outputs)),
+    )
+    return Case(kernels.lstm_layer, (floats(100, 32, 256), [direction]), launch)
 
 
 def conv(
@@ -147,6 +175,14 @@ CASES = {
     "GEMM 4096³": gemm(1, 4096, 4096, 4096),
     "GEMM 4096³, uint8": gemm(1, 4096, 4096, 4096, UINT8),
     "GEMM M=1": gemm(1, 1, 1024, 2048),
+    "dynamic GEMM: range": dynamic_gemm(0),
+    "dynamic GEMM: parameters": dynamic_gemm(1),
+    "dynamic GEMM: rounding": dynamic_gemm(2),
+    "dynamic GEMM: product": dynamic_gemm(3),
+    "LSTM: rounding": lstm(0),
+    "LSTM: steps": lstm(2),
+    "LSTM: steps, projected": lstm(2, outputs=256),
+    "LSTM: steps, 250 cells": lstm(2, 250, 250),
     "conv 3×3 64→64": conv(64, 64),
     "conv 3×3 256→256, uint8": conv(256, 256, x=UINT8),
     "conv 3×3 64→64, OIHW": conv(64, 64, oihw=True),

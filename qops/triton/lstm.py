@@ -22,7 +22,7 @@ from qops.triton.codes import (
     per_channel_of,
     weight_of,
 )
-from qops.triton.epilogue import Tail, _activate, tail_of
+from qops.triton.epilogue import _activate, tail_of
 from qops.triton.gemm import gemm
 from qops.triton.launch import launch
 from qops.triton.products import loads_of, real_values, sum_products
@@ -119,7 +119,7 @@ def _multiply(
 def _steps_kernel(
     inputs: _Inputs,
     weight: Weight,
-    bias: PerChannel,
+    bias: tl.tuple,
     projection: Weight,
     state: _State,
     out: View,
@@ -133,8 +133,7 @@ def _steps_kernel(
 
     The state goes from step to step through memory, where barriers order its writers and readers.
     """
-    sigmoid: Tail = activations[0]
-    tanh: Tail = activations[1]
+    sigmoid, tanh = activations[0], activations[1]
     cells, outputs = state.cells[0] * state.cells[1], state.outputs[0] * state.outputs[1]
     row = tl.program_id(0) * tile.rows + tl.arange(0, tile.rows)[:, None]
     has_row, column = row < batch, tl.arange(0, tile.columns)
@@ -158,6 +157,8 @@ def _steps_kernel(
             c = tl.load(address(state.c, index), mask) * _activate(f, sigmoid, 0.0)
             c += _activate(i, sigmoid, 0.0) * _activate(g, tanh, 0.0)
             h = _activate(o, sigmoid, 0.0) * _activate(c, tanh, 0.0)
+            # Several warps may hold one cell, and each must read it before any writes.
+            tl.debug_barrier()
             tl.store(address(state.c, index), c, mask)
             tl.store(address(state.unprojected, index), h, mask)
             if projection is None:
@@ -181,7 +182,8 @@ def _run_steps(products: Tensor, scales: Tensor, direction: Direction, backwards
     h, c, projection = direction.h, direction.c, direction.projection
     (length, batch, outputs), cells = direction.out.shape, c.shape[1]
     codes = input_of(QTensor(torch.empty_like(c, dtype=torch.int8), _UNSCALED), _ROWS)
-    floats = h, c, h if projection is None else torch.empty_like(c)
+    unprojected = h if projection is None else torch.empty_like(c)
+    floats = view_of(h, _ROWS), view_of(c, _ROWS), view_of(unprojected, _ROWS)
     weight = weight_of(direction.state_weight, None, _ROWS)
     projecting = projection and weight_of(projection, None, _ROWS)
     runs = [(codes.view, outputs), (weight.view, outputs)]
@@ -197,7 +199,7 @@ def _run_steps(products: Tensor, scales: Tensor, direction: Direction, backwards
         h,
         _Inputs(view_of(products, _SEQUENCES), view_of(scales, _SEQUENCES), input_bias),
         *(weight, state_bias, projecting),
-        _State(*(view_of(t, _ROWS) for t in floats), codes, with_unit(cells), with_unit(outputs)),
+        _State(*floats, codes, with_unit(cells), with_unit(outputs)),
         view_of(direction.out, _SEQUENCES),
         (tail_of(Epilogue("sigmoid")), tail_of(Epilogue("tanh"))),
         *(length, batch, int(backwards)),

@@ -14,6 +14,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from qops.triton import devices
+from qops.triton.launch import INTERPRETED
 
 ARCHITECTURES = (80, 90)
 
@@ -58,16 +59,16 @@ class MachineCode:
         return self.count("LDGSTS")
 
 
-def compile_call(call: Callable[[], None], architecture: int) -> tuple[Any, int]:
-    """The one kernel that `call` launches, specialised as Triton would, and its program count."""
+def compile_call(call: Callable[[], None], architecture: int, launch: int = -1) -> tuple[Any, int]:
+    """The kernel of one of `call`'s launches, specialised as Triton would, and its programs."""
+    if INTERPRETED:
+        raise RuntimeError("the interpreter compiles nothing; unset TRITON_INTERPRET")
     with (
         mock.patch.object(JITFunction, "run", autospec=True) as run,
         mock.patch.object(devices, "architecture", return_value=architecture),
     ):
         call()
-    if run.call_count != 1:
-        raise RuntimeError(f"expected one launch without TRITON_INTERPRET, got {run.call_count}")
-    (kernel, *arguments), keywords = run.call_args
+    (kernel, *arguments), keywords = run.call_args_list[launch]
     (programs,), _ = keywords.pop("grid"), keywords.pop("warmup")
     target = GPUTarget("cuda", architecture, 32)
     backend = make_backend(target)
@@ -102,8 +103,8 @@ def _busiest_loop(instructions: list[tuple[str, str, str]]) -> int:
     return max(map(len, bodies), default=0)
 
 
-def machine_code(call: Callable[[], None], architecture: int) -> MachineCode:
-    compiled, programs = compile_call(call, architecture)
+def machine_code(call: Callable[[], None], architecture: int, launch: int = -1) -> MachineCode:
+    compiled, programs = compile_call(call, architecture, launch)
     text = disassemble(compiled)
     instructions = _INSTRUCTION.findall(text)
     registers, stack_bytes = re.findall(r"REG:(\d+) STACK:(\d+)", text)[0]

@@ -7,20 +7,22 @@ import triton
 from qops.triton.cases import CASES
 from qops.triton.machine_code import ARCHITECTURES, compile_call, disassemble, machine_code
 
-_HEADINGS = (
+HEADINGS = (
     *("Case", "Instructions", "In the loop", "Per byte", "Load bits", "Store bits"),
     *("Registers", "Spilled bytes", "Shared KiB", "Tensor core", "Async copies"),
 )
 
 
 def row(name: str, architecture: int) -> tuple[object, ...]:
-    code = machine_code(CASES[name], architecture)
-    per_byte = len(code.opcodes) * code.threads / CASES[name].bytes_moved
+    case = CASES[name]
+    code = machine_code(case, architecture, case.launch)
+    is_straight = not (code.loop or code.tensor_core_instructions)
+    per_byte = len(code.opcodes) * code.threads / case.bytes_moved if case.bytes_moved else 0
     return (
         name,
         len(code.opcodes),
         code.loop or "",
-        "" if code.loop or code.tensor_core_instructions else f"{per_byte:.1f}",
+        f"{per_byte:.1f}" if is_straight and case.launch == -1 and per_byte else "",
         *(" ".join(map(str, sorted(w))) for w in (code.load_widths, code.store_widths)),
         code.registers,
         code.stack_bytes,
@@ -43,9 +45,10 @@ def main() -> None:
         print(f"\nsm_{architecture}, Triton {triton.__version__}\n")
         if arguments.sass:
             for name in names:
-                print(name, disassemble(compile_call(CASES[name], architecture)[0]))
+                compiled, _ = compile_call(CASES[name], architecture, CASES[name].launch)
+                print(name, disassemble(compiled))
             continue
-        print("|", " | ".join(_HEADINGS), "|\n" + "|---" * len(_HEADINGS) + "|")
+        print("|", " | ".join(HEADINGS), "|\n" + "|---" * len(HEADINGS) + "|")
         for name in names:
             print("|", " | ".join(map(str, row(name, architecture))), "|", flush=True)
 

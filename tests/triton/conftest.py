@@ -1,0 +1,40 @@
+import pytest
+import torch
+from triton.runtime.interpreter import InterpretedFunction
+
+from qops.triton import views
+from qops.triton.launch import INTERPRETED
+
+_NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+_CUDA = pytest.param("cuda", marks=[pytest.mark.cuda, _NO_GPU])
+
+
+@pytest.fixture(params=[pytest.param("cpu", id="interpreter") if INTERPRETED else _CUDA])
+def triton_device(request):
+    """The device whose tensors reach the Triton kernels."""
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _quick_helper_calls(monkeypatch):
+    """The interpreter patches `tl` anew on each call of a helper, though its launch has done so."""
+    call = InterpretedFunction.__call__
+
+    def quick(helper, *arguments, **keywords):
+        if helper.fn.__module__.startswith("qops."):
+            return helper.rewrite()(*arguments, **keywords)
+        return call(helper, *arguments, **keywords)
+
+    monkeypatch.setattr(InterpretedFunction, "__call__", quick)
+
+
+@pytest.fixture
+def force_wide(monkeypatch):
+    """Call it to make every tensor from then on count as too large for 32-bit offsets."""
+
+    def force():
+        monkeypatch.setattr(views, "WIDE_FROM", 0)
+        views._layout.cache_clear()
+
+    yield force
+    views._layout.cache_clear()

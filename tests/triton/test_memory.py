@@ -1,0 +1,117 @@
+"""Kernels stay inside their tensors, wherever those lie. tests/ops checks the values themselves."""
+
+import functools
+
+import numpy as np
+import pytest
+import torch
+from triton.runtime import interpreter
+
+from qops.triton.launch import INTERPRETED
+from tests.triton.calls import CALLS, SINGLE_ELEMENTS, Tensors, dense_strides, run
+
+BAND = 1 << 16
+
+
+class Guarded(Tensors):
+    """Tensors between two bands of the byte `fill`, starting `shift` elements off alignment."""
+
+    def __init__(self, device, fill, shift):
+        super().__init__(device)
+        self.fill, self.shift, self.bands = fill, shift, []
+
+    def place(self, shape, order, dtype):
+        start = BAND + self.shift * dtype.itemsize
+        stop = start + torch.Size(shape).numel() * dtype.itemsize
+        memory = torch.full([stop + BAND], self.fill, dtype=torch.uint8, device=self.device)
+        self.bands += [memory[:start], memory[stop:]]
+        return memory[start:stop].view(dtype).as_strided(shape, dense_strides(shape, order))
+
+
+class Spread(Tensors):
+    """Codes whose `axis` reaches past 2**31 in steps that fit int32. Few pages are touched."""
+
+    def __init__(self, device, axis):
+        super().__init__(device)
+        self.axis = axis
+
+    def place(self, shape, order, dtype):
+        strides = dense_strides(shape, order)
+        if dtype.itemsize == 1 and len(shape) > max(1, self.axis):
+            strides[self.axis] = (2**27 // (shape[self.axis] - 1 or 1) + 1024) * 16
+        return torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
+
+
+@pytest.fixture
+def checked_addresses(monkeypatch):
+    """In the interpreter, fails on any access outside the arguments, even one that goes unused."""
+    spans = []
+    convert = interpreter._implicit_cvt
+
+    def record(argument):
+        if isinstance(argument, torch.Tensor):
+            last = sum((n - 1) * s for n, s in zip(argument.shape, argument.stride(), strict=True))
+            start = argument.data_ptr()
+            spans.append((start, start + (last + 1) * argument.element_size()))
+        return convert(argument)
+
+    def checking(access, mask_position):
+        def checked(builder, pointers, *rest):
+            first = pointers.data[rest[mask_position].data.astype(bool)]
+            end = first + pointers.get_element_ty().primitive_bitwidth // 8
+            assert np.any([(a <= first) & (end <= b) for a, b in spans], 0).all(), "out of bounds"
+            return access(builder, pointers, *rest)
+
+        return checked
+
+    builder = interpreter.InterpreterBuilder
+    monkeypatch.setattr(interpreter, "_implicit_cvt", record)
+    monkeypatch.setattr(builder, "create_masked_load", checking(builder.create_masked_load, 0))
+    monkeypatch.setattr(builder, "create_masked_store", checking(builder.create_masked_store, 1))
+
+
+@functools.cache
+def guarded_result(name, device, fill=0xFF, shift=0):
+    tensors = Guarded(device, fill, shift)
+    result = run((CALLS | SINGLE_ELEMENTS)[name], tensors)
+    assert all((band == fill).all() for band in tensors.bands), "a guard band was written"
+    return result
+
+
+@pytest.mark.usefixtures("checked_addresses")
+@pytest.mark.parametrize("name", CALLS | SINGLE_ELEMENTS)
+def test_guard_bands_are_neither_written_nor_used(triton_device, name):
+    shifted = guarded_result(name, triton_device, fill=0x5A, shift=1)
+    assert torch.equal(shifted, guarded_result(name, triton_device))
+
+
+@pytest.mark.usefixtures("checked_addresses")
+@pytest.mark.parametrize(("turn", "name"), list(enumerate(CALLS)))
+def test_elements_more_than_2_to_the_31_apart(triton_device, turn, name):
+    spread = run(CALLS[name], Spread(triton_device, turn % 3))
+    assert torch.equal(spread, guarded_result(name, triton_device))
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_64_bit_offsets_change_nothing(triton_device, name, force_wide):
+    expected = guarded_result(name, triton_device)
+    force_wide()
+    assert torch.equal(run(CALLS[name], Tensors(triton_device)), expected)
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(INTERPRETED or not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("name", CALLS)
+def test_a_cuda_graph_sees_new_data_and_weights(name):
+    function, arguments = CALLS[name](Tensors("cuda"))
+    function(*arguments)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        function(*arguments)
+    for argument in arguments:
+        if hasattr(argument, "qparams"):
+            argument.data.copy_(argument.data.flip(0, -1))
+    graph.replay()
+    replayed = arguments[-1].data.clone()
+    function(*arguments)
+    assert torch.equal(replayed, arguments[-1].data)
