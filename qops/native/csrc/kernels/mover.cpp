@@ -11,19 +11,30 @@ namespace {
 constexpr int64_t kBatchBytes = 2048;
 constexpr int kSource = Mover::kSource, kTarget = Mover::kTarget;
 
-template <int kChunk>
-void copy_in_chunks(int64_t run, Axis<2> loop, const uint8_t* source, uint8_t* target) {
-  using Chunk = std::conditional_t<kChunk == kVectorBytes, Bytes, std::array<uint8_t, kChunk>>;
-  const auto each_run = [&](auto copy) {
-    for (int64_t i = 0; i < loop.size; ++i) {
-      copy(source + i * loop.strides[kSource], target + i * loop.strides[kTarget]);
+// Over the two innermost loops.
+template <typename Copy>
+QOPS_INLINE void each_run(const Axes<2>& loops, const uint8_t* source, uint8_t* target, Copy copy) {
+  const Axis<2> inner = loops[0], outer = loops[1];
+  for (int64_t i = 0; i < outer.size; ++i) {
+    const uint8_t* from = source + i * outer.strides[kSource];
+    uint8_t* to = target + i * outer.strides[kTarget];
+    for (int64_t j = 0; j < inner.size; ++j) {
+      copy(from + j * inner.strides[kSource], to + j * inner.strides[kTarget]);
     }
-  };
-  if (run == kChunk) {
-    return each_run([](const uint8_t* from, uint8_t* to) { store(to, load<Chunk>(from)); });
   }
-  each_run([=](const uint8_t* from, uint8_t* to) {
-    for_each_span<kChunk>(run, [=](int64_t i) { store(to + i, load<Chunk>(from + i)); });
+}
+
+template <int kChunk>
+void copy_in_chunks(int64_t run, const Axes<2>& loops, const uint8_t* source, uint8_t* target) {
+  using Chunk = std::conditional_t<kChunk == kVectorBytes, Bytes, std::array<uint8_t, kChunk>>;
+  const int64_t last = run - kChunk;
+  each_run(loops, source, target, [=](const uint8_t* from, uint8_t* to) {
+    store(to, load<Chunk>(from));
+    if (!last) return;
+    if constexpr (kChunk == kVectorBytes) {
+      for (int64_t i = kChunk; i < last; i += kChunk) store(to + i, load<Chunk>(from + i));
+    }
+    store(to + last, load<Chunk>(from + last));
   });
 }
 
@@ -35,10 +46,9 @@ auto widest_copy(int64_t run) {
   return &copy_in_chunks<kChunk>;
 }
 
-void fill_runs(int64_t run, Axis<2> loop, const uint8_t* source, uint8_t* target) {
-  for (int64_t i = 0; i < loop.size; ++i) {
-    std::memset(target + i * loop.strides[kTarget], source[i * loop.strides[kSource]], run);
-  }
+void fill_runs(int64_t run, const Axes<2>& loops, const uint8_t* source, uint8_t* target) {
+  each_run(loops, source, target,
+           [=](const uint8_t* from, uint8_t* to) { std::memset(to, *from, run); });
 }
 
 bool is_run(const Axis<2>& axis) {
@@ -66,8 +76,8 @@ Axes<2> take_group(Axes<2>& axes, int side, int64_t pitch) {
 void Mover::Pass::plan_runs(Axes<2> axes) {
   const bool has_run = is_run(axes[0]) && (axes[0].strides[kSource] || axes[0].size >= 8);
   const Axis<2> run = has_run ? axes.remove(0) : Axis<2>{1, {1, 1}};
-  if (!axes.rank()) axes.push_back({1, {}});
-  if (axes[0].size < 8) std::swap(axes[0], axes[longest(axes)]);
+  while (axes.rank() < 2) axes.push_back({1, {}});
+  if (run.size < kPartBytes && axes[0].size < 8) std::swap(axes[0], axes[longest(axes)]);
   copy_runs_ = run.strides[kSource] ? widest_copy(run.size) : fill_runs;
   run_ = run.size;
   loops_ = axes;
@@ -123,7 +133,7 @@ int64_t Mover::Pass::steps() const {
 
 void Mover::Pass::copy_runs(int axis, const uint8_t* source, uint8_t* target) const {
   const Axis<2>& loop = loops_[axis];
-  if (axis == 0) return copy_runs_(run_, loop, source, target);
+  if (axis == 1) return copy_runs_(run_, loops_, source, target);
   for (int64_t i = 0; i < loop.size; ++i) {
     copy_runs(axis - 1, source + i * loop.strides[kSource], target + i * loop.strides[kTarget]);
   }

@@ -32,7 +32,8 @@ class Mover {
     void operator()(const uint8_t* source, uint8_t* target, Prefetcher* prefetcher = nullptr) const;
 
    private:
-    using CopyRuns = void (*)(int64_t run, Axis<2> loop, const uint8_t* source, uint8_t* target);
+    using CopyRuns = void (*)(int64_t run, const Axes<2>& loops, const uint8_t* source,
+                              uint8_t* target);
 
     void copy_runs(int axis, const uint8_t* source, uint8_t* target) const;
 

@@ -17,14 +17,17 @@ constexpr int64_t kCachedBytes = 4 << 20;
 using Operands = const qops_tensor* [kOperands];
 using Origins = std::array<uint8_t*, kOperands>;
 
-bool is_broadcast(const Axes<kOperands>& axes, int operand) {
-  return std::any_of(axes.begin(), axes.end(),
-                     [=](auto& axis) { return axis.size > 1 && axis.strides[operand] == 0; });
+// How many times each of an operand's elements is read.
+int64_t reuse_of(const Axes<kOperands>& axes, int operand) {
+  int64_t reuse = 1;
+  for (const auto& axis : axes) reuse *= axis.strides[operand] ? 1 : axis.size;
+  return reuse;
 }
 
 // A grid of equal blocks over the axes.
 struct Blocks {
-  // Each operand's densest axes go into a block first, so that no cache line is fetched twice.
+  // Each operand's densest axes go into a block first, so that no cache line is fetched twice,
+  // and so does a short axis that would leave gaps between its rows.
   Blocks(const Axes<kOperands>& all, int lead) : axes(all.simplified(lead)), block(axes) {
     for (auto& axis : block) axis.size = 1;
     const auto grow = [&](int i, int64_t wanted) {
@@ -34,10 +37,11 @@ struct Blocks {
     };
     for (int i = 0; i < axes.rank(); ++i) splits[i] = Split(axes[i].size, 1);
     for (const int operand : {kX, kOut, kFactor, kResidual}) {
-      if (operand != lead && is_broadcast(axes, operand)) continue;
-      for (int64_t run = 1, i = 0; i < axes.rank() && run < kLineBytes; ++i) {
+      if (operand != lead && reuse_of(axes, operand) > 16) continue;
+      for (int64_t run = 1, i = 0; i < axes.rank(); ++i) {
         if (axes[i].strides[operand] != run || axes[i].size == 1) continue;
-        grow(i, ceil_div(kLineBytes, run));
+        const bool is_short = axes[i].size <= 4 && run * axes[i].size <= kBlockElements;
+        grow(i, is_short ? axes[i].size : ceil_div(kLineBytes, run));
         run *= axes[i].size;
         i = -1;
       }
@@ -112,7 +116,7 @@ Operand choose_lead(const qops_pointwise_args& a, const Axes<kOperands>& axes,
                     const Converter& convert) {
   const bool is_table = convert.is_table() && !a.factor.data;
   // A table is best applied before its input is repeated.
-  if (is_broadcast(axes, kX)) return is_table ? kX : kOut;
+  if (reuse_of(axes, kX) > 1) return is_table ? kX : kOut;
   // Bytes are cheaper to rearrange than floats, and a packed side has longer rows than a planar
   // one.
   if (is_table && !convert.is_copy()) return axes.simplified(kOut)[0].size < kPartBytes ? kOut : kX;

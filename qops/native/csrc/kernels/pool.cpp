@@ -15,8 +15,8 @@ struct Taps {
   int64_t first, count, gap, divisor;
 };
 
-// The height or the width. It has no window if the pool is adaptive.
-struct Dimension {
+// Along the height or the width. `window` is null if the pool is adaptive.
+struct Windows {
   Taps operator()(int64_t i) const {
     if (!window) {
       const int64_t first = i * size / results, count = ceil_div((i + 1) * size, results) - first;
@@ -50,7 +50,7 @@ struct Pool {
         is_dense((depth == 1 || x.strides[1] == 1) && (x.sizes[3] == 1 || x.strides[3] == depth)) {}
 
   const qops_tensor &x, &out;
-  const Dimension rows, columns;
+  const Windows rows, columns;
   const int64_t depth, length, out_length;
   const bool is_dense;
 };

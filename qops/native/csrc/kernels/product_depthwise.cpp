@@ -17,6 +17,24 @@ void interleave(const Operand* first, int64_t stride, int64_t rows, int64_t coun
   if constexpr (kRows > 1) {
     if (rows < kRows) return interleave<kRows - 1>(first, stride, rows, count, line);
   }
+#ifdef __AVX512VNNI__
+  if constexpr (kRows > 1) {
+    // Zipping works within parts, so each part first gets the four bytes of each result in turn.
+    const Sums order{0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+    for (int64_t i = 0; i < count; i += kVectorBytes) {
+      Bytes row[4] = {};
+      for (int r = 0; r < kRows; ++r)
+        row[r] = Bytes(permute_lanes(load<Sums>(first + r * stride + i), order));
+      for (const auto& [even, odd] :
+           {std::pair{zip<false>(row[0], row[2]), zip<false>(row[1], row[3])},
+            std::pair{zip<true>(row[0], row[2]), zip<true>(row[1], row[3])}}) {
+        *line++ = Sums(zip<false>(even, odd));
+        *line++ = Sums(zip<true>(even, odd));
+      }
+    }
+    return;
+  }
+#endif
 #pragma GCC unroll 2
   for (int64_t i = 0; i < count; i += kLanes) {
     Sums lanes{};

@@ -1,6 +1,8 @@
 #include "strided_copy.h"
 
-#include "dot.h"
+#include <utility>
+
+#include "bytes.h"
 #include "transpose.h"
 
 namespace qops::QOPS_ISA::products {
@@ -11,10 +13,28 @@ void each_run(Strided target, Strided source, int64_t rows, int64_t columns, Cop
   for (int64_t column = 0; column < columns; ++column) {
     uint8_t* to = target.data + column * target.column_stride;
     const uint8_t* from = source.data + column * source.column_stride;
-#pragma GCC unroll 4
+#pragma GCC unroll 2
     for (int64_t row = 0; row < rows; ++row) {
       copy(to + row * target.row_stride, from + row * source.row_stride);
     }
+  }
+}
+
+// Each run is one move, or two that overlap, of the largest size that fits.
+template <int kMove>
+void copy_runs(Strided target, Strided source, int64_t rows, int64_t columns, int64_t bytes) {
+  const auto each = [&](auto copy) { each_run(target, source, rows, columns, copy); };
+  if constexpr (kMove > kVectorBytes) {
+    each([=](uint8_t* to, const uint8_t* from) { std::memcpy(to, from, bytes); });
+  } else if (bytes >= 2 * kMove) {
+    copy_runs<2 * kMove>(target, source, rows, columns, bytes);
+  } else if (bytes == kMove) {
+    each([](uint8_t* to, const uint8_t* from) { std::memcpy(to, from, kMove); });
+  } else {
+    each([last = bytes - kMove](uint8_t* to, const uint8_t* from) {
+      std::memcpy(to, from, kMove);
+      std::memcpy(to + last, from + last, kMove);
+    });
   }
 }
 
@@ -52,24 +72,11 @@ bool transpose(Strided planar, Strided packed, bool packs, int64_t rows, int64_t
 }  // namespace
 
 void strided_copy(Strided target, Strided source, int64_t rows, int64_t columns, int64_t bytes) {
-  const auto each = [&](auto copy) { each_run(target, source, rows, columns, copy); };
-  switch (bytes) {
-    case 1:
-      if (transpose(source, target, true, rows, columns) ||
-          transpose(target, source, false, rows, columns))
-        return;
-      return each([](uint8_t* to, const uint8_t* from) { *to = *from; });
-    case 4:
-      return each([](uint8_t* to, const uint8_t* from) { std::memcpy(to, from, 4); });
-    case 8:
-      return each([](uint8_t* to, const uint8_t* from) { std::memcpy(to, from, 8); });
-    case 16:
-      return each([](uint8_t* to, const uint8_t* from) { std::memcpy(to, from, 16); });
+  if (bytes == 1 && (transpose(source, target, true, rows, columns) ||
+                     transpose(target, source, false, rows, columns))) {
+    return;
   }
-  if (bytes > kVectorBytes) {
-    return each([=](uint8_t* to, const uint8_t* from) { std::memcpy(to, from, bytes); });
-  }
-  each([=](uint8_t* to, const uint8_t* from) { copy_short(to, from, bytes); });
+  copy_runs<1>(target, source, rows, columns, bytes);
 }
 
 }  // namespace qops::QOPS_ISA::products

@@ -71,9 +71,18 @@ void unpack(const Tiles& tiles, const uint8_t* source, uint8_t* target) {
   const int64_t pitch = kWidth == kPartBytes ? tiles.pitch : kPartBytes;
   const int64_t planes[] = {tiles.planes[k]...};
   const Tiles::Spacing spacing = tiles.spacing;
+  // Wider tiles have enough other work to hide their loads behind.
+  const bool whole_loads = (kWidth == 2 || kWidth == 4) && tiles.packed_is_dense;
   const int64_t *from = tiles.packed, *to = tiles.planar;
   for (const int64_t* end = from + tiles.count; from < end; from += kParts, to += kParts) {
-    Vectors<kWidth> v{load_parts(source + k * pitch, from)...};
+    Vectors<kWidth> v;
+    if (whole_loads) {
+      v = {load<Bytes>(source + *from + k * kVectorBytes)...};
+      for (int parts = 1; parts < kParts; parts *= 2)
+        v = {zip_parts<k % 2>(v[k / 2], v[(kWidth + k) / 2])...};
+    } else {
+      v = {load_parts(source + k * pitch, from)...};
+    }
 #pragma GCC unroll 4
     for (int round = 0; round < 4; ++round) v = shuffle<kWidth>(v, Indices<k...>());
     uint8_t* first = target + *to;

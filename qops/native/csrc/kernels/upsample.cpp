@@ -76,9 +76,9 @@ struct Tiling {
         convert(a.x, a.epilogue, a.out),
         finish(read.scale, read.bound, a.epilogue, a.out) {}
 
-  // Rows should stay in the first cache, but a planar source needs 16 columns to transpose well.
+  // Rows should stay in a near cache, but a planar source needs 16 columns to transpose well.
   double strip_width() const {
-    const double step = args.steps[1], elements = blends ? 2048 : 16384;
+    const double step = args.steps[1], elements = blends ? 4096 : 16384;
     const double width = elements / double(depth) / std::max(step, 1.0);
     return std::max(width, (is_channels_last(args.x) ? 4 : 32) / step);
   }
@@ -233,11 +233,12 @@ class Resizer {
 // A whole factor is an elementwise op on a view of `x` that stands still along two more axes.
 void repeat(const qops_context& context, const qops_upsample_args& a) {
   const int64_t *sizes = a.x.sizes, *from = a.x.strides, *to = a.out.strides;
-  Axes<kOperands> axes{{sizes[0], {from[0], to[0]}}, {sizes[1], {from[1], to[1]}}};
-  for (const int i : {2, 3}) {
+  const int64_t* added = a.epilogue.residual.strides;
+  Axes<kOperands> axes;
+  for (int i = 0; i < 4; ++i) {
     const int64_t factor = a.out.sizes[i] / sizes[i];
-    axes.push_back({sizes[i], {from[i], to[i] * factor}});
-    axes.push_back({factor, {0, to[i]}});
+    axes.push_back({sizes[i], {from[i], to[i] * factor, 0, added[i] * factor}});
+    if (i >= 2) axes.push_back({factor, {0, to[i], 0, added[i]}});
   }
   elementwise(context, {a.x, {}, a.out, {}, a.epilogue}, axes);
 }
@@ -246,7 +247,8 @@ void repeat(const qops_context& context, const qops_upsample_args& a) {
 
 void upsample(const qops_context& context, const qops_upsample_args& args) {
   const Tiling t(args);
-  if (t.convert.is_table() && t.rows.only_repeats() && t.columns.only_repeats()) {
+  const bool is_elementwise = !is_float(args.x) && args.epilogue.activation != QOPS_PRELU;
+  if (is_elementwise && t.rows.only_repeats() && t.columns.only_repeats()) {
     return repeat(context, args);
   }
   const int64_t tiles =
