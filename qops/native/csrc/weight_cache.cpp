@@ -1,5 +1,7 @@
 #include "weight_cache.h"
 
+#include <pthread.h>
+
 #include <algorithm>
 #include <array>
 #include <mutex>
@@ -10,7 +12,6 @@ struct qops_weight_cache {
     qops::PackedKey key;
     std::shared_ptr<void> packed;
   };
-  std::mutex mutex;
   std::array<Entry, 4> entries{};  // Newest first.
 };
 
@@ -19,9 +20,17 @@ qops_weight_cache* qops_weight_cache_new() { return new (std::nothrow) qops_weig
 void qops_weight_cache_delete(qops_weight_cache* cache) { delete cache; }
 
 namespace qops {
+namespace {
+
+// One for all caches, so that a fork can wait for it: a child would inherit a held lock for ever.
+std::mutex mutex;
+[[maybe_unused]] const int fork_handlers =
+    pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); }, [] { mutex.unlock(); });
+
+}  // namespace
 
 std::shared_ptr<void> find_packed(qops_weight_cache& cache, PackedKey key) {
-  const std::lock_guard lock(cache.mutex);
+  const std::lock_guard lock(mutex);
   for (const auto& entry : cache.entries) {
     if (entry.key.layout == key.layout && entry.key.content == key.content) return entry.packed;
   }
@@ -34,7 +43,7 @@ std::shared_ptr<void> allocate_packed(int64_t bytes) {
 }
 
 void keep_packed(qops_weight_cache& cache, PackedKey key, std::shared_ptr<void> packed) {
-  const std::lock_guard lock(cache.mutex);
+  const std::lock_guard lock(mutex);
   const auto same_layout = [&](const auto& entry) { return entry.key.layout == key.layout; };
   const auto replaced = std::find_if(cache.entries.begin(), cache.entries.end() - 1, same_layout);
   std::move_backward(cache.entries.begin(), replaced, replaced + 1);
