@@ -67,6 +67,8 @@ def _rounded(number):
 def _amount(table, figure):
     if table == store.MEMORY:
         return f"{_rounded(figure)} MB"
+    if figure >= 1e6:
+        return f"{_rounded(figure / 1e6)} s"
     return f"{_rounded(figure)} µs" if figure < 1000 else f"{_rounded(figure / 1000)} ms"
 
 
@@ -107,7 +109,12 @@ def render(machines):
 
 
 def write_page(directory, page):
-    tables = render([store.read(path) for path in sorted(directory.glob("*.jsonl"))])
+    from bench import chart  # Only this command needs matplotlib.
+
+    machines = [store.read(path) for path in sorted(directory.glob("*.jsonl"))]
+    tables, picture = render(machines), page.with_suffix(".svg")
+    if chart.draw(machines, picture):
+        tables = f"![Whole models beside their fastest peer]({picture.name})\n\n{tables}"
     pattern = re.compile(f"{START}.*{END}", re.DOTALL)
     text, count = pattern.subn(lambda _: f"{START}\n\n{tables}\n\n{END}", page.read_text("utf-8"))
     if not count:

@@ -9,6 +9,7 @@ DIRECTORY = Path(__file__).with_name("results")
 
 # The one table in megabytes. The others are in microseconds.
 MEMORY = "Peak memory"
+MODELS = "Whole models"
 
 
 @dataclass

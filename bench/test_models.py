@@ -3,17 +3,18 @@
 import copy
 import importlib
 import re
+import time
 
 import pytest
 import torch
 from torch._inductor import config as inductor_config
-from torch._inductor.utils import run_and_get_code
+from torch._inductor.utils import fresh_cache, run_and_get_code
 
 import inductor_patterns
 import qops
 from bench import peers, timing
 from bench.harness import ONNX_RUNTIME, QOPS, inductor, shape_label
-from bench.store import MEMORY
+from bench.store import MEMORY, MODELS
 from tests import models
 
 pytest.importorskip("torchao", reason="qops.quantize needs torchao")
@@ -31,7 +32,8 @@ def frozen(model, image, **settings):
     return call, "\n".join(code)
 
 
-def inductor_int8(model, calibration, image):
+def x86_quantized(model, calibration, image):
+    """The model, and the setting that Inductor needs for it."""
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
     # The import sets a pass for the whole process, which must not reach the other contenders.
@@ -44,7 +46,12 @@ def inductor_int8(model, calibration, image):
     prepared = prepare_pt2e(torch.export.export(copy.deepcopy(model), (image,)).module(), quantizer)
     for batch in calibration:
         prepared(batch)
-    call, code = frozen(convert_pt2e(prepared), image, pre_grad_custom_pass=x86.quant_lift_up)
+    return convert_pt2e(prepared), {"pre_grad_custom_pass": x86.quant_lift_up}
+
+
+def inductor_int8(model, calibration, image):
+    quantized, settings = x86_quantized(model, calibration, image)
+    call, code = frozen(quantized, image, **settings)
     assert "qconv" in code, "Inductor runs no int8 convolution"
     assert not re.search(r"convolution\w*\(", code), "Inductor left a convolution in float"
     return call
@@ -118,7 +125,7 @@ def test_time(bench, name, size, tmp_path):
             call()  # CUDA graphs are recorded on the second call.
         sqnr = 20 * (expected.norm() / (models.flatten(call()) - expected).norm()).log10()
         assert sqnr > MIN_SQNR, f"{contender} reaches only {sqnr:.1f} dB"
-    bench.time("Whole models", f"{name}, {shape_label(image)}", contenders, budget=0.5)
+    bench.time(MODELS, f"{name}, {shape_label(image)}", contenders, budget=0.5)
 
 
 @pytest.mark.parametrize(
@@ -131,3 +138,28 @@ def test_peak_memory(bench, name, size):
     contenders = qops_and_float(bench, model, calibration, image)
     peaks = {key: timing.peak_bytes(call, bench.device) / 1e6 for key, call in contenders.items()}
     bench.record(MEMORY, f"{name}, {shape_label(image)}", peaks)
+
+
+def cold_compile_seconds(model, image, config=(), **settings):
+    torch.compiler.reset()
+    with fresh_cache(), inductor_config.patch(dict(config)):
+        start = time.perf_counter()
+        inductor(model, image, **settings)()
+        return time.perf_counter() - start
+
+
+def test_cold_compile(bench):
+    model, calibration, image = load(bench, "resnet50", None)
+    # Imports and the probing of the compiler would fall on whoever went first.
+    cold_compile_seconds(lambda x: x.sin(), image)
+    quantized = qops.quantize(model, calibration)
+    seconds = {QOPS: cold_compile_seconds(quantized, image, backend=inductor_patterns.backend)}
+    if bench.on_cuda:
+        half = model.half().to(memory_format=torch.channels_last)
+        seconds["fp16 max-autotune"] = cold_compile_seconds(half, image.half(), mode="max-autotune")
+    else:
+        theirs, settings = x86_quantized(model, calibration, image)
+        seconds["int8 Inductor"] = cold_compile_seconds(
+            theirs, image, {"freezing": True, **settings}
+        )
+    bench.record("Cold compile", "resnet50", {name: 1e6 * s for name, s in seconds.items()})

@@ -55,3 +55,12 @@ def test_page_shows_losses_and_what_was_not_measured(results, tmp_path):
     assert text.startswith(f"before\n{report.START}")
     assert text.endswith(f"### CUDA\n\nNot measured.\n\n{report.END}\nafter\n")
     assert "stale" not in text
+
+
+def test_chart_names_the_fastest_peer(results, tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text(f"{report.START}{report.END}")
+    store.record(results, MACHINE, (store.MODELS, "a net", "1 thread"), {"qops": 4, "A": 9, "B": 3})
+    report.write_page(results, page)
+    assert "(page.svg)" in page.read_text("utf-8")
+    assert "0.75× B" in page.with_suffix(".svg").read_text("utf-8")
