@@ -9,6 +9,7 @@ from torch.fx import Graph, GraphModule
 import qops
 from inductor_patterns import internals
 from inductor_patterns.rewrite import rewrite
+from qops.ops.kernels import autotuning
 
 _SETTING = "pre_grad_custom_pass"
 
@@ -50,4 +51,6 @@ def backend(
     earlier = settings.get(_SETTING, getattr(internals.inductor_config, _SETTING))
     patches = {**settings, _SETTING: _Pass(earlier)}
     compiled: Any = internals.compile_fx(graph_module, example_inputs, config_patches=patches)
+    if settings.get("max_autotune", internals.inductor_config.max_autotune):
+        return autotuning()(compiled)
     return compiled

@@ -14,7 +14,9 @@ An epilogue's residual has `out`'s shape. Its slope is float32 with one element 
 import functools
 import importlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Protocol, cast
 
@@ -157,7 +159,24 @@ class Kernels(Protocol):
         """Index `i` of `out` averages `floor(i·H / H')` up to `ceil((i + 1)·H / H')`."""
 
 
+def uses_triton(device: torch.device) -> bool:
+    return device.type == "cuda" or os.environ.get("TRITON_INTERPRET") == "1"
+
+
 @functools.cache
 def kernels_for(device: torch.device) -> Kernels:
-    use_triton = device.type == "cuda" or os.environ.get("TRITON_INTERPRET") == "1"
-    return cast(Kernels, importlib.import_module("qops.triton" if use_triton else "qops.native"))
+    provider = "qops.triton" if uses_triton(device) else "qops.native"
+    return cast(Kernels, importlib.import_module(provider))
+
+
+AUTOTUNE = ContextVar("qops_autotune", default=False)
+
+
+@contextmanager
+def autotuning() -> Iterator[None]:
+    """Lets this thread's calls time a kernel's launch configurations when they first meet it."""
+    token = AUTOTUNE.set(True)
+    try:
+        yield
+    finally:
+        AUTOTUNE.reset(token)

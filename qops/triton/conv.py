@@ -19,9 +19,12 @@ from qops.triton.codes import (
 )
 from qops.triton.epilogue import Tail, finish, tail_of
 from qops.triton.images import Image, is_channels_last, locate, tile_image
-from qops.triton.launch import launch
 from qops.triton.products import as_rows, is_centred, loads_of, real_values, sum_products
+from qops.triton.tiles import Extent
+from qops.triton.tuning import launch_tuned
 from qops.triton.views import corner, divide, load, offsets, program, unravel
+
+_PADDING_SLOTS = tl.constexpr(1024)
 
 
 @triton.jit
@@ -64,7 +67,8 @@ def _implicit_gemm_kernel(
     padding = scalar(x.zero_point).to(tl.int32).to(x.view.data.dtype.element_ty)
     if tile.x_loads == "words":
         # Each program writes the zero points that it reads as padding, so none waits for another.
-        own = scratch + tl.program_id(0).to(tl.int64) * 16
+        # Those that share a slot write the same bytes.
+        own = scratch + tl.program_id(0) % _PADDING_SLOTS * 16
         tl.store(own + tl.arange(0, 16), padding)
         tl.debug_barrier()
         padding = own
@@ -192,9 +196,9 @@ def conv2d(
     source = tuple(x.data.shape[2:])
     outputs, inputs = weight.data.shape[0] // groups, weight.data.shape[1]
     if inputs == 1 and shuffle == 1 and outputs < 16:
-        image, tile, programs = tile_image(out.data, 4096, 64)
+        image, tile, extent = tile_image(out.data, 4096, 64)
         sizes = image, source, outputs, window
-        launch(_depthwise_kernel, programs, tile, out.data, *operands, *sizes)
+        launch_tuned(_depthwise_kernel, extent, tile, out.data, *operands, *sizes)
         return
     target = out.data.shape[2] // shuffle, out.data.shape[3] // shuffle
     pixels = out.data.shape[0] * target[0] * target[1]
@@ -208,14 +212,13 @@ def conv2d(
     tile = tiles.tensor_core(
         architecture, groups, pixels, outputs, inputs, terms, x_loads, weight_loads
     )
-    programs = groups * tile.programs(pixels, outputs)
-    launch(
+    launch_tuned(
         _implicit_gemm_kernel,
-        programs,
+        Extent(groups, pixels, outputs, terms),
         tile,
         out.data,
         *operands,
-        x.data.new_empty(programs * 16) if x_loads == "words" else None,
+        x.data.new_empty(_PADDING_SLOTS.value * 16) if x_loads == "words" else None,
         *(pixels, terms, source, target, groups, inputs, outputs, window),
         *(shuffle, _store_order(out.data, outputs, shuffle), is_centred(x), is_centred(weight)),
     )

@@ -17,7 +17,6 @@ from qops.triton.views import View, address, corner, program, view_of, with_unit
 # At most this many programs each find the range of a share of the tensor.
 _SHARES = tl.constexpr(512)
 _INFINITY = tl.constexpr(float("inf"))
-_NAN = tl.constexpr(float("nan"))
 
 
 @triton.jit
@@ -62,7 +61,7 @@ def _parameters_kernel(
     else:
         scale = tl.div_rn(high - low, qmax - qmin)
     is_finite = scale < _INFINITY
-    scale = tl.where(is_finite, tl.maximum(scale, tl.cast(eps, tl.float32)), _NAN)
+    scale = tl.where(is_finite, tl.maximum(scale, tl.cast(eps, tl.float32)), float("nan"))
     # Adding 1.5 × 2**23 rounds half to even.
     below = (tl.div_rn(low, scale) + 12582912.0) - 12582912.0
     middle: tl.constexpr = 128.0 if codes.view.data.dtype.element_ty == tl.uint8 else 0.0

@@ -8,9 +8,10 @@ from qops.ops.values import Epilogue, QTensor
 from qops.triton import devices, tiles
 from qops.triton.codes import Input, Output, Weight, input_of, output_of, per_channel, weight_of
 from qops.triton.epilogue import Tail, finish, tail_of
-from qops.triton.launch import launch
 from qops.triton.products import as_rows, is_centred, loads_of, real_values, sum_products
 from qops.triton.skinny import MATRIX, one_column, small_nk
+from qops.triton.tiles import Extent
+from qops.triton.tuning import launch_tuned
 from qops.triton.views import corner, divide, offsets, program, with_unit
 
 
@@ -20,7 +21,6 @@ def _gemm_kernel(
     weight: Weight,
     out: Output,
     tail: Tail,
-    tiles_per_batch: tl.tensor,
     m: tl.tensor,
     n_factors: tl.tuple,
     k_factors: tl.tuple,
@@ -29,7 +29,8 @@ def _gemm_kernel(
     tile: tl.constexpr,
 ) -> None:
     n, k = n_factors[0] * n_factors[1], k_factors[0] * k_factors[1]
-    batch, number = divide(program(x.view, out.view), tiles_per_batch)
+    down, across = (m - 1) // tile.rows + 1, (n - 1) // tile.columns + 1
+    batch, number = divide(program(x.view, out.view), down * across)
     first_row, first_column = corner(number, n, tile)
     row = as_rows(first_row + tl.arange(0, tile.rows), tile)
     column = first_column + tl.arange(0, tile.columns)
@@ -70,11 +71,11 @@ def gemm(
     tile = tiles.tensor_core(
         architecture, batches, m, n, k, k, loads_of(rows.view, k), loads_of(columns.view, k)
     )
-    launch(
+    launch_tuned(
         _gemm_kernel,
-        batches * tile.programs(m, n),
+        Extent(batches, m, n, k),
         tile,
         out.data,
         *(rows, columns, output_of(out, MATRIX), tail_of(epilogue, MATRIX)),
-        *(tile.programs(m, n), m, with_unit(n), with_unit(k), is_centred(x), is_centred(weight)),
+        *(m, with_unit(n), with_unit(k), is_centred(x), is_centred(weight)),
     )

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from qops.triton import tiles
-from qops.triton.tiles import Tile
+from qops.triton.tiles import Extent, Tile
 from qops.triton.views import Factors, constant, corner, unravel, with_unit
 
 
@@ -23,12 +23,12 @@ def is_channels_last(image: Tensor) -> bool:
     return image.shape[1] > 1 and (image.shape[3] == 1 or image.stride(1) < image.stride(3))
 
 
-def tile_image(out: Tensor, elements: int, most_channels: int) -> tuple[Image, Tile, int]:
-    """How to walk `out`, the tile, and the number of programs."""
+def tile_image(out: Tensor, elements: int, most_channels: int) -> tuple[Image, Tile, Extent]:
+    """How to walk `out`, the tile, and what the tiles cover."""
     (n, c, h, w), channels_last = out.shape, is_channels_last(out)
     tile = tiles.image(c, elements, most_channels, channels_last)
     image = Image(constant(channels_last), n * h * w, h, with_unit(w), with_unit(c))
-    return image, tile, tile.programs(image.pixels, c)
+    return image, tile, Extent(1, image.pixels, c)
 
 
 @triton.jit

@@ -36,7 +36,6 @@ _WORDS_TILE = Tile(16, 256, depth=64, warps=8, stages=3)
 _BYTES_TILE = Tile(16, 128, depth=32, warps=8, x_loads="bytes", weight_loads="bytes")
 _ROUNDED_COLUMNS = tl.constexpr(128)
 _INFINITY = tl.constexpr(float("inf"))
-_NAN = tl.constexpr(float("nan"))
 
 
 class _Inputs(NamedTuple):
@@ -69,7 +68,7 @@ def _round_rows(
         values = tl.load(places, has_row & (column < width), other=0.0)
         reach = tl.maximum(reach, tl.where(values == values, tl.abs(values), _INFINITY))
     largest = tl.max(reach, 1)[:, None]
-    largest = tl.where(largest < _INFINITY, largest, _NAN)
+    largest = tl.where(largest < _INFINITY, largest, float("nan"))
     most = tl.full(largest.shape, 127.0, tl.float32)
     inverse = tl.div_rn(most, largest)
     for first in range(0, width, _ROUNDED_COLUMNS):

@@ -18,7 +18,8 @@ from qops.triton.codes import (
     scalar,
 )
 from qops.triton.epilogue import Tail, finish, tail_of
-from qops.triton.launch import launch
+from qops.triton.tiles import Extent
+from qops.triton.tuning import launch_tuned
 from qops.triton.views import Axes, View, address, divide, program, view_of, with_unit
 
 
@@ -72,9 +73,9 @@ def pointwise(x: QTensor, factor: QTensor | None, epilogue: Epilogue, out: QTens
     axes, rows, columns = cast(Axes, (a, b, row_axis, 3)), shape[row_axis], shape[3]
     planes = shape[a] * shape[b]
     tile = tiles.pointwise(planes, rows, columns, bool(crossing))
-    launch(
+    launch_tuned(
         _pointwise_kernel,
-        -(-planes // tile.depth) * tile.programs(rows, columns),
+        Extent(-(-planes // tile.depth), rows, columns),
         tile,
         out.data,
         input_of(x, axes),

@@ -8,7 +8,8 @@ from qops.ops.values import QTensor
 from qops.triton import tiles
 from qops.triton.codes import Input, Output, dequantize, input_of, output_of, quantize, scalar
 from qops.triton.images import Image, is_channels_last, locate, tile_image
-from qops.triton.launch import launch
+from qops.triton.tiles import Extent
+from qops.triton.tuning import launch_tuned
 from qops.triton.views import corner, divide, load, offsets, program, unravel, with_unit
 
 
@@ -74,10 +75,10 @@ def _pool_kernel(
 
 
 def pool2d(x: QTensor, reduction: str, window: Window, out: QTensor) -> None:
-    image, tile, programs = tile_image(out.data, 2048, 256)
+    image, tile, extent = tile_image(out.data, 2048, 256)
     operands = input_of(x), output_of(out), image, *x.data.shape[2:]
     sum_type = _sum_type(window.size[0] * window.size[1])
-    launch(_pool_kernel, programs, tile, out.data, *operands, window, reduction, sum_type)
+    launch_tuned(_pool_kernel, extent, tile, out.data, *operands, window, reduction, sum_type)
 
 
 @triton.jit
@@ -131,9 +132,9 @@ def adaptive_avg_pool2d(x: QTensor, out: QTensor) -> None:
     longest = _longest_window(source[0], target[0]), _longest_window(source[1], target[1])
     window = longest[0] * longest[1]
     tile = tiles.averaging(pixels, channels, window, is_channels_last(x.data))
-    launch(
+    launch_tuned(
         _adaptive_kernel,
-        tile.programs(pixels, channels),
+        Extent(1, pixels, channels),
         tile,
         out.data,
         input_of(x),

@@ -7,7 +7,8 @@ from qops.ops.values import QTensor
 from qops.triton import tiles
 from qops.triton.codes import Input, Output, input_of, keeps_codes, output_of, requantize
 from qops.triton.images import Image, is_channels_last, locate, tile_image
-from qops.triton.launch import launch
+from qops.triton.tiles import Extent
+from qops.triton.tuning import launch_tuned
 from qops.triton.views import address, corner, load, offsets, program, unravel, with_unit
 
 
@@ -76,22 +77,15 @@ def _gather_kernel(
 def _move(x: QTensor, factor: int, out: QTensor, unshuffle: bool) -> None:
     operands, flags = (input_of(x), output_of(out)), (factor, unshuffle, keeps_codes(x, out))
     if factor not in (1, 2, 4, 8):
-        image, tile, programs = tile_image(out.data, 4096, 256)
-        launch(_gather_kernel, programs, tile, out.data, *operands, image, *flags)
+        image, tile, extent = tile_image(out.data, 4096, 256)
+        launch_tuned(_gather_kernel, extent, tile, out.data, *operands, image, *flags)
         return
     n, deep_channels, height, width = (out if unshuffle else x).data.shape
     pixels, channels = n * height * width, deep_channels // factor**2
     tile = tiles.shuffling(channels, factor, is_channels_last(x.data) or is_channels_last(out.data))
     sizes = pixels, height, with_unit(width), channels
-    launch(
-        _transpose_kernel,
-        tile.programs(pixels, channels),
-        tile,
-        out.data,
-        *operands,
-        *sizes,
-        *flags,
-    )
+    extent = Extent(1, pixels, channels)
+    launch_tuned(_transpose_kernel, extent, tile, out.data, *operands, *sizes, *flags)
 
 
 def pixel_shuffle(x: QTensor, factor: int, out: QTensor) -> None:

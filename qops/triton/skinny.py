@@ -19,8 +19,10 @@ from qops.triton.codes import (
     weight_of,
 )
 from qops.triton.epilogue import Tail, finish, tail_of
-from qops.triton.launch import INTERPRETED, launch
+from qops.triton.launch import INTERPRETED
 from qops.triton.products import loads_of, real_values
+from qops.triton.tiles import Extent
+from qops.triton.tuning import launch_tuned
 from qops.triton.views import Axes, View, corner, divide, offsets, program, with_unit
 
 # [batch, row, column] as the kernels index it: batch, column, row, 0.
@@ -144,9 +146,9 @@ def small_nk(
     else:
         fold = 1
     rows, columns = input_of(x, MATRIX), weight_of(weight, bias, MATRIX)
-    launch(
+    launch_tuned(
         _small_nk_kernel,
-        batches * tile.programs(m, n),
+        Extent(batches, m, n),
         tile,
         out.data,
         *(rows, columns, output_of(out, MATRIX), tail_of(epilogue, MATRIX)),
@@ -196,9 +198,9 @@ def one_column(
     batches, m, k = x.data.shape
     tile = tiles.one_column(m, k)
     rows, columns = input_of(x, MATRIX), weight_of(weight, bias, MATRIX)
-    launch(
+    launch_tuned(
         _one_column_kernel,
-        tile.programs(batches, m),
+        Extent(1, batches, m),
         tile,
         out.data,
         *(rows, columns, output_of(out, MATRIX), tail_of(epilogue, MATRIX)),

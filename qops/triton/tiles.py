@@ -1,11 +1,14 @@
 """Tile choice: pure functions of shapes, so that no call autotunes."""
 
 import functools
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
 # An H100 has 132 multiprocessors and an A100 108.
 _PROGRAMS_TO_FILL_A_GPU = 128
+
+# The shared memory that a product's stages may take.
+_PIPELINE_BYTES = {80: 144 * 1024, 90: 192 * 1024}
 
 # How a product's operand lies: in aligned runs of four bytes or more along the sum, in other runs
 # along either axis, or in none.
@@ -29,6 +32,19 @@ class Tile:
 
     def programs(self, rows: int, columns: int) -> int:
         return -(-rows // self.rows) * -(-columns // self.columns)
+
+    @property
+    def name(self) -> str:
+        return f"{self.rows}x{self.columns}x{self.depth}-w{self.warps}-s{self.stages}"
+
+
+class Extent(NamedTuple):
+    """What a launch covers with tiles. `terms` is the length of a sum taken on tensor cores."""
+
+    batches: int
+    rows: int
+    columns: int
+    terms: int = 0
 
 
 def _covering(size: int, low: int, high: int) -> int:
@@ -98,8 +114,8 @@ def tensor_core(
     """
     # Loading single bytes takes a register for each.
     rows = _covering(m, 16, 64 if x_loads == "bytes" else 128)
-    # Before Hopper, both operands pass through registers, and the widest tile spills.
-    widest = 128 if architecture >= 90 and x_loads == weight_loads == "words" else 64
+    # Except on Hopper, both operands pass through registers, and the widest tile spills.
+    widest = 128 if architecture == 90 and x_loads == weight_loads == "words" else 64
     columns = max(16, _dividing(n, 32, widest))
     while batches * Tile(rows, columns).programs(m, n) < _PROGRAMS_TO_FILL_A_GPU:
         if columns > 64 or (columns > 32 and rows <= 64):
@@ -112,7 +128,7 @@ def tensor_core(
     depth = max(32, _dividing(run, 32, deepest)) if x_loads == "words" else 32
     steps = -(-k // depth)
     # Unrolled, a stem's taps are constants.
-    unrolled = steps if x_loads == "scattered" and steps <= (5 if architecture >= 90 else 3) else 1
+    unrolled = steps if x_loads == "scattered" and steps <= (5 if architecture == 90 else 3) else 1
     return Tile(rows, columns, depth, 4, min(4, steps), unrolled, x_loads, weight_loads)
 
 
@@ -126,3 +142,24 @@ def averaging(outputs: int, channels: int, window: int, channels_last: bool) -> 
         depth = _covering(window, 1, 4096)
         columns = _covering(channels, 1, min(16, 4096 // depth))
     return Tile(_covering(outputs, 1, min(128, 4096 // (columns * depth))), columns, depth)
+
+
+@_cached
+def alternatives(architecture: int, tile: Tile, multiplies: bool, itemsize: int) -> dict[str, Tile]:
+    """By name, the tiles that may stand in for the heuristic's `tile`, which comes first."""
+    found = [tile]
+    if not multiplies:
+        rows = tile.rows, max(1, tile.rows // 2), tile.rows * 2
+        found += [replace(tile, rows=r, warps=warps) for r in rows for warps in (4, 8)]
+    elif tile.x_loads != "words" or tile.weight_loads != "words":
+        found += [replace(tile, rows=max(16, tile.rows // 2)), replace(tile, warps=8)]
+    else:
+        room = _PIPELINE_BYTES.get(architecture, 64 * 1024)
+        for taller, wider in ((0.5, 1), (1, 0.5), (1, 1), (2, 1), (1, 2)):
+            height, width = max(16, int(tile.rows * taller)), max(16, int(tile.columns * wider))
+            warps = 8 if height * width > 128 * 64 else 4
+            for depth in (tile.depth, tile.depth * 2):
+                stages = min(tile.stages, room // ((height + width) * depth * itemsize))
+                if stages >= min(2, tile.stages):
+                    found.append(Tile(height, width, depth, warps, stages))
+    return {each.name: each for each in found}

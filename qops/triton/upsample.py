@@ -20,7 +20,7 @@ from qops.triton.codes import (
 )
 from qops.triton.epilogue import Tail, finish, tail_of
 from qops.triton.images import Image, is_channels_last, locate, tile_image
-from qops.triton.launch import launch
+from qops.triton.tuning import launch_tuned
 from qops.triton.views import address, load, offsets, program, with_unit
 
 
@@ -113,18 +113,18 @@ def upsample(x: QTensor, resampling: Resampling, epilogue: Epilogue, out: QTenso
     operands = input_of(x), output_of(out), tail_of(epilogue)
     (height, width), steps = x.data.shape[2:], resampling.steps
     if resampling.mode == "bilinear":
-        image, tile, programs = tile_image(out.data, 2048, 256)
+        image, tile, extent = tile_image(out.data, 2048, 256)
         rule = "corners" if resampling.align_corners else "bilinear"
         sizes = image, height, width, steps
-        launch(_bilinear_kernel, programs, tile, out.data, *operands, *sizes, rule)
+        launch_tuned(_bilinear_kernel, extent, tile, out.data, *operands, *sizes, rule)
         return
     doublings = _doublings(x.data, steps, out.data)
-    image, tile, programs = tile_image(out.data, 8192 if doublings else 4096, 256)
+    image, tile, extent = tile_image(out.data, 8192 if doublings else 4096, 256)
     narrow = image._replace(pixels=image.pixels >> doublings, width=with_unit(width))
     flags = resampling.mode, doublings, epilogue.is_identity, keeps_codes(x, out)
-    launch(
+    launch_tuned(
         _nearest_kernel,
-        programs,
+        extent,
         tile,
         out.data,
         *operands,

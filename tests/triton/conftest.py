@@ -2,7 +2,7 @@ import pytest
 import torch
 from triton.runtime.interpreter import InterpretedFunction
 
-from qops.triton import views
+from qops.triton import tuning, views
 from qops.triton.launch import INTERPRETED
 
 _NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -26,6 +26,14 @@ def _quick_helper_calls(monkeypatch):
         return call(helper, *arguments, **keywords)
 
     monkeypatch.setattr(InterpretedFunction, "__call__", quick)
+
+
+@pytest.fixture(autouse=True)
+def _empty_tables(monkeypatch, tmp_path):
+    monkeypatch.setenv("QOPS_TILE_TABLES", str(tmp_path / "tables"))
+    tuning.table.cache_clear()
+    yield
+    tuning.table.cache_clear()
 
 
 @pytest.fixture

@@ -1,0 +1,97 @@
+"""Overrides the heuristic's tile from a table per architecture, which a search fills."""
+
+import functools
+import json
+import os
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton.runtime.errors import OutOfResources
+from triton.testing import do_bench
+
+from qops.ops.kernels import AUTOTUNE
+from qops.triton import devices, tiles
+from qops.triton.codes import Input
+from qops.triton.launch import launch
+from qops.triton.tiles import Extent, Tile
+
+# Times a launch, by the type of its device. The interpreter has no timer, so it is never tuned.
+TIMERS: dict[str, Callable[[Callable[[], None]], float]] = {
+    "cuda": functools.partial(do_bench, warmup=5, rep=25, return_mode="median")
+}
+
+
+def table_path(architecture: int) -> Path:
+    folder = os.environ.get("QOPS_TILE_TABLES") or Path(__file__).parent / "tables"
+    return Path(folder) / f"sm_{architecture}.json"
+
+
+def read_table(architecture: int) -> dict[str, str]:
+    """The name of a tile for each bucket of calls."""
+    path = table_path(architecture)
+    try:
+        entries = json.loads(path.read_text()) if path.exists() else {}
+    except ValueError as error:
+        raise ValueError(f"{path} is not a table of tiles: {error}") from None
+    if not isinstance(entries, dict) or not all(isinstance(v, str) for v in entries.values()):
+        raise ValueError(f"{path} is not a table of tiles: it must map strings to strings")
+    return entries
+
+
+table = functools.cache(read_table)
+
+
+@functools.lru_cache(maxsize=4096)
+def _bucket(kernel: str, x: torch.dtype, out: torch.dtype, extent: Extent, tile: Tile) -> str:
+    """Calls share a bucket only if they share a heuristic tile, and so its alternatives."""
+    sizes = "x".join(str(1 << (size - 1).bit_length()) for size in extent if size)
+    types = f"{x} to {out}".replace("torch.", "")
+    return f"{kernel.strip('_')} {types} {sizes} {tile.x_loads} {tile.weight_loads} {tile.name}"
+
+
+def _time(run: Callable[[Tile], None], out: Tensor, tile: Tile) -> float:
+    try:
+        with torch.cuda.device(out.get_device()):
+            return TIMERS[out.device.type](functools.partial(run, tile))
+    except OutOfResources:
+        return float("inf")
+
+
+def _may_search(out: Tensor) -> bool:
+    if not AUTOTUNE.get() or out.device.type not in TIMERS:
+        return False
+    # Timing waits for the GPU, which a CUDA graph cannot record.
+    return not (out.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def launch_tuned(
+    kernel: Any, extent: Extent, tile: Tile, out: Tensor, x: Input, *arguments: Any
+) -> None:
+    """Launches over `extent`, with `tile` unless the table holds a faster one.
+
+    The kernel must give the same result each time that it runs, and no argument may depend on
+    the tile.
+    """
+
+    def run(chosen: Tile) -> None:
+        programs = extent.batches * chosen.programs(extent.rows, extent.columns)
+        launch(kernel, programs, chosen, out, x, *arguments)
+
+    architecture = devices.architecture(out.device)
+    entries, searches = table(architecture), _may_search(out)
+    if entries or searches:
+        dtype = x.view.data.dtype
+        bucket = _bucket(kernel.__name__, dtype, out.dtype, extent, tile)
+        choices = tiles.alternatives(architecture, tile, extent.terms > 0, dtype.itemsize)
+        if searches and bucket not in entries:
+            entries[bucket] = min(choices.values(), key=functools.partial(_time, run, out)).name
+        name = entries.get(bucket, tile.name)
+        if name not in choices:
+            path = table_path(architecture)
+            warnings.warn(f"{path} names an unknown tile, {name}; tune again", stacklevel=1)
+        tile = choices.get(name, tile)
+    run(tile)
