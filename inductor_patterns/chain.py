@@ -61,6 +61,10 @@ class Chain:
     def last(self) -> Node:
         return self.absorbed[-1]
 
+    def is_real(self, argument: Any) -> bool:
+        """Whether `argument` is a tensor of the float type that the chain computes in."""
+        return is_float32(argument)
+
     def add(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Adds a node that prepares an argument. It is typed as the tensor it stands for."""
         self._added.append(insert(self.last, target, *args, **kwargs))
@@ -129,12 +133,16 @@ class Chain:
             raise Declined(str(error)) from None
         if self._accept:
             self._accept(op, op.unpack(fakes))
-        node = insert(self.last, op.overload, *packed, result=own if then else result)
+        node = self.insert_fused(op.overload, packed, own if then else result)
+        self.replace_with(then(node) if then else node)
+
+    def insert_fused(self, target: Any, arguments: tuple[Any, ...], result: Any) -> Node:
+        node = insert(self.last, target, *arguments, result=result)
         names = [op_name(each) for each in sorted(self.absorbed) if not is_copy(each)]
         node.meta[FUSED] = module_name(self.core), names
         if "nn_module_stack" in self.core.meta:
             node.meta["nn_module_stack"] = self.core.meta["nn_module_stack"]
-        self.replace_with(then(node) if then else node)
+        return node
 
     def replace_with(self, node: Node) -> None:
         self.last.replace_all_uses_with(node)

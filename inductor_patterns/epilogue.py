@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from inductor_patterns.chain import Chain, follower
 from inductor_patterns.internals import statically_known_true
-from inductor_patterns.nodes import arguments, is_float32, value
+from inductor_patterns.nodes import arguments, value
 from inductor_patterns.targets import aten
 from qops.ops.values import Epilogue
 
@@ -56,7 +56,7 @@ def other_operand(chain: Chain, path: list[Node]) -> Any:
     keeps_shape = len(before) == len(after) and all(
         statically_known_true(a == b) for a, b in zip(before, after, strict=True)
     )
-    if left is right or alpha not in ([], [1]) or not keeps_shape or not is_float32(node):
+    if left is right or alpha not in ([], [1]) or not keeps_shape or not chain.is_real(node):
         return None
     return right if left is ours else left
 
@@ -74,7 +74,7 @@ def absorb_residual(chain: Chain, epilogue: Epilogue) -> Epilogue:
     free = epilogue.residual is None and epilogue.activation == "none"
     path = follower(chain.last, ADDS) if free else []
     residual: Any = other_operand(chain, path) if path else None
-    if not is_float32(residual) or value(residual).device != value(chain.last).device:
+    if not chain.is_real(residual) or value(residual).device != value(chain.last).device:
         return epilogue
     chain.absorbed += path
     return replace(epilogue, residual=chain.operand(residual, "residual"))
@@ -85,7 +85,7 @@ def absorb_activation(chain: Chain, epilogue: Epilogue, channel_dim: int = 1) ->
     if not path or path[-1].args[0] is not [chain.last, *path][-2]:
         return epilogue
     activation = activation_of(path[-1])
-    if activation is None or not is_float32(path[-1]):
+    if activation is None or not chain.is_real(path[-1]):
         return epilogue
     # PReLU's slopes belong to dimension 1, which need not hold this op's channels.
     slope: Any = activation.slope

@@ -36,7 +36,7 @@ def _dim_order(tensor: Tensor) -> list[int]:
     return sorted(range(tensor.dim()), key=lambda dim: -hints[dim])
 
 
-def _has_format(tensor: Tensor, memory_format: torch.memory_format) -> bool:
+def has_format(tensor: Tensor, memory_format: torch.memory_format) -> bool:
     order = [0, 2, 3, 1] if memory_format == torch.channels_last else list(range(tensor.dim()))
     long = [dim for dim in _dim_order(tensor) if not statically_known_true(tensor.shape[dim] == 1)]
     return long == [dim for dim in order if dim in long]
@@ -45,7 +45,7 @@ def _has_format(tensor: Tensor, memory_format: torch.memory_format) -> bool:
 def _with_eager_strides(node: Node, before: Node) -> Node:
     # These are ATen ops, so that Inductor can fuse them into their reader.
     eager = value(node)
-    if _has_format(eager, format_of(eager)):
+    if has_format(eager, format_of(eager)):
         return insert(before, aten.clone.default, node, memory_format=format_of(eager))
     order = _dim_order(eager)
     permuted = insert(before, aten.permute.default, node, order)
@@ -73,7 +73,7 @@ def choose_layouts(graph: Graph, writes: Writes) -> None:
             memory_format = format_of(eager)
         node.update_arg(len(node.args) - 1, memory_format)
         if outsiders and (
-            memory_format != format_of(eager) or not _has_format(eager, memory_format)
+            memory_format != format_of(eager) or not has_format(eager, memory_format)
         ):
             # A write must reach every reader, so then all of them share the copy.
             readers = list(node.users) if is_written else outsiders

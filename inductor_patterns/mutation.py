@@ -99,7 +99,8 @@ class Writes:
         assert isinstance(target, Node)
         held = value(target)
         tensors = [t for t in map(value, node.all_input_nodes) if isinstance(t, torch.Tensor)]
-        if any(t.dtype != torch.float32 for t in tensors) or not internals.is_dense(held):
+        is_one_float_type = held.is_floating_point() and all(t.dtype == held.dtype for t in tensors)
+        if not is_one_float_type or not internals.is_dense(held):
             return
         if held.requires_grad and self._switches_grad:
             return

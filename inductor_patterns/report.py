@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from inductor_patterns import internals
+from inductor_patterns import float_gemms, internals
 from inductor_patterns.chain import DECLINED, FUSED, follower
 from inductor_patterns.epilogue import ACTIVATIONS, ADDS
 from inductor_patterns.nodes import module_name, op_name, value
@@ -72,7 +72,7 @@ def _reason(node: Node) -> str | None:
     # What follows a float op is part of that op's story.
     if node.target not in (*ACTIVATIONS, *ADDS) and follower(node, QUANTIZE):
         return node.meta.get(DECLINED)
-    return None
+    return node.meta.get(float_gemms.DECLINED_FLOAT)
 
 
 def add_to_report(report: Report, graph: Graph) -> None:
@@ -87,12 +87,15 @@ def add_to_report(report: Report, graph: Graph) -> None:
             report.skipped.append(Skipped(module_name(node), op_name(node), reason))
 
 
-def explain(model: Callable[..., Any], *inputs: Any) -> Report:
+def explain(
+    model: Callable[..., Any], *inputs: Any, options: dict[str, Any] | None = None
+) -> Report:
     """Reports what `backend="qops"` does with `model` on `inputs`, in the current grad mode.
 
-    It runs the model once, unfused, and compiles no code.
+    It runs the model once, unfused, and compiles no code. `options` are `torch.compile`'s.
     """
     report, traced_code = Report(), set()
+    floats = float_gemms.is_enabled(options)
 
     def collect(graph_module: GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
         traced_code.add(internals.code_being_compiled())
@@ -101,6 +104,8 @@ def explain(model: Callable[..., Any], *inputs: Any) -> Report:
                 graph = Graph(module)
                 graph.output(graph.graph_copy(module.graph, {}))
                 rewrite(graph)
+                if floats:
+                    float_gemms.rewrite_float_gemms(graph)
                 add_to_report(report, graph)
         return graph_module.forward
 

@@ -138,6 +138,18 @@ def respell(graph: Graph, known: Collection[Any]) -> list[Node]:
     pending = [node for node in graph.nodes if namespace(node.target) == "quantized_decomposed"]
     for node in pending:
         _resolve_overload(node)
+    return _spread(pending, known)
+
+
+def respell_around(graph: Graph, cores: Collection[Any], known: Collection[Any]) -> list[Node]:
+    """Like `respell`, but spreads out from the ops `cores`."""
+    names = {core.__name__.split(".")[0] for core in cores}
+    calls = [node for node in graph.nodes if node.op.startswith("call") and op_name(node) in names]
+    respelled = [_respelled(node, known) for node in calls]
+    return _spread([node for node in respelled if node.target in cores], known)
+
+
+def _spread(pending: list[Node], known: Collection[Any]) -> list[Node]:
     reached, seen = list(pending), set(pending)
     while pending:
         current = pending.pop()

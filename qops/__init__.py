@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from qops.ops.cat import cat
 from qops.ops.conv import conv2d
 from qops.ops.dynamic import dynamic_gemm
+from qops.ops.float_gemm import float_gemm
 from qops.ops.gemm import gemm
 from qops.ops.lstm import lstm
 from qops.ops.pointwise import pointwise
@@ -32,6 +33,7 @@ __all__ = [
     "compare",
     "conv2d",
     "dynamic_gemm",
+    "float_gemm",
     "gemm",
     "lstm",
     "pixel_shuffle",

@@ -94,3 +94,18 @@ def provider(request, monkeypatch):
 def device(request, monkeypatch):
     """The CPU with its default kernels, and CUDA where there is one."""
     return _reference_device(request.param, monkeypatch)
+
+
+_ON_GPU = [pytest.mark.cuda, pytest.mark.skipif(not CUDA, reason="needs a GPU")]
+
+
+@pytest.fixture(
+    params=[
+        pytest.param("cpu", id="interpreter")
+        if INTERPRETED
+        else pytest.param("cuda", marks=_ON_GPU)
+    ]
+)
+def triton_device(request, monkeypatch):
+    """The type of device whose tensors reach the Triton kernels."""
+    return _reference_device(request.param, monkeypatch).type

@@ -6,7 +6,7 @@ from typing import Any
 from inductor_patterns.chain import Chain, follower
 from inductor_patterns.epilogue import ADDS, absorb_epilogue, other_operand
 from inductor_patterns.internals import statically_known_true
-from inductor_patterns.nodes import is_float32, require, value
+from inductor_patterns.nodes import require, value
 from inductor_patterns.registry import Stage, pattern
 from inductor_patterns.targets import aten
 from qops.ops.gemm import GEMM
@@ -14,7 +14,7 @@ from qops.ops.values import NO_EPILOGUE, Epilogue, QTensor
 
 
 def _is_bias(chain: Chain, addend: Any) -> bool:
-    if not is_float32(addend) or value(addend).dim() != 1:
+    if not chain.is_real(addend) or value(addend).dim() != 1:
         return False
     return statically_known_true(value(addend).shape[0] == value(chain.core).shape[-1])
 

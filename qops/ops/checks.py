@@ -94,9 +94,13 @@ def check_bias(bias: Tensor | None, device: torch.device, channels: int) -> None
         check_vector("bias", bias, (torch.float32,), device, channels, broadcasts=False)
 
 
-def check_epilogue(
-    epilogue: Epilogue, device: torch.device, shape: Sequence[int], channels: int
-) -> None:
+def check_broadcasts(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
+    pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
+    if tensor.dim() > len(shape) or not all(have == want or have == 1 for have, want in pairs):
+        raise ValueError(f"{name} of shape {list(tensor.shape)} must broadcast to {list(shape)}")
+
+
+def check_activation(epilogue: Epilogue) -> None:
     if epilogue.activation not in ACTIVATIONS:
         raise ValueError(f"activation must be one of {ACTIVATIONS}, got {epilogue.activation!r}")
     if not math.isfinite(epilogue.gain):
@@ -105,11 +109,14 @@ def check_epilogue(
         raise ValueError(f"hardtanh needs alpha <= beta, got {epilogue.alpha} and {epilogue.beta}")
     if (epilogue.slope is not None) != (epilogue.activation == "prelu"):
         raise ValueError("slope must be given for prelu, and only for prelu")
+
+
+def check_epilogue(
+    epilogue: Epilogue, device: torch.device, shape: Sequence[int], channels: int
+) -> None:
+    check_activation(epilogue)
     if epilogue.slope is not None:
         check_vector("slope", epilogue.slope, (torch.float32,), device, channels)
     if epilogue.residual is not None:
         check_operand("residual", epilogue.residual, device)
-        sizes = epilogue.residual.data.shape
-        pairs = zip(reversed(sizes), reversed(shape), strict=False)
-        if len(sizes) > len(shape) or not all(have == want or have == 1 for have, want in pairs):
-            raise ValueError(f"residual of shape {list(sizes)} must broadcast to {list(shape)}")
+        check_broadcasts("residual", epilogue.residual.data, shape)

@@ -102,7 +102,8 @@ class Kernels(Protocol):
     ) -> None:
         """[B, M, K] × [B, N, K]ᵀ + [N] to [B, M, N], with K ≥ 1. Channels are the columns.
 
-        A weight shared by the batch has a batch stride of 0.
+        A weight shared by the batch has a batch stride of 0. The Triton provider also takes
+        tensors that are all of one floating type, with a scale of 1 and a zero point of 0.
         """
 
     def dynamic_gemm(

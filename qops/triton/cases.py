@@ -78,6 +78,15 @@ def gemm(batch: int, m: int, n: int, k: int, x: QParams = INT8, epilogue: Epilog
     return Case(kernels.gemm, (*operands, _vector(n), epilogue, _tensor(RESCALED, batch, m, n)))
 
 
+def float_gemm(dtype: torch.dtype, b: int, m: int, n: int, k: int, planar: bool = False) -> Case:
+    def matrices(rows: int, columns: int, transposed: bool = False) -> QTensor:
+        values = _tensor(QParams(1.0, 0, dtype), b, rows, columns)
+        return values.with_data(values.data.view(b, columns, rows).mT) if transposed else values
+
+    x, out = matrices(m, k, planar), matrices(m, n, planar)
+    return Case(kernels.gemm, (x, matrices(n, k), _vector(n, dtype), RELU, out))
+
+
 def dynamic_gemm(launch: int) -> Case:
     """Launches the range, the parameters, the rounding and the GEMM."""
     x, *rest, _ = gemm(1, 4096, 1024, 1024).arguments
@@ -175,6 +184,11 @@ CASES = {
     "GEMM 4096³": gemm(1, 4096, 4096, 4096),
     "GEMM 4096³, uint8": gemm(1, 4096, 4096, 4096, UINT8),
     "GEMM M=1": gemm(1, 1, 1024, 2048),
+    "fp16 small-NK, N=8 K=16": float_gemm(torch.float16, 1, 2**20, 8, 16),
+    "bf16 one column, K=64": float_gemm(torch.bfloat16, 64, 4096, 1, 64),
+    "fp16 1×1 256→256": float_gemm(torch.float16, 1, 270 * 480, 256, 256),
+    "bf16 1×1 64→64 NCHW": float_gemm(torch.bfloat16, 8, 270 * 480, 64, 64, planar=True),
+    "fp32 1×1 64→64": float_gemm(torch.float32, 1, 270 * 480, 64, 64),
     "dynamic GEMM: range": dynamic_gemm(0),
     "dynamic GEMM: parameters": dynamic_gemm(1),
     "dynamic GEMM: rounding": dynamic_gemm(2),

@@ -116,8 +116,9 @@ def centred(codes: tl.tensor, zero_point: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def dequantize(codes: tl.tensor, x: Input) -> tl.tensor:
-    values = codes
-    if codes.dtype != tl.float32:
+    if codes.dtype.is_floating():
+        values = codes.to(tl.float32)
+    else:
         values = centred(codes, scalar(x.zero_point)) * scalar(x.scale)
     return values
 
@@ -131,8 +132,8 @@ def load_values(x: Input, index: tl.tuple, mask: tl.tensor) -> tl.tensor:
 def quantize(values: tl.tensor, out: Output, may_be_nan: tl.constexpr) -> tl.tensor:
     """Values in `out`'s type."""
     dtype: tl.constexpr = out.view.data.dtype.element_ty
-    if dtype == tl.float32:
-        result = values
+    if dtype.is_floating():
+        result = values.to(dtype)
     else:
         inverse = out.scale
         if inverse.dtype.is_ptr():

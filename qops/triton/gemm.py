@@ -1,4 +1,4 @@
-"""Matrix products: the shape picks one of three kernels."""
+"""Matrix products of codes, or of floats of one type: the shape picks one of three kernels."""
 
 import triton
 import triton.language as tl
@@ -68,9 +68,8 @@ def gemm(
         return small_nk(x, weight, bias, epilogue, out)
     rows, columns = input_of(x, MATRIX), weight_of(weight, bias, MATRIX)
     architecture = devices.architecture(out.data.device)
-    tile = tiles.tensor_core(
-        architecture, batches, m, n, k, k, loads_of(rows.view, k), loads_of(columns.view, k)
-    )
+    loads = loads_of(rows.view, k), loads_of(columns.view, k)
+    tile = tiles.tensor_core(architecture, batches, m, n, k, k, *loads, x.data.element_size())
     launch_tuned(
         _gemm_kernel,
         Extent(batches, m, n, k),

@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 import triton
+import triton.language as tl
 
 from qops.triton.tiles import Tile
 
 INTERPRETED = triton.knobs.runtime.interpret
+IN_INTERPRETER = tl.constexpr(INTERPRETED)  # As kernels read it.
 
 # The interpreter keeps its state in globals, and a first launch loads its kernel in several steps.
 _LOCK = threading.Lock()

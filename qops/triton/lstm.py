@@ -22,7 +22,7 @@ from qops.triton.codes import (
     per_channel_of,
     weight_of,
 )
-from qops.triton.epilogue import _activate, tail_of
+from qops.triton.epilogue import Tail, _activate, tail_of
 from qops.triton.gemm import gemm
 from qops.triton.launch import launch
 from qops.triton.products import loads_of, real_values, sum_products
@@ -122,7 +122,8 @@ def _steps_kernel(
     projection: Weight,
     state: _State,
     out: View,
-    activations: tl.tuple,
+    sigmoid: Tail,
+    tanh: Tail,
     length: tl.tensor,
     batch: tl.tensor,
     backwards: tl.tensor,
@@ -132,7 +133,6 @@ def _steps_kernel(
 
     The state goes from step to step through memory, where barriers order its writers and readers.
     """
-    sigmoid, tanh = activations[0], activations[1]
     cells, outputs = state.cells[0] * state.cells[1], state.outputs[0] * state.outputs[1]
     row = tl.program_id(0) * tile.rows + tl.arange(0, tile.rows)[:, None]
     has_row, column = row < batch, tl.arange(0, tile.columns)
@@ -200,7 +200,7 @@ def _run_steps(products: Tensor, scales: Tensor, direction: Direction, backwards
         *(weight, state_bias, projecting),
         _State(*floats, codes, with_unit(cells), with_unit(outputs)),
         view_of(direction.out, _SEQUENCES),
-        (tail_of(Epilogue("sigmoid")), tail_of(Epilogue("tanh"))),
+        *(tail_of(Epilogue("sigmoid")), tail_of(Epilogue("tanh"))),
         *(length, batch, int(backwards)),
     )
 

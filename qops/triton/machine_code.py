@@ -1,17 +1,18 @@
 """Compiles a call's kernel for a GPU that need not be there, and reads the machine code."""
 
 import re
+import struct
 import subprocess
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, make_backend
-from triton.runtime.jit import JITFunction, create_function_from_signature
+from triton.runtime import jit
 
 from qops.triton import devices
 from qops.triton.launch import INTERPRETED
@@ -19,13 +20,19 @@ from qops.triton.launch import INTERPRETED
 ARCHITECTURES = (80, 90)
 
 _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)([^;]*);")
+_INSTRUCTION_BYTES = 16
+
+
+@dataclass(frozen=True)
+class Compiled:
+    kernel: Any
+    programs: int
 
 
 @dataclass(frozen=True)
 class MachineCode:
     """One launch. `loop` counts the instructions of the innermost loop that does the most."""
 
-    kernel: str
     threads: int
     opcodes: tuple[str, ...]
     loop: int
@@ -36,53 +43,50 @@ class MachineCode:
     def count(self, *names: str) -> int:
         return sum(opcode.partition(".")[0] in names for opcode in self.opcodes)
 
-    def widths(self, *names: str) -> set[int]:
+    def widths(self, *names: str) -> list[int]:
         """The sizes in bits of the memory accesses made by the instructions `names`."""
         accesses = [opcode for opcode in self.opcodes if opcode.partition(".")[0] in names]
         sizes = (re.search(r"\.[US]?(8|16|64|128)\b", opcode) for opcode in accesses)
-        return {int(size[1]) if size else 32 for size in sizes}
-
-    @property
-    def load_widths(self) -> set[int]:
-        return self.widths("LDG", "LDGSTS")
-
-    @property
-    def store_widths(self) -> set[int]:
-        return self.widths("STG")
-
-    @property
-    def tensor_core_instructions(self) -> int:
-        return self.count("IMMA", "IGMMA", "HMMA", "HGMMA")
-
-    @property
-    def asynchronous_copies(self) -> int:
-        return self.count("LDGSTS")
+        return sorted({int(size[1]) if size else 32 for size in sizes})
 
 
-def compile_call(call: Callable[[], None], architecture: int, launch: int = -1) -> tuple[Any, int]:
-    """The kernel of one of `call`'s launches, specialised as Triton would, and its programs."""
+def compile_call(call: Callable[[], None], architecture: int, launch: int = -1) -> Compiled:
+    """Takes one of `call`'s launches through all that Triton does before it needs a device."""
     if INTERPRETED:
         raise RuntimeError("the interpreter compiles nothing; unset TRITON_INTERPRET")
     with (
-        mock.patch.object(JITFunction, "run", autospec=True) as run,
+        mock.patch.object(jit.JITFunction, "run", autospec=True) as run,
         mock.patch.object(devices, "architecture", return_value=architecture),
     ):
         call()
     (kernel, *arguments), keywords = run.call_args_list[launch]
-    (programs,), _ = keywords.pop("grid"), keywords.pop("warmup")
-    target = GPUTarget("cuda", architecture, 32)
-    backend = make_backend(target)
-    bind = create_function_from_signature(kernel.signature, kernel.params, backend)
-    options, *specialisation = kernel._pack_args(backend, keywords, *bind(*arguments, **keywords))
-    return triton.compile(ASTSource(kernel, *specialisation), target, options.__dict__), programs
+    absent_gpu = SimpleNamespace(
+        get_current_device=lambda: f"sm_{architecture}",
+        get_current_stream=lambda _: None,
+        get_current_target=lambda: GPUTarget("cuda", architecture, 32),
+    )
+    with mock.patch.object(jit, "driver", SimpleNamespace(active=absent_gpu)):
+        return Compiled(kernel.run(*arguments, **keywords | {"warmup": True}), *keywords["grid"])
 
 
-def disassemble(compiled: Any) -> str:
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        cubin.write(compiled.asm["cubin"])
-        cubin.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", cubin.name]
+def _run_tool(tool: Any, data: bytes, *options: str) -> str:
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(data)
+        file.flush()
+        command = [tool.path, *options, file.name]
         return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+def disassemble(compiled: Compiled) -> str:
+    return _run_tool(triton.knobs.nvidia.cuobjdump, compiled.kernel.asm["cubin"], "-sass")
+
+
+def _code_section(elf: bytes) -> bytes:
+    table, _, _, _, _, entry_bytes, entries = struct.unpack_from("<QIHHHHH", elf, 0x28)
+    sections = (struct.unpack_from("<IIQQQQ", elf, table + i * entry_bytes) for i in range(entries))
+    executable = 0x4
+    (code,) = [elf[at : at + size] for _, _, flags, _, at, size in sections if flags & executable]
+    return code
 
 
 def _busiest_loop(instructions: list[tuple[str, str, str]]) -> int:
@@ -92,9 +96,8 @@ def _busiest_loop(instructions: list[tuple[str, str, str]]) -> int:
         if opcode.startswith("BRA")
     ]
     loops = [(start, end) for start, end in branches if start < end]
-    # Every instruction is 16 bytes long.
     bodies = [
-        [opcode for _, opcode, _ in instructions[start // 16 : end // 16 + 1]]
+        [opcode for address, opcode, _ in instructions if start <= int(address, 16) <= end]
         for start, end in loops
         if not any(start < inner_start and inner_end < end for inner_start, inner_end in loops)
     ]
@@ -103,17 +106,29 @@ def _busiest_loop(instructions: list[tuple[str, str, str]]) -> int:
     return max(map(len, bodies), default=0)
 
 
-def machine_code(call: Callable[[], None], architecture: int, launch: int = -1) -> MachineCode:
-    compiled, programs = compile_call(call, architecture, launch)
-    text = disassemble(compiled)
-    instructions = _INSTRUCTION.findall(text)
-    registers, stack_bytes = re.findall(r"REG:(\d+) STACK:(\d+)", text)[0]
+def _read(compiled: Compiled, instructions: list[tuple[str, str, str]]) -> MachineCode:
+    usage = _run_tool(triton.knobs.nvidia.cuobjdump, compiled.kernel.asm["cubin"], "-res-usage")
+    registers, stack_bytes = re.findall(r"REG:(\d+) STACK:(\d+)", usage)[0]
     return MachineCode(
-        compiled.name,
-        programs * compiled.metadata.num_warps * 32,
+        compiled.programs * compiled.kernel.metadata.num_warps * 32,
         tuple(opcode for _, opcode, _ in instructions if opcode != "NOP"),
         _busiest_loop(instructions),
         int(registers),
         int(stack_bytes),
-        compiled.metadata.shared,
+        compiled.kernel.metadata.shared,
     )
+
+
+def machine_code(launches: Sequence[Compiled], architecture: int) -> list[MachineCode]:
+    """The disassembler takes half a second to start, so it gets all the kernels end to end."""
+    sections = [_code_section(compiled.kernel.asm["cubin"]) for compiled in launches]
+    target = "SM90a" if architecture == 90 else f"SM{architecture}"
+    text = _run_tool(triton.knobs.nvidia.nvdisasm, b"".join(sections), "-b", target)
+    instructions, codes = _INSTRUCTION.findall(text), []
+    if len(instructions) * _INSTRUCTION_BYTES != sum(map(len, sections)):
+        raise RuntimeError("nvdisasm printed instructions in a form that is not understood")
+    for compiled, section in zip(launches, sections, strict=True):
+        count = len(section) // _INSTRUCTION_BYTES
+        codes.append(_read(compiled, instructions[:count]))
+        del instructions[:count]
+    return codes

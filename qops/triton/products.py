@@ -1,6 +1,7 @@
 """Exact sums of `(x - x_zero_point) * (weight - weight_zero_point)`, on tensor cores.
 
 Weights are read where they lie and their sums are taken on the way, so nothing is prepared.
+Floats count as codes whose zero point is 0, and are summed in float32.
 """
 
 import triton
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from qops.ops.values import QTensor
 from qops.triton.codes import Input, Weight, per_channel, scalar
+from qops.triton.launch import IN_INTERPRETER
 from qops.triton.tiles import Loads
 from qops.triton.views import View, load, offsets
 
@@ -110,6 +112,26 @@ def _load_weights(
 
 
 @triton.jit
+def sum_zeros(shape: tl.constexpr, x: Input) -> tl.tensor:
+    """Zeros of the type that products of `x` are summed in."""
+    is_float: tl.constexpr = x.view.data.dtype.element_ty.is_floating()
+    return tl.full(shape, 0, tl.float32 if is_float else tl.int32)
+
+
+@triton.jit
+def _dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
+    if IN_INTERPRETER and a.dtype == tl.bfloat16:
+        # NumPy has no bfloat16, and the interpreter would multiply the bits.
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    if a.dtype == tl.float32:
+        # Three TF32 products recover nearly all of float32's precision.
+        sums = tl.dot(a, b, sums, input_precision="tf32x3")
+    else:
+        sums = tl.dot(a, b, sums, out_dtype=sums.dtype)
+    return sums
+
+
+@triton.jit
 def sum_products(
     x: Input,
     rows: tl.tuple,
@@ -134,7 +156,7 @@ def sum_products(
     w_shift: tl.constexpr = 128 if weight.view.data.dtype.element_ty == tl.uint8 else 0
     x_zero = scalar(x.zero_point).to(tl.int32)
     k = _as_terms(tl.arange(0, tile.depth), tile)
-    sums = tl.full((tile.rows, tile.columns), 0, tl.int32)
+    sums = sum_zeros((tile.rows, tile.columns), x)
     weight_sums = tl.full((16, tile.columns), 0, tl.int32)
     prefetches: tl.constexpr = tile.weight_loads != "words" and tile.unrolled == 1
     if prefetches:
@@ -156,7 +178,7 @@ def sum_products(
         if not x_is_centred:
             ones = tl.full((16, tile.depth), 1, tl.int8)
             weight_sums = tl.dot(ones, weights, weight_sums, out_dtype=tl.int32)
-        sums = tl.dot(codes, weights, sums, out_dtype=tl.int32)
+        sums = _dot(codes, weights, sums)
     if not x_is_centred:
         sums -= (x_zero - x_shift) * tl.max(weight_sums, 0)[None, :]
     if not weight_is_centred:

@@ -1,56 +1,145 @@
 """`python -m qops.triton.report` prints each case's machine code figures. It needs no GPU."""
 
 import argparse
+import json
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
 
 import triton
 
-from qops.triton.cases import CASES
-from qops.triton.machine_code import ARCHITECTURES, compile_call, disassemble, machine_code
-
-HEADINGS = (
-    *("Case", "Instructions", "In the loop", "Per byte", "Load bits", "Store bits"),
-    *("Registers", "Spilled bytes", "Shared KiB", "Tensor core", "Async copies"),
+from qops.triton.cases import CASES, Case
+from qops.triton.machine_code import (
+    ARCHITECTURES,
+    Compiled,
+    MachineCode,
+    compile_call,
+    disassemble,
+    machine_code,
 )
 
+# How much a count may grow before it is a regression. Edits elsewhere move registers a little.
+_SLACK = 1.1
 
-def row(name: str, architecture: int) -> tuple[object, ...]:
-    case = CASES[name]
-    code = machine_code(case, architecture, case.launch)
-    is_straight = not (code.loop or code.tensor_core_instructions)
-    per_byte = len(code.opcodes) * code.threads / case.bytes_moved if case.bytes_moved else 0
-    return (
-        name,
+
+class Figures(NamedTuple):
+    """`per_byte` is 0 where a loop or a tensor core leaves it without meaning."""
+
+    instructions: int
+    in_loop: int
+    per_byte: float
+    load_bits: list[int]
+    store_bits: list[int]
+    registers: int
+    spilled_bytes: int
+    shared_kib: int
+    tensor_core: int
+    async_copies: int
+
+
+def _figures(case: Case, code: MachineCode) -> Figures:
+    products = code.count("IMMA", "IGMMA", "HMMA", "HGMMA")
+    is_straight = case.launch == -1 and not (code.loop or products)
+    return Figures(
         len(code.opcodes),
-        code.loop or "",
-        f"{per_byte:.1f}" if is_straight and case.launch == -1 and per_byte else "",
-        *(" ".join(map(str, sorted(w))) for w in (code.load_widths, code.store_widths)),
+        code.loop,
+        round(len(code.opcodes) * code.threads / case.bytes_moved, 1) if is_straight else 0,
+        code.widths("LDG", "LDGSTS"),
+        code.widths("STG"),
         code.registers,
         code.stack_bytes,
         -(-code.shared_bytes // 1024),
-        code.tensor_core_instructions,
-        code.asynchronous_copies,
+        products,
+        code.count("LDGSTS"),
     )
+
+
+def _compile(name: str, architecture: int) -> Compiled:
+    return compile_call(CASES[name], architecture, CASES[name].launch)
+
+
+def measure(names: Sequence[str], architecture: int) -> dict[str, Figures]:
+    codes = machine_code([_compile(name, architecture) for name in names], architecture)
+    return {name: _figures(CASES[name], code) for name, code in zip(names, codes, strict=True)}
+
+
+def _version(text: str) -> tuple[int, ...]:
+    return tuple(map(int, text.split(".")[:2]))
+
+
+def _read(path: Path) -> list[list]:
+    """A baseline has a line for each Triton version, architecture and case."""
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def save(path: Path, architecture: int, figures: dict[str, Figures]) -> None:
+    version = ".".join(map(str, _version(triton.__version__)))
+    rows = {tuple(row[:3]): row[3:] for row in (_read(path) if path.exists() else [])}
+    rows.update({(version, architecture, name): list(each) for name, each in figures.items()})
+    kept = ([*key, *rows[key]] for key in sorted(rows) if key[2] in CASES)
+    path.write_text("".join(json.dumps(row, ensure_ascii=True) + "\n" for row in kept))
+
+
+def _worse(old: Figures, new: Figures) -> Iterator[str]:
+    for field, before, now in zip(Figures._fields, old, new, strict=True):
+        if isinstance(before, list) and isinstance(now, list):
+            is_worse = now[0] < before[0] or now[-1] < before[-1]
+        elif field in ("tensor_core", "async_copies"):
+            is_worse = bool(before and not now)
+        else:
+            is_worse = now > before * _SLACK  # type: ignore[operator]
+        if is_worse:
+            yield f"{field} went from {before} to {now}"
+
+
+def regressions(path: Path, architecture: int, figures: dict[str, Figures]) -> list[str]:
+    """Compares with the figures of the newest saved Triton that is no newer than this one."""
+    rows = [row for row in _read(path) if _version(row[0]) <= _version(triton.__version__)]
+    rows.sort(key=lambda row: _version(row[0]))
+    saved = {name: Figures(*rest) for _, sm, name, *rest in rows if sm == architecture}
+    return [
+        f"{name} on sm_{architecture}: {fault}"
+        for name, now in figures.items()
+        for fault in (_worse(saved[name], now) if name in saved else ["not in the baseline"])
+    ]
+
+
+def _print_table(figures: dict[str, Figures]) -> None:
+    headings = ["Case", *(field.replace("_", " ").capitalize() for field in Figures._fields)]
+    print("|", " | ".join(headings), "|\n" + "|---" * len(headings) + "|")
+    for name, each in figures.items():
+        cells = (" ".join(map(str, v)) if isinstance(v, list) else str(v or "") for v in each)
+        print("|", " | ".join([name, *cells]), "|")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*", help="only the cases whose names hold one of these")
-    parser.add_argument("--sm", type=int, nargs="+", default=ARCHITECTURES, help="architectures")
+    parser.add_argument("--sm", type=int, choices=ARCHITECTURES, help="only this architecture")
     parser.add_argument("--sass", action="store_true", help="print the machine code itself")
+    parser.add_argument("--check", type=Path, metavar="FILE", help="fail if worse than a baseline")
+    parser.add_argument("--save", type=Path, metavar="FILE", help="update a baseline")
     arguments = parser.parse_args()
     names = [name for name in CASES if any(word in name for word in arguments.words or [""])]
     if not names:
         parser.error(f"no case matches; the cases are: {'; '.join(CASES)}")
-    for architecture in arguments.sm:
-        print(f"\nsm_{architecture}, Triton {triton.__version__}\n")
+    if arguments.check and not arguments.check.is_file():
+        parser.error(f"--check: {arguments.check} is not a file")
+    faults = []
+    for architecture in [arguments.sm] if arguments.sm else ARCHITECTURES:
+        print(f"\nsm_{architecture}, Triton {triton.__version__}\n", flush=True)
         if arguments.sass:
             for name in names:
-                compiled, _ = compile_call(CASES[name], architecture, CASES[name].launch)
-                print(name, disassemble(compiled))
-            continue
-        print("|", " | ".join(HEADINGS), "|\n" + "|---" * len(HEADINGS) + "|")
-        for name in names:
-            print("|", " | ".join(map(str, row(name, architecture))), "|", flush=True)
+                print(name, disassemble(_compile(name, architecture)))
+        figures = measure(names, architecture)
+        _print_table(figures)
+        if arguments.check:
+            faults += regressions(arguments.check, architecture, figures)
+        if arguments.save:
+            save(arguments.save, architecture, figures)
+    if faults:
+        sys.exit("\n".join(faults))
 
 
 if __name__ == "__main__":

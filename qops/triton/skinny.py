@@ -1,4 +1,7 @@
-"""Matrix products that are bound by reading `x`: four products an instruction, no tensor cores."""
+"""Matrix products that are bound by reading `x`, with no tensor cores.
+
+They multiply words: four codes in an int32, which takes one instruction, or one float32.
+"""
 
 from dataclasses import replace
 
@@ -19,8 +22,8 @@ from qops.triton.codes import (
     weight_of,
 )
 from qops.triton.epilogue import Tail, finish, tail_of
-from qops.triton.launch import INTERPRETED
-from qops.triton.products import loads_of, real_values
+from qops.triton.launch import IN_INTERPRETER
+from qops.triton.products import loads_of, real_values, sum_zeros
 from qops.triton.tiles import Extent
 from qops.triton.tuning import launch_tuned
 from qops.triton.views import Axes, View, corner, divide, offsets, program, with_unit
@@ -28,15 +31,19 @@ from qops.triton.views import Axes, View, corner, divide, offsets, program, with
 # [batch, row, column] as the kernels index it: batch, column, row, 0.
 MATRIX: Axes = (0, 2, 1, None)
 
-_INTERPRETED = tl.constexpr(INTERPRETED)
+
+def _words(x: Tensor) -> int:
+    return x.shape[2] if x.is_floating_point() else -(-x.shape[2] // 4)
 
 
 @triton.jit
-def _dot4(
+def _dot(
     a: tl.tensor, a_type: tl.constexpr, b: tl.tensor, b_type: tl.constexpr, total: tl.tensor
 ) -> tl.tensor:
-    """`total` plus the products of the four bytes of each word."""
-    if _INTERPRETED:
+    """`total` plus the products of the words."""
+    if a_type.is_floating():
+        total = tl.fma(a, b, total)
+    elif IN_INTERPRETER:
         for shift in tl.static_range(0, 32, 8):
             total += (a >> shift).to(a_type).to(tl.int32) * (b >> shift).to(b_type).to(tl.int32)
     else:
@@ -57,8 +64,11 @@ def _load_words(
     k: tl.tensor,
     loads: tl.constexpr,
 ) -> tl.tensor:
-    """Codes `4 * word` and the next three of each row, with zeros from `k` on."""
-    if loads == "words":
+    """The words `word` of each row, with zeros from element `k` on."""
+    if view.data.dtype.element_ty.is_floating():
+        place = view.data + offsets(view, batch, word, row, 0)
+        words = tl.load(place, mask & (word < k), other=0.0).to(tl.float32)
+    elif loads == "words":
         first = view.data.to(tl.pointer_type(tl.int32)) + offsets(view, batch, 0, row, 0) // 4
         words = tl.load(first + word, mask & (word < k // 4), other=0)
     else:
@@ -72,17 +82,15 @@ def _load_words(
 
 @triton.jit
 def _columns(words: tl.tensor) -> tl.tuple:
-    """The one, two or four columns of a matrix."""
+    """The columns of a matrix, in an order that depends on their number alone."""
     rows: tl.constexpr = words.shape[0]
     if words.shape[1] == 1:
         return (words.reshape(rows),)
     elif words.shape[1] == 2:
         return tl.split(words)
     else:
-        even, odd = tl.split(words.reshape(rows, 2, 2))
-        first, third = tl.split(even)
-        second, fourth = tl.split(odd)
-        return first, second, third, fourth
+        even, odd = tl.split(words.reshape(rows, words.shape[1] // 2, 2))
+        return _columns(even) + _columns(odd)
 
 
 @triton.jit
@@ -109,17 +117,20 @@ def _small_nk_kernel(
     column = tl.arange(0, tile.columns)[:, None]
     w_words = _columns(_load_words(weight.view, batch, column, column < n, word, k, weight_loads))
 
-    x_sums = tl.full((tile.rows,), 0, tl.int32)
-    w_sums = tl.full((tile.columns,), 0, tl.int32)
+    sums = sum_zeros((tile.rows, tile.columns), x)
+    if not x_type.is_floating():
+        ones = tl.full((), 0x01010101, tl.int32)
+        x_sums = tl.full((tile.rows,), 0, tl.int32)
+        w_sums = tl.full((tile.columns,), 0, tl.int32)
+        for i in tl.static_range(len(x_words)):
+            x_sums = _dot(x_words[i], x_type, ones, tl.int8, x_sums)
+            w_sums = _dot(w_words[i], w_type, ones, tl.int8, w_sums)
+        channel = tl.arange(0, tile.columns)[None, :]
+        x_zero = scalar(x.zero_point).to(tl.int32)
+        w_zero = per_channel(weight.zero_point, channel, channel < n, tl.int32)
+        sums = x_zero * (k * w_zero - w_sums[None, :]) - x_sums[:, None] * w_zero
     for i in tl.static_range(len(x_words)):
-        x_sums = _dot4(x_words[i], x_type, tl.full((), 0x01010101, tl.int32), tl.int8, x_sums)
-        w_sums = _dot4(w_words[i], w_type, tl.full((), 0x01010101, tl.int32), tl.int8, w_sums)
-    channel = tl.arange(0, tile.columns)[None, :]
-    x_zero = scalar(x.zero_point).to(tl.int32)
-    w_zero = per_channel(weight.zero_point, channel, channel < n, tl.int32)
-    sums = x_zero * (k * w_zero - w_sums[None, :]) - x_sums[:, None] * w_zero
-    for i in tl.static_range(len(x_words)):
-        sums = _dot4(x_words[i][:, None], x_type, w_words[i][None, :], w_type, sums)
+        sums = _dot(x_words[i][:, None], x_type, w_words[i][None, :], w_type, sums)
 
     row = block * (tile.rows // fold) + tl.arange(0, tile.rows // fold)[:, None]
     column = tl.arange(0, fold * tile.columns)[None, :]
@@ -135,7 +146,7 @@ def small_nk(
     x: QTensor, weight: QTensor, bias: Tensor | None, epilogue: Epilogue, out: QTensor
 ) -> None:
     (batches, m, n), k = out.data.shape, x.data.shape[2]
-    tile, residual = tiles.small_nk(n, k), epilogue.residual
+    tile, residual = tiles.small_nk(n, _words(x.data)), epilogue.residual
     fold = max(1, 16 // (tile.columns * out.data.element_size()))
     dense = out.data.is_contiguous() and (residual is None or residual.data.is_contiguous())
     if dense and n == tile.columns and m % fold == 0:
@@ -179,14 +190,15 @@ def _one_column_kernel(
     mask = (batch < batches) & (row < m)
     x_zero, w_zero = scalar(x.zero_point).to(tl.int32), scalar(weight.zero_point[0]).to(tl.int32)
     ones, zero = tl.full((), 0x01010101, tl.int32), tl.full((), 0, tl.int32)
-    sums = tl.full((tile.rows, tile.columns, tile.depth), 0, tl.int32)
-    for start in range(0, (k + 3) // 4, tile.depth):
+    sums = sum_zeros((tile.rows, tile.columns, tile.depth), x)
+    for start in range(0, k if x_type.is_floating() else (k + 3) // 4, tile.depth):
         word = start + tl.arange(0, tile.depth)[None, None, :]
         a = _load_words(x.view, batch, row, mask, word, k, x_loads)
         b = _load_words(weight.view, batch, 0, batch < batches, word, k, weight_loads)
-        sums = _dot4(a, x_type, b, w_type, sums)
-        sums -= w_zero * _dot4(a, x_type, ones, tl.int8, zero)
-        sums -= x_zero * _dot4(b, w_type, ones, tl.int8, zero)
+        sums = _dot(a, x_type, b, w_type, sums)
+        if not x_type.is_floating():
+            sums -= w_zero * _dot(a, x_type, ones, tl.int8, zero)
+            sums -= x_zero * _dot(b, w_type, ones, tl.int8, zero)
     total = tl.sum(sums, 2, keep_dims=True) + k * x_zero * w_zero
     values = real_values(total, x, weight, zero, zero == 0)
     finish(values, scalar(tail.slope[0]), tail, out, (batch, 0, row, 0), mask)
@@ -196,7 +208,7 @@ def one_column(
     x: QTensor, weight: QTensor, bias: Tensor | None, epilogue: Epilogue, out: QTensor
 ) -> None:
     batches, m, k = x.data.shape
-    tile = tiles.one_column(m, k)
+    tile = tiles.one_column(m, _words(x.data))
     rows, columns = input_of(x, MATRIX), weight_of(weight, bias, MATRIX)
     launch_tuned(
         _one_column_kernel,

@@ -84,15 +84,15 @@ def shuffling(channels: int, factor: int, channels_last: bool) -> Tile:
 
 
 @_cached
-def small_nk(n: int, k: int) -> Tile:
+def small_nk(n: int, words: int) -> Tile:
     """Enough rows for each thread to pay off its copy of the weights. The depth is in words."""
-    return Tile(1024, _covering(n, 1, 8), _covering(-(-k // 4), 1, 4))
+    return Tile(1024 if words <= 4 else 512, _covering(n, 1, 8), _covering(words, 1, 16))
 
 
 @_cached
-def one_column(m: int, k: int) -> Tile:
+def one_column(m: int, words: int) -> Tile:
     """Batches by rows of `x`. The depth is in words."""
-    depth = _dividing(-(-k // 4), 4, 128)
+    depth = _dividing(words, 4, 128)
     rows = _covering(m, 1, min(512, 2048 // depth))
     return Tile(min(512, 2048 // depth) // rows, rows, depth)
 
@@ -107,6 +107,7 @@ def tensor_core(
     k: int,
     x_loads: Loads,
     weight_loads: Loads,
+    itemsize: int = 1,
 ) -> Tile:
     """A tile of `batches` products [m, k] × [k, n], where k is made of contiguous `run`s.
 
@@ -116,6 +117,9 @@ def tensor_core(
     rows = _covering(m, 16, 64 if x_loads == "bytes" else 128)
     # Except on Hopper, both operands pass through registers, and the widest tile spills.
     widest = 128 if architecture == 90 and x_loads == weight_loads == "words" else 64
+    if itemsize == 4:
+        # Each float32 operand is split in two.
+        rows, widest = min(rows, 64), 64
     columns = max(16, _dividing(n, 32, widest))
     while batches * Tile(rows, columns).programs(m, n) < _PROGRAMS_TO_FILL_A_GPU:
         if columns > 64 or (columns > 32 and rows <= 64):
@@ -126,6 +130,8 @@ def tensor_core(
             break
     deepest = 128 if rows + columns <= 128 and weight_loads == "words" else 64
     depth = max(32, _dividing(run, 32, deepest)) if x_loads == "words" else 32
+    if itemsize > 1:
+        depth = max(64, depth) // itemsize
     steps = -(-k // depth)
     # Unrolled, a stem's taps are constants.
     unrolled = steps if x_loads == "scattered" and steps <= (5 if architecture == 90 else 3) else 1

@@ -1,18 +1,7 @@
 import pytest
-import torch
 from triton.runtime.interpreter import InterpretedFunction
 
 from qops.triton import tuning, views
-from qops.triton.launch import INTERPRETED
-
-_NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-_CUDA = pytest.param("cuda", marks=[pytest.mark.cuda, _NO_GPU])
-
-
-@pytest.fixture(params=[pytest.param("cpu", id="interpreter") if INTERPRETED else _CUDA])
-def triton_device(request):
-    """The device whose tensors reach the Triton kernels."""
-    return request.param
 
 
 @pytest.fixture(autouse=True)

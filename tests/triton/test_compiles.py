@@ -19,16 +19,18 @@ SHARED_BYTES = 99 * 1024
 
 def compiled(call, architecture):
     function, arguments = call(Tensors("meta"))
-    kernel, programs = compile_call(lambda: function(*arguments), architecture)
-    assert programs >= 1
-    assert kernel.metadata.shared <= SHARED_BYTES
-    return kernel
+    launch = compile_call(lambda: function(*arguments), architecture)
+    assert launch.programs >= 1
+    assert launch.kernel.metadata.shared <= SHARED_BYTES
+    return launch.kernel
 
 
 @pytest.mark.parametrize("name", CALLS)
 def test_with_64_bit_offsets(name, force_wide):
     force_wide()
-    addresses = [line for line in compiled(CALLS[name], 90).asm["ttir"].splitlines() if "tt.addptr" in line]
+    addresses = [
+        line for line in compiled(CALLS[name], 90).asm["ttir"].splitlines() if "tt.addptr" in line
+    ]
     assert any("xi64>" in line for line in addresses)
 
 

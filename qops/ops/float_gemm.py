@@ -1,0 +1,129 @@
+"""A matrix product of floats, which the Triton GEMM kernels serve too."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qops.ops.checks import MAX_REDUCTION, check_activation, check_broadcasts, check_vector
+from qops.ops.gemm import _result_shape as result_shape
+from qops.ops.kernels import kernels_for, uses_triton
+from qops.ops.values import Epilogue, QParams, QTensor
+
+DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+
+_LIBRARY = torch.library.Library("qops", "FRAGMENT")
+
+
+def float_gemm(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    residual: Tensor | None = None,
+    activation: str = "none",
+    gain: float = 1.0,
+    alpha: float = 0.0,
+    beta: float = 0.0,
+    slope: Tensor | None = None,
+    planar: bool = False,
+) -> Tensor:
+    """`gemm` on CUDA tensors that are all float16, bfloat16 or float32, summed in float32.
+
+    The keywords are `Epilogue`'s. A `planar` result [B, ..., N] lies in memory as [B, N, ...],
+    as that of a 1×1 convolution does in NCHW.
+    """
+    return FLOAT_GEMM(x, weight, bias, residual, slope, activation, gain, alpha, beta, planar)
+
+
+def shape_function(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    slope: Tensor | None,
+    activation: str,
+    gain: float,
+    alpha: float,
+    beta: float,
+    planar: bool,
+) -> Tensor:
+    if x.dtype not in DTYPES:
+        raise TypeError(f"x must be float16, bfloat16 or float32, got {x.dtype}")
+    if not uses_triton(x.device):
+        raise ValueError(f"x must be on a CUDA device, got {x.device}")
+    shape = result_shape(x, weight)
+    for name, tensor in (("weight", weight), ("residual", residual)):
+        if tensor is not None and tensor.dtype != x.dtype:
+            raise TypeError(f"{name} must be {x.dtype}, as x is, got {tensor.dtype}")
+        if tensor is not None and tensor.device != x.device:
+            raise ValueError(f"{name} must be on {x.device}, got {tensor.device}")
+    if not 1 <= weight.shape[-1] <= MAX_REDUCTION:
+        raise ValueError(f"weight must sum 1 to {MAX_REDUCTION} products, got {weight.shape[-1]}")
+    if bias is not None:
+        check_vector("bias", bias, [x.dtype], x.device, shape[-1], broadcasts=False)
+    if residual is not None:
+        check_broadcasts("residual", residual, shape)
+    check_activation(Epilogue(activation, None, gain, alpha, beta, slope))
+    if slope is not None:
+        check_vector("slope", slope, [x.dtype], x.device, shape[-1])
+    if not planar:
+        return x.new_empty(shape)
+    if x.dim() < 3 or weight.dim() != 2:
+        raise ValueError("planar needs an x of at least 3 dimensions and a weight of 2")
+    return torch.empty_permuted(
+        shape, (0, x.dim() - 1, *range(1, x.dim() - 1)), dtype=x.dtype, device=x.device
+    )
+
+
+def _batches(x: Tensor, weight: Tensor, out: Tensor) -> int:
+    """The fewest matrices that the rows form, where that needs no copy of a planar image."""
+    if weight.dim() > 2:
+        return out.shape[:-2].numel()
+    is_planar = x.dim() > 2 and x.stride(-1) > 1
+    return x.shape[0] if is_planar or not out.is_contiguous() else 1
+
+
+@torch.no_grad()
+def _run(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    slope: Tensor | None,
+    *rest: Any,
+) -> Tensor:
+    out = shape_function(x, weight, bias, residual, slope, *rest)
+    if not out.numel():
+        return out
+    activation, gain, alpha, beta, _ = rest
+    (n, k), batches = weight.shape[-2:], _batches(x, weight, out)
+    unscaled = QParams(1.0, 0, x.dtype)
+
+    def matrices(tensor: Tensor, width: int) -> QTensor:
+        return QTensor(tensor.expand(*out.shape[:-1], width).reshape(batches, -1, width), unscaled)
+
+    if weight.dim() > 2:
+        weight = weight.expand(*out.shape[:-2], n, k).reshape(batches, n, k)
+    addend = None if residual is None else matrices(residual, n)
+    slopes = None if slope is None else slope.reshape(-1).expand(n)
+    kernels_for(x.device).gemm(
+        matrices(x, k),
+        QTensor(weight.expand(batches, n, k), unscaled),
+        bias,
+        Epilogue(activation, addend, gain, alpha, beta, slopes),
+        QTensor(out.view(batches, -1, n), unscaled),
+    )
+    return out
+
+
+_LIBRARY.define(
+    "float_gemm(Tensor x, Tensor weight, Tensor? bias, Tensor? residual, Tensor? slope,"
+    " str activation, float gain, float alpha, float beta, bool planar) -> Tensor",
+    tags=torch.Tag.flexible_layout,
+)
+_LIBRARY.impl("float_gemm", _run, "CPU")
+_LIBRARY.impl("float_gemm", _run, "CUDA")
+_LIBRARY.impl("float_gemm", torch.library.fallthrough_kernel, "Autograd")
+torch.library.register_fake("qops::float_gemm", shape_function, lib=_LIBRARY)
+FLOAT_GEMM = torch.ops.qops.float_gemm.default
