@@ -6,7 +6,8 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from inductor_patterns.nodes import require, value
+from inductor_patterns.nodes import require, sole_user, value
+from inductor_patterns.targets import is_copy
 from partition.graphs import constant_ancestors, origin
 
 
@@ -21,7 +22,11 @@ def _boundary(copy: Node) -> set[Node]:
 
 def chain_of(fused: Node, program: ExportedProgram, taken: Collection[Node]) -> list[Node]:
     """The nodes of `program` that `fused` replaced in a copy of it, or else `Declined`."""
-    boundary, last = _boundary(fused), origin(fused)
+    boundary, end = _boundary(fused), fused
+    # The op can write any layout, so a copy of its result is free.
+    while (user := sole_user(end)) is not None and is_copy(user) and origin(user):
+        end = user
+    last = origin(end)
     assert last is not None
     chain, pending = {last}, [last]
     while pending:

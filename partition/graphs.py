@@ -4,36 +4,38 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
+from executorch.backends.transforms.utils import get_param_tensor
 from executorch.exir.backend.canonical_partitioners.config_partitioner import is_constant_data
 from executorch.exir.dialects.edge._ops import EdgeOpOverload
+from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 
 from inductor_patterns.chain import Accept, Chain
 from inductor_patterns.internals import OpOverload
 from inductor_patterns.mutation import Writes
-from inductor_patterns.nodes import value
+from inductor_patterns.nodes import is_float32, value
 from inductor_patterns.recompose import recompose
 from inductor_patterns.registry import Pattern, apply_patterns
-from inductor_patterns.targets import is_fused
+from inductor_patterns.targets import aten, is_fused
 
 # A key in `meta["custom"]`, which a node hands on to the one that replaces it.
 _ORIGIN = "qops_origin"
+_ARITHMETIC = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor)
 
 
 def unwrapped(target: Any) -> Any:
     return target._op if isinstance(target, EdgeOpOverload) else target
 
 
-def constant_inputs(program: ExportedProgram) -> set[str]:
-    """The names of the placeholders whose values are fixed when the program is lowered."""
+def constant_inputs(program: ExportedProgram) -> dict[str, Tensor]:
+    """The placeholders whose values are fixed when the program is lowered, by name."""
     signature = program.graph_signature
     written = {*signature.buffers_to_mutate.values(), *signature.parameters_to_mutate.values()}
     targets = {spec.arg.name: spec.target for spec in signature.input_specs}
     nodes = program.graph.find_nodes(op="placeholder")
-    return {
-        n.name for n in nodes if is_constant_data(program, n) and targets[n.name] not in written
-    }
+    fixed = [n for n in nodes if is_constant_data(program, n) and targets[n.name] not in written]
+    return {node.name: get_param_tensor(program, node) for node in fixed}
 
 
 def is_constant(node: Node, constants: Collection[str]) -> bool:
@@ -62,7 +64,17 @@ def constant_ancestors(nodes: Collection[Node], program: ExportedProgram) -> lis
     return sorted(inside - set(nodes))
 
 
-def aten_copy(nodes: Iterable[Node], results: Iterable[Node]) -> Graph:
+def _restore_number(copy: Node, constants: dict[str, Tensor]) -> None:
+    """`to_edge` makes a tensor of the number in `x * 0.5`, and the patterns look for the number."""
+    if copy.target in _ARITHMETIC and isinstance(other := copy.args[1], Node):
+        held = constants.get(other.name)
+        if held is not None and held.dim() == 0 and is_float32(copy.args[0]) and is_float32(other):
+            copy.update_arg(1, held.item())
+
+
+def aten_copy(
+    nodes: Iterable[Node], results: Iterable[Node], constants: dict[str, Tensor]
+) -> Graph:
     """`nodes` with ATen targets. Whatever else they read becomes a placeholder of its name."""
     nodes, results = sorted(nodes), list(results)
     calls = [node for node in nodes if node.op == "call_function"]
@@ -76,6 +88,7 @@ def aten_copy(nodes: Iterable[Node], results: Iterable[Node]) -> Graph:
     for node, copy in copies.items():
         held = value(node).detach() if is_tensor(node) else value(node)
         copy.meta = {**node.meta, "val": held, "custom": {_ORIGIN: (node, held)}}
+        _restore_number(copy, constants)
     graph.output([copies[node] for node in results])
     # The matcher looks at the owner. Generating its code would only cost time.
     graph.owning_module = GraphModule({}, Graph())
@@ -96,7 +109,7 @@ def origin(copy: Node) -> Node | None:
 
 
 def is_tensor(node: Node) -> bool:
-    return isinstance(value(node), torch.Tensor)
+    return isinstance(value(node), Tensor)
 
 
 def fused_nodes(graph: Graph) -> list[Node]:

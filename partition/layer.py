@@ -17,6 +17,7 @@ from inductor_patterns.registry import PATTERNS, Pattern
 from partition import blob
 from partition.configs import QopsConfig, default_configs
 from partition.graphs import fuse_copy, fused_nodes, is_constant, is_tensor
+from qops.ops.layout import format_of
 from qops.ops.schema import Op
 
 OPS = {config.op.overload: config.op for config in default_configs()}
@@ -39,7 +40,12 @@ def _locate(node: Node, inputs: list[Node], constants: Collection[str]) -> blob.
     """The argument that `node` stands for, or `node` itself if it is a constant."""
     if is_constant(node, constants):
         return node
-    source = skip_copies(node)[0]
+    source, copies = skip_copies(node)
+    # A pattern adds a copy where the layout decides which pixels an upsample reads.
+    require(
+        not copies or format_of(value(source)) == format_of(value(node)),
+        "its input changes layout inside the chain; lower before decomposing",
+    )
     for position, each in enumerate(inputs):
         sizes = isinstance(value(each), torch.SymInt) and not is_tensor(node)
         if each is source or (sizes and statically_known_true(value(each) == value(node))):

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import executorch.kernels.quantized  # noqa: F401 (the out variants of a q or dq that is left)
+import torch
 from executorch.exir.backend.canonical_partitioners.config_partitioner import (
     ConfigerationBasedPartitioner,
 )
@@ -17,13 +18,14 @@ from torch.fx.passes.infra.partitioner import Partition
 from inductor_patterns.chain import DECLINED, FUSED
 from inductor_patterns.export import rewrite_program
 from inductor_patterns.internals import renaming_outputs
+from inductor_patterns.mutation import Writes
 from inductor_patterns.nodes import Declined, module_name, op_name, require, values
 from inductor_patterns.report import Fused, Report, Skipped, add_to_report
-from inductor_patterns.targets import aten
+from inductor_patterns.targets import aten, is_fused
 from partition.backend import QopsBackend
 from partition.chains import chain_of
 from partition.configs import QopsConfig, default_configs
-from partition.graphs import aten_copy, constant_inputs, fuse_copy, fused_nodes, origin
+from partition.graphs import aten_copy, constant_inputs, fuse_copy, fused_nodes, origin, unwrapped
 from partition.layer import OPS, Layer, patterns_of
 from partition.neighbours import wanted_by_others
 from qops.ops.schema import Op
@@ -31,12 +33,26 @@ from qops.ops.schema import Op
 
 def _write_in_place_of_copies(graph: Graph) -> None:
     """Has each op write the layout that is read, since ExecuTorch's own copies are slow."""
+    writes = Writes(graph)
     for node in fused_nodes(graph):
-        for user in list(node.users):
-            if user.target is aten.clone.default and "memory_format" in user.kwargs:
-                node.update_arg(len(node.args) - 1, user.kwargs["memory_format"])
-                user.replace_all_uses_with(node)
-                graph.erase_node(user)
+        # Fused ops read any layout. Every other reader must keep the one that it has.
+        outsiders = [user for user in node.users if not is_fused(user)]
+        if len(outsiders) != 1 or outsiders[0].target is not aten.clone.default:
+            continue
+        clone, layout = outsiders[0], outsiders[0].kwargs.get("memory_format")
+        if layout in (torch.contiguous_format, torch.channels_last) and not (
+            writes.is_written(clone) and len(node.users) > 1
+        ):
+            node.update_arg(len(node.args) - 1, layout)
+            clone.replace_all_uses_with(node)
+            graph.erase_node(clone)
+
+
+def _check_claims(group: list[Node]) -> None:
+    """The base class joins partitions that overlap, but a blob holds one op."""
+    ops = [node for node in sorted(group) if unwrapped(node.target) in OPS]
+    for node in [*ops[1:], *(node for node in group if "delegation_tag" in node.meta)]:
+        raise RuntimeError(f"the node {node} is claimed by two partitions")
 
 
 class QopsPartitioner(ConfigerationBasedPartitioner):
@@ -76,11 +92,13 @@ class QopsPartitioner(ConfigerationBasedPartitioner):
         groups = self.get_matched_nodes_from_configs(ep)
         taken = {node for group in groups for node in group}
         *nodes, output = ep.graph.nodes
-        graph = aten_copy(nodes, output.all_input_nodes)
+        graph = aten_copy(nodes, output.all_input_nodes, constant_inputs(ep))
         for node in graph.nodes:
             node.meta.pop(FUSED, None)
-            node.meta[DECLINED] = "no config takes it"
+            node.meta.pop(DECLINED, None)
         fuse_copy(graph, self._patterns, self._accept)
+        for node in graph.nodes:
+            node.meta.setdefault(DECLINED, "no config takes it")
         for node in fused_nodes(graph):
             module, replaces = node.meta.pop(FUSED, (module_name(node), ()))
             try:
@@ -91,14 +109,16 @@ class QopsPartitioner(ConfigerationBasedPartitioner):
             except Declined as reason:
                 self.report.skipped.append(Skipped(module, op_name(node), str(reason)))
         add_to_report(self.report, graph)
+        for group in groups:
+            _check_claims(group)
         return [Partition(number, group) for number, group in enumerate(groups)]
 
     def _chain(self, fused: Node, ep: ExportedProgram, taken: set[Node]) -> list[Node]:
         require(fused.target in OPS, "the delegate has no such op; lower the unfused program")
         self._accept(OPS[fused.target], OPS[fused.target].unpack(values(fused.args)))
-        chain = chain_of(fused, ep, taken)
+        chain, constants = chain_of(fused, ep, taken), constant_inputs(ep)
         # What `preprocess` will do, so that it cannot fail.
-        Layer.of(aten_copy(chain, [max(chain)]), constant_inputs(ep), self._accept)
+        Layer.of(aten_copy(chain, [max(chain)], constants), constants, self._accept)
         return chain
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:

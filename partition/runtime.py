@@ -1,6 +1,7 @@
 """Builds the delegate for the installed ExecuTorch, whose C++ interface changes with releases."""
 
 import ctypes
+import fcntl
 import functools
 import hashlib
 import importlib
@@ -8,7 +9,6 @@ import importlib.metadata
 import os
 import shlex
 import subprocess
-import tempfile
 from pathlib import Path
 
 from qops.native import library
@@ -35,9 +35,12 @@ def _command(package: Path, native: str) -> list[str]:
 
 def _build(command: list[str], target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
-    # Another process may be building too, and must never see half a file.
-    with tempfile.TemporaryDirectory(dir=target.parent) as directory:
-        draft = Path(directory, target.name)
+    with target.with_suffix(".lock").open("w") as lock:
+        # Of processes that start together, one builds and the rest wait for it.
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if target.exists():
+            return
+        draft = target.with_suffix(".draft")  # So that nobody ever loads half a file.
         try:
             subprocess.run([*command, "-o", draft], check=True, capture_output=True, text=True)
         except (OSError, subprocess.CalledProcessError) as error:

@@ -24,6 +24,7 @@ _SUMS = (aten.add.Tensor, aten.sub.Tensor)
 _INDEX_ARITHMETIC = {
     *("arange", "add", "sub", "mul", "div", "clamp", "clamp_min", "clamp_max", "floor"),
     *("view", "view_copy", "unsqueeze", "unsqueeze_copy", "_to_copy", "_to_dim_order_copy", "to"),
+    "scalar_tensor",
 }
 # Bilinear decomposes into 13 nodes that touch the image.
 _MAX_IMAGE_NODES = 20

@@ -6,6 +6,7 @@ project(qops_delegate CXX)
 if(TARGET executorch_core)
   set(runtime executorch_core $<TARGET_NAME_IF_EXISTS:extension_threadpool>)
 else()
+  cmake_minimum_required(VERSION 3.28)  # Below this, the wheel defines no targets.
   find_package(executorch CONFIG REQUIRED)
   set(runtime executorch::runtime)
 endif()
