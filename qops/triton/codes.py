@@ -15,10 +15,12 @@ Scalar = Any
 PerChannel = tuple[Scalar, int]
 
 
+# After a loop, Triton 3.6 loses the constants of a nested tuple, unless the outer one ends in a
+# constant or holds its other fields first. That decides the order of every argument's fields.
 class Input(NamedTuple):
-    view: View
     scale: Scalar
     zero_point: Scalar
+    view: View
 
 
 class Weight(NamedTuple):
@@ -31,11 +33,11 @@ class Weight(NamedTuple):
 class Output(NamedTuple):
     """Where results go. A `scale` that is a number has been inverted already."""
 
-    view: View
     scale: Scalar
     zero_point: Scalar
     low: float
     high: float
+    view: View
 
 
 def _scalar_of(value: float | Tensor) -> Scalar:
@@ -51,7 +53,7 @@ def per_channel_of(value: float | Tensor) -> PerChannel:
 
 def input_of(x: QTensor, axes: Axes = IN_ORDER) -> Input:
     qparams = x.qparams
-    return Input(view_of(x.data, axes), _scalar_of(qparams.scale), _scalar_of(qparams.zero_point))
+    return Input(_scalar_of(qparams.scale), _scalar_of(qparams.zero_point), view_of(x.data, axes))
 
 
 def weight_of(
@@ -64,11 +66,11 @@ def weight_of(
 def output_of(out: QTensor, axes: Axes = IN_ORDER) -> Output:
     scale, (low, high) = out.qparams.scale, out.qparams.bounds
     return Output(
-        view_of(out.data, axes),
         scale if isinstance(scale, Tensor) else 1 / scale,
         _scalar_of(out.qparams.zero_point),
         float(low),
         float(high),
+        view_of(out.data, axes),
     )
 
 

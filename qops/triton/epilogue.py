@@ -21,22 +21,22 @@ from qops.triton.views import IN_ORDER, Axes, address, constant
 class Tail(NamedTuple):
     """An `Epilogue` as a kernel argument. A leaky ReLU's `alpha` is its `slope`."""
 
-    activation: tl.constexpr
     gain: float | None
     residual: Input | None
     slope: PerChannel
     alpha: float
     beta: float
+    activation: tl.constexpr
 
 
 def tail_of(epilogue: Epilogue, axes: Axes = IN_ORDER) -> Tail:
     return Tail(
-        constant(epilogue.activation),
         None if epilogue.gain == 1 else float(epilogue.gain),
         None if epilogue.residual is None else input_of(epilogue.residual, axes),
         per_channel_of(epilogue.alpha if epilogue.slope is None else epilogue.slope),
         float(epilogue.alpha),
         float(epilogue.beta),
+        constant(epilogue.activation),
     )
 
 

@@ -12,11 +12,11 @@ from qops.triton.views import Factors, constant, corner, unravel, with_unit
 
 
 class Image(NamedTuple):
-    channels_last: tl.constexpr
     pixels: int
     height: int
     width: Factors
     channels: Factors
+    channels_last: tl.constexpr
 
 
 def is_channels_last(image: Tensor) -> bool:
@@ -27,7 +27,7 @@ def tile_image(out: Tensor, elements: int, most_channels: int) -> tuple[Image, T
     """How to walk `out`, the tile, and what the tiles cover."""
     (n, c, h, w), channels_last = out.shape, is_channels_last(out)
     tile = tiles.image(c, elements, most_channels, channels_last)
-    image = Image(constant(channels_last), n * h * w, h, with_unit(w), with_unit(c))
+    image = Image(n * h * w, h, with_unit(w), with_unit(c), constant(channels_last))
     return image, tile, Extent(1, image.pixels, c)
 
 

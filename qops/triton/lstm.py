@@ -32,7 +32,7 @@ from qops.triton.views import Factors, View, address, divide, offsets, view_of, 
 # Every view here has the axes (step, feature, sequence or channel, nothing).
 _SEQUENCES, _ROWS = (0, 2, 1, None), (None, 1, 0, None)
 _UNSCALED = QParams(1.0)
-_WORDS_TILE = Tile(16, 256, depth=64, warps=8, stages=3)
+_WORDS_TILE = Tile(16, 256, depth=128, warps=8, stages=3)
 _BYTES_TILE = Tile(16, 128, depth=32, warps=8, x_loads="bytes", weight_loads="bytes")
 _ROUNDED_COLUMNS = tl.constexpr(128)
 _INFINITY = tl.constexpr(float("inf"))

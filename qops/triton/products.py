@@ -87,7 +87,12 @@ def _load_x(
 def _signed(codes: tl.tensor) -> tl.tensor:
     """Tensor cores take int8, so unsigned codes move down by 128."""
     if codes.dtype == tl.uint8:
-        codes = (codes ^ 128).to(tl.int8, bitcast=True)
+        if IN_INTERPRETER:
+            codes = (codes ^ 128).to(tl.int8, bitcast=True)
+        else:
+            # For sm_80 the compiler would unpack every byte to do this.
+            text: tl.constexpr = "xor.b32 $0, $1, 0x80808080;"
+            codes = tl.inline_asm_elementwise(text, "=r,r", (codes,), tl.int8, True, 4)
     return codes
 
 
@@ -111,11 +116,9 @@ def _load_weights(
     return _signed(load(places, mask, middle, tile.weight_loads == "scattered"))
 
 
-@triton.jit
-def sum_zeros(shape: tl.constexpr, x: Input) -> tl.tensor:
-    """Zeros of the type that products of `x` are summed in."""
-    is_float: tl.constexpr = x.view.data.dtype.element_ty.is_floating()
-    return tl.full(shape, 0, tl.float32 if is_float else tl.int32)
+@triton.constexpr_function
+def sum_type(operand: tl.dtype) -> tl.dtype:
+    return tl.float32 if operand.is_floating() else tl.int32
 
 
 @triton.jit
@@ -156,7 +159,7 @@ def sum_products(
     w_shift: tl.constexpr = 128 if weight.view.data.dtype.element_ty == tl.uint8 else 0
     x_zero = scalar(x.zero_point).to(tl.int32)
     k = _as_terms(tl.arange(0, tile.depth), tile)
-    sums = sum_zeros((tile.rows, tile.columns), x)
+    sums = tl.full((tile.rows, tile.columns), 0, sum_type(x.view.data.dtype.element_ty))
     weight_sums = tl.full((16, tile.columns), 0, tl.int32)
     prefetches: tl.constexpr = tile.weight_loads != "words" and tile.unrolled == 1
     if prefetches:

@@ -23,7 +23,7 @@ from qops.triton.codes import (
 )
 from qops.triton.epilogue import Tail, finish, tail_of
 from qops.triton.launch import IN_INTERPRETER
-from qops.triton.products import loads_of, real_values, sum_zeros
+from qops.triton.products import loads_of, real_values, sum_type
 from qops.triton.tiles import Extent
 from qops.triton.tuning import launch_tuned
 from qops.triton.views import Axes, View, corner, divide, offsets, program, with_unit
@@ -117,7 +117,7 @@ def _small_nk_kernel(
     column = tl.arange(0, tile.columns)[:, None]
     w_words = _columns(_load_words(weight.view, batch, column, column < n, word, k, weight_loads))
 
-    sums = sum_zeros((tile.rows, tile.columns), x)
+    sums = tl.full((tile.rows, tile.columns), 0, sum_type(x_type))
     if not x_type.is_floating():
         ones = tl.full((), 0x01010101, tl.int32)
         x_sums = tl.full((tile.rows,), 0, tl.int32)
@@ -190,7 +190,7 @@ def _one_column_kernel(
     mask = (batch < batches) & (row < m)
     x_zero, w_zero = scalar(x.zero_point).to(tl.int32), scalar(weight.zero_point[0]).to(tl.int32)
     ones, zero = tl.full((), 0x01010101, tl.int32), tl.full((), 0, tl.int32)
-    sums = sum_zeros((tile.rows, tile.columns, tile.depth), x)
+    sums = tl.full((tile.rows, tile.columns, tile.depth), 0, sum_type(x_type))
     for start in range(0, k if x_type.is_floating() else (k + 3) // 4, tile.depth):
         word = start + tl.arange(0, tile.depth)[None, None, :]
         a = _load_words(x.view, batch, row, mask, word, k, x_loads)

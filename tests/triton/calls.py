@@ -78,6 +78,18 @@ def gemm(b, m, n, k, x=INT8, w=torch.int8, order=None):
     return call
 
 
+def float_gemm(b, m, n, k, dtype, order=None):
+    def call(t):
+        def floats(*shape, order=None):
+            return t.operand(QParams(1.0, 0, dtype), shape, order)
+
+        x, out = floats(b, m, k, order=order), floats(b, m, n, order=order)
+        epilogue = Epilogue("prelu", floats(b, m, n), slope=t.tensor(dtype, [n]))
+        return kernels.gemm, (x, floats(b, n, k), t.tensor(dtype, [n]), epilogue, out)
+
+    return call
+
+
 def dynamic_gemm(m, n, k, symmetric=False):
     def call(t):
         _, (x, *rest) = gemm(1, m, n, k, FLOAT)(t)
@@ -161,12 +173,15 @@ CALLS = {
     "nearest-interleaved": upsample("nearest", (3, 5, 3, 7), (12, 28), NCHW, adds=False),
     "nearest": upsample("nearest-exact", (3, 24, 5, 7), (7, 9), NHWC),
     "bilinear": upsample("bilinear", (3, 3, 5, 7), (11, 13), NCHW),
-    "small-nk": gemm(3, 70, 8, 16),
+    "small-nk": gemm(3, 38, 8, 16),
     "small-nk-bytes": gemm(3, 37, 5, 7, UINT8),
     "one-column": gemm(3, 37, 1, 40, UINT8, torch.uint8),
     "one-column-bytes": gemm(3, 5, 1, 37),
     "gemm": gemm(3, 37, 40, 48, UINT8),
     "gemm-bytes": gemm(3, 17, 9, 35, INT8, torch.uint8, order=(0, 2, 1)),
+    "float-small-nk": float_gemm(1, 37, 3, 7, torch.bfloat16),
+    "float-one-column": float_gemm(3, 5, 1, 37, torch.float32),
+    "float-planar": float_gemm(1, 17, 9, 35, torch.float16, order=(0, 2, 1)),
     "dynamic-gemm": dynamic_gemm(5, 9, 37),
     "lstm": lstm(2, 3, 5, 12, 12),
     "lstm-projected": lstm(2, 3, 5, 7, 5),
@@ -197,6 +212,7 @@ SINGLE_ELEMENTS = {
     "one-column-row": gemm(2, 1, 1, 1),
     "one-column-batch": gemm(1, 1, 1, 17),
     "one-gemm": gemm(1, 1, 9, 1),
+    "one-float-gemm": float_gemm(1, 1, 9, 1, torch.float32),
     "one-dynamic-gemm": dynamic_gemm(1, 1, 1, symmetric=True),
     "one-lstm": lstm(1, 1, 1, 1, 1),
     "one-conv": conv((1, 1, 1, 1), 16, NCHW, size=1),

@@ -1,51 +1,92 @@
-"""Every path compiles for a GPU. The compiler refuses much that the interpreter accepts."""
+"""Every path compiles for a GPU. The compiler refuses much that the interpreter accepts.
+
+For time, most stop once layouts are chosen. test_machine_code.py takes each kernel to the end.
+"""
 
 from dataclasses import replace
 
 import pytest
 import torch
+import triton
+import triton.language as tl
+from triton.backends.nvidia.compiler import CUDABackend
+from triton.knobs import compilation
 
 import qops.triton as kernels
-from qops.ops.values import ACTIVATIONS, Epilogue, QParams
+from qops.ops.kernels import Window
+from qops.ops.values import ACTIVATIONS, NO_EPILOGUE, Epilogue, QParams
+from qops.triton.codes import input_of, output_of, weight_of
+from qops.triton.epilogue import tail_of
+from qops.triton.images import tile_image
 from qops.triton.launch import INTERPRETED
 from qops.triton.machine_code import compile_call
-from tests.triton.calls import CALLS, SINGLE_ELEMENTS, Tensors
+from tests.triton.calls import CALLS, INT8, NHWC, SINGLE_ELEMENTS, Tensors
 
 pytestmark = pytest.mark.skipif(INTERPRETED, reason="the interpreter compiles nothing")
 
-# What the smallest GPU since sm_80 gives a program.
-SHARED_BYTES = 99 * 1024
+
+class Stopped(Exception):
+    pass
 
 
 def compiled(call, architecture):
     function, arguments = call(Tensors("meta"))
-    launch = compile_call(lambda: function(*arguments), architecture)
-    assert launch.programs >= 1
-    assert launch.kernel.metadata.shared <= SHARED_BYTES
-    return launch.kernel
+    return compile_call(lambda: function(*arguments), architecture).kernel
+
+
+@pytest.fixture
+def gpu_ir(monkeypatch):
+    def stop(backend, module, *_):
+        raise Stopped(str(module))
+
+    def lines(call, architecture):
+        with compilation.scope(), pytest.raises(Stopped) as stopped:  # noqa: PT012
+            compilation.always_compile = True
+            compiled(call, architecture)
+        return str(stopped.value).splitlines()
+
+    monkeypatch.setattr(CUDABackend, "make_llir", stop)
+    return lines
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_with_64_bit_offsets(name, force_wide):
+def test_with_64_bit_offsets(name, force_wide, gpu_ir):
     force_wide()
-    addresses = [
-        line for line in compiled(CALLS[name], 90).asm["ttir"].splitlines() if "tt.addptr" in line
-    ]
-    assert any("xi64>" in line for line in addresses)
+    assert any("tt.addptr" in line and "xi64" in line for line in gpu_ir(CALLS[name], 90))
+
+
+@triton.jit
+def _constants_kernel(x, weight, out, tail, image):
+    for i in range(image.pixels):
+        tl.store(out.view.data + i, 0)
+    tl.static_assert(x.view.wide and weight.view.wide and out.view.wide)
+    tl.static_assert(tail.residual.view.wide and tail.slope[1] == 1 and weight.scale[1] == 1)
+    tl.static_assert(image.channels[1] == 8 and x.view.steps[1] == 1)
+
+
+def test_nested_constants_outlive_a_loop(force_wide, gpu_ir):
+    def call(t):
+        shape = 2, 24, 3, 5
+        x, tail = t.operand(INT8, shape, NHWC), tail_of(t.epilogue(shape, NHWC, 24))
+        operands = input_of(x), weight_of(t.weight(2, shape), None), output_of(x), tail
+        return _constants_kernel[(1,)], (*operands, tile_image(x.data, 4096, 64)[0])
+
+    force_wide()
+    assert any("scf.for" in line for line in gpu_ir(call, 90))
 
 
 @pytest.mark.parametrize("name", SINGLE_ELEMENTS)
-def test_with_sizes_of_one(name):
-    assert "st.global" in compiled(SINGLE_ELEMENTS[name], 80).asm["ptx"]
+def test_with_sizes_of_one(name, gpu_ir):
+    assert any("tt.store" in line for line in gpu_ir(SINGLE_ELEMENTS[name], 80))
 
 
 @pytest.mark.parametrize("activation", [name for name in ACTIVATIONS if name != "prelu"])
-def test_numbers_stay_float32(activation):
+def test_numbers_stay_float32(activation, gpu_ir):
     def call(t):
         x = t.operand(QParams(0.1, 1), (1, 1, 1, 16))
         return kernels.pointwise, (x, None, Epilogue(activation, gain=2, alpha=0, beta=6), x)
 
-    assert ".f64" not in compiled(call, 90).asm["ptx"]
+    assert not any("xf64" in line or ": f64" in line for line in gpu_ir(call, 90))
 
 
 @pytest.mark.parametrize("scale_type", [torch.float32, torch.float64])
@@ -61,3 +102,15 @@ def test_requantizing_is_never_fused_and_loads_its_own_scales(scale_type):
     assert "mul.rn.f32" in ptx
     assert "fma." not in ptx
     assert "mul.f32" not in ptx
+
+
+def test_a_new_image_size_and_new_scales_compile_nothing():
+    def conv(height, width, qparams):
+        def call(t):
+            x, weight = t.operand(qparams, (2, 8, height, width)), t.weight(8, (8, 1, 1, 1))
+            window = Window((1, 1), (1, 1), (0, 0), (1, 1))
+            return kernels.conv2d, (x, weight, None, window, 8, 1, NO_EPILOGUE, x)
+
+        return call
+
+    assert compiled(conv(5, 7, INT8), 90) is compiled(conv(9, 11, QParams(1.0, 16)), 90)

@@ -11,6 +11,7 @@ from qops.triton.launch import INTERPRETED
 from tests.triton.calls import CALLS, SINGLE_ELEMENTS, Tensors, dense_strides, run
 
 BAND = 1 << 16
+ON_CODES = [name for name in CALLS if not name.startswith("float")]
 
 
 class Guarded(Tensors):
@@ -70,6 +71,14 @@ def checked_addresses(monkeypatch):
     monkeypatch.setattr(builder, "create_masked_store", checking(builder.create_masked_store, 1))
 
 
+def assert_same(actual, expected):
+    if actual.is_cuda and actual.is_floating_point():
+        # Alignment decides which thread holds which term, and so the order of a float sum.
+        torch.testing.assert_close(actual, expected, atol=0, rtol=8 * torch.finfo(actual.dtype).eps)
+    else:
+        assert torch.equal(actual, expected)
+
+
 @functools.cache
 def guarded_result(name, device, fill=0xFF, shift=0):
     tensors = Guarded(device, fill, shift)
@@ -80,23 +89,21 @@ def guarded_result(name, device, fill=0xFF, shift=0):
 
 @pytest.mark.usefixtures("checked_addresses")
 @pytest.mark.parametrize("name", CALLS | SINGLE_ELEMENTS)
-def test_guard_bands_are_neither_written_nor_used(triton_device, name):
-    shifted = guarded_result(name, triton_device, fill=0x5A, shift=1)
-    assert torch.equal(shifted, guarded_result(name, triton_device))
+def test_guard_bands_are_neither_written_nor_used(triton_device, name, force_wide):
+    expected = guarded_result(name, triton_device)
+    # Other bands, another alignment and 64-bit offsets: none may change the result.
+    force_wide()
+    assert_same(guarded_result(name, triton_device, fill=0x5A, shift=1), expected)
 
 
 @pytest.mark.usefixtures("checked_addresses")
-@pytest.mark.parametrize(("turn", "name"), list(enumerate(CALLS)))
+@pytest.mark.parametrize(("turn", "name"), list(enumerate(ON_CODES)))
 def test_elements_more_than_2_to_the_31_apart(triton_device, turn, name):
     spread = run(CALLS[name], Spread(triton_device, turn % 3))
-    assert torch.equal(spread, guarded_result(name, triton_device))
-
-
-@pytest.mark.parametrize("name", CALLS)
-def test_64_bit_offsets_change_nothing(triton_device, name, force_wide):
-    expected = guarded_result(name, triton_device)
-    force_wide()
-    assert torch.equal(run(CALLS[name], Tensors(triton_device)), expected)
+    assert_same(spread, guarded_result(name, triton_device))
+    # Other test processes need these gigabytes.
+    del spread
+    torch.cuda.empty_cache()
 
 
 @pytest.mark.cuda
