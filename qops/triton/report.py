@@ -70,7 +70,7 @@ def _version(text: str) -> tuple[int, ...]:
 
 def _read(path: Path) -> list[list]:
     """A baseline has a line for each Triton version, architecture and case."""
-    return [json.loads(line) for line in path.read_text().splitlines()]
+    return [json.loads(line) for line in path.read_text("utf-8").splitlines()]
 
 
 def save(path: Path, architecture: int, figures: dict[str, Figures]) -> None:
@@ -78,7 +78,7 @@ def save(path: Path, architecture: int, figures: dict[str, Figures]) -> None:
     rows = {tuple(row[:3]): row[3:] for row in (_read(path) if path.exists() else [])}
     rows.update({(version, architecture, name): list(each) for name, each in figures.items()})
     kept = ([*key, *rows[key]] for key in sorted(rows) if key[2] in CASES)
-    path.write_text("".join(json.dumps(row, ensure_ascii=True) + "\n" for row in kept))
+    path.write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in kept), "utf-8")
 
 
 def _worse(old: Figures, new: Figures) -> Iterator[str]:
@@ -106,7 +106,7 @@ def regressions(path: Path, architecture: int, figures: dict[str, Figures]) -> l
 
 
 def _print_table(figures: dict[str, Figures]) -> None:
-    headings = ["Case", *(field.replace("_", " ").capitalize() for field in Figures._fields)]
+    headings = ["case", *(field.replace("_", " ") for field in Figures._fields)]
     print("|", " | ".join(headings), "|\n" + "|---" * len(headings) + "|")
     for name, each in figures.items():
         cells = (" ".join(map(str, v)) if isinstance(v, list) else str(v or "") for v in each)

@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import statistics
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -11,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from triton.runtime.errors import OutOfResources
-from triton.testing import do_bench
 
 from qops.ops.kernels import AUTOTUNE
 from qops.triton import devices, tiles
@@ -19,10 +19,25 @@ from qops.triton.codes import Input
 from qops.triton.launch import launch
 from qops.triton.tiles import Extent, Tile
 
+
+def _gpu_milliseconds(run: Callable[[], None]) -> float:
+    """The median time between events around `run`, on a flushed L2 cache."""
+    run()
+    ballast = torch.empty(2**26, dtype=torch.int32, device="cuda")
+    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(15)]
+    for start, end in events:
+        # Once would flush. The rest keeps the GPU busy for as long as Python takes to launch.
+        for _ in range(6):
+            ballast.zero_()
+        start.record()
+        run()
+        end.record()
+    end.synchronize()
+    return statistics.median(start.elapsed_time(end) for start, end in events)
+
+
 # Times a launch, by the type of its device. The interpreter has no timer, so it is never tuned.
-TIMERS: dict[str, Callable[[Callable[[], None]], float]] = {
-    "cuda": functools.partial(do_bench, warmup=5, rep=25, return_mode="median")
-}
+TIMERS: dict[str, Callable[[Callable[[], None]], float]] = {"cuda": _gpu_milliseconds}
 
 
 def table_path(architecture: int) -> Path:
