@@ -15,7 +15,8 @@ from inductor_patterns.respell import respell
 def rewrite(graph: Graph, patterns: list[Pattern] = PATTERNS, accept: Accept | None = None) -> None:
     """Fuses what fits. A graph with no q or dq in it is left as it is."""
     known = {target for pattern in patterns for target in pattern.targets}
-    reached = respell(graph, known)
+    # An epilogue is absorbed even when its own pattern is not among `patterns`.
+    reached = respell(graph, {target for pattern in PATTERNS for target in pattern.targets})
     if not reached:
         return
     writes = Writes(graph)
