@@ -87,7 +87,8 @@ def aten_copy(
         copies[node] = graph.create_node(node.op, unwrapped(node.target), args, kwargs, node.name)
     for node, copy in copies.items():
         held = value(node).detach() if is_tensor(node) else value(node)
-        copy.meta = {**node.meta, "val": held, "custom": {_ORIGIN: (node, held)}}
+        custom = {**node.meta.get("custom", {}), _ORIGIN: (node, held)}
+        copy.meta = {**node.meta, "val": held, "custom": custom}
         _restore_number(copy, constants)
     graph.output([copies[node] for node in results])
     # The matcher looks at the owner. Generating its code would only cost time.

@@ -23,6 +23,7 @@ from inductor_patterns.nodes import Declined, module_name, op_name, require, val
 from inductor_patterns.report import Fused, Report, Skipped, add_to_report
 from inductor_patterns.targets import aten, is_fused
 from partition.backend import QopsBackend
+from partition.cats import match_cat_scales
 from partition.chains import chain_of
 from partition.configs import QopsConfig, default_configs
 from partition.graphs import aten_copy, constant_inputs, fuse_copy, fused_nodes, origin, unwrapped
@@ -75,12 +76,16 @@ class QopsPartitioner(ConfigerationBasedPartitioner):
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
         """Fuses now, while shuffles and interpolations are whole."""
         program = copy.deepcopy(exported_program)
+        match_cat_scales(program.graph, "pixel_shuffle.default" in self.target_partitioner_configs)
         rewrite_program(program, self._patterns, self._accept)
         # Only the outer graph is partitioned, so the branches of control flow stay unfused.
         for name, branch in exported_program.graph_module.named_children():
             setattr(program.graph_module, name, branch)
         with renaming_outputs(program, program.graph_module):
             _write_in_place_of_copies(program.graph)
+        for node in fused_nodes(program.graph):
+            if FUSED in node.meta:  # Of a node's keys, only "custom" survives decomposition.
+                node.meta["custom"] = {**node.meta.get("custom", {}), FUSED: node.meta[FUSED]}
         program.graph_module.recompile()
         return program
 
@@ -100,7 +105,8 @@ class QopsPartitioner(ConfigerationBasedPartitioner):
         for node in graph.nodes:
             node.meta.setdefault(DECLINED, "no config takes it")
         for node in fused_nodes(graph):
-            module, replaces = node.meta.pop(FUSED, (module_name(node), ()))
+            earlier = node.meta["custom"].get(FUSED, (module_name(node), ()))
+            module, replaces = node.meta.pop(FUSED, earlier)
             try:
                 if origin(node) not in taken:
                     groups.append(self._chain(node, ep, taken))

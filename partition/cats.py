@@ -1,0 +1,33 @@
+"""Gives the inputs of each cat the scale of its result, without which XNNPACK fails to load it."""
+
+from contextlib import suppress
+
+from torch.fx import Graph, Node
+
+from inductor_patterns.chain import follower
+from inductor_patterns.nodes import Declined, arguments, insert, value
+from inductor_patterns.operands import codes_behind, keeps_codes, result_qparams
+from inductor_patterns.targets import CATS, aten, decomposed
+
+_QUANTIZE = decomposed.quantize_per_tensor.default
+
+
+def _requantize(source: Node, cat: Node, quantize: Node, shuffles: bool) -> None:
+    # Rounding twice to the same grid changes nothing.
+    parameters = arguments(quantize)[1:]
+    # A shuffle by 1 is the delegate's exact requantization, in one pass over the codes.
+    as_image = shuffles and value(source).dim() >= 3
+    moved = insert(cat, aten.pixel_shuffle.default, source, 1) if as_image else source
+    codes = insert(cat, _QUANTIZE, moved, *parameters)
+    rounded = insert(cat, decomposed.dequantize_per_tensor.default, codes, *parameters)
+    cat.replace_input_with(source, rounded)
+
+
+def match_cat_scales(graph: Graph, shuffles: bool) -> None:
+    """`shuffles` tells whether the delegate takes pixel shuffles."""
+    for cat in [node for node in graph.nodes if node.target in CATS]:
+        path = follower(cat, [_QUANTIZE])
+        for source in dict.fromkeys(arguments(cat)[0]) if path else ():
+            with suppress(Declined):
+                if not keeps_codes(codes_behind(source, "input").qparams, result_qparams(path[-1])):
+                    _requantize(source, cat, path[-1], shuffles)

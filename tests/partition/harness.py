@@ -1,0 +1,69 @@
+"""Lowers programs, and runs them in the real ExecuTorch runtime."""
+
+import struct
+from collections import Counter
+from pathlib import Path
+
+import torch
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from executorch.exir import to_edge, to_edge_transform_and_lower
+from executorch.exir._serialize import _deserialize_pte_binary
+from executorch.runtime import Runtime
+
+from partition import QopsPartitioner, blob, load_runtime
+
+FIXTURE = Path(__file__).with_name("every_op_v1.pte")
+
+ROUTES = {
+    "alone": lambda program, ours: to_edge_transform_and_lower(program, partitioner=[ours]),
+    "before xnnpack": lambda program, ours: to_edge_transform_and_lower(
+        program, partitioner=[ours, XnnpackPartitioner()]
+    ),
+    "decomposed": lambda program, ours: to_edge(program).to_backend(ours),
+}
+
+
+class Pte:
+    """A serialized program. Calling it loads it once, and runs it."""
+
+    def __init__(self, data):
+        self.data, self._method = bytes(data), None
+        program = _deserialize_pte_binary(self.data).program
+        (plan,) = program.execution_plan
+        self.backends = Counter(delegate.id for delegate in plan.delegates)
+        self.kernels = {operator.name.split("::")[1] for operator in plan.operators}
+        self.blobs = [
+            bytes(program.backend_delegate_data[delegate.processed.index].data)
+            for delegate in plan.delegates
+            if delegate.id == "QopsBackend"
+        ]
+        self.ops = Counter(blob.OPS[struct.unpack_from("<i", each, 16)[0]] for each in self.blobs)
+
+    def __call__(self, *inputs):
+        self._method = self._method or load(self.data)
+        return self._method.execute(inputs)
+
+
+def load(data):
+    load_runtime()
+    return Runtime.get().load_program(data).load_method("forward")
+
+
+def lower(program, route="alone", configs=None):
+    """The serialized program, and the partitioner's report."""
+    ours = QopsPartitioner(configs)
+    return Pte(ROUTES[route](program, ours).to_executorch().buffer), ours.report
+
+
+class _Function(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs):
+        return self.function(*inputs)
+
+
+def export(function, *inputs, free_sizes=None):
+    shapes = free_sizes and (tuple(free_sizes),)
+    return torch.export.export(_Function(function), inputs, dynamic_shapes=shapes)

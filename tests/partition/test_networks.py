@@ -1,0 +1,72 @@
+"""The demo's net and a U-Net in the real runtime, against the accuracy contract."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from torch.export import Dim
+
+from examples import espcn
+from tests import models
+from tests.partition.harness import Pte, lower
+from tests.test_networks import QUANTIZERS
+
+NCHW, NHWC = torch.contiguous_format, torch.channels_last
+SIZE = (24, 32)
+DECODER = {"upsample": 1, "conv2d": 1}
+FREE_SIZES = {2: 2 * Dim("height", min=4, max=32), 3: 2 * Dim("width", min=4, max=32)}
+
+
+def sqnr(result, truth):
+    return float(20 * torch.log10(truth.norm() / (result - truth).norm()))
+
+
+@pytest.mark.parametrize(
+    ("name", "quantizer", "route", "layout", "dynamic", "ops"),
+    [
+        ("espcn", "qops", "decomposed", NCHW, False, {"pixel_shuffle": 1}),
+        ("espcn", "xnnpack", "before xnnpack", NHWC, False, {"pixel_shuffle": 1}),
+        # The shuffle, by 1, gives the skip the scale of its cat.
+        ("unet", "qops", "before xnnpack", NCHW, True, {**DECODER, "pixel_shuffle": 1}),
+        ("unet", "xnnpack", "alone", NCHW, False, DECODER),
+    ],
+    ids=["espcn-qops", "espcn-xnnpack", "unet-qops", "unet-xnnpack"],
+)
+@torch.no_grad()
+def test_network(name, quantizer, route, layout, dynamic, ops):
+    def images(batches):
+        return [batch.contiguous(memory_format=layout) for batch in batches]
+
+    model, calibration = models.build(name, True), images(models.calibration(name, size=SIZE))
+    quantized = QUANTIZERS[quantizer](models.build(name, True), calibration)
+    shapes = (FREE_SIZES,) if dynamic else None
+    program = torch.export.export(quantized, (calibration[0],), dynamic_shapes=shapes)
+    pte, report = lower(program, route)
+    assert pte.ops == ops, report
+    assert all(entry.replaces for entry in report.fused)
+    assert ("XnnpackBackend" in pte.backends) == (route == "before xnnpack")
+    assert not [kernel for kernel in pte.kernels if "shuffle" in kernel or "upsample" in kernel]
+
+    for size in [SIZE, (64, 18)] if dynamic else [SIZE]:
+        held_out = images(models.inputs(name, size=size))
+        truth, unfused = (torch.cat([run(x) for x in held_out]) for run in (model, quantized))
+        lowered = torch.cat([pte(x)[0] for x in held_out])
+        assert sqnr(lowered, truth) >= sqnr(unfused, truth) - 1.5
+        if models.SPECS[name].gives_image:
+            picture = truth.clamp(0, 1)
+            assert espcn.psnr(lowered, picture) >= espcn.psnr(unfused, picture) - 0.1
+
+
+def test_the_example(tmp_path, monkeypatch, capsys):
+    folder, path = Path(espcn.__file__).parent, tmp_path / "espcn.pte"
+    monkeypatch.syspath_prepend(folder)
+    monkeypatch.setattr("sys.argv", ["example", str(path)])
+    runpy.run_path(folder / "export_executorch.py", run_name="__main__")
+    assert Pte(path.read_bytes()).backends == {"XnnpackBackend": 1, "QopsBackend": 1}
+    printed = capsys.readouterr().out
+    assert "qops.pixel_shuffle" in printed
+    unfused, lowered = map(float, re.findall(r"([\d.]+) dB", printed))
+    assert lowered >= unfused - 0.1
+    assert lowered > 28

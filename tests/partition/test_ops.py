@@ -1,0 +1,54 @@
+"""Each op, lowered by each route and run in the real runtime."""
+
+from collections import Counter
+
+import pytest
+import torch
+
+from tests.partition.cases import CASES, FREE_SIZES, check_all, inputs, together
+from tests.partition.harness import export, lower
+
+# `to_edge` takes these activations apart, so that they run outside the delegate.
+SURVIVE_DECOMPOSITION = [name for name in CASES if name not in ("1×1 with prelu", "depthwise")]
+# Symbolic sizes make lowering slow, so these stand for the rest.
+COMPUTE_SIZES = ["shuffle", "unshuffle", "bilinear to a computed size", "linear"]
+
+
+def lowered(names, route, batch, free_sizes=None):
+    cases = {name: CASES[name] for name in names}
+    pte, report = lower(export(together(cases), *batch, free_sizes=free_sizes), route)
+    assert pte.ops == Counter(case.op for case in cases.values()), report
+    assert Counter(entry.op for entry in report.fused) == pte.ops
+    assert not report.skipped
+    assert set(pte.backends) == {"QopsBackend"}
+    assert not pte.kernels & {"quantize_per_tensor", "dequantize_per_tensor"}
+    check_all(cases, pte(*batch), *batch)
+    return cases, pte
+
+
+@pytest.mark.parametrize(
+    ("route", "layout", "names"),
+    [
+        ("alone", torch.contiguous_format, CASES),
+        ("before xnnpack", torch.channels_last, CASES),
+        ("decomposed", torch.channels_last, SURVIVE_DECOMPOSITION),
+    ],
+    ids=["alone", "before xnnpack", "decomposed"],
+)
+def test_every_op(route, layout, names):
+    lowered(names, route, inputs(layout=layout))
+
+
+@pytest.mark.parametrize(
+    ("route", "layout", "more"),
+    [
+        ("alone", torch.channels_last, ["nearest by fractions", "strided groups"]),
+        ("decomposed", torch.contiguous_format, ["nearest-exact"]),
+    ],
+    ids=["alone", "decomposed"],
+)
+def test_dynamic_sizes(route, layout, more):
+    cases, pte = lowered([*COMPUTE_SIZES, *more], route, inputs(layout=layout), FREE_SIZES)
+    for sizes in [(4, 4, 1), (14, 4, 2), (128, 66, 999)]:
+        batch = inputs(*sizes, layout)
+        check_all(cases, pte(*batch), *batch)
