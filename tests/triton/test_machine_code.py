@@ -1,0 +1,112 @@
+"""What the cases compile to. After a deliberate change, save the baseline again:
+
+python -m qops.triton.report --save tests/triton/baseline.jsonl
+"""
+
+import functools
+import importlib
+import pkgutil
+from pathlib import Path
+from unittest import mock
+
+import pytest
+from triton.runtime.jit import JITFunction
+
+import qops.triton
+from qops.triton import report
+from qops.triton.cases import CASES
+from qops.triton.launch import INTERPRETED
+
+pytestmark = pytest.mark.skipif(INTERPRETED, reason="the interpreter compiles nothing")
+
+BASELINE = Path(__file__).with_name("baseline.jsonl")
+
+# The cases that no kernel can load or store in wide runs, and why.
+NARROW_LOADS = {
+    *("shuffle ×3 NCHW", "shuffle ×3 NHWC", "nearest ×3 NCHW", "bilinear ×2 NCHW"),  # Gathers.
+    *("stem 3×3 3→64", "stem 7×7 3→64", "LSTM: steps, 250 cells"),  # Unaligned rows.
+}
+NARROW_STORES = {
+    *("one column, K=64", "bf16 one column, K=64", "GEMM M=1", "global average pool"),  # Few.
+    *("dynamic GEMM: range", "dynamic GEMM: parameters"),  # Scalars.
+    *("quantize RGB to NHWC", "LSTM: steps, 250 cells"),  # Unaligned rows.
+}
+PRODUCTS = ("GEMM 4", "GEMM M", "1×1", "product", "steps", "conv", "stem")
+
+# Other kernels take the same tiles and nearly the same instructions on both architectures.
+ON_SM_80 = [
+    *("shuffle ×2 NCHW", "bilinear ×2 NHWC", "small-NK, N=8 K=16", "GEMM 4096³, uint8"),
+    *("fp16 1×1 256→256", "dynamic GEMM: product", "LSTM: steps", "conv 3×3 64→64"),
+    *("conv 3×3 64→64, OIHW", "stem 3×3 3→64"),
+]
+
+
+def broken_rules(name, figures):
+    multiplies = any(word in name for word in PRODUCTS)
+    rules = {
+        "spills": figures.spilled_bytes == 0,
+        "exceeds the shared memory of an sm_86": figures.shared_kib <= 99,
+        "has no 128-bit load": name in NARROW_LOADS or 128 in figures.load_bits,
+        "has no 128-bit store": name in NARROW_STORES or 128 in figures.store_bits,
+        "uses no tensor core": figures.tensor_core or not multiplies,
+        "has no asynchronous copy": figures.async_copies or not multiplies or name in NARROW_LOADS,
+    }
+    return [f"{name} {fault}" for fault, holds in rules.items() if not holds]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "names"), [(90, list(CASES)), (80, ON_SM_80)], ids=["sm_90", "sm_80"]
+)
+def test_the_rules_hold_and_nothing_is_worse_than_the_baseline(architecture, names):
+    figures = report.measure(names, architecture)
+    faults = [fault for name in names for fault in broken_rules(name, figures[name])]
+    assert faults + report.regressions(BASELINE, architecture, figures) == []
+
+
+def test_every_kernel_has_a_case():
+    modules = pkgutil.iter_modules(qops.triton.__path__, "qops.triton.")
+    names = {name for each in modules for name in vars(importlib.import_module(each.name))}
+    with mock.patch.object(JITFunction, "run", autospec=True) as run:
+        for case in CASES.values():
+            case()
+    launched = {call.args[0].__name__ for call in run.call_args_list}
+    assert launched == {name for name in names if name.endswith("_kernel")}
+
+
+@functools.cache
+def add_figures():
+    return report.measure(["add"], 90)["add"]
+
+
+@pytest.mark.parametrize(
+    ("field", "before", "now"),
+    [
+        ("instructions", 100, 111),
+        ("in_loop", 0, 50),
+        ("registers", 32, 40),
+        ("spilled_bytes", 0, 4),
+        ("load_bits", [128], [8, 128]),
+        ("store_bits", [8, 128], [8, 64]),
+        ("tensor_core", 12, 0),
+        ("async_copies", 32, 0),
+    ],
+)
+def test_a_regression_is_reported_and_a_gain_is_not(tmp_path, field, before, now):
+    path = tmp_path / "baseline.jsonl"
+    good, bad = ({"add": add_figures()._replace(**{field: value})} for value in (before, now))
+    report.save(path, 90, good)
+    assert report.regressions(path, 90, bad) == [
+        f"add on sm_90: {field} went from {before} to {now}"
+    ]
+    assert report.regressions(path, 80, good) == ["add on sm_80: not in the baseline"]
+    report.save(path, 90, bad)
+    assert report.regressions(path, 90, good) == []
+
+
+def test_the_command_prints_a_table_and_fails_on_a_regression(tmp_path, monkeypatch, capsys):
+    path = tmp_path / "baseline.jsonl"
+    report.save(path, 90, {"add": add_figures()._replace(registers=8)})
+    monkeypatch.setattr("sys.argv", ["report", "add", "--sm", "90", "--check", str(path)])
+    with pytest.raises(SystemExit, match="add on sm_90: registers went from 8"):
+        report.main()
+    assert f"| add | {add_figures().instructions} |" in capsys.readouterr().out
