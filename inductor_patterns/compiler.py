@@ -8,11 +8,13 @@ import torch
 from torch.fx import Graph, GraphModule
 
 import qops
-from inductor_patterns import float_gemms, internals
+from inductor_patterns import codegen, float_gemms, internals
 from inductor_patterns.rewrite import rewrite
 from qops.ops.kernels import autotuning, uses_triton
 
 _SETTING = "pre_grad_custom_pass"
+
+codegen.register()
 
 
 def _source_hash() -> bytes:

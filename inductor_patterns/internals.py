@@ -11,6 +11,8 @@ from torch._dynamo import config as dynamo_config
 from torch._dynamo.eval_frame import reset_code
 from torch._guards import TracingContext, tracing
 from torch._inductor import config as inductor_config
+from torch._inductor.codegen import custom_extern_kernel_codegen as custom_codegen
+from torch._inductor.codegen.wrapper import ExternKernelAllocLine
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch._inductor.pattern_matcher import (
@@ -20,6 +22,7 @@ from torch._inductor.pattern_matcher import (
     PatternMatcherPass,
     register_graph_pattern,
 )
+from torch._inductor.virtualized import V
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dense
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
@@ -55,6 +58,16 @@ SET_GRAD_ENABLED: Callable[..., Any] = torch._C._set_grad_enabled
 def inductor_settings(mode: str | None, options: dict[str, Any] | None) -> dict[str, Any]:
     """What `mode` and `options` mean to Inductor, checked as `torch.compile` checks them."""
     return torch._TorchCompileInductorWrapper(mode, options, None).config
+
+
+def set_python_codegen(target: OpOverload, write_call: Callable[..., None]) -> None:
+    entry = custom_codegen.CustomCodegen(python=write_call)
+    custom_codegen.CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{target}"] = entry
+
+
+def call_line(node: Any) -> Any:
+    """What Inductor writes for an op that it cannot look into."""
+    return ExternKernelAllocLine(V.graph.wrapper_code, node)
 
 
 def schema_of(target: OpOverload) -> torch.FunctionSchema:

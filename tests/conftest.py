@@ -87,7 +87,9 @@ def provider(request, monkeypatch):
     """Selects one set of kernels, and is the device whose tensors reach them."""
     if request.param in library.ISAS:
         monkeypatch.setenv("QOPS_MAX_ISA", request.param)
-    return _reference_device(request.param, monkeypatch)
+    library.context.cache_clear()
+    yield _reference_device(request.param, monkeypatch)
+    library.context.cache_clear()
 
 
 @pytest.fixture

@@ -38,7 +38,8 @@ def supported_isas() -> tuple[str, ...]:
 
 
 @functools.cache
-def _context(threads: int, max_isa: str) -> _Context:
+def context(threads: int) -> _Context:
+    max_isa = os.environ.get("QOPS_MAX_ISA", ISAS[-1])
     if max_isa not in ISAS:
         raise ValueError(f"QOPS_MAX_ISA must be one of {ISAS}, got {max_isa!r}")
     # PyTorch's own OpenMP runtime: a second pool would fight its spinning threads for the cores.
@@ -54,8 +55,7 @@ def _kernel(name: str) -> Callable[[_Context, int], int]:
 
 def call_at(kernel: str, address: int) -> None:
     """Runs `kernel` on the struct of arguments at `address`."""
-    context = _context(torch.get_num_threads(), os.environ.get("QOPS_MAX_ISA", ISAS[-1]))
-    status = _kernel(kernel)(context, address)
+    status = _kernel(kernel)(context(torch.get_num_threads()), address)
     if status == _OUT_OF_MEMORY:
         raise MemoryError(f"qops ran out of memory in {kernel}")
     if status:

@@ -16,6 +16,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.guards import _empty_strided_cpu
+from torch.autograd import profiler
 
 from qops.native import library
 from qops.native.weight_cache import cache_for
@@ -34,7 +36,7 @@ class _Call:
 
 @dataclass(frozen=True)
 class _Plan:
-    shape: torch.Size
+    shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
     calls: list[_Call]
@@ -95,26 +97,32 @@ def _run_and_record(run: Callable[[], Tensor], key: Any, tensors: list[Tensor]) 
     if calls and all(calls):
         if len(_plans) >= _MAX_PLANS:
             forget()
-        _plans[key] = _Plan(result.shape, result.stride(), result.dtype, list(filter(None, calls)))
+        _plans[key] = _Plan(
+            tuple(result.shape), result.stride(), result.dtype, [*filter(None, calls)]
+        )
     return result
 
 
-def replayed(name: str, types: Sequence[str], run: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """`run`, for an op whose arguments have the schema types `types`."""
+def replayed(
+    name: str, types: Sequence[str], run: Callable[..., Tensor], *, shortcut: bool = False
+) -> Callable[..., Tensor]:
+    """`run`, for an op whose arguments have the schema types `types`.
+
+    With `shortcut`, `run` is the op itself, which records its own plans and shows in profiles.
+    """
     tensor_lists = [i for i, kind in enumerate(types) if kind.startswith("Tensor") and "[" in kind]
     single_tensors = [i for i, kind in enumerate(types) if kind in ("Tensor", "Tensor?")]
     lists = [i for i, kind in enumerate(types) if "[" in kind and i not in tensor_lists]
     scalars = itemgetter(*set(range(len(types))) - {*tensor_lists, *single_tensors, *lists})
-    cpu = torch.device("cpu")
+    singles = itemgetter(*single_tensors)
 
     def call(*arguments: Any) -> Tensor:
-        parts, tensors = [name, scalars(arguments)], []
+        parts, tensors, given = [name, scalars(arguments)], [], singles(arguments)
         for i in lists:
             parts.append(None if arguments[i] is None else tuple(arguments[i]))
-        given = [arguments[i] for i in single_tensors]
         for i in tensor_lists:
             parts.append(len(arguments[i]))
-            given += arguments[i]
+            given += tuple(arguments[i])
         for tensor in given:
             if tensor is None:
                 parts.append(None)
@@ -123,17 +131,19 @@ def replayed(name: str, types: Sequence[str], run: Callable[..., Tensor]) -> Cal
                 tensors.append(tensor)
         key = tuple(parts)
         plan = _plans.get(key)
+        if shortcut and (plan is None or profiler._is_profiler_enabled):
+            return run(*arguments)
         if plan is None:
             return _run_and_record(functools.partial(run, *arguments), key, tensors)
 
-        result = torch.empty_strided(plan.shape, plan.strides, dtype=plan.dtype, device=cpu)
+        result = _empty_strided_cpu(plan.shape, plan.strides, plan.dtype)
         tensors.append(result)
         for recorded in plan.calls:
             words = recorded.words[:]  # Other threads may be replaying the same plan.
             for word, i, offset in recorded.addresses:
                 words[word] = tensors[i].data_ptr() + offset
             for word, i in recorded.caches:
-                words[word] = cache_for(tensors[i]) or 0
+                words[word] = cache_for(tensors[i])
             library.call_at(recorded.kernel, words.buffer_info()[0])
         return result
 

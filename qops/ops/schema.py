@@ -13,6 +13,7 @@ from qops.ops.kernels import kernels_for
 from qops.ops.values import FLOAT, Epilogue, QParams, QTensor, Resize
 
 _LIBRARY = torch.library.Library("qops", "DEF")
+OPS: list["Op"] = []
 
 
 @dataclass(frozen=True)
@@ -128,11 +129,15 @@ class Op:
         self._compute = compute
         fields = [f.format(key) for key, kind in self.parameters.items() for f in kind.fields]
         _LIBRARY.define(f"{name}({', '.join(fields)}) -> Tensor", tags=torch.Tag.flexible_layout)
-        _LIBRARY.impl(name, replayed(name, [f.split()[0] for f in fields], self._run), "CPU")
+        types = [field.split()[0] for field in fields]
+        _LIBRARY.impl(name, replayed(name, types, self._run), "CPU")
         _LIBRARY.impl(name, self._run, "CUDA")
         _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
         torch.library.register_fake(f"qops::{name}", self.shape_function, lib=_LIBRARY)
         self.overload = getattr(torch.ops.qops, name).default
+        # For compiled code, which needs no dispatch. Inductor's caches hold this name.
+        self.overload.on_cpu = replayed(name, types, self.overload, shortcut=True)
+        OPS.append(self)
 
     def __call__(self, *values: Any) -> Tensor:
         return self.overload(*self.pack(values))

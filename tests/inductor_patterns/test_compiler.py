@@ -83,6 +83,25 @@ def test_calls_from_several_threads(device):
     _check(compiled, net, inputs[0])
 
 
+@pytest.mark.native
+@pytest.mark.parametrize("settings", [{}, {"dynamic": True}])
+def test_repeated_calls_are_right_and_show_in_a_profile(settings):
+    net = Net()
+    compiled = torch.compile(net, backend=backend, **settings)
+    for _ in range(3):
+        _check(compiled, net, torch.randn(1, 8, 6, 6))
+    assert "qops::conv2d" in _called_ops(compiled, torch.randn(1, 8, 6, 6))
+
+
+@pytest.mark.native
+def test_repeated_call_skips_the_dispatcher(monkeypatch):
+    net, x = Net(), torch.randn(1, 8, 6, 6)
+    compiled = torch.compile(net, backend=backend)
+    compiled(x)
+    monkeypatch.setattr(torch.ops.qops.conv2d.default, "_op", None)
+    _check(compiled, net, x)
+
+
 def _generated_code(function, x, backend):
     torch.compiler.reset()
     with config.patch(force_disable_caches=False, fx_graph_cache=False):
@@ -159,6 +178,7 @@ def test_caches_hit_in_a_new_process_and_never_go_stale(tmp_path):
         source = Path(package.__file__).parent
         shutil.copytree(source, tmp_path / source.name, ignore=shutil.ignore_patterns("csrc"))
     environment = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
+    environment["TORCHINDUCTOR_VEC_ISA_OK"] = "1"  # Probing the compiler afresh takes a minute.
 
     def hits_and_result():
         command = [sys.executable, "-c", _PROGRAM]

@@ -1,0 +1,18 @@
+"""Has Inductor's code call the CPU kernels directly, since the dispatcher would triple a call."""
+
+from collections.abc import Callable
+from typing import Any
+
+from inductor_patterns import internals
+from qops.ops.schema import OPS
+
+
+def _write_call(node: Any, write: Callable[[Any], None]) -> None:
+    if node.get_device().type == "cpu":
+        node.python_kernel_name += ".on_cpu"
+    write(internals.call_line(node))
+
+
+def register() -> None:
+    for op in OPS:
+        internals.set_python_codegen(op.overload, _write_call)
