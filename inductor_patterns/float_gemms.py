@@ -79,7 +79,7 @@ class _FloatChain(Chain):
         result = value(self.last)
         require(not result.requires_grad, "it needs a gradient; run under torch.no_grad()")
         self.check_writes()
-        operands = x, weight, bias, residual, epilogue.slope
+        operands: list[Any] = [x, weight, bias, residual, epilogue.slope]
         require(
             all(each is None or value(each).layout == torch.strided for each in operands),
             "an operand is sparse",

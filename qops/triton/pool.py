@@ -76,7 +76,7 @@ def _pool_kernel(
 
 def pool2d(x: QTensor, reduction: str, window: Window, out: QTensor) -> None:
     image, tile, extent = tile_image(out.data, 2048, 256)
-    operands = input_of(x), output_of(out), image, *x.data.shape[2:]
+    operands = input_of(x), output_of(out), image, x.data.shape[2], x.data.shape[3]
     sum_type = _sum_type(window.size[0] * window.size[1])
     launch_tuned(_pool_kernel, extent, tile, out.data, *operands, window, reduction, sum_type)
 

@@ -25,8 +25,9 @@ def _with_memory(value: Any, device: torch.device) -> Any:
         return data.random_(128) if data.element_size() == 1 else data.zero_()
     if isinstance(value, list | tuple):
         return type(value)(_with_memory(item, device) for item in value)
-    if dataclasses.is_dataclass(value):
-        return type(value)(*(_with_memory(field, device) for field in vars(value).values()))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = {name: _with_memory(field, device) for name, field in vars(value).items()}
+        return dataclasses.replace(value, **fields)
     return value
 
 
