@@ -6,9 +6,11 @@ from pathlib import Path
 
 import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
 from executorch.exir import to_edge, to_edge_transform_and_lower
 from executorch.exir._serialize import _deserialize_pte_binary
 from executorch.runtime import Runtime
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 from partition import QopsPartitioner, blob, load_runtime
 
@@ -53,6 +55,15 @@ def lower(program, route="alone", configs=None):
     """The serialized program, and the partitioner's report."""
     ours = QopsPartitioner(configs)
     return Pte(ROUTES[route](program, ours).to_executorch().buffer), ours.report
+
+
+def quantize_for_xnnpack(model, calibration):
+    config = xnnpack.get_symmetric_quantization_config(is_per_channel=True)
+    captured = torch.export.export(model, (calibration[0],)).module()
+    prepared = prepare_pt2e(captured, xnnpack.XNNPACKQuantizer().set_global(config))
+    for batch in calibration:
+        prepared(batch)
+    return convert_pt2e(prepared)
 
 
 class _Function(torch.nn.Module):

@@ -8,12 +8,13 @@ import pytest
 import torch
 from torch.export import Dim
 
+import qops
 from examples import espcn
 from tests import models
-from tests.partition.harness import Pte, lower
-from tests.test_networks import QUANTIZERS
+from tests.partition.harness import Pte, lower, quantize_for_xnnpack
 
 NCHW, NHWC = torch.contiguous_format, torch.channels_last
+QUANTIZERS = {"qops": qops.quantize, "xnnpack": quantize_for_xnnpack}
 SIZE = (24, 32)
 DECODER = {"upsample": 1, "conv2d": 1}
 FREE_SIZES = {2: 2 * Dim("height", min=4, max=32), 3: 2 * Dim("width", min=4, max=32)}

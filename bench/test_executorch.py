@@ -1,0 +1,95 @@
+"""Whole networks in the ExecuTorch runtime: qops before XNNPACK, against XNNPACK alone.
+
+Both lower the same program, which XNNPACK's own quantizer made.
+"""
+
+import functools
+
+import pytest
+import torch
+from torch import nn
+
+from bench.harness import QOPS, shape_label
+from tests import models
+
+exir = pytest.importorskip("executorch.exir")
+
+# Only that the work is the same. A net that lost a layer would score about 0 dB.
+MIN_SQNR = 20
+SIZE = (135, 240)
+
+
+def _layer(inputs, outputs):
+    return nn.Conv2d(inputs, outputs, 3, padding=1), nn.ReLU()
+
+
+def _shuffler():
+    """A thin restoration net that works at a quarter of the size, between two shuffles."""
+    body = *_layer(48, 16), *_layer(16, 16), nn.Conv2d(16, 48, 3, padding=1)
+    return nn.Sequential(nn.PixelUnshuffle(4), *body, nn.PixelShuffle(4))
+
+
+def _decoder():
+    """Doubles the size twice by nearest upsampling, and halves the channels each time."""
+    stages = [(nn.Upsample(scale_factor=2), *_layer(width, width // 2)) for width in (32, 16)]
+    return nn.Sequential(*_layer(3, 32), *stages[0], *stages[1], nn.Conv2d(8, 3, 3, padding=1))
+
+
+NETS = {
+    "shuffle-heavy": (_shuffler, (540, 960)),
+    "nearest decoder": (_decoder, (128, 128)),
+    "espcn": (lambda: models.build("espcn"), SIZE),
+    "edsr": (lambda: models.build("edsr"), SIZE),
+    "unet": (lambda: models.build("unet"), (256, 256)),
+    "resnet18": (lambda: models.build("resnet18"), (224, 224)),
+}
+
+
+@functools.cache
+def exported(name):
+    from tests.partition.harness import quantize_for_xnnpack
+
+    create, size = NETS[name]
+    photos_of = name if name in models.NAMES else "espcn"
+    image = models.inputs(photos_of, size=size)[0]
+    quantized = quantize_for_xnnpack(create().eval(), models.calibration(photos_of, size=size))
+    return torch.export.export(quantized, (image,)), image, quantized(image)
+
+
+@functools.cache
+def serialized(name, configs):
+    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+
+    from partition import Conv2dConfig, QopsPartitioner, default_configs
+
+    chosen = default_configs()
+    if configs == "general":
+        chosen = [Conv2dConfig(general=True) if type(c) is Conv2dConfig else c for c in chosen]
+    partitioners = [*([QopsPartitioner(chosen)] if configs else []), XnnpackPartitioner()]
+    lowered = exir.to_edge_transform_and_lower(exported(name)[0], partitioner=partitioners)
+    return lowered.to_executorch().buffer
+
+
+@pytest.mark.parametrize("configs", ["default", "general"])
+@pytest.mark.parametrize("name", NETS)
+def test_time(bench, name, configs):
+    if bench.on_cuda:
+        pytest.skip("the delegate runs on the CPU")
+    from executorch.extension.pybindings.portable_lib import _unsafe_reset_threadpool
+    from executorch.runtime import Runtime
+
+    from partition import load_runtime
+
+    load_runtime()
+    # XNNPACK holds on to the pool, so its size is set before a program is loaded.
+    _unsafe_reset_threadpool(torch.get_num_threads())
+    _, image, expected = exported(name)
+    contenders = {}
+    for contender, own in ((QOPS, configs), ("XNNPACK", None)):
+        method = Runtime.get().load_program(serialized(name, own)).load_method("forward")
+        contenders[contender] = functools.partial(method.execute, [image])
+        (result,) = contenders[contender]()
+        sqnr = 20 * (expected.norm() / (result - expected).norm()).log10()
+        assert sqnr > MIN_SQNR, f"{contender} reaches only {sqnr:.1f} dB"
+    table = "ExecuTorch" if configs == "default" else "ExecuTorch, with every convolution"
+    bench.time(table, f"{name}, {shape_label(image)}", contenders, budget=0.5)
