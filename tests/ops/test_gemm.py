@@ -89,7 +89,7 @@ def test_small_nk(provider, case):
     check(provider, matrices(**case), epilogue="add_relu")
 
 
-@sweep(batch=[1, 3], m=[1, 7, 16, 65], k=[1, 7, 8, 9, 16, 24, 31, 32, 33, 63, 64, 65, 128, 520])
+@sweep(batch=[1, 3], m=[1, 7, 16, 65], k=[*range(1, 17), 24, 29, 30, 32, 33, 63, 64, 65, 520])
 def test_one_column(provider, case):
     batch, m, k = case.values()
     check(provider, ((batch, m, k), (batch, 1, k)), weight="asymmetric")

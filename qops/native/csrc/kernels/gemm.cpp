@@ -36,10 +36,7 @@ Product as_convolution(const qops_gemm_args& args) {
 
 void gemm(const qops_context& context, const qops_gemm_args& args) {
   const Product product = as_convolution(args);
-  const bool short_rows = has_short_rows(product);
-  // Rows that are not whole lanes would leave much of it idle in the matrix-vector kernel.
-  const bool odd_rows = short_rows && product.depth() % 4 != 0;
-  if (product.channels() == 1 && product.x.strides[1] == 1 && !odd_rows) {
+  if (product.channels() == 1 && product.x.strides[1] == 1) {
     return multiply_one_column(context, product);
   }
   if (product.width() <= kFewRows && product.weight.strides[1] == 1) {
@@ -48,7 +45,8 @@ void gemm(const qops_context& context, const qops_gemm_args& args) {
   if constexpr (kByteOperands) {
     if (!fits_byte_operands(product)) return avx512::gemm(context, args);
   }
-  short_rows ? multiply_short_rows(context, product) : multiply_tiles(context, product);
+  has_short_rows(product) ? multiply_short_rows(context, product)
+                          : multiply_tiles(context, product);
 }
 
 }  // namespace qops::QOPS_ISA

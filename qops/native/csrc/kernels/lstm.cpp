@@ -46,7 +46,7 @@ class Buffer {
 
 void multiply_into(const PackedMatrix& matrix, const RoundedRows& rows, int64_t count,
                    const Buffer& target) {
-  matrix.multiply(rows, count, [&](int64_t panel, int64_t row, const Values& values) {
+  matrix.multiply(rows, count, false, [&](int64_t panel, int64_t row, const Values& values) {
     std::memcpy(target[row] + panel * kPanel, values, sizeof values);
   });
 }
@@ -78,15 +78,18 @@ void run_sequences(const qops_tensor& x, const qops_direction& direction, const 
       multiply_into(weights.input, inputs, rows, gates);
     }
     for (int64_t i = 0; i < count; ++i) states.set(i, result.row(i));
-    weights.state.multiply(states, count, [&](int64_t panel, int64_t i, const Values& values) {
-      const float* from_input = gates[ahead + i] + panel * kPanel;
-      const auto gate = [&](int v) { return values[v] + load<Floats>(from_input + v * kLanes); };
-      float* const cell = c[i] + panel * kLanes;
-      const Floats next =
-          multiply_add(sigmoid(gate(1)), load<Floats>(cell), sigmoid(gate(0)) * tanh(gate(2)));
-      store(cell, next);
-      store(h[i] + panel * kLanes, sigmoid(gate(3)) * tanh(next));
-    });
+    weights.state.multiply(
+        states, count, step % 2, [&](int64_t panel, int64_t i, const Values& values) {
+          const float* from_input = gates[ahead + i] + panel * kPanel;
+          const auto gate = [&](int v) {
+            return values[v] + load<Floats>(from_input + v * kLanes);
+          };
+          float* const cell = c[i] + panel * kLanes;
+          const Floats next =
+              multiply_add(sigmoid(gate(1)), load<Floats>(cell), sigmoid(gate(0)) * tanh(gate(2)));
+          store(cell, next);
+          store(h[i] + panel * kLanes, sigmoid(gate(3)) * tanh(next));
+        });
     if (weights.projection) {
       for (int64_t i = 0; i < count; ++i) states.set(i, h.row(i));
       multiply_into(*weights.projection, states, count, projected);

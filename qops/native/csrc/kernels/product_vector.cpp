@@ -14,7 +14,8 @@ struct Matrix {
   uint8_t flip;
 };
 
-// Short, dense rows share a vector, each padded to a power of two of at least two lanes.
+// Short, dense rows share a vector, each padded to a power of two of at least two lanes. A row
+// that starts inside a lane keeps that offset.
 struct Layout {
   int64_t depth;
   int rows = 1;  // In one vector.
@@ -22,15 +23,18 @@ struct Layout {
   bool spreads = false;
   Sums sources{};  // Spreads dense rows to their lanes.
   Sums repeats{};  // Copies the first row's lanes to the others.
+  Sums offsets{};  // Of each lane's row, in bytes.
 
   Layout(int64_t depth, int64_t stride) : depth(depth) {
-    while (stride == depth && depth % 4 == 0 && row_lanes > 2 && depth <= 2 * row_lanes) {
+    const int64_t reach = depth + (depth % 2 ? 3 : depth % 4);
+    while (stride == depth && row_lanes > 2 && reach <= 2 * row_lanes) {
       row_lanes /= 2, rows *= 2;
     }
     spreads = rows > 1 && depth != 4 * row_lanes;
     for (int lane = 0; lane < kLanes; ++lane) {
       repeats[lane] = lane & (row_lanes - 1);
-      sources[lane] = uint32_t(lane / row_lanes * (depth / 4) + repeats[lane]);
+      offsets[lane] = uint32_t(lane / row_lanes * depth % 4);
+      sources[lane] = uint32_t(lane / row_lanes * depth / 4 + repeats[lane]);
     }
   }
 };
@@ -47,7 +51,8 @@ class WideVector {
              Sums* storage)
       : layout_(&layout), words_(storage) {
     const int64_t stride = t.strides[1];
-    const Words positions = Words(layout.repeats * 0x40004 + 0x20000);
+    const Sums offsets = layout.offsets, shifts = offsets << 3;
+    const Words positions = Words(layout.repeats * 0x40004 + 0x20000) - Words(offsets * 0x10001);
     Sums total{};
     for (int64_t k = 0; k < layout.depth; k += kVectorBytes) {
       const uint16_t count = uint16_t(std::min<int64_t>(kVectorBytes, layout.depth - k));
@@ -57,7 +62,9 @@ class WideVector {
       } else {
         for (int i = 0; i < count; ++i) bytes[i] = codes[(k + i) * stride];
       }
-      const Words pairs = Words(permute_lanes(Sums(bytes ^ sign_flip(t)), layout.repeats));
+      const Sums lanes = Sums(bytes ^ sign_flip(t));
+      const Sums carried = permute_lanes(lanes, layout.repeats - 1) >> 8 >> (24 - shifts);
+      const Words pairs = Words(permute_lanes(lanes, layout.repeats) << shifts | carried);
       const Words even = ((pairs & 0xff) - uint16_t(zero)) & (positions < count);
       const Words odd = ((pairs >> 8) - uint16_t(zero)) & (positions + 1 < count);
       *storage++ = Sums(even), *storage++ = Sums(odd);

@@ -99,14 +99,15 @@ void PackedMatrix::pack(int64_t panel, Sums* target) const {
   }
 }
 
-void PackedMatrix::sum(const RoundedRows& rows, int64_t count, int64_t panel, Block& block) const {
+void PackedMatrix::sum(const RoundedRows& rows, int64_t count, int64_t panel, int64_t step,
+                       Block& block) const {
   const Sums* packed = static_cast<const Sums*>(packed_.get()) + panel * panel_vectors();
   Microkernel kernel{Reading::kOneLane, kPanelVectors,          kPanel, packed + kPanelVectors,
                      steps_.data(),     int64_t(steps_.size()), {}};
   std::copy_n(packed, kPanelVectors, kernel.initial);
   Lookahead lookahead;
-  if (count > kFewRows && panel + 1 < panels_) {
-    lookahead.add(packed + panel_vectors(), panel_vectors() * kVectorBytes);
+  if (count > kFewRows && step) {
+    lookahead.add(packed + step * panel_vectors(), panel_vectors() * kVectorBytes);
   }
   kernel(rows.operands_.get(), rows.places_, count, block.vectors, lookahead);
 }

@@ -38,12 +38,14 @@ class PackedMatrix {
   int64_t panels() const { return panels_; }
 
   // Calls `finish(panel, row, values)` with the biased products. Lanes past the end are finite
-  // wherever the others are.
+  // wherever the others are. Calls that alternate `backwards` start with what is still cached.
   template <typename Finish>
-  void multiply(const RoundedRows& rows, int64_t count, const Finish& finish) const {
+  void multiply(const RoundedRows& rows, int64_t count, bool backwards,
+                const Finish& finish) const {
     Block block;
-    for (int64_t panel = 0; panel < panels_; ++panel) {
-      sum(rows, count, panel, block);
+    const int64_t step = backwards ? -1 : 1;
+    for (int64_t left = panels_, panel = backwards ? panels_ - 1 : 0; left--; panel += step) {
+      sum(rows, count, panel, left ? step : 0, block);
       const Columns columns = columns_[panel];
       for (int64_t row = 0; row < count; ++row) {
         Values values;
@@ -74,7 +76,8 @@ class PackedMatrix {
   Span span(int64_t panel, int vector) const;
   int64_t panel_vectors() const { return kPanelVectors * (1 + int64_t(steps_.size())); }
   void pack(int64_t panel, Sums* target) const;
-  void sum(const RoundedRows& rows, int64_t count, int64_t panel, Block& block) const;
+  // `step` leads to the panel that comes next, and is 0 for the last.
+  void sum(const RoundedRows& rows, int64_t count, int64_t panel, int64_t step, Block& block) const;
 
   const qops_tensor& weight_;
   bool gates_;
