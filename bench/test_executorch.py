@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from bench.harness import QOPS, shape_label
+from bench.harness import LAYOUTS, QOPS, shape_label
 from tests import models
 
 exir = pytest.importorskip("executorch.exir")
@@ -23,9 +23,9 @@ def _layer(inputs, outputs):
     return nn.Conv2d(inputs, outputs, 3, padding=1), nn.ReLU()
 
 
-def _shuffler():
+def _shuffler(width):
     """A thin restoration net that works at a quarter of the size, between two shuffles."""
-    body = *_layer(48, 16), *_layer(16, 16), nn.Conv2d(16, 48, 3, padding=1)
+    body = *_layer(48, width), *_layer(width, width), nn.Conv2d(width, 48, 3, padding=1)
     return nn.Sequential(nn.PixelUnshuffle(4), *body, nn.PixelShuffle(4))
 
 
@@ -36,28 +36,34 @@ def _decoder():
 
 
 NETS = {
-    "shuffle-heavy": (_shuffler, (540, 960)),
+    "shuffle-heavy, 8 wide": (lambda: _shuffler(8), (540, 960)),
+    "shuffle-heavy, 16 wide": (lambda: _shuffler(16), (540, 960)),
     "nearest decoder": (_decoder, (128, 128)),
     "espcn": (lambda: models.build("espcn"), SIZE),
     "edsr": (lambda: models.build("edsr"), SIZE),
     "unet": (lambda: models.build("unet"), (256, 256)),
     "resnet18": (lambda: models.build("resnet18"), (224, 224)),
 }
+ROWS = [
+    *((name, "nchw", configs) for name in NETS for configs in ("default", "general")),
+    # In NCHW, XNNPACK transposes at each border with another delegate.
+    *((name, "nhwc", "default") for name in ("shuffle-heavy, 16 wide", "unet")),
+]
 
 
 @functools.cache
-def exported(name):
+def exported(name, layout):
     from tests.partition.harness import quantize_for_xnnpack
 
     create, size = NETS[name]
     photos_of = name if name in models.NAMES else "espcn"
-    image = models.inputs(photos_of, size=size)[0]
+    image = models.inputs(photos_of, size=size)[0].contiguous(memory_format=LAYOUTS[layout])
     quantized = quantize_for_xnnpack(create().eval(), models.calibration(photos_of, size=size))
     return torch.export.export(quantized, (image,)), image, quantized(image)
 
 
 @functools.cache
-def serialized(name, configs):
+def serialized(name, layout, configs):
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 
     from partition import Conv2dConfig, QopsPartitioner, default_configs
@@ -66,13 +72,12 @@ def serialized(name, configs):
     if configs == "general":
         chosen = [Conv2dConfig(general=True) if type(c) is Conv2dConfig else c for c in chosen]
     partitioners = [*([QopsPartitioner(chosen)] if configs else []), XnnpackPartitioner()]
-    lowered = exir.to_edge_transform_and_lower(exported(name)[0], partitioner=partitioners)
+    lowered = exir.to_edge_transform_and_lower(exported(name, layout)[0], partitioner=partitioners)
     return lowered.to_executorch().buffer
 
 
-@pytest.mark.parametrize("configs", ["default", "general"])
-@pytest.mark.parametrize("name", NETS)
-def test_time(bench, name, configs):
+@pytest.mark.parametrize(("name", "layout", "configs"), ROWS)
+def test_time(bench, name, layout, configs):
     if bench.on_cuda:
         pytest.skip("the delegate runs on the CPU")
     from executorch.extension.pybindings.portable_lib import _unsafe_reset_threadpool
@@ -83,13 +88,13 @@ def test_time(bench, name, configs):
     load_runtime()
     # XNNPACK holds on to the pool, so its size is set before a program is loaded.
     _unsafe_reset_threadpool(torch.get_num_threads())
-    _, image, expected = exported(name)
+    _, image, expected = exported(name, layout)
     contenders = {}
     for contender, own in ((QOPS, configs), ("XNNPACK", None)):
-        method = Runtime.get().load_program(serialized(name, own)).load_method("forward")
+        method = Runtime.get().load_program(serialized(name, layout, own)).load_method("forward")
         contenders[contender] = functools.partial(method.execute, [image])
         (result,) = contenders[contender]()
         sqnr = 20 * (expected.norm() / (result - expected).norm()).log10()
         assert sqnr > MIN_SQNR, f"{contender} reaches only {sqnr:.1f} dB"
     table = "ExecuTorch" if configs == "default" else "ExecuTorch, with every convolution"
-    bench.time(table, f"{name}, {shape_label(image)}", contenders, budget=0.5)
+    bench.time(table, f"{name}, {shape_label(image)}, {layout}", contenders, budget=0.5)

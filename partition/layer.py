@@ -67,6 +67,8 @@ class Layer:
         results = graph.output_node().all_input_nodes
         require(len(results) == 1, "a value inside the chain has another reader")
         result = value(results[0])
+        # Fusing may erase a size that the op does not need, but the caller still passes it.
+        inputs = [each for each in graph.find_nodes(op="placeholder") if each.name not in constants]
         fuse_copy(graph, patterns_of(default_configs()), blob.check)
         node = skip_copies(graph.output_node().all_input_nodes[0])[0]
         require(
@@ -75,7 +77,6 @@ class Layer:
         )
         op = OPS[node.target]
         accept(op, op.unpack(values(node.args)))
-        inputs = [each for each in graph.find_nodes(op="placeholder") if each.name not in constants]
         require(len(inputs) < blob.MAX_ARGUMENTS, "its chain has too many inputs")
         arguments = map_arg(node.args, lambda each: _locate(each, inputs, constants))
         return cls(op, arguments, blob.Argument(len(inputs), result))

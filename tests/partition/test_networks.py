@@ -64,7 +64,7 @@ def test_the_example(tmp_path, monkeypatch, capsys):
     folder, path = Path(espcn.__file__).parent, tmp_path / "espcn.pte"
     monkeypatch.syspath_prepend(folder)
     monkeypatch.setattr("sys.argv", ["example", str(path)])
-    runpy.run_path(folder / "export_executorch.py", run_name="__main__")
+    runpy.run_path(str(folder / "export_executorch.py"), run_name="__main__")
     assert Pte(path.read_bytes()).backends == {"XnnpackBackend": 1, "QopsBackend": 1}
     printed = capsys.readouterr().out
     assert "qops.pixel_shuffle" in printed
