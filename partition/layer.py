@@ -36,8 +36,8 @@ def _evaluate(node: Node, constants: dict[str, Tensor]) -> Any:
     return target(*args, **kwargs)
 
 
-def _locate(node: Node, inputs: list[Node], constants: Collection[str]) -> blob.Argument | Node:
-    """The argument that `node` stands for, or `node` itself if it is a constant."""
+def _locate(node: Node, inputs: list[Node], constants: Collection[str]) -> Any:
+    """The `Argument` that `node` stands for, or `node` itself if it is a constant."""
     if is_constant(node, constants):
         return node
     source, copies = skip_copies(node)

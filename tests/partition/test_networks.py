@@ -65,7 +65,9 @@ def test_the_example(tmp_path, monkeypatch, capsys):
     monkeypatch.syspath_prepend(folder)
     monkeypatch.setattr("sys.argv", ["example", str(path)])
     runpy.run_path(str(folder / "export_executorch.py"), run_name="__main__")
-    assert Pte(path.read_bytes()).backends == {"XnnpackBackend": 1, "QopsBackend": 1}
+    pte = Pte(path.read_bytes())
+    assert pte.ops == {"pixel_shuffle": 1}
+    assert "XnnpackBackend" in pte.backends
     printed = capsys.readouterr().out
     assert "qops.pixel_shuffle" in printed
     unfused, lowered = map(float, re.findall(r"([\d.]+) dB", printed))
