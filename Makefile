@@ -40,7 +40,7 @@ native: $(VENV)/demo.installed
 
 # Uses $(PYTHON)'s packages as they are, and needs neither a network nor the native library.
 gpu:
-	timeout 240 $(PYTHON) -m pytest -q -n 8 -m cuda tests; tests=$$?; \
+	timeout 240 $(PYTHON) -m pytest -q -n 16 -m cuda tests; tests=$$?; \
 	timeout 340 $(PYTHON) -m pytest -q -m cuda -k "not cold_compile" bench --results "$(OUT)" && exit $$tests
 
 $(VENV)/%.installed: pyproject.toml setup.py $(NATIVE_SOURCES) | $(BIN)/python

@@ -190,3 +190,13 @@ def test_operands_must_broadcast():
         qops.pointwise(x, other, out=Q)
     with pytest.raises(ValueError, match="residual of shape"):
         qops.pointwise(x, epilogue=Epilogue(residual=other), out=Q)
+
+
+@pytest.mark.parametrize("scales", [(0.125, 0.125), (0.25, 0.03125)])
+def test_sum_of_binary_scales_rounds_ties_to_even(provider, scales):
+    codes = torch.arange(-128, 128, dtype=torch.int8, device=provider)
+    grids = torch.meshgrid(codes, codes[::17], indexing="ij")
+    x, y = (QTensor(t.contiguous(), QParams(s, 6)) for t, s in zip(grids, scales, strict=True))
+    out = QParams(0.25, 20)
+    result = qops.pointwise(x, epilogue=Epilogue(residual=y), out=out)
+    assert_exact(result, dequantize(x) + dequantize(y), out)

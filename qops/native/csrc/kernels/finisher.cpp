@@ -68,6 +68,11 @@ Converter::Converter(const qops_tensor& x, const qops_epilogue& epilogue, const 
 bool Converter::fit_sum(const qops_tensor& x, double slope, const qops_tensor& y,
                         const qops_tensor& out) {
   const double y_slope = element(y.scale) / element(out.scale);
+  // It rounds ties up, which would bias a sum whose slopes are short binary fractions.
+  const auto are_whole = [&](double times) {
+    return std::fmod(slope * times, 1) == 0 && std::fmod(y_slope * times, 1) == 0;
+  };
+  if (are_whole(1 << 16) && !are_whole(1)) return false;
   const double intercept = FixedPoint::zero_of(out) + 0.5 - slope * FixedPoint::zero_of(x) -
                            y_slope * FixedPoint::zero_of(y);
   flips_[0] = FixedPoint::flip_of(x);
