@@ -22,9 +22,9 @@ CODES = QParams(0.02, 64, torch.uint8)
 RESCALED = QParams(0.031, 117, torch.uint8)
 
 # Contenders take turns, so that a slow spell of the machine falls on all of them.
-_ROUNDS = 3
+_ROUNDS = {"cpu": 9, "cuda": 3}
 _CUDA_BATCH = 8
-_PACKAGES = ("torch", "triton", "torchao", "onnxruntime")
+_PACKAGES = ("torch", "triton", "torchao", "onnxruntime", "executorch")
 
 
 _elapsed = 0.0
@@ -115,7 +115,7 @@ class Bench:
         copy = {"copy": self.copy_of(moved // 2)}
         self.time(table, case, {QOPS: ours, **copy, **dict(yardsticks), **contenders})
 
-    def time(self, table, case, contenders, *, budget=0.05, on_host=False):
+    def time(self, table, case, contenders, *, budget=0.03, on_host=False):
         """Records microseconds for each call. `on_host` times launches rather than the GPU."""
         clock = timing.cuda_seconds if self.on_cuda and not on_host else timing.host_seconds
         best = dict.fromkeys(contenders, float("inf"))
@@ -133,7 +133,7 @@ class Bench:
                     torch.cuda.synchronize()
 
         self.benchmark.group = table
-        self.benchmark.pedantic(one_round, rounds=_ROUNDS)
+        self.benchmark.pedantic(one_round, rounds=_ROUNDS[self.device.type])
         self.record(table, case, {name: seconds * 1e6 for name, seconds in best.items()})
 
     def record(self, table, case, figures):

@@ -97,4 +97,4 @@ def test_time(bench, name, layout, configs):
         sqnr = 20 * (expected.norm() / (result - expected).norm()).log10()
         assert sqnr > MIN_SQNR, f"{contender} reaches only {sqnr:.1f} dB"
     table = "ExecuTorch" if configs == "default" else "ExecuTorch, with every convolution"
-    bench.time(table, f"{name}, {shape_label(image)}, {layout}", contenders, budget=0.5)
+    bench.time(table, f"{name}, {shape_label(image)}, {layout}", contenders, budget=0.2)

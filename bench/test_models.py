@@ -125,7 +125,7 @@ def test_time(bench, name, size, tmp_path):
             call()  # CUDA graphs are recorded on the second call.
         sqnr = 20 * (expected.norm() / (models.flatten(call()) - expected).norm()).log10()
         assert sqnr > MIN_SQNR, f"{contender} reaches only {sqnr:.1f} dB"
-    bench.time(MODELS, f"{name}, {shape_label(image)}", contenders, budget=0.5)
+    bench.time(MODELS, f"{name}, {shape_label(image)}", contenders, budget=0.2)
 
 
 @pytest.mark.parametrize(
