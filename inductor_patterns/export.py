@@ -36,6 +36,14 @@ def _propagate(graph: Graph) -> None:
                 live[node] = _snapshot(held)
 
 
+def copy_program(program: ExportedProgram) -> ExportedProgram:
+    duplicate = copy.deepcopy(program)
+    # A copy renames a node that is called `input`, as `nn.Sequential`'s is, but not its signature.
+    for node, original in zip(duplicate.graph.nodes, program.graph.nodes, strict=True):
+        node.name = original.name
+    return duplicate
+
+
 def rewrite_program(
     program: ExportedProgram, patterns: list[Pattern] = PATTERNS, accept: Accept | None = None
 ) -> None:
@@ -53,7 +61,7 @@ def fuse(program: ExportedProgram) -> ExportedProgram:
     """A copy of `program` for inference, in which qops ops stand for the chains that fit."""
     if not isinstance(program, ExportedProgram):
         raise TypeError(f"program must come from torch.export, got {type(program).__name__}")
-    fused = copy.deepcopy(program)
+    fused = copy_program(program)
     rewrite_program(fused)
     fused.validate()
     return fused

@@ -1,6 +1,5 @@
 """Chooses the nodes that the delegate runs. Each partition is one fused op."""
 
-import copy
 from collections.abc import Iterable
 from typing import Any
 
@@ -16,7 +15,7 @@ from torch.fx import Graph, Node
 from torch.fx.passes.infra.partitioner import Partition
 
 from inductor_patterns.chain import DECLINED, FUSED
-from inductor_patterns.export import rewrite_program
+from inductor_patterns.export import copy_program, rewrite_program
 from inductor_patterns.internals import renaming_outputs
 from inductor_patterns.mutation import Writes
 from inductor_patterns.nodes import Declined, module_name, op_name, require, values
@@ -75,7 +74,7 @@ class QopsPartitioner(ConfigerationBasedPartitioner):
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
         """Fuses now, while shuffles and interpolations are whole."""
-        program = copy.deepcopy(exported_program)
+        program = copy_program(exported_program)
         match_cat_scales(program.graph, "pixel_shuffle.default" in self.target_partitioner_configs)
         rewrite_program(program, self._patterns, self._accept)
         # Only the outer graph is partitioned, so the branches of control flow stay unfused.
