@@ -6,6 +6,9 @@ PYTEST := $(BIN)/python -m pytest
 NATIVE_SOURCES := $(shell find qops/native/csrc -type f)
 OUT ?= bench/results
 
+# Compiling all of PyTorch to bytecode takes minutes, so Python caches what it imports instead.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint sanitize bench native gpu
 
 demo: $(VENV)/demo.installed
@@ -44,7 +47,7 @@ gpu:
 	timeout 340 $(PYTHON) -m pytest -q -m cuda -k "not cold_compile" bench --results "$(OUT)" && exit $$tests
 
 $(VENV)/%.installed: pyproject.toml setup.py $(NATIVE_SOURCES) | $(BIN)/python
-	$(BIN)/pip install --quiet --editable ".[$*]"
+	$(BIN)/pip install --quiet --no-compile --editable ".[$*]"
 	touch $@
 
 $(BIN)/python:

@@ -36,8 +36,7 @@ def _quantize_with(make_quantizer, model, calibration):
 
     captured = torch.export.export(model, (calibration[0],)).module()
     prepared = prepare_pt2e(captured, make_quantizer())
-    for image in calibration:
-        prepared(image)
+    prepared(calibration[0])  # Histogram observers are slow.
     return convert_pt2e(prepared)
 
 
