@@ -43,7 +43,13 @@ def x86_quantized(model, calibration, image):
 
     quantizer = x86.X86InductorQuantizer()
     quantizer.set_global(x86.get_default_x86_inductor_quantization_config())
-    prepared = prepare_pt2e(torch.export.export(copy.deepcopy(model), (image,)).module(), quantizer)
+    model = copy.deepcopy(model)
+    for block in list(model.modules()):
+        # It fails on torchvision's residual blocks, which call one ReLU module twice.
+        if hasattr(block, "downsample") and hasattr(block, "relu"):
+            del block.relu
+            block.relu = torch.nn.functional.relu
+    prepared = prepare_pt2e(torch.export.export(model, (image,)).module(), quantizer)
     for batch in calibration:
         prepared(batch)
     return convert_pt2e(prepared), {"pre_grad_custom_pass": x86.quant_lift_up}

@@ -109,7 +109,7 @@ def check_declined(function, *inputs, op, reason):
     torch.testing.assert_close(actual.result, function(*_copies(inputs)), rtol=0, atol=0)
 
 
-class _Function(torch.nn.Module):
+class AsModule(torch.nn.Module):
     def __init__(self, function):
         super().__init__()
         self.function = function
@@ -122,4 +122,4 @@ def export(function, *inputs, dynamic=False):
     """`function` as a program, with a free height and width if `dynamic`."""
     free = {2: torch.export.Dim.AUTO, 3: torch.export.Dim.AUTO}
     shapes = (tuple(free for _ in inputs),) if dynamic else None
-    return torch.export.export(_Function(function), inputs, dynamic_shapes=shapes)
+    return torch.export.export(AsModule(function), inputs, dynamic_shapes=shapes)

@@ -13,6 +13,7 @@ from executorch.runtime import Runtime
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 from partition import QopsPartitioner, blob, load_runtime
+from tests.inductor_patterns.harness import AsModule
 
 FIXTURE = Path(__file__).with_name("every_op_v1.pte")
 
@@ -66,15 +67,6 @@ def quantize_for_xnnpack(model, calibration):
     return convert_pt2e(prepared)
 
 
-class _Function(torch.nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *inputs):
-        return self.function(*inputs)
-
-
 def export(function, *inputs, free_sizes=None):
     shapes = free_sizes and (tuple(free_sizes),)
-    return torch.export.export(_Function(function), inputs, dynamic_shapes=shapes)
+    return torch.export.export(AsModule(function), inputs, dynamic_shapes=shapes)
