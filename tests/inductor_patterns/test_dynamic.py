@@ -131,6 +131,7 @@ def test_stock_quantizers(quantizer):
 @pytest.mark.native
 @torch.no_grad()
 def test_through_inductor_at_any_batch_size(device):
+    pytest.importorskip("torchao")
     quantized = qops.quantize(mlp(), (torch.randn(1, 16),), dynamic=True).to(device)
 
     def model(*inputs):

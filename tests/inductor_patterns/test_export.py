@@ -95,6 +95,7 @@ def test_saved_program_runs_in_a_new_process(tmp_path):
     assert all(map(torch.equal, torch.load(paths[2]), fused.module()(x)))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="its AOTInductor garbles dtype arguments")
 def test_compiles_with_aot_inductor(tmp_path):
     path = str(tmp_path / "model.pt2")
     torch._inductor.aoti_compile_and_package(fuse(_exported()), package_path=path)

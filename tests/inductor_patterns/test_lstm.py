@@ -32,8 +32,8 @@ def test_one_compilation_serves_every_length(device):
 
 @torch.no_grad()
 def test_explain_lists_it():
-    x = torch.randn(2, 5, 16)
-    report = inductor_patterns.explain(qops.quantize(tagger(), (x,), dynamic=True), x)
+    model, x = tagger(), torch.randn(2, 5, 16)
+    report = inductor_patterns.explain(qops.quantize(model, (x,), dynamic=True), x)
     assert [(entry.op, entry.replaces) for entry in report.fused] == [
         ("lstm", ("lstm",)),
         ("dynamic_gemm", ("linear",)),
