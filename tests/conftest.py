@@ -111,3 +111,18 @@ _ON_GPU = [pytest.mark.cuda, pytest.mark.skipif(not CUDA, reason="needs a GPU")]
 def triton_device(request, monkeypatch):
     """The type of device whose tensors reach the Triton kernels."""
     return _reference_device(request.param, monkeypatch).type
+
+
+@pytest.fixture(autouse=INTERPRETED)
+def _quick_helper_calls(monkeypatch):
+    """The interpreter patches `tl` anew on each call of a helper, though its launch has done so."""
+    from triton.runtime.interpreter import InterpretedFunction
+
+    call = InterpretedFunction.__call__
+
+    def quick(helper, *arguments, **keywords):
+        if helper.fn.__module__.startswith("qops."):
+            return helper.rewrite()(*arguments, **keywords)
+        return call(helper, *arguments, **keywords)
+
+    monkeypatch.setattr(InterpretedFunction, "__call__", quick)

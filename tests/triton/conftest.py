@@ -1,20 +1,6 @@
 import pytest
-from triton.runtime.interpreter import InterpretedFunction
 
 from qops.triton import tuning, views
-
-
-@pytest.fixture(autouse=True)
-def _quick_helper_calls(monkeypatch):
-    """The interpreter patches `tl` anew on each call of a helper, though its launch has done so."""
-    call = InterpretedFunction.__call__
-
-    def quick(helper, *arguments, **keywords):
-        if helper.fn.__module__.startswith("qops."):
-            return helper.rewrite()(*arguments, **keywords)
-        return call(helper, *arguments, **keywords)
-
-    monkeypatch.setattr(InterpretedFunction, "__call__", quick)
 
 
 @pytest.fixture(autouse=True)
