@@ -20,7 +20,7 @@ test: $(VENV)/test.installed
 	OMP_NUM_THREADS=1 TRITON_INTERPRET=1 $(PYTEST) -q -n auto --maxprocesses 8 --dist worksteal \
 		-k interpreter
 
-lint: $(VENV)/lint.installed
+lint: $(VENV)/test.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
