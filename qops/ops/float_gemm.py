@@ -8,11 +8,10 @@ from torch import Tensor
 from qops.ops.checks import MAX_REDUCTION, check_activation, check_broadcasts, check_vector
 from qops.ops.gemm import _result_shape as result_shape
 from qops.ops.kernels import kernels_for, uses_triton
+from qops.ops.schema import register
 from qops.ops.values import Epilogue, QParams, QTensor
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-
-_LIBRARY = torch.library.Library("qops", "FRAGMENT")
 
 
 def float_gemm(
@@ -117,13 +116,9 @@ def _run(
     return out
 
 
-_LIBRARY.define(
+FLOAT_GEMM = register(
     "float_gemm(Tensor x, Tensor weight, Tensor? bias, Tensor? residual, Tensor? slope,"
     " str activation, float gain, float alpha, float beta, bool planar) -> Tensor",
-    tags=torch.Tag.flexible_layout,
+    shape_function,
+    _run,
 )
-_LIBRARY.impl("float_gemm", _run, "CPU")
-_LIBRARY.impl("float_gemm", _run, "CUDA")
-_LIBRARY.impl("float_gemm", torch.library.fallthrough_kernel, "Autograd")
-torch.library.register_fake("qops::float_gemm", shape_function, lib=_LIBRARY)
-FLOAT_GEMM = torch.ops.qops.float_gemm.default

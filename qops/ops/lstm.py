@@ -8,9 +8,8 @@ from torch import Tensor
 
 from qops.ops.checks import check_codes, check_reduction, check_vector
 from qops.ops.kernels import Direction, kernels_for
+from qops.ops.schema import register
 from qops.ops.values import QParams, QTensor
-
-_LIBRARY = torch.library.Library("qops", "FRAGMENT")
 
 Tensors = Sequence[Tensor]
 
@@ -167,13 +166,9 @@ def _run(x: Tensor, h0: Tensor, c0: Tensor, *rest: Any) -> tuple[Tensor, Tensor,
     return output, h, c
 
 
-_LIBRARY.define(
+LSTM = register(
     "lstm(Tensor x, Tensor h, Tensor c, Tensor[] weights, Tensor[] scales, Tensor?[] zero_points,"
     " Tensor[] biases, bool bidirectional, bool batch_first) -> (Tensor, Tensor, Tensor)",
-    tags=torch.Tag.flexible_layout,
+    _shape_function,
+    _run,
 )
-_LIBRARY.impl("lstm", _run, "CPU")
-_LIBRARY.impl("lstm", _run, "CUDA")
-_LIBRARY.impl("lstm", torch.library.fallthrough_kernel, "Autograd")
-torch.library.register_fake("qops::lstm", _shape_function, lib=_LIBRARY)
-LSTM = torch.ops.qops.lstm.default

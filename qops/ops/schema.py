@@ -109,6 +109,21 @@ RESIZE = Kind(
 )
 
 
+def register(
+    schema: str,
+    shape_function: Callable[..., Any],
+    run: Callable[..., Any],
+    on_cpu: Callable[..., Any] | None = None,
+) -> Any:
+    """Defines an op that has no gradient, and returns its overload."""
+    name = _LIBRARY.define(schema, tags=torch.Tag.flexible_layout)
+    _LIBRARY.impl(name, on_cpu or run, "CPU")
+    _LIBRARY.impl(name, run, "CUDA")
+    _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"qops::{name}", shape_function, lib=_LIBRARY)
+    return getattr(torch.ops.qops, name).default
+
+
 class Op:
     """`torch.ops.qops.<name>`, whose arguments are `parameters`, `out` and `memory_format`.
 
@@ -128,13 +143,9 @@ class Op:
         self._allocate = allocate
         self._compute = compute
         fields = [f.format(key) for key, kind in self.parameters.items() for f in kind.fields]
-        _LIBRARY.define(f"{name}({', '.join(fields)}) -> Tensor", tags=torch.Tag.flexible_layout)
         types = [field.split()[0] for field in fields]
-        _LIBRARY.impl(name, replayed(name, types, self._run), "CPU")
-        _LIBRARY.impl(name, self._run, "CUDA")
-        _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
-        torch.library.register_fake(f"qops::{name}", self.shape_function, lib=_LIBRARY)
-        self.overload = getattr(torch.ops.qops, name).default
+        schema, on_cpu = f"{name}({', '.join(fields)}) -> Tensor", replayed(name, types, self._run)
+        self.overload = register(schema, self.shape_function, self._run, on_cpu)
         # For compiled code, which needs no dispatch. Inductor's caches hold this name.
         self.overload.on_cpu = replayed(name, types, self.overload, shortcut=True)
         OPS.append(self)
