@@ -1,4 +1,4 @@
-"""Has Inductor's code call the CPU kernels directly, since the dispatcher would triple a call."""
+"""Has Inductor's code call the CPU kernels directly, since the dispatcher would double a call."""
 
 from collections.abc import Callable
 from typing import Any
