@@ -1,6 +1,9 @@
 """Starts a kernel on its tensors' device and the current stream."""
 
+import contextlib
+import dataclasses
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -17,15 +20,30 @@ IN_INTERPRETER = tl.constexpr(INTERPRETED)  # As kernels read it.
 _LOCK = threading.Lock()
 
 
+@contextlib.contextmanager
+def _interpreting() -> Iterator[None]:
+    """The interpreter ignores a launch's options, and NumPy would warn about every masked lane."""
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    usual = builder.options
+    builder.options = dataclasses.replace(usual, sanitize_overflow=False)
+    try:
+        with np.errstate(all="ignore"):
+            yield
+    finally:
+        builder.options = usual
+
+
 def launch(kernel: Any, programs: int, tile: Tile, out: torch.Tensor, *arguments: Any) -> None:
     """Runs `kernel(*arguments, tile)`. Grids have one axis, since the others stop at 65,535."""
-    # The interpreter computes with NumPy, which would warn about every NaN and masked lane.
-    with _LOCK, np.errstate(all="ignore") if INTERPRETED else torch.cuda.device(out.get_device()):
-        # Fusing a product into the sum that rounds it would flip ties; kernels ask for their FMAs.
+    with _LOCK, _interpreting() if INTERPRETED else torch.cuda.device(out.get_device()):
         kernel[(programs,)](
             *arguments,
             tile,
             num_warps=tile.warps,
             num_stages=tile.stages,
+            # Fusing a product into the sum that rounds it would flip ties. Kernels ask for FMAs.
             enable_fp_fusion=False,
+            # Triton would build a check around each integer operation, and then discard it.
+            sanitize_overflow=False,
         )

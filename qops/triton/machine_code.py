@@ -65,7 +65,12 @@ def compile_call(call: Callable[[], None], architecture: int, launch: int = -1) 
         get_current_stream=lambda _: None,
         get_current_target=lambda: GPUTarget("cuda", architecture, 32),
     )
-    with mock.patch.object(jit, "driver", SimpleNamespace(active=absent_gpu)):
+    with (
+        mock.patch.object(jit, "driver", SimpleNamespace(active=absent_gpu)),
+        triton.knobs.compilation.scope(),
+    ):
+        # Nothing reads source lines, and every stage of the compiler would carry them.
+        triton.knobs.compilation.disable_line_info = True
         return Compiled(kernel.run(*arguments, **keywords | {"warmup": True}), *keywords["grid"])
 
 

@@ -56,7 +56,9 @@ def _figures(case: Case, code: MachineCode) -> Figures:
 
 
 def _compile(name: str, architecture: int) -> Compiled:
-    return compile_call(CASES[name], architecture, CASES[name].launch)
+    with triton.knobs.compilation.scope():
+        triton.knobs.compilation.store_binary_only = True
+        return compile_call(CASES[name], architecture, CASES[name].launch)
 
 
 def measure(names: Sequence[str], architecture: int) -> dict[str, Figures]:
