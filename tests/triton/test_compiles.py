@@ -1,6 +1,6 @@
 """Every path compiles for a GPU. The compiler refuses much that the interpreter accepts.
 
-For time, most stop once layouts are chosen. test_machine_code.py takes each kernel to the end.
+For time, they stop early. test_machine_code.py takes each kernel to the end.
 """
 
 from dataclasses import replace
@@ -24,6 +24,13 @@ from tests.triton.calls import CALLS, INT8, NHWC, SINGLE_ELEMENTS, Tensors
 
 pytestmark = pytest.mark.skipif(INTERPRETED, reason="the interpreter compiles nothing")
 
+# The paths that no case of test_machine_code.py takes, so that only here are their layouts chosen.
+WITHOUT_A_CASE = {
+    *("unshuffle-gathered", "small-nk-bytes", "one-column-bytes", "gemm-bytes", "float-small-nk"),
+    *("float-one-column", "float-planar", "conv-shuffled", "conv-shuffled-scattered"),
+    *("depthwise-planes", "pointwise", "average-pool", "adaptive-pool", "global-pool"),
+}
+
 
 class Stopped(Exception):
     pass
@@ -35,24 +42,27 @@ def compiled(call, architecture):
 
 
 @pytest.fixture
-def gpu_ir(monkeypatch):
+def ir(monkeypatch):
+    """A call's IR once layouts are chosen, or without `layouts`, once its types are checked."""
+
     def stop(backend, module, *_):
         raise Stopped(str(module))
 
-    def lines(call, architecture):
+    def lines(call, architecture, layouts=True):
+        monkeypatch.setattr(CUDABackend, "make_llir" if layouts else "make_ttgir", stop)
         with compilation.scope(), pytest.raises(Stopped) as stopped:  # noqa: PT012
-            compilation.always_compile = True
+            compilation.always_compile = compilation.store_binary_only = True
             compiled(call, architecture)
         return str(stopped.value).splitlines()
 
-    monkeypatch.setattr(CUDABackend, "make_llir", stop)
     return lines
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_with_64_bit_offsets(name, force_wide, gpu_ir):
+def test_with_64_bit_offsets(name, force_wide, ir):
     force_wide()
-    assert any("tt.addptr" in line and "xi64" in line for line in gpu_ir(CALLS[name], 90))
+    lines = ir(CALLS[name], 90, layouts=name in WITHOUT_A_CASE)
+    assert any("tt.addptr" in line and "xi64" in line for line in lines)
 
 
 @triton.jit
@@ -64,7 +74,7 @@ def _constants_kernel(x, weight, out, tail, image):
     tl.static_assert(image.channels[1] == 8 and x.view.steps[1] == 1)
 
 
-def test_nested_constants_outlive_a_loop(force_wide, gpu_ir):
+def test_nested_constants_outlive_a_loop(force_wide, ir):
     def call(t):
         shape = 2, 24, 3, 5
         x, tail = t.operand(INT8, shape, NHWC), tail_of(t.epilogue(shape, NHWC, 24))
@@ -72,21 +82,21 @@ def test_nested_constants_outlive_a_loop(force_wide, gpu_ir):
         return _constants_kernel[(1,)], (*operands, tile_image(x.data, 4096, 64)[0])
 
     force_wide()
-    assert any("scf.for" in line for line in gpu_ir(call, 90))
+    assert any("scf.for" in line for line in ir(call, 90, layouts=False))
 
 
 @pytest.mark.parametrize("name", SINGLE_ELEMENTS)
-def test_with_sizes_of_one(name, gpu_ir):
-    assert any("tt.store" in line for line in gpu_ir(SINGLE_ELEMENTS[name], 80))
+def test_with_sizes_of_one(name, ir):
+    assert any("tt.store" in line for line in ir(SINGLE_ELEMENTS[name], 80))
 
 
 @pytest.mark.parametrize("activation", [name for name in ACTIVATIONS if name != "prelu"])
-def test_numbers_stay_float32(activation, gpu_ir):
+def test_numbers_stay_float32(activation, ir):
     def call(t):
         x = t.operand(QParams(0.1, 1), (1, 1, 1, 16))
         return kernels.pointwise, (x, None, Epilogue(activation, gain=2, alpha=0, beta=6), x)
 
-    assert not any("xf64" in line or ": f64" in line for line in gpu_ir(call, 90))
+    assert not any("xf64" in line or ": f64" in line for line in ir(call, 90, layouts=False))
 
 
 @pytest.mark.parametrize("scale_type", [torch.float32, torch.float64])
