@@ -98,6 +98,15 @@ def device(request, monkeypatch):
     return _reference_device(request.param, monkeypatch)
 
 
+@pytest.fixture
+def three_threads():
+    """An odd count, so that work never splits evenly."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    yield
+    torch.set_num_threads(before)
+
+
 _ON_GPU = [pytest.mark.cuda, pytest.mark.skipif(not CUDA, reason="needs a GPU")]
 
 

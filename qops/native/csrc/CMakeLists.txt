@@ -23,15 +23,27 @@ add_compile_options(-ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-psabi)
 
 file(GLOB common_sources CONFIGURE_DEPENDS *.cpp)
 file(GLOB kernel_sources CONFIGURE_DEPENDS kernels/*.cpp)
+# The general product, which kernels/short_sums.h has a second copy of.
+set(short_sources fingerprint microkernel pack product_tiles result_writer spills stage)
+list(TRANSFORM short_sources REPLACE ".+" "kernels/\\0.cpp")
 
 # The linker keeps the first copy of a shared inline function, so narrow ISAs must come first.
 set(kernel_objects)
+macro(add_copy copy isa)
+  add_library(qops_${copy} OBJECT ${ARGN})
+  target_include_directories(qops_${copy} PRIVATE include .)
+  target_compile_definitions(qops_${copy} PRIVATE QOPS_ISA=${copy} QOPS_BASE_ISA=${isa})
+  target_compile_options(qops_${copy} PRIVATE ${flags_${isa}})
+  list(APPEND kernel_objects $<TARGET_OBJECTS:qops_${copy}>)
+endmacro()
+
 foreach(isa ${QOPS_ISAS})
-  add_library(qops_${isa} OBJECT ${kernel_sources})
-  target_include_directories(qops_${isa} PRIVATE include .)
-  target_compile_definitions(qops_${isa} PRIVATE QOPS_ISA=${isa})
-  target_compile_options(qops_${isa} PRIVATE ${flags_${isa}})
-  list(APPEND kernel_objects $<TARGET_OBJECTS:qops_${isa}>)
+  add_copy(${isa} ${isa} ${kernel_sources})
+  if(isa MATCHES "^avx(2|512)$")
+    add_copy(${isa}_short ${isa} ${short_sources})
+    target_compile_definitions(qops_${isa}_short PRIVATE QOPS_SHORT_SUMS)
+    target_compile_definitions(qops_${isa} PRIVATE QOPS_SHORT_ISA=${isa}_short)
+  endif()
 endforeach()
 
 add_library(qops_common OBJECT ${common_sources})

@@ -1,5 +1,5 @@
 // Picks a convolution's kernel.
-#include "product.h"
+#include "short_sums.h"
 
 namespace qops::avx512 {
 void conv2d(const qops_context& context, const qops_conv2d_args& args);
@@ -16,7 +16,8 @@ void conv2d(const qops_context& context, const qops_conv2d_args& args) {
   }
   const bool depthwise = args.weight.sizes[1] == 1 && args.groups == product.channels();
   if (depthwise && args.shuffle == 1) return multiply_depthwise(context, product);
-  if (!multiply_winograd(context, product)) multiply_tiles(context, product);
+  const ShortSums direct(product);
+  if (!multiply_winograd(context, product, direct.cost)) direct.multiply(context, product);
 }
 
 }  // namespace qops::QOPS_ISA

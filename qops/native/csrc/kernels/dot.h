@@ -1,7 +1,8 @@
 // Exact integer multiply-adds, and the form in which they take their operands.
 //
 // VNNI multiplies unsigned codes by signed weights, four to a lane. Elsewhere the byte instruction
-// saturates, so operands are widened to 16 bits, two to a lane, and lose their zero points.
+// saturates, so operands are widened to 16 bits, two to a lane, and lose their zero points. The
+// copy for short sums (short_sums.h) keeps to bytes, and to codes with which it cannot.
 #pragma once
 
 #include <utility>
@@ -11,7 +12,14 @@
 
 namespace qops::QOPS_ISA::products {
 
-#ifdef __AVX512VNNI__
+#ifdef QOPS_SHORT_SUMS
+constexpr bool kShortSums = true;
+#else
+constexpr bool kShortSums = false;
+#endif
+
+#if defined(__AVX512VNNI__) || defined(QOPS_SHORT_SUMS)
+#define QOPS_BYTE_OPERANDS
 using Operand = uint8_t;
 #else
 using Operand = uint16_t;
@@ -40,6 +48,11 @@ QOPS_INLINE Sums dot_halves(Sums a, Sums b) {
 QOPS_INLINE Sums dot(Sums sums, Sums codes, Sums weights) {
 #if defined(__AVX512VNNI__)
   asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(weights));
+#elif defined(QOPS_SHORT_SUMS)
+  Sums products;
+  asm("vpmaddubsw %3, %2, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
+      : "+v"(sums), "=&v"(products)
+      : "v"(codes), "v"(weights), "vm"(Words{} + 1));
 #elif defined(__AVX2__)
   Sums products;
   asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
@@ -73,6 +86,16 @@ QOPS_INLINE Sums select_lanes(Sums a, Sums b, std::integer_sequence<int, kLane..
 template <typename Pattern>
 QOPS_INLINE Sums select_lanes(Sums a, Sums b) {
   return select_lanes<Pattern>(a, b, std::make_integer_sequence<int, kLanes>{});
+}
+
+template <int kDistance>
+struct SwapLanes {
+  static constexpr uint32_t at(int lane) { return lane ^ kDistance; }
+};
+
+template <int kDistance>
+QOPS_INLINE Sums swap_lanes(Sums v) {
+  return select_lanes<SwapLanes<kDistance> >(v, v);
 }
 
 // Lane `i` is lane `lanes[i]` of `v`, modulo their number.
@@ -113,7 +136,7 @@ QOPS_INLINE void add_runs(Sums* sums, int64_t count, int length) {
 
 // One operand to each lane, zero-extended.
 QOPS_INLINE Sums widen_operands(const Operand* source) {
-#if defined(__AVX512VNNI__)
+#if defined(QOPS_BYTE_OPERANDS)
   return Sums(widen_bytes(source));
 #elif defined(__AVX512F__)
   return Sums(_mm512_maskz_cvtepu16_epi32(0xffff, load<__m256i>(source)));
@@ -171,7 +194,7 @@ QOPS_INLINE void store_first(uint8_t* target, Bytes v, int64_t count) {
 
 // The first bytes of a vector, one to each operand.
 QOPS_INLINE Operands to_operands(Bytes v) {
-#if defined(__AVX512VNNI__)
+#if defined(QOPS_BYTE_OPERANDS)
   return v;
 #elif defined(__AVX512F__)
   return Operands(_mm512_cvtepu8_epi16(load<__m256i>(&v)));
@@ -184,7 +207,7 @@ QOPS_INLINE Operands to_operands(Bytes v) {
 }
 
 QOPS_INLINE Operands load_operands(const uint8_t* source) {
-#if defined(__AVX512VNNI__)
+#if defined(QOPS_BYTE_OPERANDS)
   return load<Operands>(source);
 #elif defined(__AVX512F__)
   return Operands(_mm512_cvtepu8_epi16(load<__m256i>(source)));

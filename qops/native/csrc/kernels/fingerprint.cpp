@@ -86,7 +86,7 @@ PackedKey key_of(const qops_context& context, const Product& product, const Pane
   const qops_tensor& weight = product.weight;
   PackedKey key{0,
                 fingerprint(context, product.filter(0, 0), product.channels() * product.depth())};
-  for (int64_t fact : {int64_t{format}, int64_t{kVectorDepth}, int64_t{weight.dtype},
+  for (int64_t fact : {int64_t{format}, int64_t{kLanes}, int64_t{kLaneDepth}, int64_t{weight.dtype},
                        panels.phases(), product.groups}) {
     key.layout = mix(key.layout, fact);
   }

@@ -1,5 +1,5 @@
 // Picks a GEMM's kernel.
-#include "product.h"
+#include "short_sums.h"
 
 namespace qops::avx512 {
 void gemm(const qops_context& context, const qops_gemm_args& args);
@@ -46,7 +46,7 @@ void gemm(const qops_context& context, const qops_gemm_args& args) {
     if (!fits_byte_operands(product)) return avx512::gemm(context, args);
   }
   has_short_rows(product) ? multiply_short_rows(context, product)
-                          : multiply_tiles(context, product);
+                          : ShortSums(product).multiply(context, product);
 }
 
 }  // namespace qops::QOPS_ISA

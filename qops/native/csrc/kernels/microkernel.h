@@ -51,6 +51,7 @@ struct Microkernel {
   const int32_t* steps;
   int64_t step_count;
   Sums initial[kPanelVectors];
+  int span = 0;  // With short sums, the steps that each covers.
 
   // Step `s` of pixel `p` reads `pixels[p] + steps[s]` bytes into the band.
   void operator()(const void* band, const int32_t* pixels, int64_t count, Sums* sums,

@@ -179,7 +179,7 @@ Steps::Steps(const Product& product, Reading reading) : reading_(reading) {
 Steps Steps::cheapest(const Product& product) {
   const Steps whole(product, Reading::kOneLane), split(product, Reading::kSplitLanes);
   const int64_t channels = product.channels() / product.groups;
-  const bool splits = kSplit > 1 && channels <= kSplitChannels * kStripVectors;
+  const bool splits = kSplit > 1 && !kShortSums && channels <= kSplitChannels * kStripVectors;
   return splits && split.cost(channels) < whole.cost(channels) ? split : whole;
 }
 

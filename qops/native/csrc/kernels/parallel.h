@@ -9,34 +9,94 @@
 
 namespace qops::QOPS_ISA {
 
-// Calls `body(begin, end)` on ranges that cover 0..count. Ranges hold at least `grain` items, so
-// work too small to repay waking the pool runs on the calling thread.
-template <typename Body>
-void parallel_for(const qops_context& context, int64_t count, int64_t grain, const Body& body) {
-  grain = std::max<int64_t>(grain, 1);
-  if (context.threads <= 1 || count < 2 * grain) return body(int64_t{0}, count);
+// A thread starts on the same share of every loop, where it is likely to find its own results from
+// the loop before in its cache. Then it helps with the others, so that none holds up the rest.
+class Ranges {
+ public:
+  struct alignas(64) Share {
+    std::atomic<int64_t> next;
+    int64_t end;
+  };
 
-  // Several ranges a thread, so that one that is held up does not hold up the rest.
+  Ranges(Share* shares, int count, int own, int64_t step)
+      : shares_(shares), count_(count), left_(count), current_(own), step_(step) {}
+
+  // Sets `begin` and `end`, unless all the ranges are taken.
+  bool take() {
+    for (; left_; --left_, current_ = (current_ + 1) % count_) {
+      Share& share = shares_[current_];
+      if (share.next.load(std::memory_order_relaxed) >= share.end) continue;
+      begin = share.next.fetch_add(step_, std::memory_order_relaxed);
+      end = std::min(begin + step_, share.end);
+      if (begin < end) return true;
+    }
+    return false;
+  }
+
+  // The items one by one, and then -1.
+  int64_t next() { return begin < end || take() ? begin++ : -1; }
+
+  int64_t begin = 0, end = 0;
+
+ private:
+  Share* shares_;
+  int count_, left_, current_;
+  int64_t step_;
+};
+
+inline unsigned thread_number() {
+  static std::atomic<unsigned> threads_seen{0};
+  thread_local const unsigned number = threads_seen++;
+  return number;
+}
+
+// Calls `worker(ranges)` on each thread, and the ranges cover 0..count in steps of `step`. A count
+// below twice `grain` does not repay waking the pool, and runs on the calling thread.
+template <typename Worker>
+void run_workers(const qops_context& context, int64_t count, int64_t grain, int64_t step,
+                 const Worker& worker) {
+  constexpr int kMostShares = 64;
+  const bool alone = context.threads <= 1 || count < 2 * std::max<int64_t>(grain, 1);
+  Ranges::Share shares[kMostShares];
   struct Job {
-    const Body& body;
-    const int64_t count, step;
-    std::atomic<int64_t> next{0};
+    const Worker& worker;
+    Ranges::Share* shares;
+    int count;
+    int64_t step;
     std::atomic<bool> out_of_memory{false};
-  } job{body, count, std::max(grain, ceil_div(count, 4 * int64_t{context.threads}))};
+  } job{worker, shares, alone ? 1 : std::min(context.threads, kMostShares), alone ? count : step};
+  for (int i = 0; i < job.count; ++i) {
+    shares[i].next.store(count * i / job.count, std::memory_order_relaxed);
+    shares[i].end = count * (i + 1) / job.count;
+  }
 
   const auto work = [](void* argument) {
     Job& job = *static_cast<Job*>(argument);
     try {
-      for (int64_t begin; (begin = job.next.fetch_add(job.step)) < job.count;) {
-        job.body(begin, std::min(begin + job.step, job.count));
-      }
+      job.worker(Ranges(job.shares, job.count, int(thread_number() % job.count), job.step));
     } catch (const std::bad_alloc&) {
       job.out_of_memory = true;
     }
   };
   // Always the whole pool: OpenMP ends and restarts threads when the team's size changes.
-  context.pool(work, &job, unsigned(context.threads), 0);
+  alone ? work(&job) : context.pool(work, &job, unsigned(context.threads), 0);
   if (job.out_of_memory) throw std::bad_alloc();
+}
+
+// For workers that keep something from one item to the next, and take them by `Ranges::next`.
+template <typename Worker>
+void parallel_tasks(const qops_context& context, int64_t count, int64_t grain,
+                    const Worker& worker) {
+  run_workers(context, count, grain, std::max<int64_t>(grain, 1), worker);
+}
+
+// Calls `body(begin, end)` on a few ranges for each thread, which cover 0..count.
+template <typename Body>
+void parallel_for(const qops_context& context, int64_t count, int64_t grain, const Body& body) {
+  const int64_t step = std::max(grain, ceil_div(count, 4 * int64_t{std::max(context.threads, 1)}));
+  run_workers(context, count, grain, step, [&](Ranges ranges) {
+    while (ranges.take()) body(ranges.begin, ranges.end);
+  });
 }
 
 }  // namespace qops::QOPS_ISA

@@ -128,11 +128,12 @@ inline bool fits_byte_operands(const Product& product) {
   return !others && uint32_t(unsigned_zero(product.x)) <= 0xff;
 }
 
-// Any product.
-void multiply_tiles(const qops_context& context, const Product& product);
+// Any product. `span` is for the copy with short sums.
+void multiply_tiles(const qops_context& context, const Product& product, int span = 0);
 
-// Does nothing and returns false unless Winograd's method applies, is exact and saves time.
-bool multiply_winograd(const qops_context& context, const Product& product);
+// Does nothing and returns false unless Winograd's method applies, is exact and saves time. The
+// other way would take `direct_cost` times as long as `multiply_tiles`.
+bool multiply_winograd(const qops_context& context, const Product& product, double direct_cost);
 
 // One input channel to each output channel, and no shuffle.
 void multiply_depthwise(const qops_context& context, const Product& product);

@@ -3,6 +3,7 @@
 #include "parallel.h"
 #include "result_writer.h"
 #include "scratch.h"
+#include "spills.h"
 #include "stage.h"
 
 namespace qops::QOPS_ISA::products {
@@ -56,7 +57,7 @@ void list_pixels(const Tiling& tiling, const Tile& tile, int64_t pixel_bytes, in
 
 }  // namespace
 
-void multiply_tiles(const qops_context& context, const Product& product) {
+void multiply_tiles(const qops_context& context, const Product& product, int span) {
   const int64_t inputs = product.weight.sizes[1];
   const Steps steps = Steps::cheapest(product);
   const Panels panels(product, product.groups,
@@ -70,26 +71,36 @@ void multiply_tiles(const qops_context& context, const Product& product) {
   const int64_t tasks = product.images() * tiling.per_image() * panels.count();
   const int64_t task_work = tiling.rows.tile * tiling.columns.tile * steps.vectors(panels[0]) *
                             (steps.count() + 8) * kVectorDepth;
-  parallel_for(context, tasks, ceil_div(kThreadWork, task_work), [&](int64_t begin, int64_t end) {
+  parallel_tasks(context, tasks, ceil_div(kThreadWork, task_work), [&](Ranges ranges) {
     thread_local Scratch scratch;
+    thread_local Spills thread_spills;
+    Spills& spills = thread_spills;
     Operand* band = scratch.get<Operand>(tiling.band_size(inputs));
     PackedWeights::Reader reader(weights);
     int32_t pixels[kTilePixels];
     Block block;
     Tile tile{};
-    for (int64_t task = begin, index = begin % panels.count(); task < end; ++task, ++index) {
-      if (index == panels.count()) index = 0;
-      if (task == begin || index == 0) {
+    for (int64_t task, previous = -2, index = 0; (task = ranges.next()) >= 0; previous = task) {
+      const bool jumped = task != previous + 1;
+      index = jumped ? task % panels.count() : index + 1 < panels.count() ? index + 1 : 0;
+      const bool same_tile = previous >= task - index && previous < task - index + panels.count();
+      if (!same_tile) {
         const Tile last = std::exchange(tile, tiling[task / panels.count()]);
         if (tile.width != last.width || tile.height > last.height) {
           list_pixels(tiling, tile, inputs * sizeof(Operand), pixels);
         }
       }
-      if (task == begin || index % panels.per_group() == 0) {
+      if (!same_tile || (product.groups > 1 && (jumped || index % panels.per_group() == 0))) {
         const Channels channels{index / panels.per_group() * inputs, inputs, inputs};
         stage_tile(product.x, tiling, tile, channels, band);
+        if constexpr (kShortSums) {
+          const int64_t band_pixels = tiling.rows.extent() * tiling.columns.extent();
+          spills.take(reinterpret_cast<uint8_t*>(band), band_pixels, inputs, span);
+          spills.place(pixels, tile.height * tile.width, step_offsets, steps.count());
+        }
       }
-      const Microkernel multiply = reader.microkernel(tile.start.image, index, step_offsets);
+      Microkernel multiply = reader.microkernel(tile.start.image, index, step_offsets);
+      multiply.span = span;
       Lookahead lookahead;
       const int64_t next = index + 1 < panels.count() ? index + 1 : 0;
       if (!weights.stay_close()) weights.look_ahead(tile.start.image, next, lookahead);
@@ -107,6 +118,7 @@ void multiply_tiles(const qops_context& context, const Product& product) {
           const Pixel start{tile.start.image, tile.start.y + y, tile.start.x + x};
           write.prefetch(index, start, count);
           multiply(band, pixels + y * line + x, count, block.vectors, lookahead);
+          if constexpr (kShortSums) spills.add(multiply, y * line + x, count, block.sums());
           write(index, block.sums(), start, count);
         }
       }
@@ -115,3 +127,14 @@ void multiply_tiles(const qops_context& context, const Product& product) {
 }
 
 }  // namespace qops::QOPS_ISA::products
+
+#ifdef QOPS_SHORT_SUMS
+namespace qops::QOPS_ISA {
+
+void multiply_short_sums(const qops_context& context, const qops_conv2d_args& args,
+                         int64_t weight_image_stride, int span) {
+  products::multiply_tiles(context, {args, weight_image_stride}, span);
+}
+
+}  // namespace qops::QOPS_ISA
+#endif

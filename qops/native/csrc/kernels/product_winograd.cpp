@@ -31,13 +31,13 @@ struct Points {
 
 // Counted in vector multiply-adds, with the other instructions and the reading of the transformed
 // weights, which are eight times as large, at their measured cost.
-bool saves_time(const Product& product) {
+bool saves_time(const Product& product, double direct_cost) {
   const int64_t inputs = product.weight.sizes[1], vectors = ceil_div(product.channels(), kLanes);
   const int64_t squares =
       ceil_div(product.height(), kOutputs) * ceil_div(product.width(), kOutputs);
   const double products = double(kPoints * ceil_div(inputs, 2)) * step_cost(vectors);
   const double transforms = 250 * double(vectors + ceil_div(inputs, kWords));
-  const double direct = Steps::cheapest(product).cost(product.channels());
+  const double direct = Steps::cheapest(product).cost(product.channels()) * direct_cost;
   return double(squares) * (products + transforms) + 12 * products <
          double(product.height() * product.width()) * direct;
 }
@@ -126,13 +126,13 @@ void write_tile(const Product& product, const ResultWriter& write, int64_t index
 
 }  // namespace
 
-bool multiply_winograd(const qops_context& context, const Product& product) {
+bool multiply_winograd(const qops_context& context, const Product& product, double direct_cost) {
   const qops_window& window = product.window;
   for (int i = 0; i < 2; ++i) {
     if (window.size[i] != 3 || window.stride[i] != 1 || window.dilation[i] != 1) return false;
   }
   if (product.groups != 1 || !is_cacheable(product) || uint32_t(unsigned_zero(product.x)) > 0xff ||
-      !saves_time(product)) {
+      !saves_time(product, direct_cost)) {
     return false;
   }
   const Panels panels(product, 1);
@@ -149,20 +149,21 @@ bool multiply_winograd(const qops_context& context, const Product& product) {
   const int64_t tasks = product.images() * tiling.per_image() * panels.count();
   const int64_t task_work =
       squares * kPoints * weights.steps() * panels[0].vectors() * kVectorDepth;
-  parallel_for(context, tasks, ceil_div(kThreadWork, task_work), [&](int64_t begin, int64_t end) {
+  parallel_tasks(context, tasks, ceil_div(kThreadWork, task_work), [&](Ranges ranges) {
     thread_local Scratch code_scratch, sum_scratch, step_scratch;
     const Points codes(code_scratch, squares, ceil_div(product.weight.sizes[1], kWords));
     const Points sums(sum_scratch, squares, panels[0].vectors());
     int32_t rows[kTileSquares], *step_offsets = step_scratch.get<int32_t>(weights.steps());
     for (int i = 0; i < squares; ++i) rows[i] = int32_t(i * codes.square_stride * kVectorBytes);
     for (int s = 0; s < weights.steps(); ++s) step_offsets[s] = 4 * s;
-    for (int64_t task = begin; task < end; ++task) {
+    for (int64_t task, held = -1; (task = ranges.next()) >= 0;) {
       const int64_t index = task % panels.count();
       const Tile tile = tiling[task / panels.count()];
-      if (task == begin || index == 0) transform_tile(product, tiling, tile, codes);
+      const bool is_new = std::exchange(held, task - index) != task - index;
+      if (is_new) transform_tile(product, tiling, tile, codes);
       const Panel panel = panels[index];
       Lookahead lookahead;
-      if (index == 0 || task == begin) {
+      if (is_new) {
         const int64_t size = kOutputs * product.shuffle, top = tile.start.y * size,
                       left = tile.start.x * size;
         for (const qops_tensor* t : {&product.epilogue.residual, &product.out}) {
