@@ -1,5 +1,6 @@
 """The native kernels' own seams: many blocks, every tile width, and the bytes around a result."""
 
+import functools
 import math
 import random
 from dataclasses import replace
@@ -32,6 +33,12 @@ CHANNELS = (1, 2, 3, 5, 8, 12, 16, 21, 24, 40, 64, 70, 130)
 WIDTHS = (1, 7, 15, 16, 17, 33, 63, 64, 65, 200, 523, 2100)
 
 
+def _with_margins(image):
+    """Channels-last with dense rows, and other bytes between them."""
+    padded = F.pad(image, (1, 1, 1, 1), value=101)
+    return lay_out(padded, "channels_last")[..., 1:-1, 1:-1]
+
+
 class Case:
     """Draws operands of up to some ten blocks, and checks a kernel that fills a view."""
 
@@ -54,9 +61,10 @@ class Case:
         name = self.pick(self.pick([["none"], list(EPILOGUES)]))
         return self.operands.epilogue(name, like, like.shape[1])
 
-    def check(self, kernel, values, exact):
+    def check(self, kernel, values, exact, place=None):
         layout = self.pick([name for name in LAYOUTS + DENSE * 3 if name != "expanded"])
-        view = lay_out(torch.full(values.shape, 90, dtype=self.out.dtype), layout)
+        view = torch.full(values.shape, 90, dtype=self.out.dtype)
+        view = place(view) if place else lay_out(view, layout)
         around = view.new_empty(0).set_(view.untyped_storage())
         before = around.clone()
         kernel(QTensor(view, self.out))
@@ -99,6 +107,20 @@ def test_shuffles(provider, seed):
     unshuffled = F.pixel_unshuffle(dequantize(wide), r)
     case.check(lambda out: native.pixel_shuffle(deep, r, out), shuffled, exact=True)
     case.check(lambda out: native.pixel_unshuffle(wide, r, out), unshuffled, exact=True)
+
+
+@pytest.mark.usefixtures("three_threads")
+@pytest.mark.parametrize("factor", [2, 3, 4])
+@pytest.mark.parametrize("channels", [1, 2, 3, 4, 5, 8])
+def test_shuffles_of_narrow_pixels(provider, channels, factor):
+    for seed, (height, width) in enumerate([(70, 64), (40, 67), (2, 4201)] * 2):
+        case = Case(seed)
+        case.q, case.out = QUANTIZATIONS["same" if seed < 3 else "to_uint8"]
+        wide = case.operands.operand((2, channels, height * factor, width * factor), case.q)
+        deep = wide.with_data(F.pixel_unshuffle(wide.data, factor))
+        for op, x, y in ((native.pixel_shuffle, deep, wide), (native.pixel_unshuffle, wide, deep)):
+            x = x.with_data(_with_margins(x.data) if seed % 2 else lay_out(x.data, "channels_last"))
+            case.check(functools.partial(op, x, factor), dequantize(y), True, _with_margins)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -14,9 +14,11 @@ QOPS_FOR_EACH_KERNEL(QOPS_DECLARE)
 namespace qops::avx512 {
 QOPS_FOR_EACH_KERNEL(QOPS_DECLARE)
 }
+#define QOPS_BORROW(name) using avx512::name;
 namespace qops::avx512_vnni {
-QOPS_FOR_EACH_KERNEL(QOPS_DECLARE)
-}
+QOPS_FOR_EACH_MOVEMENT(QOPS_BORROW)
+QOPS_FOR_EACH_PRODUCT(QOPS_DECLARE)
+}  // namespace qops::avx512_vnni
 #define QOPS_COPIES(name) \
   {qops::portable::name, qops::avx2::name, qops::avx512::name, qops::avx512_vnni::name}
 #else

@@ -164,17 +164,10 @@ typedef struct {
   int32_t direction_count;
 } qops_lstm_layer_args;
 
-#define QOPS_FOR_EACH_KERNEL(X) \
-  X(pixel_shuffle)              \
-  X(pixel_unshuffle)            \
-  X(upsample)                   \
-  X(pointwise)                  \
-  X(pool2d)                     \
-  X(adaptive_avg_pool2d)        \
-  X(gemm)                       \
-  X(dynamic_gemm)               \
-  X(lstm_layer)                 \
-  X(conv2d)
+#define QOPS_FOR_EACH_MOVEMENT(X) \
+  X(pixel_shuffle) X(pixel_unshuffle) X(upsample) X(pointwise) X(pool2d) X(adaptive_avg_pool2d)
+#define QOPS_FOR_EACH_PRODUCT(X) X(gemm) X(dynamic_gemm) X(lstm_layer) X(conv2d)
+#define QOPS_FOR_EACH_KERNEL(X) QOPS_FOR_EACH_MOVEMENT(X) QOPS_FOR_EACH_PRODUCT(X)
 
 #define QOPS_DECLARE(name) \
   QOPS_API qops_status qops_##name(const qops_context* context, const qops_##name##_args* args);

@@ -96,7 +96,7 @@ struct Split {
   Split(int64_t size, int64_t wanted)
       : size(size), length(ceil_div(size, ceil_div(size, std::max<int64_t>(wanted, 1)))) {
     // A short piece that overlaps would repeat much of the work, and a long one should be aligned.
-    while (length < 8 && size > length && size < 32 && size % length) --length;
+    while (length < 8 && size > length && size < 32 && int(size) % int(length)) --length;
     if (length >= 64) length = std::min(size, round_up(length, length >= 128 ? 64 : 16));
     count = ceil_div(size, length);
   }

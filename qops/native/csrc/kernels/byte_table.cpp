@@ -10,17 +10,6 @@ QOPS_INLINE void apply(int64_t count, const uint8_t* source, uint8_t* target, Fu
   for_each_span(count, [=](int64_t i) { store(target + i, function(load<Bytes>(source + i))); });
 }
 
-#ifdef __AVX2__
-// The same 16 bytes in every part.
-QOPS_INLINE Bytes row(const uint8_t* bytes) {
-  const int64_t offsets[kParts] = {};
-  return load_parts(bytes, offsets);
-}
-
-// Indexed by the low four bits, and zero where the top bit is set.
-QOPS_INLINE Bytes pick(Bytes row, Bytes x) { return Bytes(QOPS_X86(shuffle_epi8, row, x)); }
-#endif
-
 }  // namespace
 
 #if defined(__AVX512F__)
@@ -54,7 +43,7 @@ void ByteTable::apply_table(int64_t count, const uint8_t* source, uint8_t* targe
     return Bytes(_mm256_blendv_epi8(__m256i(clear), __m256i(set), __m256i(top_bit)));
   };
   Bytes rows[16];
-  for (int i = 0; i < 16; ++i) rows[i] = row(results_ + 16 * i);
+  for (int i = 0; i < 16; ++i) rows[i] = in_every_part(results_ + 16 * i);
   apply(count, source, target, [&](Bytes x) {
     const auto one = [&](int i) { return pick(rows[i], x) | pick(rows[i + 8], x ^ 0x80); };
     const auto two = [&](int i) { return select(Words(x) << 3, one(i + 1), one(i)); };
@@ -85,7 +74,7 @@ void ByteTable::apply_table(int64_t count, const uint8_t* source, uint8_t* targe
 
 void ByteTable::apply_line(int64_t count, const uint8_t* source, uint8_t* target) const {
   const Line line = line_;
-  const Bytes nudges = row(line.nudges);
+  const Bytes nudges = in_every_part(line.nudges);
   const auto scale = [=](Bytes x) {
     const Bytes fractions = pick(nudges, x & 15);
     return line.fixed.join(line.fixed.scale<false>(0, x, fractions),

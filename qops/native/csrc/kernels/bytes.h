@@ -131,6 +131,20 @@ QOPS_INLINE Part look_up(Part table, Part indices) {
 #endif
 }
 
+#ifdef __AVX2__
+// The same 16 bytes in every part.
+QOPS_INLINE Bytes in_every_part(const uint8_t* bytes) {
+#ifdef __AVX512F__
+  return Bytes(_mm512_maskz_broadcast_i32x4(0xffff, load<__m128i>(bytes)));
+#else
+  return Bytes(_mm256_broadcastsi128_si256(load<__m128i>(bytes)));
+#endif
+}
+
+// In each part, indexed by the low four bits, and zero where the top bit is set.
+QOPS_INLINE Bytes pick(Bytes table, Bytes x) { return Bytes(QOPS_X86(shuffle_epi8, table, x)); }
+#endif
+
 // The lanes of four vectors in order, each clamped to 0..255.
 QOPS_INLINE Bytes saturate(const Ints (&v)[4]) {
 #ifdef QOPS_X86

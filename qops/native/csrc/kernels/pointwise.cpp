@@ -5,6 +5,7 @@
 #include "finisher.h"
 #include "mover.h"
 #include "parallel.h"
+#include "weave.h"
 
 namespace qops::QOPS_ISA {
 namespace {
@@ -186,6 +187,7 @@ void elementwise(const qops_context& context, const qops_pointwise_args& a,
                  const Axes<kOperands>& axes) {
   const Operands operands = {&a.x, &a.out, &a.factor, &a.epilogue.residual, &a.slope};
   const Converter convert(a.x, a.epilogue, a.out);
+  if (weave(context, a, axes, convert)) return;
   const Blocks blocks(axes, choose_lead(a, axes, convert));
   const Reader read_x(a.x), read_factor(a.factor);
   const Finisher finish(read_x.scale * read_factor.scale, read_x.bound * read_factor.bound,

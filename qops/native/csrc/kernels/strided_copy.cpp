@@ -5,7 +5,7 @@
 #include "bytes.h"
 #include "transpose.h"
 
-namespace qops::QOPS_ISA::products {
+namespace qops::QOPS_ISA {
 namespace {
 
 template <typename Copy>
@@ -79,4 +79,4 @@ void strided_copy(Strided target, Strided source, int64_t rows, int64_t columns,
   copy_runs<1>(target, source, rows, columns, bytes);
 }
 
-}  // namespace qops::QOPS_ISA::products
+}  // namespace qops::QOPS_ISA

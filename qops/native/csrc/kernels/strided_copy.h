@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-namespace qops::QOPS_BASE_ISA::products {
+namespace qops::QOPS_BASE_ISA {
 
 // Strides are in bytes.
 struct Strided {
@@ -13,9 +13,9 @@ struct Strided {
 
 void strided_copy(Strided target, Strided source, int64_t rows, int64_t columns, int64_t bytes);
 
-}  // namespace qops::QOPS_BASE_ISA::products
+}  // namespace qops::QOPS_BASE_ISA
 
-// The copy with short sums has none of its own.
-namespace qops::QOPS_ISA::products {
-using QOPS_BASE_ISA::products::Strided, QOPS_BASE_ISA::products::strided_copy;
+// A copy of the products alone has none of its own.
+namespace qops::QOPS_ISA {
+using QOPS_BASE_ISA::Strided, QOPS_BASE_ISA::strided_copy;
 }

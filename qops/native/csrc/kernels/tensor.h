@@ -7,7 +7,11 @@
 
 namespace qops::QOPS_ISA {
 
-inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+// A 64-bit division takes many times longer on older x86, which a small call would feel.
+inline int64_t ceil_div(int64_t a, int64_t b) {
+  a += b - 1;
+  return __builtin_constant_p(b) || uint64_t(a | b) >> 32 ? a / b : uint32_t(a) / uint32_t(b);
+}
 inline int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
 inline bool is_float(const qops_tensor& t) { return t.dtype == QOPS_FLOAT32; }

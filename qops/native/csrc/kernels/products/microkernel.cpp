@@ -17,9 +17,7 @@ template <Reading kReading>
 QOPS_INLINE Sums read_codes(const uint8_t* source, int vector) {
   if (kReading == Reading::kOwnLane) return load<Sums>(source + vector * kVectorBytes);
 #if defined(__AVX512F__)
-  if (kReading == Reading::kSplitLanes) {
-    return Sums(_mm512_maskz_broadcast_i32x4(0xffff, load<__m128i>(source)));
-  }
+  if (kReading == Reading::kSplitLanes) return Sums(in_every_part(source));
 #elif defined(__AVX2__)
   if (kReading == Reading::kSplitLanes) return Sums(load<long long>(source) + Register{});
 #endif
