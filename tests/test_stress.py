@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 import inductor_patterns
 import qops
 from qops import QParams, QTensor
-from qops.native import replay
+from qops.ops import replay
 from tests import contract
 
 pytestmark = pytest.mark.native

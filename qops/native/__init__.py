@@ -10,6 +10,7 @@ from qops.native.movement import (
     upsample,
 )
 from qops.native.products import conv2d, gemm
+from qops.native.replay import record
 
 __all__ = [
     "adaptive_avg_pool2d",
@@ -21,5 +22,6 @@ __all__ = [
     "pixel_unshuffle",
     "pointwise",
     "pool2d",
+    "record",
     "upsample",
 ]

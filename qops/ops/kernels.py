@@ -14,7 +14,7 @@ An epilogue's residual has `out`'s shape. Its slope is float32 with one element 
 import functools
 import importlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -85,7 +85,16 @@ class Direction:
     out: Tensor  # [T, B, P], whose last stride is 1.
 
 
+# Takes other tensors like those of a recorded call, in a list that it may change.
+Repeat = Callable[[list[Tensor]], Tensor]
+
+
 class Kernels(Protocol):
+    def record(
+        self, run: Callable[[], Tensor], tensors: Sequence[Tensor]
+    ) -> tuple[Tensor, Repeat | None]:
+        """The result of an op that reads `tensors`, and a way to repeat it if there is one."""
+
     def pixel_shuffle(self, x: QTensor, factor: int, out: QTensor) -> None:
         """[N, C·r², H, W] to [N, C, H·r, W·r]."""
 

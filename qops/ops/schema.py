@@ -8,8 +8,8 @@ import torch
 import torch.ao.quantization.fx._decomposed  # Defines q and dq, which saved programs hold too.
 from torch import Tensor
 
-from qops.native.replay import replayed
 from qops.ops.kernels import kernels_for
+from qops.ops.replay import replayed
 from qops.ops.values import FLOAT, Epilogue, QParams, QTensor, Resize
 
 _LIBRARY = torch.library.Library("qops", "DEF")
@@ -31,6 +31,8 @@ def plain(schema_type: str) -> Kind:
 
 def _pack_affine(qparams: QParams) -> tuple[Any, ...]:
     scale, zero_point = qparams.scale, qparams.zero_point
+    if type(scale) is float and type(zero_point) is int:  # The usual case, for speed.
+        return scale, zero_point, None, None
     scale_is_number = isinstance(scale, int | float | torch.SymFloat)
     zero_point_is_number = isinstance(zero_point, int | float | torch.SymInt)
     return (
@@ -146,12 +148,13 @@ class Op:
         types = [field.split()[0] for field in fields]
         schema, on_cpu = f"{name}({', '.join(fields)}) -> Tensor", replayed(name, types, self._run)
         self.overload = register(schema, self.shape_function, self._run, on_cpu)
-        # For compiled code, which needs no dispatch. Inductor's caches hold this name.
-        self.overload.on_cpu = replayed(name, types, self.overload, shortcut=True)
+        self._shortcut = replayed(name, types, self.overload, shortcut=True)
+        self.overload.on_cpu = self._shortcut  # For compiled code. Inductor's caches hold the name.
         OPS.append(self)
 
     def __call__(self, *values: Any) -> Tensor:
-        return self.overload(*self.pack(values))
+        call = self.overload if torch.compiler.is_compiling() else self._shortcut
+        return call(*self.pack(values))
 
     def pack(self, values: Sequence[Any]) -> tuple[Any, ...]:
         """The schema's arguments. Graph nodes may stand in for tensors."""

@@ -1,12 +1,19 @@
 """A repeated call skips the op's Python, and must still depend on everything that it is given."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import qops
 from qops import FLOAT, Epilogue, QParams, QTensor
-from qops.native import library, replay
+from qops.native import library
+from qops.ops import replay
+from qops.ops.shuffle import PIXEL_SHUFFLE
 from tests import contract
 
 pytestmark = pytest.mark.native
@@ -82,4 +89,85 @@ def test_plans_are_bounded(monkeypatch):
     monkeypatch.setattr(replay, "_MAX_PLANS", 8)
     for size in range(1, 30):
         qops.pointwise(_codes(size), out=OUT)
-        assert 0 < len(replay._plans) <= 8
+        assert 0 < sum(map(len, replay._plans.values())) <= 8
+
+
+def _shuffle(data):
+    return qops.pixel_shuffle(QTensor(data, QParams(0.05, 3)), 2, out=OUT)
+
+
+def _warm_shuffle():
+    x = _codes(1, 4, 3, 3)
+    for _ in range(2):
+        expected = qops.pixel_shuffle(x, 2, out=OUT)
+    return x, expected
+
+
+def test_repeated_call_skips_the_dispatcher(monkeypatch):
+    x, expected = _warm_shuffle()
+    monkeypatch.setattr(PIXEL_SHUFFLE.overload, "_op", lambda *_: pytest.fail("it was dispatched"))
+    assert torch.equal(qops.pixel_shuffle(x, 2, out=OUT), expected)
+
+
+@pytest.mark.parametrize("base", [TorchDispatchMode, TorchFunctionMode])
+def test_modes_see_every_call(base):
+    x, expected = _warm_shuffle()
+    seen = []
+
+    def note(_, function, __, arguments=(), keywords=None):
+        seen.append(function)
+        return function(*arguments, **keywords or {})
+
+    hook = "__torch_dispatch__" if base is TorchDispatchMode else "__torch_function__"
+    with type("Mode", (base,), {hook: note})():
+        results = [qops.pixel_shuffle(x, 2, out=OUT) for _ in range(3)]
+    assert seen.count(PIXEL_SHUFFLE.overload) == 3
+    assert all(torch.equal(result, expected) for result in results)
+
+
+@pytest.mark.parametrize(
+    "trace",
+    [
+        lambda function, x: torch.jit.trace(function, x).graph,
+        lambda function, x: make_fx(function)(x).graph,
+        lambda function, x: make_fx(function, tracing_mode="symbolic")(x).graph,
+    ],
+    ids=["jit", "make_fx", "symbolic"],
+)
+def test_tracers_see_a_repeated_call(trace):
+    x, _ = _warm_shuffle()
+    assert re.search(r"qops\W+pixel_shuffle", str(trace(_shuffle, x.data)))
+
+
+def test_dynamo_traces_a_repeated_call():
+    x, expected = _warm_shuffle()
+    # In PyTorch 2.11 it cannot trace one frozen dataclass inside another, and breaks the graph.
+    compiled = torch.compile(_shuffle, backend="eager", fullgraph=torch.__version__ >= "2.14")
+    for _ in range(2):
+        assert torch.equal(compiled(x.data), expected)
+
+
+def test_profiler_sees_a_repeated_call():
+    x, _ = _warm_shuffle()
+    with torch.profiler.profile() as profile:
+        qops.pixel_shuffle(x, 2, out=OUT)
+    assert "qops::pixel_shuffle" in [event.name for event in profile.events()]
+
+
+@pytest.mark.parametrize("factor", [2.0, [2], None])
+def test_bad_argument_is_an_error_after_good_ones(factor):
+    x, _ = _warm_shuffle()
+    with pytest.raises(RuntimeError, match="factor"):
+        qops.pixel_shuffle(x, factor, out=OUT)
+
+
+def test_number_in_a_tensor_is_read_on_every_call():
+    x, factor = _codes(1, 16, 3, 3), torch.tensor(2)
+    assert qops.pixel_shuffle(x, factor, out=OUT).shape == (1, 4, 6, 6)
+    assert qops.pixel_shuffle(x, factor.fill_(4), out=OUT).shape == (1, 1, 12, 12)
+
+
+def test_negated_view_shares_no_plan():
+    values = torch.randn(5)
+    for x in (values, torch._neg_view(values)) * 2:
+        assert torch.equal(qops.pointwise(QTensor(x), out=FLOAT), x)

@@ -1,8 +1,7 @@
 import pytest
 import torch
 
-from qops.native import replay
-from qops.ops import conv, gemm, pointwise, pool, shuffle, upsample
+from qops.ops import conv, gemm, pointwise, pool, replay, shuffle, upsample
 from qops.ops.cat import CAT
 
 OPS = (
@@ -40,12 +39,3 @@ def _poisoned_results():
 def _no_earlier_plans():
     """A replayed call would miss the poisoning."""
     replay.forget()
-
-
-@pytest.fixture
-def three_threads():
-    """An odd count, so that work never splits evenly."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(3)
-    yield
-    torch.set_num_threads(before)

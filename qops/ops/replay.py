@@ -1,0 +1,111 @@
+"""Repeats an op's kernel calls without the Python that led to them.
+
+An op's checks and views depend on its arguments' shapes, strides, dtypes and numbers alone, and
+cost far more than a small kernel. So a provider records the first call, and later calls that look
+the same only give the record their own tensors.
+"""
+
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey, _is_torch_function_mode_enabled
+from torch._C._dynamo.guards import TensorGuards  # type: ignore[attr-defined]
+from torch.autograd import profiler
+
+from qops.ops.kernels import Repeat, kernels_for, uses_triton
+
+_MAX_PLANS = 4096
+_PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+_PLAIN_VALUES = (int, float, bool, str, type(None), torch.dtype, torch.memory_format)
+# The dispatcher does nothing for these on the way to an op's kernel.
+_IDLE_KEYS = [
+    getattr(DispatchKey, name)
+    for name in (
+        *("BackendSelect", "ADInplaceOrView", "CPU", "CUDA"),
+        *("AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA"),
+    )
+]
+
+# Each guard compares the tensors' types, devices, dtypes, shapes and strides, and the thread's
+# dispatch state.
+_plans: dict[tuple[Any, ...], list[tuple[Callable[..., bool], Repeat]]] = {}
+_plan_count = 0
+_is_recording = ContextVar("qops_is_recording", default=False)
+
+
+def forget() -> None:
+    global _plan_count
+    _plans.clear()
+    _plan_count = 0
+
+
+def _record(run: Callable[[], Tensor], key: tuple[Any, ...], tensors: list[Tensor]) -> Tensor:
+    global _plan_count
+    token = _is_recording.set(True)
+    try:
+        result, repeat = kernels_for(tensors[0].device).record(run, tensors)
+    finally:
+        _is_recording.reset(token)
+    if repeat is not None:
+        if _plan_count >= _MAX_PLANS:
+            forget()
+        guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        _plans.setdefault(key, []).append((guards.check, repeat))
+        _plan_count += 1
+    return result
+
+
+def _is_plain(tensors: list[Any], values: tuple[Any, ...]) -> bool:
+    """Whether the dispatcher would hand these arguments straight to the kernel."""
+    if not all(type(each) in _PLAIN_TENSORS for each in tensors):
+        return False
+    keys = torch._C._dispatch_tls_local_include_set()
+    for tensor in tensors:
+        keys = keys | torch._C._dispatch_keys(tensor)
+    for key in _IDLE_KEYS:
+        keys = keys.remove(key)
+    is_idle = keys.highestPriorityTypeId() in (DispatchKey.Undefined, DispatchKey.CPU)
+    return is_idle and all(type(each) in _PLAIN_VALUES for each in values)
+
+
+def replayed(
+    name: str, types: Sequence[str], run: Callable[..., Tensor], *, shortcut: bool = False
+) -> Callable[..., Tensor]:
+    """`run`, for an op whose arguments have the schema types `types`.
+
+    With `shortcut`, `run` is the op itself. It is still called for whatever must see the op: a
+    profiler, a mode, a tracer or a tensor subclass.
+    """
+    tensor_lists = [i for i, kind in enumerate(types) if kind.startswith("Tensor") and "[" in kind]
+    single_tensors = [i for i, kind in enumerate(types) if kind in ("Tensor", "Tensor?")]
+    lists = [i for i, kind in enumerate(types) if "[" in kind and i not in tensor_lists]
+    scalars = itemgetter(*set(range(len(types))) - {*tensor_lists, *single_tensors, *lists})
+    singles = itemgetter(*single_tensors)
+
+    def call(*arguments: Any) -> Tensor:
+        if shortcut and (profiler._is_profiler_enabled or _is_torch_function_mode_enabled()):
+            return run(*arguments)
+        try:
+            values, given = scalars(arguments), singles(arguments)
+            for i in lists:
+                values += (None,) if arguments[i] is None else (len(arguments[i]), *arguments[i])
+            for i in tensor_lists:
+                given = (*arguments[i], *given)
+            tensors = [tensor for tensor in given if tensor is not None]
+            # With the types, since 2.0 equals 2 but is no integer. They tell which are None, too.
+            key = name, shortcut, values, tuple(map(type, values + given)), tensors[0].shape
+            plans = _plans.get(key, ())
+        except (TypeError, AttributeError, IndexError):  # The op says what is wrong with them.
+            return run(*arguments)
+        for fits, repeat in plans:
+            if fits(*tensors):
+                return repeat(tensors)
+        if _is_recording.get() or not _is_plain(tensors, values) or uses_triton(tensors[0].device):
+            return run(*arguments)
+        return _record(lambda: run(*arguments), key, tensors)
+
+    return call
