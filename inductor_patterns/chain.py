@@ -21,7 +21,7 @@ from inductor_patterns.nodes import (
     values,
 )
 from inductor_patterns.operands import codes_behind, dequantize_behind, result_qparams
-from inductor_patterns.targets import QUANTIZE, aten, is_copy
+from inductor_patterns.targets import QUANTIZE, STRICT_VIEWS, aten, is_copy
 from qops.ops.schema import Op
 from qops.ops.values import FLOAT, QParams, QTensor
 
@@ -83,8 +83,7 @@ class Chain:
         data: Any = found.data
         for view in found.views:
             # The codes may have other strides than their float values had.
-            needs_strides = view.target in (aten.view.default, aten._unsafe_view.default)
-            target: Any = aten.reshape.default if needs_strides else view.target
+            target: Any = aten.reshape.default if view.target in STRICT_VIEWS else view.target
             data = self.add(target, data, *view.args[1:], **view.kwargs)
         return QTensor(data, found.qparams)
 
@@ -113,6 +112,19 @@ class Chain:
                 for writer in self.writes.writers(tensor, after=node, before=self.last):
                     raise Declined(f"{op_name(writer)} may write to a tensor that it still needs")
 
+    def check_call(self, shape_function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+        """The fake result of the op that would replace the chain, or else `Declined`."""
+        needs_gradient = internals.tree_leaves(value(self.last))[0].requires_grad
+        require(not needs_gradient, "it needs a gradient; run under torch.no_grad()")
+        self.check_writes()
+        fakes = values(arguments)
+        require(not internals.depends_on_data(fakes), "a size depends on tensor data")
+        try:
+            with internals.fake_mode_of(fakes):
+                return shape_function(*fakes)
+        except (TypeError, ValueError) as error:
+            raise Declined(str(error)) from None
+
     def fuse(self, op: Op, *parameters: Any, then: Callable[[Node], Node] | None = None) -> None:
         """Replaces the chain with `op`. `then` adds a view that gives the result its shape."""
         result, core = value(self.last), value(self.core)
@@ -121,18 +133,10 @@ class Chain:
             core.dtype in (torch.float32, self.out.dtype),
             f"it computes in {core.dtype}; turn autocast off, since qops needs float32",
         )
-        require(not result.requires_grad, "it needs a gradient; run under torch.no_grad()")
-        self.check_writes()
         packed = op.pack([*parameters, self.out, None])
-        fakes = values(packed)
-        require(not internals.depends_on_data(fakes), "a size depends on tensor data")
-        try:
-            with internals.fake_mode_of(fakes):
-                own = op.shape_function(*fakes)
-        except (TypeError, ValueError) as error:
-            raise Declined(str(error)) from None
+        own = self.check_call(op.shape_function, packed)
         if self._accept:
-            self._accept(op, op.unpack(fakes))
+            self._accept(op, op.unpack(values(packed)))
         node = self.insert_fused(op.overload, packed, own if then else result)
         self.replace_with(then(node) if then else node)
 

@@ -11,9 +11,8 @@ from torch.fx import Graph, Node
 from inductor_patterns import internals
 from inductor_patterns.chain import Chain
 from inductor_patterns.epilogue import ACTIVATIONS, ADDS, MULTIPLIES, absorb_epilogue
-from inductor_patterns.layout import has_format
 from inductor_patterns.mutation import Writes
-from inductor_patterns.nodes import Declined, constant, erase_unused, insert, require, value, values
+from inductor_patterns.nodes import constant, erase_unused, has_format, insert, require, value
 from inductor_patterns.patterns import gemm
 from inductor_patterns.patterns.conv import height_and_width
 from inductor_patterns.registry import PATTERNS, Pattern, Stage, apply_patterns
@@ -77,8 +76,6 @@ class _FloatChain(Chain):
     ) -> None:
         """The result for an `image` comes as [N, H, W, C], and is permuted back."""
         result = value(self.last)
-        require(not result.requires_grad, "it needs a gradient; run under torch.no_grad()")
-        self.check_writes()
         operands: list[Any] = [x, weight, bias, residual, epilogue.slope]
         require(
             all(each is None or value(each).layout == torch.strided for each in operands),
@@ -87,13 +84,7 @@ class _FloatChain(Chain):
         planar = image and not has_format(result, torch.channels_last)
         scalars = epilogue.activation, epilogue.gain, epilogue.alpha, epilogue.beta, planar
         packed = *map(self._cast, operands), *scalars
-        fakes = values(packed)
-        require(not internals.depends_on_data(fakes), "a size depends on tensor data")
-        try:
-            with internals.fake_mode_of(fakes):
-                own = shape_function(*fakes)
-        except (TypeError, ValueError) as error:
-            raise Declined(str(error)) from None
+        own = self.check_call(shape_function, packed)
         node = self.insert_fused(FLOAT_GEMM, packed, own if image else result)
         if image:
             node = insert(self.last, aten.permute.default, node, [0, 3, 1, 2], result=result)

@@ -5,12 +5,10 @@ fused op from outside gets the strides that eager would have given it.
 """
 
 import torch
-from torch import Tensor
 from torch.fx import Graph, Node
 
-from inductor_patterns.internals import statically_known_true, traced_value
 from inductor_patterns.mutation import Writes
-from inductor_patterns.nodes import insert, value
+from inductor_patterns.nodes import dim_order, has_format, insert, value
 from inductor_patterns.targets import DEQUANTIZE, aten, is_fused
 from qops.ops.conv import CONV2D
 from qops.ops.dynamic import DYNAMIC_GEMM
@@ -30,24 +28,12 @@ def _convolutional_regions(graph: Graph) -> set[Node]:
     return reached
 
 
-def _dim_order(tensor: Tensor) -> list[int]:
-    """Dimensions from the outermost to the innermost, for a dense tensor."""
-    hints = [traced_value(stride) for stride in tensor.stride()]
-    return sorted(range(tensor.dim()), key=lambda dim: -hints[dim])
-
-
-def has_format(tensor: Tensor, memory_format: torch.memory_format) -> bool:
-    order = [0, 2, 3, 1] if memory_format == torch.channels_last else list(range(tensor.dim()))
-    long = [dim for dim in _dim_order(tensor) if not statically_known_true(tensor.shape[dim] == 1)]
-    return long == [dim for dim in order if dim in long]
-
-
 def _with_eager_strides(node: Node, before: Node) -> Node:
     # These are ATen ops, so that Inductor can fuse them into their reader.
     eager = value(node)
     if has_format(eager, format_of(eager)):
         return insert(before, aten.clone.default, node, memory_format=format_of(eager))
-    order = _dim_order(eager)
+    order = dim_order(eager)
     permuted = insert(before, aten.permute.default, node, order)
     dense = insert(before, aten.clone.default, permuted, memory_format=torch.contiguous_format)
     return insert(before, aten.permute.default, dense, [order.index(i) for i in range(len(order))])

@@ -8,9 +8,10 @@ from torch.fx import Graph, Node
 
 from inductor_patterns import internals
 from inductor_patterns.internals import FakeTensor, OpOverload
-from inductor_patterns.nodes import arguments, insert, op_name, value
+from inductor_patterns.nodes import arguments, has_format, insert, op_name, value
 from inductor_patterns.respell import out_of_place, trace
 from inductor_patterns.targets import aten
+from qops.ops.layout import format_of
 
 
 def _storages(node: Node) -> set[int]:
@@ -112,8 +113,13 @@ class Writes:
         ):
             return
         result = insert(node, functional, *node.args, result=value(node), **node.kwargs)
+        self._holders[storage].append(result)
+        if format_of(held) == torch.channels_last and has_format(held, torch.contiguous_format):
+            # A new tensor that fits both formats passes for contiguous, and its readers follow.
+            form = {"memory_format": torch.channels_last}
+            result = insert(node, aten.clone.default, result, result=value(node), **form)
+            self._holders[storage].append(result)
         node.replace_all_uses_with(result)
         for each in same:
             each.replace_all_uses_with(result, lambda user: user > node)
         node.graph.erase_node(node)
-        self._holders[storage].append(result)

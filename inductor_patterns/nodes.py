@@ -9,7 +9,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from inductor_patterns import internals
-from inductor_patterns.internals import OpOverload
+from inductor_patterns.internals import OpOverload, statically_known_true, traced_value
 
 
 class Declined(Exception):
@@ -37,6 +37,18 @@ def values(arguments: Any) -> Any:
 def is_float32(argument: Any) -> bool:
     held = value(argument) if isinstance(argument, Node) else None
     return isinstance(held, torch.Tensor) and held.dtype == torch.float32
+
+
+def dim_order(tensor: torch.Tensor) -> list[int]:
+    """Dimensions from the outermost to the innermost, for a dense tensor."""
+    hints = [traced_value(stride) for stride in tensor.stride()]
+    return sorted(range(tensor.dim()), key=lambda dim: -hints[dim])
+
+
+def has_format(tensor: torch.Tensor, memory_format: torch.memory_format) -> bool:
+    order = [0, 2, 3, 1] if memory_format == torch.channels_last else list(range(tensor.dim()))
+    long = [dim for dim in dim_order(tensor) if not statically_known_true(tensor.shape[dim] == 1)]
+    return long == [dim for dim in order if dim in long]
 
 
 def arguments(node: Node) -> list[Any]:

@@ -30,6 +30,7 @@ TRANSPOSES = (
     aten.numpy_T.default,
     aten.mT.default,
 )
+STRICT_VIEWS = (aten.view.default, aten._unsafe_view.default)  # They fail on other strides.
 RESHAPES = (
     aten.view.default,
     aten.view_copy.default,

@@ -3,10 +3,11 @@
 from typing import Any
 
 from inductor_patterns.chain import Chain
-from inductor_patterns.nodes import require
+from inductor_patterns.internals import statically_known_true
+from inductor_patterns.nodes import require, value
 from inductor_patterns.operands import keeps_codes, result_qparams
 from inductor_patterns.registry import Stage, pattern
-from inductor_patterns.targets import DEQUANTIZE, QUANTIZE, is_fused, is_view
+from inductor_patterns.targets import DEQUANTIZE, QUANTIZE, STRICT_VIEWS, is_fused, is_view
 from qops.ops.pointwise import POINTWISE
 from qops.ops.values import NO_EPILOGUE
 
@@ -15,12 +16,17 @@ def _feeds_fused_op(node: Any) -> bool:
     return any(is_fused(user) or (is_view(user) and _feeds_fused_op(user)) for user in node.users)
 
 
-def _is_only_read(node: Any) -> bool:
-    """Whether no reader keeps the tensor, writes to it or minds its strides."""
-    return all(
-        is_fused(user) or user.target in DEQUANTIZE or (is_view(user) and _is_only_read(user))
-        for user in node.users
-    )
+def _is_only_read(node: Any, same_strides: bool) -> bool:
+    """Whether no reader keeps the tensor, writes to it, or would notice other strides."""
+
+    def only_reads(user: Any) -> bool:
+        if is_view(user):
+            fits = same_strides or user.target not in STRICT_VIEWS
+            return fits and _is_only_read(user, same_strides)
+        # A dq passes its input's strides on, whereas a fused op chooses its own.
+        return is_fused(user) or (same_strides and user.target in DEQUANTIZE)
+
+    return all(map(only_reads, node.users))
 
 
 @pattern(Stage.REQUANTIZE, *QUANTIZE)
@@ -28,7 +34,9 @@ def requantize(chain: Chain, x: Any, *_: Any) -> None:
     codes, chain.out = chain.codes(x, "input"), result_qparams(chain.core)
     data: Any = codes.data
     unwritten = not chain.writes.is_written(data, after=chain.core)
-    if keeps_codes(codes.qparams, chain.out) and _is_only_read(chain.core) and unwritten:
+    strides = zip(value(data).stride(), value(chain.core).stride(), strict=True)
+    only_read = _is_only_read(chain.core, all(statically_known_true(a == b) for a, b in strides))
+    if keeps_codes(codes.qparams, chain.out) and only_read and unwritten:
         chain.check_writes()
         chain.replace_with(data)
     else:

@@ -5,7 +5,7 @@ from typing import Any
 from torch.fx import Node
 
 from inductor_patterns.chain import FUSED, Chain
-from inductor_patterns.nodes import Declined, insert, module_name, require, value
+from inductor_patterns.nodes import insert, module_name, require, value
 from inductor_patterns.registry import Stage, pattern
 from inductor_patterns.targets import aten
 from qops.ops.lstm import LSTM, pack
@@ -17,7 +17,6 @@ def lstm(chain: Chain, x: Any, state: Any, parameters: list[Node], *options: Any
     device, results = value(x).device, value(chain.core)
     require(not (train and dropout), "it applies dropout; call eval()")
     require(device.type in ("cpu", "cuda"), f"qops has no kernels for {device}")
-    require(not results[0].requires_grad, "it needs a gradient; run under torch.no_grad()")
     require(
         results[0].dtype == value(x).dtype,
         f"it computes in {results[0].dtype}; turn autocast off, since qops needs float32",
@@ -28,12 +27,7 @@ def lstm(chain: Chain, x: Any, state: Any, parameters: list[Node], *options: Any
         all(isinstance(weight.qparams.scale, Node) for weight in weights),
         "its weights are not quantized per channel",
     )
-    chain.check_writes()
-    try:
-        node = insert(
-            chain.core, LSTM, *pack(x, state, weights, biases, bidirectional, batch_first)
-        )
-    except (TypeError, ValueError) as error:
-        raise Declined(str(error)) from None
+    packed = pack(x, state, weights, biases, bidirectional, batch_first)
+    node = insert(chain.core, LSTM, *packed, result=chain.check_call(LSTM, packed))
     node.meta[FUSED] = module_name(chain.core), ["lstm"]
     chain.replace_with(node)

@@ -127,3 +127,12 @@ def test_reshape_in_place():
         return q(shuffled.transpose_(1, 3))
 
     check_declined(model, codes(2, 8, 3, 5), op="pixel_shuffle", reason="reshaped in place")
+
+
+def test_write_keeps_the_format_of_a_single_channel():
+    def model(x, weight):
+        return F.conv2d(F.pixel_shuffle(dq(x), 2).relu_(), weight)
+
+    x = codes(2, 4, 3, 5).contiguous(memory_format=torch.channels_last)
+    actual = check_exact(model, x, torch.ones(3, 1, 1, 1), fused={"pixel_shuffle": 1})
+    assert actual.result.is_contiguous(memory_format=torch.channels_last)

@@ -2,7 +2,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.inductor_patterns.harness import check_close, check_declined, check_exact, codes, dq, q
+from tests.inductor_patterns.harness import (
+    check_close,
+    check_declined,
+    check_exact,
+    codes,
+    dq,
+    q,
+    run,
+)
 
 MODELS = {
     "add": lambda x, y, gate: dq(x) + dq(y, 0.02, -9),
@@ -46,3 +54,13 @@ def test_equal_requantize_still_gives_a_new_tensor():
 
 def test_float_result_is_left_to_inductor():
     check_declined(lambda x: dq(x) + dq(x), codes(8), op="add", reason="result is not quantized")
+
+
+@pytest.mark.parametrize("read", [dq, lambda x: dq(x.view(2, -1)), lambda x: dq(x.mT)])
+def test_requantize_that_changes_only_the_layout_is_kept(read):
+    def model(x):
+        return read(q(dq(x).contiguous(), 0.05, 3))
+
+    x = codes(2, 4, 3, 5).contiguous(memory_format=torch.channels_last)
+    check_exact(model, x, fused=run(model, x).fused)
+    assert not run(model, x.contiguous()).fused
