@@ -3,7 +3,6 @@
 from collections.abc import Collection
 
 import torch
-from torch.export import ExportedProgram
 from torch.fx import Node
 
 from inductor_patterns.nodes import require, sole_user, value
@@ -20,8 +19,8 @@ def _boundary(copy: Node) -> set[Node]:
     return boundary
 
 
-def chain_of(fused: Node, program: ExportedProgram, taken: Collection[Node]) -> list[Node]:
-    """The nodes of `program` that `fused` replaced in a copy of it, or else `Declined`."""
+def chain_of(fused: Node, constants: Collection[str], taken: Collection[Node]) -> list[Node]:
+    """The original nodes that `fused` replaced in a copy of their graph, or else `Declined`."""
     boundary, end = _boundary(fused), fused
     # The op can write any layout, so a copy of its result is free.
     while (user := sole_user(end)) is not None and is_copy(user) and origin(user):
@@ -37,4 +36,4 @@ def chain_of(fused: Node, program: ExportedProgram, taken: Collection[Node]) -> 
                 pending.append(source)
     shared = not chain.isdisjoint(taken) or any(set(n.users) - chain for n in chain - {last})
     require(not shared, "a value inside its chain has another reader; lower before decomposing")
-    return [*chain, *constant_ancestors(chain, program)]
+    return [*chain, *constant_ancestors(chain, constants)]

@@ -10,7 +10,7 @@ from torch.fx import Node
 from inductor_patterns.nodes import Declined, require, values
 from inductor_patterns.targets import RESIZES, aten
 from partition import blob
-from partition.graphs import constant_ancestors, unwrapped
+from partition.graphs import constant_ancestors, constant_inputs, unwrapped
 from qops.ops.conv import CONV2D
 from qops.ops.gemm import GEMM
 from qops.ops.schema import Op
@@ -48,7 +48,7 @@ class QopsConfig(PartitionerConfig):
         return True
 
     def get_partition(self, node: Node, ep: ExportedProgram) -> list[Node]:
-        return [node, *constant_ancestors([node], ep)]
+        return [node, *constant_ancestors([node], constant_inputs(ep))]
 
     def get_original_aten(self) -> Any:
         # The ATen ops are fused before any decomposition, so only the fused op is left to keep.

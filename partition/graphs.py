@@ -51,9 +51,9 @@ def is_constant(node: Node, constants: Collection[str]) -> bool:
     )
 
 
-def constant_ancestors(nodes: Collection[Node], program: ExportedProgram) -> list[Node]:
+def constant_ancestors(nodes: Collection[Node], constants: Collection[str]) -> list[Node]:
     """The calls on constants, such as a weight's transpose, that only `nodes` depend on."""
-    constants, inside = constant_inputs(program), set(nodes)
+    inside = set(nodes)
     pending = [source for node in nodes for source in node.all_input_nodes]
     while pending:
         node = pending.pop()

@@ -10,6 +10,7 @@ from executorch.exir.backend.canonical_partitioners.config_partitioner import (
 )
 from executorch.exir.backend.partitioner import DelegationSpec, PartitionResult
 from executorch.exir.backend.utils import tag_constant_data
+from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 from torch.fx.passes.infra.partitioner import Partition
@@ -96,7 +97,8 @@ class QopsPartitioner(ConfigerationBasedPartitioner):
         groups = self.get_matched_nodes_from_configs(ep)
         taken = {node for group in groups for node in group}
         *nodes, output = ep.graph.nodes
-        graph = aten_copy(nodes, output.all_input_nodes, constant_inputs(ep))
+        constants = constant_inputs(ep)
+        graph = aten_copy(nodes, output.all_input_nodes, constants)
         for node in graph.nodes:
             node.meta.pop(FUSED, None)
             node.meta.pop(DECLINED, None)
@@ -108,7 +110,7 @@ class QopsPartitioner(ConfigerationBasedPartitioner):
             module, replaces = node.meta.pop(FUSED, earlier)
             try:
                 if origin(node) not in taken:
-                    groups.append(self._chain(node, ep, taken))
+                    groups.append(self._chain(node, constants, taken))
                     taken.update(groups[-1])
                 self.report.fused.append(Fused(module, op_name(node), tuple(replaces)))
             except Declined as reason:
@@ -118,10 +120,10 @@ class QopsPartitioner(ConfigerationBasedPartitioner):
             _check_claims(group)
         return [Partition(number, group) for number, group in enumerate(groups)]
 
-    def _chain(self, fused: Node, ep: ExportedProgram, taken: set[Node]) -> list[Node]:
+    def _chain(self, fused: Node, constants: dict[str, Tensor], taken: set[Node]) -> list[Node]:
         require(fused.target in OPS, "the delegate has no such op; lower the unfused program")
         self._accept(OPS[fused.target], OPS[fused.target].unpack(values(fused.args)))
-        chain, constants = chain_of(fused, ep, taken), constant_inputs(ep)
+        chain = chain_of(fused, constants, taken)
         # What `preprocess` will do, so that it cannot fail.
         Layer.of(aten_copy(chain, [max(chain)], constants), constants, self._accept)
         return chain
