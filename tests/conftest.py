@@ -10,6 +10,9 @@ from qops.native import library
 
 pytest.register_assert_rewrite("tests.contract")
 
+# Inductor's own loops are not under test. Without vectors it probes no compiler and builds sooner.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
+
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 CUDA = ["cuda"] if torch.cuda.is_available() and not INTERPRETED else []
 

@@ -10,7 +10,7 @@ import inductor_patterns
 import qops
 from examples.espcn import psnr
 from inductor_patterns.rewrite import rewrite
-from tests import models
+from tests import models, pt2e
 
 pytest.importorskip("torchao")
 
@@ -19,31 +19,11 @@ NAMES = [name for name in models.NAMES if name != "resnet50"]
 MUST_FUSE = ("conv", "linear", "addmm", "shuffle", "upsample", "interpolate")
 
 
-def _x86():
-    from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
-
-    return x86.X86InductorQuantizer().set_global(x86.get_default_x86_inductor_quantization_config())
-
-
-def _xnnpack():
-    xnnpack = pytest.importorskip("executorch.backends.xnnpack.quantizer.xnnpack_quantizer")
-    config = xnnpack.get_symmetric_quantization_config(is_per_channel=True)
-    return xnnpack.XNNPACKQuantizer().set_global(config)
-
-
-def _quantize_with(make_quantizer, model, calibration):
-    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
-
-    captured = torch.export.export(model, (calibration[0],)).module()
-    prepared = prepare_pt2e(captured, make_quantizer())
-    prepared(calibration[0])  # Histogram observers are slow.
-    return convert_pt2e(prepared)
-
-
+# Histogram observers are slow, so theirs see one batch.
 QUANTIZERS = {
     "qops": lambda model, calibration: qops.quantize(model, calibration),
-    "x86": functools.partial(_quantize_with, _x86),
-    "xnnpack": functools.partial(_quantize_with, _xnnpack),
+    "x86": lambda model, batches: pt2e.quantize(pt2e.x86(), model, batches[:1]),
+    "xnnpack": lambda model, batches: pt2e.quantize(pt2e.xnnpack(), model, batches[:1]),
 }
 
 

@@ -53,7 +53,7 @@ class Run:
     graphs: list
 
 
-def run(function, *inputs, inductor=False, **compile_options):
+def run(function, *inputs, inductor=False, rewrite=rewrite, **compile_options):
     """Through the whole backend if `inductor`, or else through the rewrites alone, to save time."""
     graphs = []
 

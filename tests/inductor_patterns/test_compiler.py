@@ -178,7 +178,6 @@ def test_caches_hit_in_a_new_process_and_never_go_stale(tmp_path):
         source = Path(package.__file__).parent
         shutil.copytree(source, tmp_path / source.name, ignore=shutil.ignore_patterns("csrc"))
     environment = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
-    environment["TORCHINDUCTOR_VEC_ISA_OK"] = "1"  # Probing the compiler afresh takes a minute.
 
     def hits_and_result():
         command = [sys.executable, "-c", _PROGRAM]

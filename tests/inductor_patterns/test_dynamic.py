@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -5,7 +7,7 @@ from torch import nn
 
 import inductor_patterns
 import qops
-from tests import contract
+from tests import contract, pt2e
 from tests.inductor_patterns.harness import (
     check_close,
     check_declined,
@@ -90,19 +92,6 @@ def test_next_to_a_channels_last_convolution():
     check_close(model, *inputs, fused=["dynamic_gemm", "conv2d"], quantized=False)
 
 
-def x86():
-    from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as module
-
-    config = module.get_default_x86_inductor_quantization_config(is_dynamic=True)
-    return module.X86InductorQuantizer().set_global(config)
-
-
-def xnnpack(per_channel):
-    module = pytest.importorskip("executorch.backends.xnnpack.quantizer.xnnpack_quantizer")
-    config = module.get_symmetric_quantization_config(is_per_channel=per_channel, is_dynamic=True)
-    return module.XNNPACKQuantizer().set_global(config)
-
-
 def mlp():
     pytest.importorskip("torchao")
     return nn.Sequential(nn.Linear(16, 24), nn.ReLU(), nn.Linear(24, 8, bias=False)).eval()
@@ -111,17 +100,13 @@ def mlp():
 @pytest.mark.native
 @pytest.mark.parametrize(
     "quantizer",
-    [x86, lambda: xnnpack(True), lambda: xnnpack(False)],
+    [pt2e.x86, pt2e.xnnpack, functools.partial(pt2e.xnnpack, is_per_channel=False)],
     ids=["x86", "xnnpack", "xnnpack_per_tensor"],
 )
 @torch.no_grad()
 def test_stock_quantizers(quantizer):
     model, x = mlp(), torch.randn(2, 3, 16)
-    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
-
-    prepared = prepare_pt2e(torch.export.export(model, (x,)).module(), quantizer())
-    prepared(x)
-    quantized = convert_pt2e(prepared)
+    quantized = pt2e.quantize(quantizer(is_dynamic=True), model, [x])
     check_close(quantized, 5 * x, fused=["dynamic_gemm"] * 2, quantized=False)
     program = inductor_patterns.fuse(torch.export.export(quantized, (x,)))
     assert fused_ops(program.graph) == {"dynamic_gemm": 2}

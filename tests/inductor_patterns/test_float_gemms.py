@@ -9,23 +9,15 @@ import inductor_patterns
 from inductor_patterns.float_gemms import rewrite_float_gemms
 from qops.ops.float_gemm import DTYPES
 from tests.floats import assert_rounded_once, randn
-from tests.inductor_patterns.harness import codes, dq, fused_ops, q
+from tests.inductor_patterns.harness import codes, dq, fused_ops, q, run
 
 ON = {"qops.float_gemms": True}
 
 
-def rewritten(function, *inputs, **settings):
-    """The result through the rewrite alone, and the ops that are left around the fused ones."""
-    graphs = []
-
-    def backend(module, _):
-        rewrite_float_gemms(module.graph)
-        module.graph.lint()
-        module.recompile()
-        graphs.append(module.graph)
-        return module.forward
-
-    return torch.compile(function, backend=backend, fullgraph=True, **settings)(*inputs), graphs[0]
+def rewritten(function, *inputs):
+    """The result through the rewrite alone, and its graph."""
+    actual = run(function, *inputs, rewrite=rewrite_float_gemms)
+    return actual.result, actual.graphs[0]
 
 
 def check_fused(function, inputs, replaces, terms):

@@ -6,13 +6,12 @@ from pathlib import Path
 
 import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
-from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
 from executorch.exir import to_edge, to_edge_transform_and_lower
 from executorch.exir._serialize import _deserialize_pte_binary
 from executorch.runtime import Runtime
-from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 from partition import QopsPartitioner, blob, load_runtime
+from tests import pt2e
 from tests.inductor_patterns.harness import AsModule
 
 FIXTURE = Path(__file__).with_name("every_op_v1.pte")
@@ -59,12 +58,7 @@ def lower(program, route="alone", configs=None):
 
 
 def quantize_for_xnnpack(model, calibration):
-    config = xnnpack.get_symmetric_quantization_config(is_per_channel=True)
-    captured = torch.export.export(model, (calibration[0],)).module()
-    prepared = prepare_pt2e(captured, xnnpack.XNNPACKQuantizer().set_global(config))
-    for batch in calibration:
-        prepared(batch)
-    return convert_pt2e(prepared)
+    return pt2e.quantize(pt2e.xnnpack(), model, calibration)
 
 
 def export(function, *inputs, free_sizes=None):
