@@ -14,15 +14,20 @@ from qops.ops.values import FLOAT, NO_EPILOGUE, Epilogue, QParams, QTensor
 NCHW, NHWC = torch.contiguous_format, torch.channels_last
 INT8, RESCALED, UINT8 = QParams(0.1, -3), QParams(0.2, 5), QParams(0.1, 7, torch.uint8)
 RELU = Epilogue("relu")
+EACH_ROW, ONCE = (1, 0), (0, 1)
 
 
 @dataclass(frozen=True)
 class Case:
-    """A call of a provider's function. Of several launches, `launch` is the one of interest."""
+    """A call of a provider's function. Of several launches, `launch` is the one of interest.
+
+    `loops` gives each nested loop's turns: so many for each row of the tile, and so many more.
+    """
 
     function: Callable[..., None]
     arguments: tuple[Any, ...]
     launch: int = -1
+    loops: tuple[tuple[float, int], ...] = ()
 
     def __call__(self) -> None:
         self.function(*self.arguments)
@@ -56,26 +61,42 @@ def shuffle(
 ) -> Case:
     deep = _tensor(INT8, batch, channels * r * r, 270, 480, layout=source)
     large = _tensor(out, batch, channels, 270 * r, 480 * r, layout=target)
-    return Case(kernels.pixel_shuffle, (deep, r, large))
+    gathers = r == 3 or channels == 3
+    return Case(kernels.pixel_shuffle, (deep, r, large), loops=(EACH_ROW,) * gathers)
 
 
-def unshuffle(r: int, layout: torch.memory_format) -> Case:
-    deep, _, large = shuffle(r, layout, layout).arguments
-    return Case(kernels.pixel_unshuffle, (large, r, deep))
+def unshuffle(r: int, layout: torch.memory_format, channels: int = 16) -> Case:
+    inverse = shuffle(r, layout, layout, channels=channels)
+    return Case(kernels.pixel_unshuffle, inverse.arguments[::-1], loops=inverse.loops)
 
 
 def upsample(
-    mode: str, layout: torch.memory_format, out: QParams = INT8, add: bool = False, r: int = 2
+    mode: str,
+    layout: torch.memory_format,
+    out: QParams = INT8,
+    add: bool = False,
+    r: float = 2,
+    channels: int = 64,
 ) -> Case:
-    x = _tensor(INT8, 1, 64, 270, 480, layout=layout)
-    result = _tensor(out, 1, 64, 270 * r, 480 * r, layout=layout)
-    epilogue = Epilogue(residual=result if add else None)
-    return Case(kernels.upsample, (x, Resampling(mode, False, (1 / r, 1 / r)), epilogue, result))
+    batch = 64 // channels
+    x = _tensor(INT8, batch, channels, 270, 480, layout=layout)
+    result = _tensor(out, batch, channels, int(270 * r), int(480 * r), layout=layout)
+    arguments = (
+        x,
+        Resampling(mode, False, (1 / r, 1 / r)),
+        Epilogue(residual=result if add else None),
+    )
+    # A band may begin within a source row's share, and a blend needs one row more.
+    source_rows = 1 / r, 2 if mode == "bilinear" else int(r == 3)
+    doubles = mode == "nearest" and layout == NCHW and r == 2
+    loops = () if doubles else (source_rows, EACH_ROW)
+    return Case(kernels.upsample, (*arguments, result), loops=loops)
 
 
 def gemm(batch: int, m: int, n: int, k: int, x: QParams = INT8, epilogue: Epilogue = RELU) -> Case:
     operands = _tensor(x, batch, m, k), _tensor(_per_channel(n), batch, n, k)
-    return Case(kernels.gemm, (*operands, _vector(n), epilogue, _tensor(RESCALED, batch, m, n)))
+    arguments = *operands, _vector(n), epilogue, _tensor(RESCALED, batch, m, n)
+    return Case(kernels.gemm, arguments, loops=(ONCE,) * (n == 1))
 
 
 def float_gemm(dtype: torch.dtype, b: int, m: int, n: int, k: int, planar: bool = False) -> Case:
@@ -84,7 +105,8 @@ def float_gemm(dtype: torch.dtype, b: int, m: int, n: int, k: int, planar: bool 
         return values.with_data(values.data.view(b, columns, rows).mT) if transposed else values
 
     x, out = matrices(m, k, planar), matrices(m, n, planar)
-    return Case(kernels.gemm, (x, matrices(n, k), _vector(n, dtype), RELU, out))
+    arguments = x, matrices(n, k), _vector(n, dtype), RELU, out
+    return Case(kernels.gemm, arguments, loops=(ONCE,) * (n == 1))
 
 
 def dynamic_gemm(launch: int) -> Case:
@@ -131,7 +153,8 @@ def conv(
     window = Window((size, size), (1, 1), (size // 2, size // 2), (1, 1))
     layout = NCHW if out.is_float else NHWC
     result = _tensor(out, batch, outputs // r**2, 270 * r, 480 * r, layout=layout)
-    return Case(kernels.conv2d, (image, weight, _vector(outputs), window, groups, r, RELU, result))
+    arguments = image, weight, _vector(outputs), window, groups, r, RELU, result
+    return Case(kernels.conv2d, arguments, loops=((1, 2),) * (groups > 1 and size == 3))
 
 
 def transpose(channels: int, x: QParams, out: QParams) -> Case:
@@ -169,16 +192,24 @@ CASES = {
     "shuffle ×4 NCHW": shuffle(4, NCHW, NCHW),
     "shuffle ×2 NHWC": shuffle(2, NHWC, NHWC),
     "shuffle ×3 NHWC": shuffle(3, NHWC, NHWC),
+    "shuffle ×2 RGB NHWC": shuffle(2, NHWC, NHWC, channels=3, batch=8),
     "shuffle ×2 NHWC to NCHW": shuffle(2, NHWC, NCHW),
     "shuffle ×2 NCHW, 64-bit": shuffle(2, NCHW, NCHW, batch=300),
     "unshuffle ×2 NCHW": unshuffle(2, NCHW),
     "unshuffle ×2 NHWC": unshuffle(2, NHWC),
+    "unshuffle ×3 NCHW": unshuffle(3, NCHW),
     "nearest ×2 NCHW": upsample("nearest", NCHW),
     "nearest ×3 NCHW": upsample("nearest", NCHW, r=3),
     "nearest ×2 NHWC": upsample("nearest", NHWC),
     "nearest ×2 NHWC + add": upsample("nearest", NHWC, RESCALED, add=True),
+    "nearest ×2 RGB NHWC": upsample("nearest", NHWC, channels=3),
     "bilinear ×2 NCHW": upsample("bilinear", NCHW, RESCALED),
     "bilinear ×2 NHWC": upsample("bilinear", NHWC, RESCALED),
+    **{
+        f"bilinear ×{r} {name}": upsample("bilinear", layout, RESCALED, r=r)
+        for r in (1.5, 4, 8)
+        for name, layout in (("NCHW", NCHW), ("NHWC", NHWC))
+    },
     "small-NK, N=8 K=16": gemm(1, 2**20, 8, 16),
     "one column, K=64": gemm(64, 4096, 1, 64),
     "GEMM 4096³": gemm(1, 4096, 4096, 4096),
@@ -206,6 +237,7 @@ CASES = {
     "stem 3×3 3→64": conv(3, 64),
     "stem 7×7 3→64": conv(3, 64, 7),
     "depthwise 3×3": conv(64, 64, groups=64, oihw=True),
+    "depthwise 5×5": conv(64, 64, 5, groups=64, oihw=True),
     "quantize NCHW to NHWC": transpose(64, FLOAT, INT8),
     "quantize RGB to NHWC": transpose(3, FLOAT, INT8),
     "dequantize NHWC to NCHW": transpose(64, INT8, FLOAT),

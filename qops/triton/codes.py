@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from qops.ops.values import QTensor
+from qops.triton.packed import lift, lifted, saturate
 from qops.triton.views import IN_ORDER, Axes, View, address, view_of
 
 # A number or a tensor on the host, and a number or a pointer in the kernel.
@@ -74,6 +75,11 @@ def output_of(out: QTensor, axes: Axes = IN_ORDER) -> Output:
     )
 
 
+def fills_its_type(out: QTensor) -> bool:
+    """Whether `out` takes every value of its type, so that saturating is all the clamp needed."""
+    return out.qparams.is_float or out.qparams.bounds[1] - out.qparams.bounds[0] == 255
+
+
 def keeps_codes(x: QTensor, out: QTensor) -> bool:
     """Whether requantizing is known to change nothing, without reading device memory."""
     old, new = x.qparams, out.qparams
@@ -81,9 +87,7 @@ def keeps_codes(x: QTensor, out: QTensor) -> bool:
         return False
     same = (old.dtype, old.scale, old.zero_point) == (new.dtype, new.scale, new.zero_point)
     # Under a huge scale, values overflow.
-    return bool(
-        same and old.scale < 1e30 and (new.is_float or new.bounds[1] - new.bounds[0] == 255)
-    )
+    return bool(same and old.scale < 1e30 and fills_its_type(out))
 
 
 @triton.jit
@@ -110,9 +114,7 @@ def centred(codes: tl.tensor, zero_point: tl.tensor) -> tl.tensor:
     if codes.dtype == tl.float32:
         steps = codes
     else:
-        # Near 1.5 × 2**23 a float's bits count in ones, and adding is faster than converting.
-        biased = (codes.to(tl.int32) + 0x4B400000).to(tl.float32, bitcast=True)
-        steps = biased - (zero_point + 12582912.0)
+        steps = lifted(codes, False) - lift(zero_point, codes.dtype)
     return steps
 
 
@@ -131,17 +133,54 @@ def load_values(x: Input, index: tl.tuple, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _inverse_scale(out: Output) -> tl.tensor:
+    inverse = out.scale
+    if inverse.dtype.is_ptr():
+        inverse = 1.0 / tl.load(inverse).to(tl.float64)
+    return tl.cast(inverse, tl.float32)
+
+
+@triton.jit
+def unrounding(out: Output) -> tl.tuple:
+    """The factor and the offset that turn values into what `round_codes` takes."""
+    return _inverse_scale(out), scalar(out.zero_point)
+
+
+@triton.jit
+def round_codes(unrounded: tl.tensor, out: Output, fills_type: tl.constexpr) -> tl.tensor:
+    """Quicker than `quantize`, but an odd zero point sends ties the other way."""
+    if not fills_type:
+        unrounded = clamp(unrounded, out.low, out.high)
+    return saturate(unrounded, out.view.data.dtype.element_ty)
+
+
+@triton.jit
+def quantize_roughly(
+    values: tl.tensor, out: Output, affine: tl.tuple, fills_type: tl.constexpr
+) -> tl.tensor:
+    """For ops that compute, whose ties may fall either way. `affine` is `unrounding(out)`."""
+    if out.view.data.dtype.element_ty.is_floating():
+        result = values
+    else:
+        result = round_codes(tl.fma(values, affine[0], affine[1]), out, fills_type)
+    return result
+
+
+@triton.jit
+def clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    x = tl.maximum(x, tl.cast(low, tl.float32), tl.PropagateNan.ALL)
+    return tl.minimum(x, tl.cast(high, tl.float32), tl.PropagateNan.ALL)
+
+
+@triton.jit
 def quantize(values: tl.tensor, out: Output, may_be_nan: tl.constexpr) -> tl.tensor:
     """Values in `out`'s type."""
     dtype: tl.constexpr = out.view.data.dtype.element_ty
     if dtype.is_floating():
         result = values.to(dtype)
     else:
-        inverse = out.scale
-        if inverse.dtype.is_ptr():
-            inverse = 1.0 / tl.load(inverse).to(tl.float64)
         zero_point = scalar(out.zero_point)
-        steps = values * tl.cast(inverse, tl.float32)
+        steps = values * _inverse_scale(out)
         clamped = tl.minimum(tl.maximum(steps, out.low - zero_point), out.high - zero_point)
         # Adding 1.5 × 2**23 rounds half to even and leaves the integer in the low bits.
         codes = (clamped + 12582912.0).to(tl.int32, bitcast=True) + zero_point.to(tl.int32)

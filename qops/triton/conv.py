@@ -1,4 +1,4 @@
-"""Convolution: an implicit GEMM on tensor cores, or a sliding window where it is depthwise."""
+"""Convolution as an implicit GEMM on tensor cores, unless it is depthwise."""
 
 import triton
 import triton.language as tl
@@ -11,18 +11,20 @@ from qops.triton.codes import (
     Input,
     Output,
     Weight,
+    fills_its_type,
     input_of,
     output_of,
     per_channel,
     scalar,
     weight_of,
 )
+from qops.triton.depthwise import depthwise
 from qops.triton.epilogue import Tail, finish, tail_of
-from qops.triton.images import Image, is_channels_last, locate, tile_image
+from qops.triton.images import is_channels_last
 from qops.triton.products import as_rows, is_centred, loads_of, real_values, sum_products
 from qops.triton.tiles import Extent
 from qops.triton.tuning import launch_tuned
-from qops.triton.views import corner, divide, load, offsets, program, unravel
+from qops.triton.views import corner, divide, offsets, program, unravel
 
 _PADDING_SLOTS = tl.constexpr(1024)
 
@@ -33,7 +35,7 @@ def _implicit_gemm_kernel(
     weight: Weight,
     out: Output,
     tail: Tail,
-    scratch: tl.tensor,
+    slots: tl.tensor,
     pixels: tl.tensor,
     terms: tl.tensor,
     source: tl.tuple,
@@ -68,7 +70,7 @@ def _implicit_gemm_kernel(
     if tile.x_loads == "words":
         # Each program writes the zero points that it reads as padding, so none waits for another.
         # Those that share a slot write the same bytes.
-        own = scratch + tl.program_id(0) % _PADDING_SLOTS * 16
+        own = slots + tl.program_id(0) % _PADDING_SLOTS * 16
         tl.store(own + tl.arange(0, 16), padding)
         tl.debug_barrier()
         padding = own
@@ -137,50 +139,6 @@ def _store_order(out: Tensor, outputs: int, r: int) -> str:
     return "rows" if r in (2, 4, 8) and outputs % r == 0 else "scattered"
 
 
-@triton.jit
-def _depthwise_kernel(
-    x: Input,
-    weight: Weight,
-    out: Output,
-    tail: Tail,
-    image: Image,
-    source: tl.tuple,
-    multiplier: tl.constexpr,
-    window: tl.constexpr,
-    tile: tl.constexpr,
-) -> None:
-    """Output channel `c` filters input channel `c // multiplier`."""
-    n, c, y, column, mask, has_channel = locate(program(x.view, out.view), image, tile)
-    top = y * window.stride[0] - window.padding[0]
-    left = column * window.stride[1] - window.padding[1]
-    origin = x.view.data + offsets(x.view, n, c // multiplier, top, left)
-    filters = weight.view.data + offsets(weight.view, c, 0, 0, 0)
-    x_zero = scalar(x.zero_point).to(tl.int32)
-    padding = x_zero.to(x.view.data.dtype.element_ty)
-    w_zero = per_channel(weight.zero_point, c, has_channel, tl.int32)
-    sums = tl.full(mask.shape, 0, tl.int32)
-    weight_sums = tl.full(c.shape, 0, tl.int32)
-    unrolled: tl.constexpr = window.size[1] if window.size[1] <= 3 else 1
-    for i in range(window.size[0]):
-        for j in tl.range(window.size[1], loop_unroll_factor=unrolled):
-            dy = tl.cast(i, top.dtype) * window.dilation[0]
-            dx = tl.cast(j, top.dtype) * window.dilation[1]
-            inside = (top + dy >= 0) & (top + dy < source[0])
-            inside = inside & (left + dx >= 0) & (left + dx < source[1])
-            codes = load(
-                origin + offsets(x.view, 0, 0, dy, dx),
-                mask & inside,
-                padding,
-                not image.channels_last,
-            )
-            weights = tl.load(filters + offsets(weight.view, 0, 0, i, j), has_channel)
-            weights = weights.to(tl.int32) - w_zero
-            weight_sums += weights
-            sums += codes.to(tl.int32) * weights
-    values = real_values(sums - x_zero * weight_sums, x, weight, c, has_channel)
-    finish(values, per_channel(tail.slope, c, has_channel), tail, out, (n, c, y, column), mask)
-
-
 def conv2d(
     x: QTensor,
     weight: QTensor,
@@ -196,9 +154,7 @@ def conv2d(
     source = tuple(x.data.shape[2:])
     outputs, inputs = weight.data.shape[0] // groups, weight.data.shape[1]
     if inputs == 1 and shuffle == 1 and outputs < 16:
-        image, tile, extent = tile_image(out.data, 4096, 64)
-        sizes = image, source, outputs, window
-        launch_tuned(_depthwise_kernel, extent, tile, out.data, *operands, *sizes)
+        depthwise(operands, outputs, window, fills_its_type(out))
         return
     target = out.data.shape[2] // shuffle, out.data.shape[3] // shuffle
     pixels = out.data.shape[0] * target[0] * target[1]

@@ -10,6 +10,7 @@ from qops.triton.codes import (
     Input,
     Output,
     PerChannel,
+    clamp,
     input_of,
     load_values,
     per_channel_of,
@@ -41,12 +42,6 @@ def tail_of(epilogue: Epilogue, axes: Axes = IN_ORDER) -> Tail:
 
 
 @triton.jit
-def _clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
-    x = tl.maximum(x, tl.cast(low, tl.float32), tl.PropagateNan.ALL)
-    return tl.minimum(x, tl.cast(high, tl.float32), tl.PropagateNan.ALL)
-
-
-@triton.jit
 def _sigmoid(x: tl.tensor) -> tl.tensor:
     return 1.0 / (1.0 + tl.exp(-x))
 
@@ -56,15 +51,15 @@ def _activate(x: tl.tensor, tail: Tail, slope: tl.tensor) -> tl.tensor:
     if tail.activation == "relu":
         x = tl.maximum(x, 0.0, tl.PropagateNan.ALL)
     elif tail.activation == "hardtanh":
-        x = _clamp(x, tail.alpha, tail.beta)
+        x = clamp(x, tail.alpha, tail.beta)
     elif tail.activation == "leaky_relu" or tail.activation == "prelu":
         x = tl.where(x > 0, x, x * slope)
     elif tail.activation == "sigmoid":
         x = _sigmoid(x)
     elif tail.activation == "hardsigmoid":
-        x = _clamp(x + 3.0, 0.0, 6.0) * (1 / 6)
+        x = clamp(x + 3.0, 0.0, 6.0) * (1 / 6)
     elif tail.activation == "hardswish":
-        x = x * (_clamp(x + 3.0, 0.0, 6.0) * (1 / 6))
+        x = x * (clamp(x + 3.0, 0.0, 6.0) * (1 / 6))
     elif tail.activation == "silu":
         x = x * _sigmoid(x)
     elif tail.activation == "gelu":
@@ -81,13 +76,21 @@ def _activate(x: tl.tensor, tail: Tail, slope: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def finish(
-    values: tl.tensor, slope: tl.tensor, tail: Tail, out: Output, index: tl.tuple, mask: tl.tensor
-) -> None:
-    """Stores the epilogue of `values` at `index`, which is four tensors that broadcast."""
+def apply_tail(
+    values: tl.tensor, slope: tl.tensor, tail: Tail, index: tl.tuple, mask: tl.tensor
+) -> tl.tensor:
+    """The epilogue of the `values` at `index`, which is four tensors that broadcast."""
     if tail.gain is not None:
         values = values * tl.cast(tail.gain, tl.float32)
     if tail.residual is not None:
         values = values + load_values(tail.residual, index, mask)
-    result = quantize(_activate(values, tail, slope), out, True)
+    return _activate(values, tail, slope)
+
+
+@triton.jit
+def finish(
+    values: tl.tensor, slope: tl.tensor, tail: Tail, out: Output, index: tl.tuple, mask: tl.tensor
+) -> None:
+    """Stores the epilogue of `values` at `index`."""
+    result = quantize(apply_tail(values, slope, tail, index, mask), out, True)
     tl.store(address(out.view, index), result, mask)

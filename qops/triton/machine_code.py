@@ -16,8 +16,10 @@ from triton.runtime import jit
 
 from qops.triton import devices
 from qops.triton.launch import INTERPRETED
+from qops.triton.tiles import Tile
 
 ARCHITECTURES = (80, 90)
+PRODUCTS = ("IMMA", "IGMMA", "HMMA", "HGMMA")  # The tensor cores' instructions.
 
 _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)([^;]*);")
 _INSTRUCTION_BYTES = 16
@@ -27,15 +29,20 @@ _INSTRUCTION_BYTES = 16
 class Compiled:
     kernel: Any
     programs: int
+    tile: Tile
 
 
 @dataclass(frozen=True)
 class MachineCode:
-    """One launch. `loop` counts the instructions of the innermost loop that does the most."""
+    """One launch. `loop` counts the instructions of the innermost loop that does the most.
+
+    `by_depth` counts those outside every loop, those inside one, and so on.
+    """
 
     threads: int
     opcodes: tuple[str, ...]
     loop: int
+    by_depth: tuple[int, ...]
     registers: int
     stack_bytes: int
     shared_bytes: int
@@ -71,7 +78,8 @@ def compile_call(call: Callable[[], None], architecture: int, launch: int = -1) 
     ):
         # Nothing reads source lines, and every stage of the compiler would carry them.
         triton.knobs.compilation.disable_line_info = True
-        return Compiled(kernel.run(*arguments, **keywords | {"warmup": True}), *keywords["grid"])
+        binary = kernel.run(*arguments, **keywords | {"warmup": True})
+    return Compiled(binary, keywords["grid"][0], arguments[-1])
 
 
 def _run_tool(tool: Any, data: bytes, *options: str) -> str:
@@ -94,20 +102,35 @@ def _code_section(elf: bytes) -> bytes:
     return code
 
 
-def _busiest_loop(instructions: list[tuple[str, str, str]]) -> int:
+def _loops(instructions: list[tuple[str, str, str]]) -> list[tuple[int, int]]:
+    """The first and last address of each."""
     branches = [
         (int(operands.split()[-1], 16), int(address, 16))
         for address, opcode, operands in instructions
         if opcode.startswith("BRA")
     ]
-    loops = [(start, end) for start, end in branches if start < end]
+    return [(start, end) for start, end in branches if start < end]
+
+
+def _by_depth(instructions: list[tuple[str, str, str]]) -> tuple[int, ...]:
+    loops = _loops(instructions)
+    depths = [
+        sum(start <= int(address, 16) <= end for start, end in loops)
+        for address, opcode, _ in instructions
+        if opcode != "NOP"
+    ]
+    return tuple(map(depths.count, range(max(depths) + 1)))
+
+
+def _busiest_loop(instructions: list[tuple[str, str, str]]) -> int:
+    loops = _loops(instructions)
     bodies = [
         [opcode for address, opcode, _ in instructions if start <= int(address, 16) <= end]
         for start, end in loops
         if not any(start < inner_start and inner_end < end for inner_start, inner_end in loops)
     ]
-    if any("MMA" in opcode for _, opcode, _ in instructions):
-        bodies = [body for body in bodies if any("MMA" in opcode for opcode in body)]
+    if any(opcode.startswith(PRODUCTS) for _, opcode, _ in instructions):
+        bodies = [body for body in bodies if any(opcode.startswith(PRODUCTS) for opcode in body)]
     return max(map(len, bodies), default=0)
 
 
@@ -118,6 +141,7 @@ def _read(compiled: Compiled, instructions: list[tuple[str, str, str]]) -> Machi
         compiled.programs * compiled.kernel.metadata.num_warps * 32,
         tuple(opcode for _, opcode, _ in instructions if opcode != "NOP"),
         _busiest_loop(instructions),
+        _by_depth(instructions),
         int(registers),
         int(stack_bytes),
         compiled.kernel.metadata.shared,

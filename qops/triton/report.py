@@ -12,19 +12,21 @@ import triton
 from qops.triton.cases import CASES, Case
 from qops.triton.machine_code import (
     ARCHITECTURES,
+    PRODUCTS,
     Compiled,
     MachineCode,
     compile_call,
     disassemble,
     machine_code,
 )
+from qops.triton.tiles import Tile
 
 # How much a count may grow before it is a regression. Edits elsewhere move registers a little.
 _SLACK = 1.1
 
 
 class Figures(NamedTuple):
-    """`per_byte` is 0 where a loop or a tensor core leaves it without meaning."""
+    """`per_byte` is 0 for tensor cores, and for loops whose turns the case does not give."""
 
     instructions: int
     in_loop: int
@@ -38,13 +40,20 @@ class Figures(NamedTuple):
     async_copies: int
 
 
-def _figures(case: Case, code: MachineCode) -> Figures:
-    products = code.count("IMMA", "IGMMA", "HMMA", "HGMMA")
-    is_straight = case.launch == -1 and not (code.loop or products)
+def _per_byte(case: Case, code: MachineCode, tile: Tile) -> float:
+    turns = [1, *(each * tile.rows + extra for each, extra in case.loops)]
+    if case.launch != -1 or len(turns) != len(code.by_depth):
+        return 0
+    executed = sum(count * times for count, times in zip(code.by_depth, turns, strict=True))
+    return round(executed * code.threads / case.bytes_moved, 1)
+
+
+def _figures(case: Case, code: MachineCode, tile: Tile) -> Figures:
+    products = code.count(*PRODUCTS)
     return Figures(
         len(code.opcodes),
         code.loop,
-        round(len(code.opcodes) * code.threads / case.bytes_moved, 1) if is_straight else 0,
+        0 if products else _per_byte(case, code, tile),
         code.widths("LDG", "LDGSTS"),
         code.widths("STG"),
         code.registers,
@@ -62,8 +71,9 @@ def _compile(name: str, architecture: int) -> Compiled:
 
 
 def measure(names: Sequence[str], architecture: int) -> dict[str, Figures]:
-    codes = machine_code([_compile(name, architecture) for name in names], architecture)
-    return {name: _figures(CASES[name], code) for name, code in zip(names, codes, strict=True)}
+    launches = [_compile(name, architecture) for name in names]
+    each = zip(names, machine_code(launches, architecture), launches, strict=True)
+    return {name: _figures(CASES[name], code, launch.tile) for name, code, launch in each}
 
 
 def _version(text: str) -> tuple[int, ...]:

@@ -5,11 +5,12 @@ import triton.language as tl
 
 from qops.ops.values import QTensor
 from qops.triton import tiles
+from qops.triton.bands import Bands, load_row, locate_band, store_row, tile_bands
 from qops.triton.codes import Input, Output, input_of, keeps_codes, output_of, requantize
-from qops.triton.images import Image, is_channels_last, locate, tile_image
+from qops.triton.images import is_channels_last
 from qops.triton.tiles import Extent
 from qops.triton.tuning import launch_tuned
-from qops.triton.views import address, corner, load, offsets, program, unravel, with_unit
+from qops.triton.views import address, corner, divide, offsets, program, unravel, with_unit
 
 
 @triton.jit
@@ -56,29 +57,41 @@ def _transpose_kernel(
 def _gather_kernel(
     x: Input,
     out: Output,
-    image: Image,
+    bands: Bands,
     r: tl.constexpr,
     unshuffle: tl.constexpr,
     keep: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
-    """Any factor: each result fetches its own byte."""
-    n, c, y, column, mask, _ = locate(program(x.view, out.view), image, tile)
-    if unshuffle:
-        source = (n, c // (r * r), y * r + c // r % r, column * r + c % r)
-    else:
-        source = (n, c * (r * r) + (y % r * r + column % r), y // r, column // r)
-    result = requantize(
-        load(address(x.view, source), mask, None, not image.channels_last), x, out, keep
+    """Any factor: each result fetches its own byte, from the same place in every row."""
+    y, stop, n, c, column, mask, places = locate_band(
+        program(x.view, out.view), out.view, bands, tile
     )
-    tl.store(out.view.data + offsets(out.view, n, c, y, column), result, mask)
+    if unshuffle:
+        plane, phase = divide(c, r * r)
+        i, j = divide(phase, r)
+        sources = offsets(x.view, n, plane, i, column * r + j)
+    else:
+        pixel, j = divide(column, r)
+        sources = offsets(x.view, n, c * (r * r) + j, 0, pixel)
+    while y < stop:
+        if unshuffle:
+            start = offsets(x.view, 0, 0, y * r, 0)
+        else:
+            start = offsets(x.view, 0, y % r * r, y // r, 0)
+        codes = load_row(x.view.data + start, sources, mask, bands)
+        store_row(out.view, y, places, requantize(codes, x, out, keep), mask)
+        y += 1
 
 
 def _move(x: QTensor, factor: int, out: QTensor, unshuffle: bool) -> None:
     operands, flags = (input_of(x), output_of(out)), (factor, unshuffle, keeps_codes(x, out))
-    if factor not in (1, 2, 4, 8):
-        image, tile, extent = tile_image(out.data, 4096, 256)
-        launch_tuned(_gather_kernel, extent, tile, out.data, *operands, image, *flags)
+    large = (x if unshuffle else out).data
+    # A transposition would move such pixels a byte at a time, on both sides.
+    has_odd_pixels = is_channels_last(large) and large.shape[1] % 4 != 0
+    if factor not in (1, 2, 4, 8) or has_odd_pixels:
+        bands, tile, extent = tile_bands(out.data, in_runs=False)
+        launch_tuned(_gather_kernel, extent, tile, out.data, *operands, bands, *flags)
         return
     n, deep_channels, height, width = (out if unshuffle else x).data.shape
     pixels, channels = n * height * width, deep_channels // factor**2

@@ -22,7 +22,7 @@ from qops.triton.codes import (
     weight_of,
 )
 from qops.triton.epilogue import Tail, finish, tail_of
-from qops.triton.launch import IN_INTERPRETER
+from qops.triton.packed import dot
 from qops.triton.products import loads_of, real_values, sum_type
 from qops.triton.tiles import Extent
 from qops.triton.tuning import launch_tuned
@@ -34,24 +34,6 @@ MATRIX: Axes = (0, 2, 1, None)
 
 def _words(x: Tensor) -> int:
     return x.shape[2] if x.is_floating_point() else -(-x.shape[2] // 4)
-
-
-@triton.jit
-def _dot(
-    a: tl.tensor, a_type: tl.constexpr, b: tl.tensor, b_type: tl.constexpr, total: tl.tensor
-) -> tl.tensor:
-    """`total` plus the products of the words."""
-    if a_type.is_floating():
-        total = tl.fma(a, b, total)
-    elif IN_INTERPRETER:
-        for shift in tl.static_range(0, 32, 8):
-            total += (a >> shift).to(a_type).to(tl.int32) * (b >> shift).to(b_type).to(tl.int32)
-    else:
-        a_name: tl.constexpr = ".s32" if a_type == tl.int8 else ".u32"
-        b_name: tl.constexpr = ".s32" if b_type == tl.int8 else ".u32"
-        text: tl.constexpr = "dp4a" + a_name + b_name + " $0, $1, $2, $3;"
-        total = tl.inline_asm_elementwise(text, "=r,r,r,r", (a, b, total), tl.int32, True, 1)
-    return total
 
 
 @triton.jit
@@ -123,14 +105,14 @@ def _small_nk_kernel(
         x_sums = tl.full((tile.rows,), 0, tl.int32)
         w_sums = tl.full((tile.columns,), 0, tl.int32)
         for i in tl.static_range(len(x_words)):
-            x_sums = _dot(x_words[i], x_type, ones, tl.int8, x_sums)
-            w_sums = _dot(w_words[i], w_type, ones, tl.int8, w_sums)
+            x_sums = dot(x_words[i], x_type, ones, tl.int8, x_sums)
+            w_sums = dot(w_words[i], w_type, ones, tl.int8, w_sums)
         channel = tl.arange(0, tile.columns)[None, :]
         x_zero = scalar(x.zero_point).to(tl.int32)
         w_zero = per_channel(weight.zero_point, channel, channel < n, tl.int32)
         sums = x_zero * (k * w_zero - w_sums[None, :]) - x_sums[:, None] * w_zero
     for i in tl.static_range(len(x_words)):
-        sums = _dot(x_words[i][:, None], x_type, w_words[i][None, :], w_type, sums)
+        sums = dot(x_words[i][:, None], x_type, w_words[i][None, :], w_type, sums)
 
     row = block * (tile.rows // fold) + tl.arange(0, tile.rows // fold)[:, None]
     column = tl.arange(0, fold * tile.columns)[None, :]
@@ -195,10 +177,10 @@ def _one_column_kernel(
         word = start + tl.arange(0, tile.depth)[None, None, :]
         a = _load_words(x.view, batch, row, mask, word, k, x_loads)
         b = _load_words(weight.view, batch, 0, batch < batches, word, k, weight_loads)
-        sums = _dot(a, x_type, b, w_type, sums)
+        sums = dot(a, x_type, b, w_type, sums)
         if not x_type.is_floating():
-            sums -= w_zero * _dot(a, x_type, ones, tl.int8, zero)
-            sums -= x_zero * _dot(b, w_type, ones, tl.int8, zero)
+            sums -= w_zero * dot(a, x_type, ones, tl.int8, zero)
+            sums -= x_zero * dot(b, w_type, ones, tl.int8, zero)
     total = tl.sum(sums, 2, keep_dims=True) + k * x_zero * w_zero
     values = real_values(total, x, weight, zero, zero == 0)
     finish(values, scalar(tail.slope[0]), tail, out, (batch, 0, row, 0), mask)

@@ -68,6 +68,19 @@ def image(channels: int, elements: int, most_channels: int, channels_last: bool)
 
 
 @_cached
+def band(height: int, length: int, channels: int) -> Tile:
+    """Rows by a piece of a row, as many `channels` deep as fit.
+
+    Tall bands pay off their start, but wait for each row, so others must run beside them.
+    """
+    depth = _dividing(channels, 16, 128)
+    tile, blocks = Tile(_covering(height, 4, 32), 2048 // depth, depth), -(-channels // depth)
+    while tile.rows > 4 and blocks * tile.programs(height, length) < 4 * _PROGRAMS_TO_FILL_A_GPU:
+        tile = replace(tile, rows=tile.rows // 2)
+    return tile
+
+
+@_cached
 def pointwise(planes: int, rows: int, columns: int, transposes: bool) -> Tile:
     """Rows by columns, as many planes deep as fit. A transposition needs runs along both."""
     run = 64 if transposes else 16

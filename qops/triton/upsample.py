@@ -6,22 +6,36 @@ from torch import Tensor
 
 from qops.ops.kernels import Resampling
 from qops.ops.values import Epilogue, QTensor
+from qops.triton.bands import (
+    Bands,
+    has_channel,
+    has_channel_runs,
+    load_row,
+    locate_band,
+    store_row,
+    tile_bands,
+)
 from qops.triton.codes import (
     Input,
     Output,
-    centred,
     dequantize,
+    fills_its_type,
     input_of,
     keeps_codes,
     output_of,
     per_channel,
+    quantize,
+    quantize_roughly,
     requantize,
+    round_codes,
     scalar,
+    unrounding,
 )
-from qops.triton.epilogue import Tail, finish, tail_of
+from qops.triton.epilogue import Tail, apply_tail, finish, tail_of
 from qops.triton.images import Image, is_channels_last, locate, tile_image
+from qops.triton.packed import lift, lifted
 from qops.triton.tuning import launch_tuned
-from qops.triton.views import address, load, offsets, program, with_unit
+from qops.triton.views import address, offsets, program, with_unit
 
 
 @triton.jit
@@ -38,40 +52,71 @@ def _source(index: tl.tensor, step: tl.tensor, size: tl.tensor, rule: tl.constex
 
 
 @triton.jit
-def _nearest_kernel(
+def _doubling_kernel(
     x: Input,
     out: Output,
     tail: Tail,
     image: Image,
     narrow: Image,
-    height: tl.tensor,
-    width: tl.tensor,
-    steps: tl.tuple,
-    rule: tl.constexpr,
     doublings: tl.constexpr,
     only_moves: tl.constexpr,
     keep: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
-    """With `doublings`, whole rows of `narrow`, the image before widening, are interleaved."""
+    """Interleaves whole rows of `narrow`, the image before widening, with themselves."""
     number = program(x.view, out.view)
-    if doublings > 0:
-        n, c, y, column, mask, _ = locate(number, narrow, tile, 1 << doublings)
-        codes = tl.load(address(x.view, (n, c, y // (1 << doublings), column)), mask)
-    else:
-        n, c, y, column, mask, _ = locate(number, image, tile)
-        y, _ = _source(y, steps[0], height, rule)
-        column, _ = _source(column, steps[1], width, rule)
-        codes = load(address(x.view, (n, c, y, column)), mask, None, not image.channels_last)
-    n, c, y, column, mask, has_channel = locate(number, image, tile)
+    n, c, y, column, mask, _ = locate(number, narrow, tile, 1 << doublings)
+    codes = tl.load(address(x.view, (n, c, y // (1 << doublings), column)), mask)
+    n, c, y, column, mask, exists = locate(number, image, tile)
     result = requantize(codes, x, out, keep) if only_moves else codes
     for _ in tl.static_range(doublings):
         result = tl.interleave(result, result)
     if only_moves:
         tl.store(out.view.data + offsets(out.view, n, c, y, column), result, mask)
     else:
-        slope = per_channel(tail.slope, c, has_channel)
+        slope = per_channel(tail.slope, c, exists)
         finish(dequantize(result, x), slope, tail, out, (n, c, y, column), mask)
+
+
+@triton.jit
+def _nearest_kernel(
+    x: Input,
+    out: Output,
+    tail: Tail,
+    bands: Bands,
+    height: tl.tensor,
+    width: tl.tensor,
+    steps: tl.tuple,
+    rule: tl.constexpr,
+    only_moves: tl.constexpr,
+    keep: tl.constexpr,
+    tile: tl.constexpr,
+) -> None:
+    """Widens each source row once, and stores it in every row that repeats it."""
+    y, stop, n, c, column, mask, places = locate_band(
+        program(x.view, out.view), out.view, bands, tile
+    )
+    sources = offsets(x.view, n, c, 0, _source(column, steps[1], width, rule)[0])
+    slope = per_channel(tail.slope, c, has_channel(c, bands))
+    wanted = _source(y, steps[0], height, rule)[0]
+    while y < stop:
+        row = wanted
+        codes = load_row(address(x.view, (0, 0, row, 0)), sources, mask, bands)
+        widened = requantize(codes, x, out, keep) if only_moves else dequantize(codes, x)
+        while (y < stop) & (wanted == row):
+            result = widened
+            if not only_moves:
+                values = apply_tail(widened, slope, tail, (n, c, y, column), mask)
+                result = quantize(values, out, True)
+            store_row(out.view, y, places, result, mask)
+            y += 1
+            wanted = _source(y, steps[0], height, rule)[0]
+
+
+@triton.jit
+def _mix(a: tl.tensor, b: tl.tensor, weight: tl.tensor, finite: tl.constexpr) -> tl.tensor:
+    """The difference is quicker, but would turn an infinity into NaN."""
+    return tl.fma(b - a, weight, a) if finite else tl.fma(a, 1 - weight, b * weight)
 
 
 @triton.jit
@@ -79,26 +124,56 @@ def _bilinear_kernel(
     x: Input,
     out: Output,
     tail: Tail,
-    image: Image,
+    bands: Bands,
     height: tl.tensor,
     width: tl.tensor,
     steps: tl.tuple,
+    gap: tl.tensor,
     rule: tl.constexpr,
+    folds: tl.constexpr,
+    fills_type: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
-    n, c, y, column, mask, has_channel = locate(program(x.view, out.view), image, tile)
-    top, down = _source(y, steps[0], height, rule)
+    """Blends each source row across once, and then each result row from the two around it.
+
+    If it `folds`, source rows are brought to the result's scale, and only rounding is left.
+    """
+    y, stop, n, c, column, mask, places = locate_band(
+        program(x.view, out.view), out.view, bands, tile
+    )
     left, across = _source(column, steps[1], width, rule)
-    scale, zero_point = scalar(x.scale), scalar(x.zero_point)
-    rows, row_weights = (top, tl.minimum(top + 1, height - 1)), ((1 - down) * scale, down * scale)
-    columns, column_weights = (left, tl.minimum(left + 1, width - 1)), (1 - across, across)
-    values = tl.full(mask.shape, 0, tl.float32)
-    for i in tl.static_range(2):
-        for j in tl.static_range(2):
-            places = address(x.view, (n, c, rows[i], columns[j]))
-            codes = load(places, mask, None, not image.channels_last)
-            values = tl.fma(centred(codes, zero_point), row_weights[i] * column_weights[j], values)
-    finish(values, per_channel(tail.slope, c, has_channel), tail, out, (n, c, y, column), mask)
+    finite: tl.constexpr = x.view.data.dtype.element_ty.is_int()
+    if finite:
+        # The last pixel is all of the pair that ends in it, so each pair can share an address.
+        across = tl.where(left + gap < width, across, 1.0)
+        left = tl.minimum(left, width - 1 - gap)
+    lefts = offsets(x.view, n, c, 0, left)
+    rights = offsets(x.view, n, c, 0, tl.minimum(left + 1, width - 1))
+    scale, zero_point, affine = scalar(x.scale), scalar(x.zero_point), unrounding(out)
+    slope = per_channel(tail.slope, c, has_channel(c, bands))
+    top, down = _source(y, steps[0], height, rule)
+    row, lower = top, tl.full(mask.shape, 0, tl.float32)
+    while y < stop:
+        start, upper = address(x.view, (0, 0, tl.minimum(row, height - 1), 0)), lower
+        a = load_row(start, lefts, mask, bands)
+        if finite:
+            b = load_row(start + offsets(x.view, 0, 0, 0, gap), lefts, mask, bands)
+            a, b = lifted(a, bands.in_runs), lifted(b, bands.in_runs)
+            lower = tl.fma(b - a, across, a - lift(zero_point, x.view.data.dtype.element_ty))
+        else:
+            lower = _mix(a, load_row(start, rights, mask, bands), across, False)
+        lower = tl.fma(lower, scale * affine[0], affine[1]) if folds else lower * scale
+        while (y < stop) & (top < row):
+            values = _mix(upper, lower, down, finite)
+            if folds:
+                result = round_codes(values, out, fills_type)
+            else:
+                values = apply_tail(values, slope, tail, (n, c, y, column), mask)
+                result = quantize_roughly(values, out, affine, fills_type)
+            store_row(out.view, y, places, result, mask)
+            y += 1
+            top, down = _source(y, steps[0], height, rule)
+        row = tl.maximum(row + 1, top)
 
 
 def _doublings(x: Tensor, steps: tuple[float, float], out: Tensor) -> int:
@@ -112,22 +187,20 @@ def _doublings(x: Tensor, steps: tuple[float, float], out: Tensor) -> int:
 def upsample(x: QTensor, resampling: Resampling, epilogue: Epilogue, out: QTensor) -> None:
     operands = input_of(x), output_of(out), tail_of(epilogue)
     (height, width), steps = x.data.shape[2:], resampling.steps
-    if resampling.mode == "bilinear":
-        image, tile, extent = tile_image(out.data, 2048, 256)
-        rule = "corners" if resampling.align_corners else "bilinear"
-        sizes = image, height, width, steps
-        launch_tuned(_bilinear_kernel, extent, tile, out.data, *operands, *sizes, rule)
+    moving = epilogue.is_identity, keeps_codes(x, out)
+    if resampling.mode != "bilinear" and (doublings := _doublings(x.data, steps, out.data)):
+        image, tile, extent = tile_image(out.data, 8192, 256)
+        images = image, image._replace(pixels=image.pixels >> doublings, width=with_unit(width))
+        launch_tuned(
+            _doubling_kernel, extent, tile, out.data, *operands, *images, doublings, *moving
+        )
         return
-    doublings = _doublings(x.data, steps, out.data)
-    image, tile, extent = tile_image(out.data, 8192 if doublings else 4096, 256)
-    narrow = image._replace(pixels=image.pixels >> doublings, width=with_unit(width))
-    flags = resampling.mode, doublings, epilogue.is_identity, keeps_codes(x, out)
-    launch_tuned(
-        _nearest_kernel,
-        extent,
-        tile,
-        out.data,
-        *operands,
-        *(image, narrow if doublings else None, height, width, steps),
-        *flags,
-    )
+    bands, tile, extent = tile_bands(out.data, has_channel_runs(x.data, out.data))
+    arguments = *operands, bands, height, width, steps
+    if resampling.mode == "bilinear":
+        rule = "corners" if resampling.align_corners else "bilinear"
+        folds = epilogue.is_identity and not out.qparams.is_float
+        flags = int(width > 1), rule, folds, fills_its_type(out)
+        launch_tuned(_bilinear_kernel, extent, tile, out.data, *arguments, *flags)
+    else:
+        launch_tuned(_nearest_kernel, extent, tile, out.data, *arguments, resampling.mode, *moving)

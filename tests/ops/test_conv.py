@@ -330,3 +330,16 @@ def test_errors(x, weight, options, message):
     make = Operands("cpu")
     with pytest.raises(ValueError, match=message):
         qops.conv2d(make.operand(x, Q), make.operand(weight, Q), **options, out=Q)
+
+
+@sweep(
+    weight=WEIGHTS,
+    quantization=["rescaled", "to_int8", "narrow", "float", "tensors"],
+    stride=[(1, 1), (2, 2), (1, 3), (2, 1)],
+    padding=[1, 0, (3, 0, 1, 2)],
+    epilogue=["none", "relu6", "add_broadcast_prelu"],
+)
+def test_depthwise_3x3_on_runs_of_channels(provider, case):
+    case = dict(case)
+    options = {"stride": case.pop("stride"), "padding": case.pop("padding"), "dilation": (1, 2)}
+    check(provider, (20, 20, (3, 3), options | {"groups": 20}), (11, 6), 2, **case)

@@ -244,3 +244,8 @@ def test_opcheck(device, case):
 def test_errors(shape, resize, message):
     with pytest.raises(ValueError, match=message):
         qops.upsample(Operands("cpu").operand(shape, Q), resize, out=Q)
+
+
+@grid(layout=DENSE, quantization=["rescaled", "narrow"], target=[(5, 3), (2, 9)])
+def test_bilinear_skips_the_rows_between(provider, case):
+    check(provider, (1, 4, 23, 5), "bilinear", **case)

@@ -122,11 +122,11 @@ def lstm(length, batch, width, cells, outputs):
     return call
 
 
-def conv(shape, outputs, order, filters=HWOI, groups=1, r=1, x=INT8, out=RESULT, size=3):
+def conv(shape, outputs, order, filters=HWOI, groups=1, r=1, x=INT8, out=RESULT, size=3, gap=2):
     def call(t):
         n, inputs, h, w = shape
         weight = t.weight(outputs, (outputs, inputs // groups, size, size), filters)
-        window = Window((size, size), (1, 1), (size - 1, size // 2), (2, 1))
+        window = Window((size, size), (1, 1), (size // 2 * gap, size // 2), (gap, 1))
         large = n, outputs // r**2, h * r, w * r
         operands = t.operand(x, shape, order), weight, t.tensor(torch.float32, [outputs])
         ending = t.epilogue(large, order, outputs), t.operand(out, large, order)
@@ -172,7 +172,9 @@ CALLS = {
     "unshuffle-gathered": shuffle(3, 3, 5, 3, 4, NHWC, NHWC, inverse=True),
     "nearest-interleaved": upsample("nearest", (3, 5, 3, 7), (12, 28), NCHW, adds=False),
     "nearest": upsample("nearest-exact", (3, 24, 5, 7), (7, 9), NHWC),
-    "bilinear": upsample("bilinear", (3, 3, 5, 7), (11, 13), NCHW),
+    "nearest-gathered": upsample("nearest", (3, 3, 3, 5), (7, 4), NHWC, adds=False),
+    "bilinear": upsample("bilinear", (3, 3, 3, 7), (7, 13), NCHW),
+    "bilinear-runs": upsample("bilinear", (3, 20, 9, 3), (5, 7), NHWC, adds=False),
     "small-nk": gemm(3, 38, 8, 16),
     "small-nk-bytes": gemm(3, 37, 5, 7, UINT8),
     "one-column": gemm(3, 37, 1, 40, UINT8, torch.uint8),
@@ -192,6 +194,7 @@ CALLS = {
     "conv-shuffled-rows": conv((3, 4, 4, 5), 12, NCHW, r=2, out=FLOAT),
     "conv-shuffled-scattered": conv((3, 4, 3, 5), 27, NCHW, r=3),
     "depthwise": conv((3, 24, 5, 7), 24, NHWC, NCHW, groups=24),
+    "depthwise-3x3": conv((3, 20, 5, 7), 20, NHWC, NCHW, groups=20, gap=1),
     "depthwise-planes": conv((3, 3, 5, 7), 6, NCHW, NCHW, groups=3, x=UINT8),
     "pointwise": pointwise((3, 3, 5, 37), NCHW),
     "transpose": pointwise((3, 3, 35, 3), (0, 1, 3, 2), FLOAT, computes=False),
@@ -208,6 +211,7 @@ SINGLE_ELEMENTS = {
     "one-nearest": upsample("nearest", (1, 1, 1, 1), (1, 1), NCHW),
     "one-nearest-interleaved": upsample("nearest", (1, 1, 1, 1), (8, 8), NCHW),
     "one-bilinear": upsample("bilinear", (1, 1, 1, 1), (1, 1), NCHW),
+    "one-bilinear-run": upsample("bilinear", (1, 4, 1, 1), (1, 1), NHWC),
     "one-small-nk": gemm(1, 1, 1, 1),
     "one-column-row": gemm(2, 1, 1, 1),
     "one-column-batch": gemm(1, 1, 1, 17),
@@ -218,6 +222,7 @@ SINGLE_ELEMENTS = {
     "one-conv": conv((1, 1, 1, 1), 16, NCHW, size=1),
     "one-conv-channel": conv((1, 16, 1, 1), 1, NHWC),
     "one-depthwise": conv((1, 1, 1, 1), 1, NCHW, size=1),
+    "one-depthwise-3x3": conv((1, 4, 1, 1), 4, NHWC, groups=4, gap=1),
     "one-pointwise": pointwise((1, 1, 1, 1), NCHW),
     "one-pool": pool("avg_exclude_pad", (1, 1, 1, 1), NCHW),
     "one-adaptive": adaptive((1, 1, 1, 1), (1, 1), NCHW),

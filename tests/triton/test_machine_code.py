@@ -23,7 +23,8 @@ BASELINE = Path(__file__).with_name("baseline.jsonl")
 
 # The cases that no kernel can load or store in wide runs, and why.
 NARROW_LOADS = {
-    *("shuffle ×3 NCHW", "shuffle ×3 NHWC", "nearest ×3 NCHW", "bilinear ×2 NCHW"),  # Gathers.
+    *("shuffle ×3 NCHW", "shuffle ×3 NHWC", "unshuffle ×3 NCHW", "nearest ×3 NCHW"),  # Gathers.
+    *("shuffle ×2 RGB NHWC", "nearest ×2 RGB NHWC", "bilinear ×2 NCHW"),
     *("stem 3×3 3→64", "stem 7×7 3→64", "LSTM: steps, 250 cells"),  # Unaligned rows.
 }
 NARROW_STORES = {
@@ -33,12 +34,17 @@ NARROW_STORES = {
 }
 PRODUCTS = ("GEMM 4", "GEMM M", "1×1", "product", "steps", "conv", "stem")
 
-# A product takes seconds to compile, so each of these is left to a case that holds all of its code.
+# Compiling takes seconds, so each of these is left to a case that holds all of its code.
 # `report --check` compiles them too.
 COVERED_BY = {
     "GEMM 4096³": "GEMM 4096³, uint8",
     "LSTM: steps": "LSTM: steps, projected",
     "conv 3×3 64→64": "conv 3×3 64→64, 64-bit",
+    **{
+        f"bilinear ×{r} {layout}": f"bilinear ×2 {layout}"
+        for r in (1.5, 4, 8)
+        for layout in ("NCHW", "NHWC")
+    },
 }
 ON_SM_90 = [name for name in CASES if name not in COVERED_BY]
 

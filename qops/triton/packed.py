@@ -1,0 +1,98 @@
+"""Instructions that work on four codes at once, each beside the same thing for the interpreter."""
+
+import triton
+import triton.language as tl
+
+from qops.triton.launch import IN_INTERPRETER
+
+
+@triton.jit
+def dot(
+    a: tl.tensor, a_type: tl.constexpr, b: tl.tensor, b_type: tl.constexpr, total: tl.tensor
+) -> tl.tensor:
+    """`total` plus the products of the words, which hold four codes or one float."""
+    if a_type.is_floating():
+        total = tl.fma(a, b, total)
+    elif IN_INTERPRETER:
+        for shift in tl.static_range(0, 32, 8):
+            total += (a >> shift).to(a_type).to(tl.int32) * (b >> shift).to(b_type).to(tl.int32)
+    else:
+        a_name: tl.constexpr = ".s32" if a_type == tl.int8 else ".u32"
+        b_name: tl.constexpr = ".s32" if b_type == tl.int8 else ".u32"
+        text: tl.constexpr = "dp4a" + a_name + b_name + " $0, $1, $2, $3;"
+        total = tl.inline_asm_elementwise(text, "=r,r,r,r", (a, b, total), tl.int32, True, 1)
+    return total
+
+
+@triton.jit
+def lifted(codes: tl.tensor, in_words: tl.constexpr) -> tl.tensor:
+    """As float32, 1.5 × 2**23 plus how far each code lies above the lowest of its type.
+
+    There a float's bits count in ones, and placing a byte is faster than converting it.
+    """
+    signed: tl.constexpr = codes.dtype == tl.int8
+    if IN_INTERPRETER or not in_words:
+        bits = codes.to(tl.uint8, bitcast=True).to(tl.int32) ^ (0x4B400000 + 128 * signed)
+    else:
+        text: tl.constexpr = _lifting(0x80808080 * signed)
+        bits = tl.inline_asm_elementwise(text, "=r,=r,=r,=r,r", (codes,), tl.int32, True, 4)
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def lift(code: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """`lifted`, for a code of `dtype` that is held as a float."""
+    return code + (12582912.0 + 128 * (dtype == tl.int8))
+
+
+@triton.constexpr_function
+def _lifting(signs: int) -> str:
+    places = " ".join(f"prmt.b32 ${i}, codes, 0x4B400000, 0x765{i};" for i in range(4))
+    return f"{{ .reg .b32 codes; xor.b32 codes, $4, {signs:#x}; {places} }}"
+
+
+@triton.constexpr_function
+def _saturating(kind: str) -> str:
+    """sm_90 does all of this in two instructions."""
+    return f"""{{
+        .reg .b32 a, b, c, d, high;
+        cvt.rni.s32.f32 a, $1;
+        cvt.rni.s32.f32 b, $2;
+        cvt.rni.s32.f32 c, $3;
+        cvt.rni.s32.f32 d, $4;
+        cvt.pack.sat.{kind}.s32.b32 high, d, c, 0;
+        cvt.pack.sat.{kind}.s32.b32 $0, b, a, high;
+    }}"""
+
+
+@triton.jit
+def saturate(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """The nearest codes to float32 `values`, with ties to even and 0 for NaN."""
+    if IN_INTERPRETER:
+        low: tl.constexpr = -128.0 if dtype == tl.int8 else 0.0
+        clamped = tl.minimum(tl.maximum(tl.where(values == values, values, 0.0), low), low + 255)
+        codes = (clamped + 12582912.0).to(tl.int32, bitcast=True).to(dtype)
+    else:
+        text: tl.constexpr = _saturating("s8" if dtype == tl.int8 else "u8")
+        codes = tl.inline_asm_elementwise(text, "=r,f,f,f,f", (values,), dtype.value, True, 4)
+    return codes
+
+
+@triton.jit
+def side_by_side(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    """For each element, a word whose bytes from the lowest are its codes in `a`, `b`, `c`, `c`."""
+    if IN_INTERPRETER:
+        words = a.to(tl.int32) & 255 | (b.to(tl.int32) & 255) << 8
+        words |= (c.to(tl.int32) & 255) * 0x01010000
+    else:
+        text: tl.constexpr = """{
+            .reg .b32 low, high;
+            prmt.b32 low, $4, $5, 0x5140;
+            prmt.b32 high, $4, $5, 0x7362;
+            prmt.b32 $0, low, $6, 0x4410;
+            prmt.b32 $1, low, $6, 0x5532;
+            prmt.b32 $2, high, $6, 0x6610;
+            prmt.b32 $3, high, $6, 0x7732;
+        }"""
+        words = tl.inline_asm_elementwise(text, "=r,=r,=r,=r,r,r,r", (a, b, c), tl.int32, True, 4)
+    return words
