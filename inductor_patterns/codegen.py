@@ -1,4 +1,4 @@
-"""Has Inductor's code call the CPU kernels directly, since the dispatcher would double a call."""
+"""Has Inductor's code call the kernels directly, since the dispatcher would double a call."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,8 +8,7 @@ from qops.ops.schema import OPS
 
 
 def _write_call(node: Any, write: Callable[[Any], None]) -> None:
-    if node.get_device().type == "cpu":
-        node.python_kernel_name += ".on_cpu"
+    node.python_kernel_name += ".direct"
     write(internals.call_line(node))
 
 

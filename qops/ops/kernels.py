@@ -85,8 +85,9 @@ class Direction:
     out: Tensor  # [T, B, P], whose last stride is 1.
 
 
-# Takes other tensors like those of a recorded call, in a list that it may change.
-Repeat = Callable[[list[Tensor]], Tensor]
+# Takes other tensors like those of a recorded call, in a list that it may change. It may instead
+# leave the list alone and return None, if the provider tells the calls apart.
+Repeat = Callable[[list[Tensor]], Tensor | None]
 
 
 class Kernels(Protocol):

@@ -16,7 +16,7 @@ from torch._C import DispatchKey, _is_torch_function_mode_enabled
 from torch._C._dynamo.guards import TensorGuards  # type: ignore[attr-defined]
 from torch.autograd import profiler
 
-from qops.ops.kernels import Repeat, kernels_for, uses_triton
+from qops.ops.kernels import Repeat, kernels_for
 
 _MAX_PLANS = 4096
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
@@ -87,6 +87,8 @@ def replayed(
     singles = itemgetter(*single_tensors)
 
     def call(*arguments: Any) -> Tensor:
+        if not shortcut and _is_recording.get():  # A repeat would leave the record empty.
+            return run(*arguments)
         if shortcut and (profiler._is_profiler_enabled or _is_torch_function_mode_enabled()):
             return run(*arguments)
         try:
@@ -102,9 +104,9 @@ def replayed(
         except (TypeError, AttributeError, IndexError):  # The op says what is wrong with them.
             return run(*arguments)
         for fits, repeat in plans:
-            if fits(*tensors):
-                return repeat(tensors)
-        if _is_recording.get() or not _is_plain(tensors, values) or uses_triton(tensors[0].device):
+            if fits(*tensors) and (result := repeat(tensors)) is not None:
+                return result
+        if _is_recording.get() or not _is_plain(tensors, values):
             return run(*arguments)
         return _record(lambda: run(*arguments), key, tensors)
 

@@ -111,15 +111,10 @@ RESIZE = Kind(
 )
 
 
-def register(
-    schema: str,
-    shape_function: Callable[..., Any],
-    run: Callable[..., Any],
-    on_cpu: Callable[..., Any] | None = None,
-) -> Any:
+def register(schema: str, shape_function: Callable[..., Any], run: Callable[..., Any]) -> Any:
     """Defines an op that has no gradient, and returns its overload."""
     name = _LIBRARY.define(schema, tags=torch.Tag.flexible_layout)
-    _LIBRARY.impl(name, on_cpu or run, "CPU")
+    _LIBRARY.impl(name, run, "CPU")
     _LIBRARY.impl(name, run, "CUDA")
     _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(f"qops::{name}", shape_function, lib=_LIBRARY)
@@ -146,10 +141,10 @@ class Op:
         self._compute = compute
         fields = [f.format(key) for key, kind in self.parameters.items() for f in kind.fields]
         types = [field.split()[0] for field in fields]
-        schema, on_cpu = f"{name}({', '.join(fields)}) -> Tensor", replayed(name, types, self._run)
-        self.overload = register(schema, self.shape_function, self._run, on_cpu)
+        schema = f"{name}({', '.join(fields)}) -> Tensor"
+        self.overload = register(schema, self.shape_function, replayed(name, types, self._run))
         self._shortcut = replayed(name, types, self.overload, shortcut=True)
-        self.overload.on_cpu = self._shortcut  # For compiled code. Inductor's caches hold the name.
+        self.overload.direct = self._shortcut  # For compiled code. Inductor's caches hold the name.
         OPS.append(self)
 
     def __call__(self, *values: Any) -> Tensor:

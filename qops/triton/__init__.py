@@ -6,6 +6,7 @@ from qops.triton.gemm import gemm
 from qops.triton.lstm import lstm_layer
 from qops.triton.pointwise import pointwise
 from qops.triton.pool import adaptive_avg_pool2d, pool2d
+from qops.triton.replay import record
 from qops.triton.shuffle import pixel_shuffle, pixel_unshuffle
 from qops.triton.upsample import upsample
 
@@ -19,5 +20,6 @@ __all__ = [
     "pixel_unshuffle",
     "pointwise",
     "pool2d",
+    "record",
     "upsample",
 ]

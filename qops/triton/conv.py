@@ -21,6 +21,7 @@ from qops.triton.codes import (
 from qops.triton.depthwise import depthwise
 from qops.triton.epilogue import Tail, finish, tail_of
 from qops.triton.images import is_channels_last
+from qops.triton.launch import scratch
 from qops.triton.products import as_rows, is_centred, loads_of, real_values, sum_products
 from qops.triton.tiles import Extent
 from qops.triton.tuning import launch_tuned
@@ -174,7 +175,7 @@ def conv2d(
         tile,
         out.data,
         *operands,
-        x.data.new_empty(_PADDING_SLOTS.value * 16) if x_loads == "words" else None,
+        scratch(x.data, [_PADDING_SLOTS.value * 16], x.data.dtype) if x_loads == "words" else None,
         *(pixels, terms, source, target, groups, inputs, outputs, window),
         *(shuffle, _store_order(out.data, outputs, shuffle), is_centred(x), is_centred(weight)),
     )

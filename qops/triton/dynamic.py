@@ -10,7 +10,7 @@ from qops.ops.values import NO_EPILOGUE, Epilogue, QTensor
 from qops.triton import tiles
 from qops.triton.codes import Output, output_of
 from qops.triton.gemm import gemm
-from qops.triton.launch import launch
+from qops.triton.launch import launch, scratch
 from qops.triton.pointwise import pointwise
 from qops.triton.views import View, address, corner, program, view_of, with_unit
 
@@ -72,14 +72,16 @@ def _parameters_kernel(
 
 def _rounded(x: Tensor, rounding: Rounding) -> QTensor:
     _, m, k = x.shape
-    parameters = rounding.qparams(x.new_empty(1), x.new_empty(1, dtype=torch.int32))
-    codes = QTensor(x.new_empty(x.shape, dtype=rounding.dtype), parameters)
+    parameters = rounding.qparams(scratch(x, [1], x.dtype), scratch(x, [1], torch.int32))
+    codes = QTensor(scratch(x, x.shape, rounding.dtype), parameters)
     axes, tile = (0, 1, 2, None), tiles.pointwise(1, m, k, False)
     source, target, count = view_of(x, axes), output_of(codes, axes), tile.programs(m, k)
-    ranges, shares = x.new_empty(2 * _SHARES.value), min(count, _SHARES.value)
-    launch(_range_kernel, shares, tile, x, source, ranges, m, with_unit(k), count)
+    ranges, shares = scratch(x, [2 * _SHARES.value], x.dtype), min(count, _SHARES.value)
+    launch(_range_kernel, shares, tile, x.get_device(), source, ranges, m, with_unit(k), count)
     scalars = rounding.eps, rounding.symmetric
-    launch(_parameters_kernel, 1, tiles.Tile(1, 1), x, ranges, shares, target, *scalars)
+    launch(
+        _parameters_kernel, 1, tiles.Tile(1, 1), x.get_device(), ranges, shares, target, *scalars
+    )
     pointwise(QTensor(x[None]), None, NO_EPILOGUE, codes.with_data(codes.data[None]))
     return codes
 

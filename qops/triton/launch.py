@@ -3,8 +3,9 @@
 import contextlib
 import dataclasses
 import threading
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +19,41 @@ IN_INTERPRETER = tl.constexpr(INTERPRETED)  # As kernels read it.
 
 # The interpreter keeps its state in globals, and a first launch loads its kernel in several steps.
 _LOCK = threading.Lock()
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    compiled: Any  # None in the interpreter.
+    programs: int
+    tile: Tile
+    arguments: tuple[Any, ...]
+
+
+class Recording(NamedTuple):
+    launches: list[Launch]
+    scratch: list[torch.Tensor]
+
+
+_RECORDING = ContextVar[Recording | None]("qops_triton_recording", default=None)
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[Recording]:
+    """Collects this thread's launches and scratch. An enclosing recording does not see them."""
+    made = Recording([], [])
+    token = _RECORDING.set(made)
+    try:
+        yield made
+    finally:
+        _RECORDING.reset(token)
+
+
+def scratch(like: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """Memory on `like`'s device that only kernels write, so that a replay can allocate it anew."""
+    memory = like.new_empty(shape, dtype=dtype)
+    if made := _RECORDING.get():
+        made.scratch.append(memory)
+    return memory
 
 
 @contextlib.contextmanager
@@ -34,10 +70,10 @@ def _interpreting() -> Iterator[None]:
         builder.options = usual
 
 
-def launch(kernel: Any, programs: int, tile: Tile, out: torch.Tensor, *arguments: Any) -> None:
+def launch(kernel: Any, programs: int, tile: Tile, device: int, *arguments: Any) -> None:
     """Runs `kernel(*arguments, tile)`. Grids have one axis, since the others stop at 65,535."""
-    with _LOCK, _interpreting() if INTERPRETED else torch.cuda.device(out.get_device()):
-        kernel[(programs,)](
+    with _LOCK, _interpreting() if INTERPRETED else torch.cuda.device(device):
+        compiled = kernel[(programs,)](
             *arguments,
             tile,
             num_warps=tile.warps,
@@ -47,3 +83,5 @@ def launch(kernel: Any, programs: int, tile: Tile, out: torch.Tensor, *arguments
             # Triton would build a check around each integer operation, and then discard it.
             sanitize_overflow=False,
         )
+    if made := _RECORDING.get():
+        made.launches.append(Launch(kernel, compiled, programs, tile, arguments))

@@ -195,7 +195,7 @@ def _run_steps(products: Tensor, scales: Tensor, direction: Direction, backwards
         _steps_kernel,
         tile.programs(batch, 1),
         tile,
-        h,
+        h.get_device(),
         _Inputs(view_of(products, _SEQUENCES), view_of(scales, _SEQUENCES), input_bias),
         *(weight, state_bias, projecting),
         _State(*floats, codes, with_unit(cells), with_unit(outputs)),
@@ -212,7 +212,7 @@ def lstm_layer(x: Tensor, directions: Sequence[Direction]) -> None:
     scales, products = x.new_empty(length, batch, 1), x.new_empty(length, batch, channels)
     views, tile = (view_of(x, _SEQUENCES), view_of(codes, _SEQUENCES)), Tile(16, 1)
     arguments = *views, scales, count, batch, with_unit(width)
-    launch(_input_kernel, tile.programs(count, 1), tile, x, *arguments)
+    launch(_input_kernel, tile.programs(count, 1), tile, x.get_device(), *arguments)
     for backwards, direction in enumerate(directions):
         weight = direction.input_weight.with_data(direction.input_weight.data[None])
         result = QTensor(products.view(1, count, channels))

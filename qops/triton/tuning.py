@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
+from qops.ops import replay
 from qops.ops.kernels import AUTOTUNE
 from qops.triton import devices, tiles
 from qops.triton.codes import Input
-from qops.triton.launch import launch
+from qops.triton.launch import launch, recording
 from qops.triton.tiles import Extent, Tile
 
 
@@ -70,7 +71,8 @@ def _bucket(kernel: str, x: torch.dtype, out: torch.dtype, extent: Extent, tile:
 
 def _time(run: Callable[[Tile], None], out: Tensor, tile: Tile) -> float:
     try:
-        with torch.cuda.device(out.get_device()):
+        # A recording of their own keeps the trials out of the op's.
+        with torch.cuda.device(out.get_device()), recording():
             return TIMERS[out.device.type](functools.partial(run, tile))
     except OutOfResources:
         return float("inf")
@@ -94,7 +96,7 @@ def launch_tuned(
 
     def run(chosen: Tile) -> None:
         programs = extent.batches * chosen.programs(extent.rows, extent.columns)
-        launch(kernel, programs, chosen, out, x, *arguments)
+        launch(kernel, programs, chosen, out.get_device(), x, *arguments)
 
     architecture = devices.architecture(out.device)
     entries, searches = table(architecture), _may_search(out)
@@ -104,6 +106,7 @@ def launch_tuned(
         choices = tiles.alternatives(architecture, tile, extent.terms > 0, dtype.itemsize)
         if searches and bucket not in entries:
             entries[bucket] = min(choices.values(), key=functools.partial(_time, run, out)).name
+            replay.forget()
         name = entries.get(bucket, tile.name)
         if name not in choices:
             path = table_path(architecture)

@@ -1,5 +1,6 @@
 import pytest
 
+from qops.ops import replay
 from qops.triton import tuning, views
 
 
@@ -7,8 +8,10 @@ from qops.triton import tuning, views
 def _empty_tables(monkeypatch, tmp_path):
     monkeypatch.setenv("QOPS_TILE_TABLES", str(tmp_path / "tables"))
     tuning.table.cache_clear()
+    replay.forget()
     yield
     tuning.table.cache_clear()
+    replay.forget()
 
 
 @pytest.fixture

@@ -28,7 +28,7 @@ def _apply_kernel(x, out, name: tl.constexpr, tile: tl.constexpr):
 
 def apply(name, x, dtype):
     out = x.new_empty(TILE.columns, dtype=dtype)
-    launch(_apply_kernel, 1, TILE, out, x, out, name)
+    launch(_apply_kernel, 1, TILE, out.get_device(), x, out, name)
     return out
 
 

@@ -110,7 +110,7 @@ def test_a_broken_table_is_named(bench, text):
     "name",
     [
         *("shuffle", "shuffle-gathered", "nearest-interleaved", "bilinear", "small-nk"),
-        *("one-column", "gemm", "conv", "conv-shuffled-rows", "depthwise", "pointwise"),
+        *("one-column", "gemm", "conv", "conv-shuffled-rows", "depthwise-3x3", "pointwise"),
         *("max-pool", "adaptive-pool"),
     ],
 )
@@ -132,9 +132,11 @@ def test_compiling_tunes_only_under_max_autotune(bench, mode, tunes):
     assert torch.equal(compiled(x), model(x))
     timings = len(bench.timed)
     assert bool(timings) == tunes
-    compiled(x)
+    compiled(x)  # PyTorch watches the first call through a mode, so this one is recorded.
+    bench.launched.clear()
+    assert torch.equal(compiled(x), model(x))
     bench.run()
-    assert len(bench.launched) == 3
+    assert len(bench.launched) == 1
     assert len(bench.timed) == timings
     assert not bench.path.exists()
 
