@@ -5,7 +5,7 @@ cost far more than a small kernel. So a provider records the first call, and lat
 the same only give the record their own tensors.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from operator import itemgetter
 from typing import Any
@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import DispatchKey, _is_torch_function_mode_enabled
-from torch._C._dynamo.guards import TensorGuards  # type: ignore[attr-defined]
+from torch._C._dynamo.guards import TensorGuards
 from torch.autograd import profiler
 
 from qops.ops.kernels import Repeat, kernels_for
@@ -32,7 +32,8 @@ _IDLE_KEYS = [
 
 # Each guard compares the tensors' types, devices, dtypes, shapes and strides, and the thread's
 # dispatch state.
-_plans: dict[tuple[Any, ...], list[tuple[Callable[..., bool], Repeat]]] = {}
+_Plan = tuple[Callable[..., bool], Repeat]
+_plans: dict[Hashable, list[_Plan]] = {}
 _plan_count = 0
 _is_recording = ContextVar("qops_is_recording", default=False)
 
@@ -43,7 +44,7 @@ def forget() -> None:
     _plan_count = 0
 
 
-def _record(run: Callable[[], Tensor], key: tuple[Any, ...], tensors: list[Tensor]) -> Tensor:
+def _record(run: Callable[[], Tensor], key: Hashable, tensors: list[Tensor]) -> Tensor:
     global _plan_count
     token = _is_recording.set(True)
     try:
@@ -72,42 +73,81 @@ def _is_plain(tensors: list[Any], values: tuple[Any, ...]) -> bool:
     return is_idle and all(type(each) in _PLAIN_VALUES for each in values)
 
 
-def replayed(
-    name: str, types: Sequence[str], run: Callable[..., Tensor], *, shortcut: bool = False
-) -> Callable[..., Tensor]:
-    """`run`, for an op whose arguments have the schema types `types`.
+def _is_watched() -> bool:
+    """Whether the op must be seen, for a reason that is no part of the dispatch state."""
+    return profiler._is_profiler_enabled or _is_torch_function_mode_enabled()
 
-    With `shortcut`, `run` is the op itself. It is still called for whatever must see the op: a
-    profiler, a mode, a tracer or a tensor subclass.
-    """
-    tensor_lists = [i for i, kind in enumerate(types) if kind.startswith("Tensor") and "[" in kind]
-    single_tensors = [i for i, kind in enumerate(types) if kind in ("Tensor", "Tensor?")]
-    lists = [i for i, kind in enumerate(types) if "[" in kind and i not in tensor_lists]
-    scalars = itemgetter(*set(range(len(types))) - {*tensor_lists, *single_tensors, *lists})
-    singles = itemgetter(*single_tensors)
 
-    def call(*arguments: Any) -> Tensor:
-        if not shortcut and _is_recording.get():  # A repeat would leave the record empty.
-            return run(*arguments)
-        if shortcut and (profiler._is_profiler_enabled or _is_torch_function_mode_enabled()):
-            return run(*arguments)
+def _repeat(
+    plans: Sequence[_Plan],
+    tensors: list[Tensor],
+    run: Callable[..., Tensor],
+    arguments: tuple[Any, ...],
+    key: Hashable,
+    values: tuple[Any, ...] = (),
+) -> Tensor:
+    """Repeats the one of `plans` that fits, or else runs the call and records it under `key`."""
+    for fits, repeat in plans:
+        if fits(*tensors) and (result := repeat(tensors)) is not None:
+            return result
+    if _is_recording.get() or not _is_plain(tensors, values):
+        return run(*arguments)
+    return _record(lambda: run(*arguments), key, tensors)
+
+
+class Replay:
+    """The ways to call an op whose arguments have the schema types `types`."""
+
+    def __init__(self, name: str, types: Sequence[str]) -> None:
+        self._name = name
+        self._tensor_lists = [i for i, t in enumerate(types) if t.startswith("Tensor") and "[" in t]
+        singles = [i for i, kind in enumerate(types) if kind in ("Tensor", "Tensor?")]
+        lists = [i for i, kind in enumerate(types) if "[" in kind]
+        self._lists = [i for i in lists if i not in self._tensor_lists]
+        self._singles = itemgetter(*singles)
+        self._scalars = itemgetter(*set(range(len(types))) - {*singles, *lists})
+
+    def kernel(self, run: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        """`run`, for the dispatcher to call."""
+
+        def call(*arguments: Any) -> Tensor:
+            # Under a shortcut that is recording, a repeat would leave its record empty.
+            return run(*arguments) if _is_recording.get() else self._call(run, arguments)
+
+        return call
+
+    def shortcut(self, op: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        """`op`, which is still dispatched for a profiler, a mode, a tracer or a tensor subclass."""
+        return lambda *arguments: op(*arguments) if _is_watched() else self._call(op, arguments)
+
+    def site(self, op: Callable[..., Tensor], name: str) -> Callable[..., Tensor]:
+        """The shortcut for one line of compiled code, whose `name` stands for its numbers.
+
+        Between two layers the interpreter has left the cache, so building a key is slow.
+        """
+        if self._tensor_lists:
+            return self.shortcut(op)
+        singles, key = self._singles, f"{self._name} {name}"
+
+        def call(*arguments: Any) -> Tensor:
+            if _is_watched():
+                return op(*arguments)
+            tensors = [tensor for tensor in singles(arguments) if tensor is not None]
+            return _repeat(_plans.get(key, ()), tensors, op, arguments, key)
+
+        return call
+
+    def _call(self, run: Callable[..., Tensor], arguments: tuple[Any, ...]) -> Tensor:
         try:
-            values, given = scalars(arguments), singles(arguments)
-            for i in lists:
+            values, given = self._scalars(arguments), self._singles(arguments)
+            for i in self._lists:
                 values += (None,) if arguments[i] is None else (len(arguments[i]), *arguments[i])
-            for i in tensor_lists:
+            for i in self._tensor_lists:
                 given = (*arguments[i], *given)
             tensors = [tensor for tensor in given if tensor is not None]
             # With the types, since 2.0 equals 2 but is no integer. They tell which are None, too.
-            key = name, shortcut, values, tuple(map(type, values + given)), tensors[0].shape
+            key = self._name, id(run), values, tuple(map(type, values + given)), tensors[0].shape
             plans = _plans.get(key, ())
         except (TypeError, AttributeError, IndexError):  # The op says what is wrong with them.
             return run(*arguments)
-        for fits, repeat in plans:
-            if fits(*tensors) and (result := repeat(tensors)) is not None:
-                return result
-        if _is_recording.get() or not _is_plain(tensors, values):
-            return run(*arguments)
-        return _record(lambda: run(*arguments), key, tensors)
-
-    return call
+        return _repeat(plans, tensors, run, arguments, key, values)

@@ -1,5 +1,6 @@
 """Registers an op, and flattens the small values to and from its schema."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,7 @@ import torch.ao.quantization.fx._decomposed  # Defines q and dq, which saved pro
 from torch import Tensor
 
 from qops.ops.kernels import kernels_for
-from qops.ops.replay import replayed
+from qops.ops.replay import Replay
 from qops.ops.values import FLOAT, Epilogue, QParams, QTensor, Resize
 
 _LIBRARY = torch.library.Library("qops", "DEF")
@@ -142,9 +143,11 @@ class Op:
         fields = [f.format(key) for key, kind in self.parameters.items() for f in kind.fields]
         types = [field.split()[0] for field in fields]
         schema = f"{name}({', '.join(fields)}) -> Tensor"
-        self.overload = register(schema, self.shape_function, replayed(name, types, self._run))
-        self._shortcut = replayed(name, types, self.overload, shortcut=True)
-        self.overload.direct = self._shortcut  # For compiled code. Inductor's caches hold the name.
+        replay = Replay(name, types)
+        self.overload = register(schema, self.shape_function, replay.kernel(self._run))
+        # For compiled code. Inductor's caches hold these two names.
+        self.overload.direct = self._shortcut = replay.shortcut(self.overload)
+        self.overload.site = functools.cache(functools.partial(replay.site, self.overload))
         OPS.append(self)
 
     def __call__(self, *values: Any) -> Tensor:

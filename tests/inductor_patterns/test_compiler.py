@@ -102,6 +102,17 @@ def test_repeated_call_skips_the_dispatcher(monkeypatch):
     _check(compiled, net, x)
 
 
+def test_calls_that_differ_in_one_number_share_no_plan(device):
+    def model(x):
+        return [F.pixel_shuffle(dq(x, scale, zero), 2) for scale in (0.1, 0.2) for zero in (0, 1)]
+
+    compiled = torch.compile(model, backend=backend)
+    for _ in range(3):
+        x = codes(1, 4, 3, 5, device=device)
+        assert all(map(torch.equal, compiled(x), model(x)))
+    assert "qops::pixel_shuffle" in _called_ops(compiled, x)
+
+
 def _generated_code(function, x, backend):
     torch.compiler.reset()
     with config.patch(force_disable_caches=False, fx_graph_cache=False):
