@@ -1,5 +1,7 @@
 """A call down every path of every kernel, on tensors that the test places."""
 
+import functools
+
 import torch
 
 import qops.triton as kernels
@@ -8,6 +10,7 @@ from qops.ops.values import FLOAT, NO_EPILOGUE, Epilogue, QParams, QTensor
 
 NCHW, NHWC, HWOI = (0, 1, 2, 3), (0, 2, 3, 1), (2, 3, 0, 1)
 INT8, UINT8, RESULT = QParams(0.1, -3), QParams(0.05, 140, torch.uint8), QParams(0.15, 5)
+BAND = 1 << 16
 
 
 def dense_strides(shape, order):
@@ -45,6 +48,21 @@ class Tensors:
     def epilogue(self, shape, order, channels):
         slope = self.tensor(torch.float32, [channels])
         return Epilogue("prelu", self.operand(UINT8, shape, order), 0.5, slope=slope)
+
+
+class Guarded(Tensors):
+    """Tensors between two bands of the byte `fill`, starting `shift` elements off alignment."""
+
+    def __init__(self, device, fill, shift):
+        super().__init__(device)
+        self.fill, self.shift, self.bands = fill, shift, []
+
+    def place(self, shape, order, dtype):
+        start = BAND + self.shift * dtype.itemsize
+        stop = start + torch.Size(shape).numel() * dtype.itemsize
+        memory = torch.full([stop + BAND], self.fill, dtype=torch.uint8, device=self.device)
+        self.bands += [memory[:start], memory[stop:]]
+        return memory[start:stop].view(dtype).as_strided(shape, dense_strides(shape, order))
 
 
 def shuffle(r, n, c, h, w, deep_order, large_order, inverse=False):
@@ -194,7 +212,7 @@ CALLS = {
     "conv-shuffled-rows": conv((3, 4, 4, 5), 12, NCHW, r=2, out=FLOAT),
     "conv-shuffled-scattered": conv((3, 4, 3, 5), 27, NCHW, r=3),
     "depthwise": conv((3, 24, 5, 7), 24, NHWC, NCHW, groups=24),
-    "depthwise-3x3": conv((3, 20, 5, 7), 20, NHWC, NCHW, groups=20, gap=1),
+    "depthwise-3x3": conv((3, 12, 5, 7), 12, NHWC, NCHW, groups=12, gap=1),
     "depthwise-planes": conv((3, 3, 5, 7), 6, NCHW, NCHW, groups=3, x=UINT8),
     "pointwise": pointwise((3, 3, 5, 37), NCHW),
     "transpose": pointwise((3, 3, 35, 3), (0, 1, 3, 2), FLOAT, computes=False),
@@ -233,3 +251,11 @@ def run(call, tensors):
     function, arguments = call(tensors)
     function(*arguments)
     return arguments[-1].data
+
+
+@functools.cache
+def guarded_result(name, device, fill=0xFF, shift=0):
+    tensors = Guarded(device, fill, shift)
+    result = run((CALLS | SINGLE_ELEMENTS)[name], tensors)
+    assert all((band == fill).all() for band in tensors.bands), "a guard band was written"
+    return result

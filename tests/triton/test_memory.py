@@ -1,32 +1,25 @@
 """Kernels stay inside their tensors, wherever those lie. tests/ops checks the values themselves."""
 
-import functools
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 
 from qops.triton.launch import INTERPRETED
-from tests.triton.calls import CALLS, SINGLE_ELEMENTS, Tensors, dense_strides, run
+from tests.triton.calls import (
+    CALLS,
+    SINGLE_ELEMENTS,
+    Guarded,
+    Tensors,
+    dense_strides,
+    guarded_result,
+    run,
+)
 
-BAND = 1 << 16
 ON_CODES = [name for name in CALLS if not name.startswith("float")]
-
-
-class Guarded(Tensors):
-    """Tensors between two bands of the byte `fill`, starting `shift` elements off alignment."""
-
-    def __init__(self, device, fill, shift):
-        super().__init__(device)
-        self.fill, self.shift, self.bands = fill, shift, []
-
-    def place(self, shape, order, dtype):
-        start = BAND + self.shift * dtype.itemsize
-        stop = start + torch.Size(shape).numel() * dtype.itemsize
-        memory = torch.full([stop + BAND], self.fill, dtype=torch.uint8, device=self.device)
-        self.bands += [memory[:start], memory[stop:]]
-        return memory[start:stop].view(dtype).as_strided(shape, dense_strides(shape, order))
 
 
 class Spread(Tensors):
@@ -79,18 +72,22 @@ def assert_same(actual, expected):
         assert torch.equal(actual, expected)
 
 
-@functools.cache
-def guarded_result(name, device, fill=0xFF, shift=0):
-    tensors = Guarded(device, fill, shift)
-    result = run((CALLS | SINGLE_ELEMENTS)[name], tensors)
-    assert all((band == fill).all() for band in tensors.bands), "a guard band was written"
-    return result
+def chooses_by_alignment(name):
+    def launches(shift):
+        with mock.patch.object(interpreter.InterpretedFunction, "run") as start:
+            run((CALLS | SINGLE_ELEMENTS)[name], Guarded("cpu", 0, shift))
+        arguments = tree_leaves([call.args for call in start.call_args_list])
+        return [repr(value) for value in arguments if not torch.is_tensor(value)]
+
+    return launches(0) != launches(1)
 
 
 @pytest.mark.usefixtures("checked_addresses")
 @pytest.mark.parametrize("name", CALLS | SINGLE_ELEMENTS)
 def test_guard_bands_are_neither_written_nor_used(triton_device, name, force_wide):
     expected = guarded_result(name, triton_device)
+    if INTERPRETED and not name.startswith("float") and not chooses_by_alignment(name):
+        return  # Each address has been checked, and the next test runs codes with 64-bit offsets.
     # Other bands, another alignment and 64-bit offsets: none may change the result.
     force_wide()
     assert_same(guarded_result(name, triton_device, fill=0x5A, shift=1), expected)

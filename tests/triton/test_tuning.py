@@ -12,7 +12,7 @@ from qops.ops.kernels import autotuning
 from qops.triton import devices, tiles, tune, tuning
 from qops.triton.cases import CASES, Case
 from tests.inductor_patterns.harness import codes, dq, q
-from tests.triton.calls import CALLS, Tensors, gemm, run
+from tests.triton.calls import CALLS, Tensors, gemm, guarded_result, run
 
 SMALL_GEMM = gemm(1, 20, 20, 32)
 
@@ -115,10 +115,10 @@ def test_a_broken_table_is_named(bench, text):
     ],
 )
 def test_another_tile_gives_the_same_result(bench, name):
-    expected = bench.run(CALLS[name])
+    expected = guarded_result(name, bench.device.type)
     with autotuning():
         assert torch.equal(bench.run(CALLS[name]), expected)
-    assert bench.launched[0] != bench.launched[1]
+    assert bench.launched[-1] != bench.timed[0]
 
 
 @pytest.mark.parametrize(("mode", "tunes"), [(None, False), ("max-autotune-no-cudagraphs", True)])
