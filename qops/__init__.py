@@ -1,8 +1,8 @@
 """int8 kernels for PyTorch that torch.compile finds by itself."""
 
-import importlib
 from typing import TYPE_CHECKING, Any
 
+from qops import quantizer
 from qops.ops.cat import cat
 from qops.ops.conv import conv2d
 from qops.ops.dynamic import dynamic_gemm
@@ -17,8 +17,6 @@ from qops.ops.values import FLOAT, Epilogue, QParams, QTensor, Resize
 
 if TYPE_CHECKING:
     from qops.quantizer import QopsQuantizer, Rule, compare, quantize
-
-_QUANTIZER_NAMES = ("QopsQuantizer", "Rule", "compare", "quantize")
 
 __all__ = [
     "FLOAT",
@@ -46,7 +44,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    # The quantizer needs torchao, which is slow to import and which the ops do without.
-    if name in _QUANTIZER_NAMES:
-        return getattr(importlib.import_module("qops.quantizer"), name)
+    if name in quantizer.__all__:
+        return getattr(quantizer, name)
     raise AttributeError(f"module 'qops' has no attribute {name!r}")

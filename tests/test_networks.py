@@ -8,6 +8,7 @@ import torch
 
 import inductor_patterns
 import qops
+from bench.rounding import quantize_without_torchao
 from examples.espcn import psnr
 from inductor_patterns.rewrite import rewrite
 from tests import models, pt2e
@@ -24,6 +25,7 @@ QUANTIZERS = {
     "qops": lambda model, calibration: qops.quantize(model, calibration),
     "x86": lambda model, batches: pt2e.quantize(pt2e.x86(), model, batches[:1]),
     "xnnpack": lambda model, batches: pt2e.quantize(pt2e.xnnpack(), model, batches[:1]),
+    "without torchao": quantize_without_torchao,
 }
 
 
@@ -88,6 +90,11 @@ def test_full_size_network(name, device):
 @pytest.mark.parametrize("name", NAMES)
 def test_graphs_of_other_quantizers(name, quantizer):
     _check(name, True, quantizer, "cpu", _rewrites_alone, (32, 48))
+
+
+@pytest.mark.native
+def test_the_benchmarks_quantizer():
+    _check("unet", True, "without torchao", "cpu", _rewrites_alone, (32, 48))
 
 
 @pytest.mark.skipif(not INTERPRETED, reason="needs TRITON_INTERPRET=1")
