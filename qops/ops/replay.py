@@ -69,7 +69,7 @@ def _is_plain(tensors: list[Any], values: tuple[Any, ...]) -> bool:
         keys = keys | torch._C._dispatch_keys(tensor)
     for key in _IDLE_KEYS:
         keys = keys.remove(key)
-    is_idle = keys.highestPriorityTypeId() in (DispatchKey.Undefined, DispatchKey.CPU)
+    is_idle = keys.highestPriorityTypeId() == DispatchKey.Undefined
     return is_idle and all(type(each) in _PLAIN_VALUES for each in values)
 
 
