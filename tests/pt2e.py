@@ -5,7 +5,8 @@ import torch
 
 
 def x86(**options):
-    module = pytest.importorskip("torchao.quantization.pt2e.quantizer.x86_inductor_quantizer")
+    from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as module
+
     config = module.get_default_x86_inductor_quantization_config(**options)
     return module.X86InductorQuantizer().set_global(config)
 
