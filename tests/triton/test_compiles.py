@@ -19,7 +19,7 @@ from qops.triton.codes import input_of, output_of, weight_of
 from qops.triton.epilogue import tail_of
 from qops.triton.images import tile_image
 from qops.triton.launch import INTERPRETED
-from qops.triton.machine_code import compile_call
+from qops.triton.tools.machine_code import compile_call
 from tests.triton.calls import CALLS, INT8, NHWC, SINGLE_ELEMENTS, Tensors
 
 pytestmark = pytest.mark.skipif(INTERPRETED, reason="the interpreter compiles nothing")

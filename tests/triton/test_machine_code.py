@@ -13,9 +13,9 @@ import pytest
 from triton.runtime.jit import JITFunction
 
 import qops.triton
-from qops.triton import report
-from qops.triton.cases import CASES
 from qops.triton.launch import INTERPRETED
+from qops.triton.tools import report
+from qops.triton.tools.cases import CASES
 
 pytestmark = pytest.mark.skipif(INTERPRETED, reason="the interpreter compiles nothing")
 

@@ -9,8 +9,9 @@ from triton.runtime.errors import OutOfResources
 
 import inductor_patterns
 from qops.ops.kernels import autotuning
-from qops.triton import devices, tiles, tune, tuning
-from qops.triton.cases import CASES, Case
+from qops.triton import devices, tiles, tuning
+from qops.triton.tools import tune
+from qops.triton.tools.cases import CASES, Case
 from tests.inductor_patterns.harness import codes, dq, q
 from tests.triton.calls import CALLS, Tensors, gemm, guarded_result, run
 

@@ -1,0 +1,1 @@
+"""Reports on the kernels and tunes them. No kernel imports anything from here."""
