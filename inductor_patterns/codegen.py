@@ -11,14 +11,21 @@ from inductor_patterns.nodes import values
 from qops.ops.schema import OPS
 
 
+def _is_symbolic(value: Any) -> bool:
+    leaves = internals.tree_leaves(value)
+    return any(isinstance(leaf, torch.SymInt | torch.SymFloat) for leaf in leaves)
+
+
 def _write_call(node: Any, write: Callable[[Any], None]) -> None:
-    given = values((node.fx_node.args, node.fx_node.kwargs))
-    facts = internals.tree_map_only(torch.Tensor, lambda t: [t.dtype, *t.shape], given)
-    if any(isinstance(f, torch.SymInt | torch.SymFloat) for f in internals.tree_leaves(facts)):
-        node.python_kernel_name += ".direct"
-    else:
-        digest = hashlib.sha256(repr(facts).encode()).hexdigest()
-        node.python_kernel_name += f".site({digest[:24]!r})"
+    given = values(node.fx_node.args)
+    # Inductor may have chosen other strides than those of the graph's example values.
+    layouts, is_fixed = internals.input_layouts(node)
+    facts = internals.tree_map_only(torch.Tensor, lambda _: "tensor", given), layouts
+    site = repr(hashlib.sha256(repr(facts).encode()).hexdigest()[:24])
+    symbolic = tuple(i for i, argument in enumerate(given) if _is_symbolic(argument))
+    if symbolic or not is_fixed:
+        site += f", {symbolic}"
+    node.python_kernel_name += f".site({site})"
     write(internals.call_line(node))
 
 

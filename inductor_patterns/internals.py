@@ -1,5 +1,6 @@
 """Every private PyTorch name that the rewrites use, so that a new release breaks one file."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import CodeType
@@ -68,6 +69,20 @@ def set_python_codegen(target: OpOverload, write_call: Callable[..., None]) -> N
 def call_line(node: Any) -> Any:
     """What Inductor writes for an op that it cannot look into."""
     return ExternKernelAllocLine(V.graph.wrapper_code, node)
+
+
+def input_layouts(node: Any) -> tuple[list[Any], bool]:
+    """The device, dtype, sizes and strides of a call's tensors, and whether all are numbers."""
+    shapes = [[*each.get_size(), *each.get_stride()] for each in node.inputs]
+    kinds = [(each.get_device(), each.get_dtype()) for each in node.inputs]
+    is_fixed = not any(getattr(n, "free_symbols", ()) for shape in shapes for n in shape)
+    return list(zip(kinds, shapes, strict=True)), is_fixed
+
+
+def reset_cuda_graphs() -> None:
+    """Frees Inductor's CUDA graphs. A process that has recorded none imports nothing for it."""
+    if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
+        trees.reset_cudagraph_trees()
 
 
 def schema_of(target: OpOverload) -> torch.FunctionSchema:

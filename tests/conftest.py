@@ -1,5 +1,6 @@
-"""Chooses where tests run: each native instruction set and CUDA, or the Triton interpreter."""
+"""Where tests run: each instruction set and CUDA, Triton's interpreter, or the PTX simulator."""
 
+import contextlib
 import os
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from qops.native import library
+from tests import simulator
 
 pytest.register_assert_rewrite("tests.contract")
 
@@ -16,21 +18,16 @@ os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 CUDA = ["cuda"] if torch.cuda.is_available() and not INTERPRETED else []
 
-settings.register_profile(
-    "qops",
-    derandomize=True,
-    database=None,
-    deadline=None,
-    report_multiple_bugs=False,
-    # Triton interprets or compiles each example, and both are slow.
-    max_examples=10 if INTERPRETED or CUDA else 100,
-    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
-)
-settings.load_profile("qops")
-
 
 def pytest_addoption(parser):
     parser.addoption("--huge", action="store_true", help="also test more than 2**31 elements")
+    parser.addoption(
+        "--ptx",
+        action="append",
+        default=[],
+        choices=simulator.TARGETS,
+        help="run the kernels' tests, and no others, as PTX for this target in the simulator",
+    )
 
 
 def pytest_configure(config):
@@ -41,6 +38,19 @@ def pytest_configure(config):
         "huge: needs --huge and about 10 GB of memory",
     ):
         config.addinivalue_line("markers", marker)
+    if config.getoption("ptx") and not simulator.IS_PRESENT:
+        raise pytest.UsageError(f"--ptx {simulator.WHY_NOT}")
+    settings.register_profile(
+        "qops",
+        derandomize=True,
+        database=None,
+        deadline=None,
+        report_multiple_bugs=False,
+        # Triton interprets or compiles each example, and both are slow.
+        max_examples=10 if INTERPRETED or CUDA or config.getoption("ptx") else 100,
+        suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+    )
+    settings.load_profile("qops")
 
 
 def _providers():
@@ -53,21 +63,37 @@ def _providers():
         return [library.ISAS[0], *CUDA]
 
 
+# Where each fixture runs, unless `--ptx` says otherwise.
+_PLACES = {
+    "provider": _providers,
+    "device": lambda: ["cpu", *CUDA],
+    "triton_device": lambda: ["interpreter" if INTERPRETED else "cuda"],
+    "simulated": lambda: simulator.TARGETS,
+}
+_ON_GPU = [pytest.mark.cuda, pytest.mark.skipif(not CUDA, reason="needs a GPU")]
+
+
 def pytest_generate_tests(metafunc):
-    for fixture, names in (("provider", _providers), ("device", lambda: ["cpu", *CUDA])):
-        if fixture in metafunc.fixturenames:
-            cases = [pytest.param(n, marks=pytest.mark.cuda) if n in CUDA else n for n in names()]
-            metafunc.parametrize(fixture, cases, indirect=True)
+    for fixture in sorted(_PLACES.keys() & metafunc.fixturenames):
+        if any(mark.args[0] == fixture for mark in metafunc.definition.iter_markers("parametrize")):
+            continue
+        names = metafunc.config.getoption("ptx") or _PLACES[fixture]()
+        cases = [pytest.param(name, marks=_ON_GPU if name == "cuda" else ()) for name in names]
+        metafunc.parametrize(fixture, cases, indirect=True)
 
 
 def _applies(item):
-    provider = item.callspec.params.get("provider") if hasattr(item, "callspec") else None
-    if item.get_closest_marker("native") and (INTERPRETED or provider == "cuda"):
+    given = item.callspec.params if hasattr(item, "callspec") else {}
+    places = {given[fixture] for fixture in _PLACES.keys() & given}
+    is_simulated = not places.isdisjoint(simulator.TARGETS)
+    if item.config.getoption("ptx") and not is_simulated:
         return False
-    if item.get_closest_marker("compiled") and INTERPRETED:
+    if item.get_closest_marker("native") and (INTERPRETED or is_simulated or "cuda" in places):
+        return False
+    if INTERPRETED and (is_simulated or item.get_closest_marker("compiled")):
         return False
     if item.get_closest_marker("huge"):
-        return item.config.getoption("huge") and not INTERPRETED
+        return item.config.getoption("huge") and not (INTERPRETED or is_simulated)
     return True
 
 
@@ -77,12 +103,25 @@ def pytest_collection_modifyitems(config, items):
     items[:] = filter(_applies, items)
 
 
-def _reference_device(name, monkeypatch):
+@pytest.fixture
+def simulated(request):
+    """Runs the kernels as PTX for each target, and is the simulator's driver."""
+    if not simulator.IS_PRESENT:
+        pytest.skip(simulator.WHY_NOT)
+    with simulator.simulating(request.param) as driver:
+        yield driver
+
+
+@contextlib.contextmanager
+def _placed(name, monkeypatch):
+    """The device whose tensors reach the kernels called `name`."""
     if name == "cuda":
         # TF32 would leave the eager reference less exact than what it judges.
         monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-        return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("cpu")
+        yield torch.device("cuda", torch.cuda.current_device())
+    else:
+        with simulator.simulating(name) if name in simulator.TARGETS else contextlib.nullcontext():
+            yield torch.device("cpu")
 
 
 @pytest.fixture
@@ -91,14 +130,23 @@ def provider(request, monkeypatch):
     if request.param in library.ISAS:
         monkeypatch.setenv("QOPS_MAX_ISA", request.param)
     library.context.cache_clear()
-    yield _reference_device(request.param, monkeypatch)
+    with _placed(request.param, monkeypatch) as device:
+        yield device
     library.context.cache_clear()
 
 
 @pytest.fixture
 def device(request, monkeypatch):
     """The CPU with its default kernels, and CUDA where there is one."""
-    return _reference_device(request.param, monkeypatch)
+    with _placed(request.param, monkeypatch) as device:
+        yield device
+
+
+@pytest.fixture
+def triton_device(request, monkeypatch):
+    """The type of device whose tensors reach the Triton kernels."""
+    with _placed(request.param, monkeypatch) as device:
+        yield device.type
 
 
 @pytest.fixture
@@ -108,21 +156,6 @@ def three_threads():
     torch.set_num_threads(3)
     yield
     torch.set_num_threads(before)
-
-
-_ON_GPU = [pytest.mark.cuda, pytest.mark.skipif(not CUDA, reason="needs a GPU")]
-
-
-@pytest.fixture(
-    params=[
-        pytest.param("cpu", id="interpreter")
-        if INTERPRETED
-        else pytest.param("cuda", marks=_ON_GPU)
-    ]
-)
-def triton_device(request, monkeypatch):
-    """The type of device whose tensors reach the Triton kernels."""
-    return _reference_device(request.param, monkeypatch).type
 
 
 @pytest.fixture(autouse=INTERPRETED)

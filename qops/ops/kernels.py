@@ -170,8 +170,11 @@ class Kernels(Protocol):
         """Index `i` of `out` averages `floor(i·H / H')` up to `ceil((i + 1)·H / H')`."""
 
 
+_TRITON_DEVICES = ("cuda",)
+
+
 def uses_triton(device: torch.device) -> bool:
-    return device.type == "cuda" or os.environ.get("TRITON_INTERPRET") == "1"
+    return device.type in _TRITON_DEVICES or os.environ.get("TRITON_INTERPRET") == "1"
 
 
 @functools.cache

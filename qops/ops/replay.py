@@ -95,6 +95,17 @@ def _repeat(
     return _record(lambda: run(*arguments), key, tensors)
 
 
+def _picker(arguments: tuple[Any, ...]) -> Callable[[tuple[Any, ...]], list[Tensor]]:
+    """Lists the tensors of calls that hold them where `arguments` does."""
+    places = []
+    for i, argument in enumerate(arguments):
+        if isinstance(argument, Tensor):
+            places.append(f"given[{i}]")
+        elif isinstance(argument, list | tuple):
+            places += [f"given[{i}][{j}]" for j, t in enumerate(argument) if isinstance(t, Tensor)]
+    return eval(f"lambda given: [{', '.join(places)}]")
+
+
 class Replay:
     """The ways to call an op whose arguments have the schema types `types`."""
 
@@ -120,22 +131,38 @@ class Replay:
         """`op`, which is still dispatched for a profiler, a mode, a tracer or a tensor subclass."""
         return lambda *arguments: op(*arguments) if _is_watched() else self._call(op, arguments)
 
-    def site(self, op: Callable[..., Tensor], name: str) -> Callable[..., Tensor]:
-        """The shortcut for one line of compiled code, whose `name` stands for its numbers.
+    def site(
+        self, op: Callable[..., Tensor], name: str, symbolic: tuple[int, ...] | None = None
+    ) -> Callable[..., Tensor]:
+        """The shortcut for one line of compiled code, whose `name` stands for all that is fixed.
 
-        Between two layers the interpreter has left the cache, so building a key is slow.
+        That is everything about its tensors but their addresses, so no guard is needed. Under
+        dynamic shapes it is less, and the arguments at the places `symbolic` vary too.
         """
-        if self._tensor_lists:
-            return self.shortcut(op)
-        singles, key = self._singles, f"{self._name} {name}"
+        key = f"{self._name} {name}"
+        # Compiled for the first call, since which arguments are None never changes.
+        tensors_of: Callable[[tuple[Any, ...]], list[Tensor]] | None = None
 
-        def call(*arguments: Any) -> Tensor:
+        def guarded(*arguments: Any) -> Tensor:
+            nonlocal tensors_of
+            tensors_of = tensors_of or _picker(arguments)
             if _is_watched():
                 return op(*arguments)
-            tensors = [tensor for tensor in singles(arguments) if tensor is not None]
-            return _repeat(_plans.get(key, ()), tensors, op, arguments, key)
+            tensors = tensors_of(arguments)
+            own: Hashable = key
+            if symbolic is not None:
+                own = key, tensors[0].shape, symbolic and repr([arguments[i] for i in symbolic])
+            return _repeat(_plans.get(own, ()), tensors, op, arguments, own)
 
-        return call
+        def fixed(*arguments: Any) -> Tensor:
+            plans = _plans.get(key)
+            if plans and tensors_of and not profiler._is_profiler_enabled:
+                result = plans[0][1](tensors_of(arguments))
+                if result is not None:
+                    return result
+            return guarded(*arguments)
+
+        return fixed if symbolic is None else guarded
 
     def _call(self, run: Callable[..., Tensor], arguments: tuple[Any, ...]) -> Tensor:
         try:

@@ -141,14 +141,23 @@ class Op:
         self._allocate = allocate
         self._compute = compute
         fields = [f.format(key) for key, kind in self.parameters.items() for f in kind.fields]
-        types = [field.split()[0] for field in fields]
+        types, self._names = zip(*map(str.split, fields), strict=True)
         schema = f"{name}({', '.join(fields)}) -> Tensor"
         replay = Replay(name, types)
         self.overload = register(schema, self.shape_function, replay.kernel(self._run))
-        # For compiled code. Inductor's caches hold these two names.
-        self.overload.direct = self._shortcut = replay.shortcut(self.overload)
+        self._shortcut = replay.shortcut(self.overload)
+        # For compiled code. Inductor's caches hold this name.
         self.overload.site = functools.cache(functools.partial(replay.site, self.overload))
         OPS.append(self)
+
+    def variant(self, name: str, **kinds: Kind) -> "Op":
+        """The same op under another name, with other `kinds` for some of its parameters."""
+        own = dict(list(self.parameters.items())[:-2])
+        return Op(name, own | kinds, self._allocate, self._compute)
+
+    def position(self, parameter: str) -> int:
+        """Where the fields of `parameter` start among the schema's arguments."""
+        return self._names.index(parameter)
 
     def __call__(self, *values: Any) -> Tensor:
         call = self.overload if torch.compiler.is_compiling() else self._shortcut

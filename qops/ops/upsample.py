@@ -65,7 +65,8 @@ def _step(resize: Resize, axis: int, source: int, target: int) -> float:
 def _ratios_that_ignore_the_factor(resize: Resize, x: Tensor, out: Tensor) -> tuple[int, ...]:
     """Eager's kernels have shortcuts for these ratios of sizes, whatever factor led to them."""
     if x.device.type != "cpu":
-        return (1,) if x.shape == out.shape else ()
+        # CUDA's nearest looks at each axis by itself, and its bilinear at both together.
+        return (1,) if resize.mode != "bilinear" or x.shape == out.shape else ()
     if resize.mode == "bilinear":
         return (1,)
     wide_pixels = x.shape[1] > 3 and x.is_contiguous(memory_format=torch.channels_last)

@@ -6,9 +6,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qops.ops.values import QTensor
+from qops.ops.values import CODE_RANGES, QTensor
 from qops.triton.packed import lift, lifted, saturate
-from qops.triton.views import IN_ORDER, Axes, View, address, view_of
+from qops.triton.views import IN_ORDER, Axes, View, address, constant, view_of
 
 # A number or a tensor on the host, and a number or a pointer in the kernel.
 Scalar = Any
@@ -39,6 +39,7 @@ class Output(NamedTuple):
     low: float
     high: float
     view: View
+    clamps: tl.constexpr  # Whether each bound lies inside the type, so that saturating misses it.
 
 
 def _scalar_of(value: float | Tensor) -> Scalar:
@@ -72,12 +73,14 @@ def output_of(out: QTensor, axes: Axes = IN_ORDER) -> Output:
         float(low),
         float(high),
         view_of(out.data, axes),
+        constant(_clamps(out)),
     )
 
 
-def fills_its_type(out: QTensor) -> bool:
-    """Whether `out` takes every value of its type, so that saturating is all the clamp needed."""
-    return out.qparams.is_float or out.qparams.bounds[1] - out.qparams.bounds[0] == 255
+def _clamps(out: QTensor) -> tuple[bool, bool]:
+    (low, high), q = out.qparams.bounds, out.qparams
+    lowest, highest = CODE_RANGES.get(q.dtype, q.bounds)
+    return low > lowest, high < highest
 
 
 def keeps_codes(x: QTensor, out: QTensor) -> bool:
@@ -87,7 +90,7 @@ def keeps_codes(x: QTensor, out: QTensor) -> bool:
         return False
     same = (old.dtype, old.scale, old.zero_point) == (new.dtype, new.scale, new.zero_point)
     # Under a huge scale, values overflow.
-    return bool(same and old.scale < 1e30 and fills_its_type(out))
+    return bool(same and old.scale < 1e30 and not any(_clamps(out)))
 
 
 @triton.jit
@@ -109,12 +112,12 @@ def per_channel(
 
 
 @triton.jit
-def centred(codes: tl.tensor, zero_point: tl.tensor) -> tl.tensor:
+def centred(codes: tl.tensor, zero_point: tl.tensor, in_words: tl.constexpr = False) -> tl.tensor:
     """`codes - zero_point` as float32. Float data stays as it is."""
     if codes.dtype == tl.float32:
         steps = codes
     else:
-        steps = lifted(codes, False) - lift(zero_point, codes.dtype)
+        steps = lifted(codes, in_words) - lift(zero_point, codes.dtype)
     return steps
 
 
@@ -147,22 +150,23 @@ def unrounding(out: Output) -> tl.tuple:
 
 
 @triton.jit
-def round_codes(unrounded: tl.tensor, out: Output, fills_type: tl.constexpr) -> tl.tensor:
+def round_codes(unrounded: tl.tensor, out: Output) -> tl.tensor:
     """Quicker than `quantize`, but an odd zero point sends ties the other way."""
-    if not fills_type:
-        unrounded = clamp(unrounded, out.low, out.high)
+    if out.clamps[0]:
+        unrounded = tl.maximum(unrounded, scalar(out.low), tl.PropagateNan.ALL)
+    if out.clamps[1]:
+        unrounded = tl.minimum(unrounded, scalar(out.high), tl.PropagateNan.ALL)
     return saturate(unrounded, out.view.data.dtype.element_ty)
 
 
 @triton.jit
-def quantize_roughly(
-    values: tl.tensor, out: Output, affine: tl.tuple, fills_type: tl.constexpr
-) -> tl.tensor:
-    """For ops that compute, whose ties may fall either way. `affine` is `unrounding(out)`."""
+def quantize_roughly(values: tl.tensor, out: Output) -> tl.tensor:
+    """For ops that compute, whose ties may fall either way."""
     if out.view.data.dtype.element_ty.is_floating():
         result = values
     else:
-        result = round_codes(tl.fma(values, affine[0], affine[1]), out, fills_type)
+        inverse, zero_point = unrounding(out)
+        result = round_codes(tl.fma(values, inverse, zero_point), out)
     return result
 
 

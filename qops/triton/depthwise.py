@@ -5,29 +5,53 @@ import triton.language as tl
 from torch import Tensor
 
 from qops.ops.kernels import Window
-from qops.triton.bands import (
-    Bands,
-    has_channel,
-    has_channel_runs,
-    locate_band,
-    store_row,
-    tile_bands,
-)
-from qops.triton.codes import (
-    Input,
-    Output,
-    Weight,
-    per_channel,
-    quantize_roughly,
-    scalar,
-    unrounding,
-)
-from qops.triton.epilogue import Tail, apply_tail, finish
+from qops.triton import tiles
+from qops.triton.bands import has_channel_runs
+from qops.triton.codes import Input, Output, Weight, per_channel, scalar
+from qops.triton.epilogue import Tail, channel_factors, finish_sums
 from qops.triton.images import Image, locate, tile_image
 from qops.triton.packed import dot, side_by_side
-from qops.triton.products import real_values
+from qops.triton.products import any_of, weight_zero_points
+from qops.triton.tiles import Extent
 from qops.triton.tuning import launch_tuned
-from qops.triton.views import View, address, load, offsets, program
+from qops.triton.views import View, address, corner, divide, load, offsets, program, with_pitch
+
+
+@triton.jit
+def _sum_window(
+    x: Input,
+    weight: Weight,
+    index: tl.tuple,
+    masks: tl.tuple,
+    source: tl.tuple,
+    multiplier: tl.constexpr,
+    window: tl.constexpr,
+    scattered: tl.constexpr,
+) -> tl.tensor:
+    """For the results at `index`. `masks` are theirs and their channels'."""
+    n, c, y, column = index
+    mask, exists = masks
+    top = y * window.stride[0] - window.padding[0]
+    left = column * window.stride[1] - window.padding[1]
+    origin = x.view.data + offsets(x.view, n, c // multiplier, top, left)
+    filters = weight.view.data + offsets(weight.view, c, 0, 0, 0)
+    x_zero = scalar(x.zero_point).to(tl.int32)
+    w_zero = per_channel(weight.zero_point, c, exists, tl.int32)
+    sums = tl.full(mask.shape, 0, tl.int32)
+    weight_sums = tl.full(c.shape, 0, tl.int32)
+    unrolled: tl.constexpr = window.size[1] if window.size[1] <= 3 else 1
+    for i in range(window.size[0]):
+        for j in tl.range(window.size[1], loop_unroll_factor=unrolled):
+            dy = tl.cast(i, top.dtype) * window.dilation[0]
+            dx = tl.cast(j, top.dtype) * window.dilation[1]
+            inside = (top + dy >= 0) & (top + dy < source[0])
+            inside = inside & (left + dx >= 0) & (left + dx < source[1])
+            codes = load(origin + offsets(x.view, 0, 0, dy, dx), mask & inside, x_zero, scattered)
+            weights = tl.load(filters + offsets(weight.view, 0, 0, i, j), exists)
+            weights = weights.to(tl.int32) - w_zero
+            weight_sums += weights
+            sums += codes.to(tl.int32) * weights
+    return sums - x_zero * weight_sums
 
 
 @triton.jit
@@ -44,49 +68,42 @@ def _depthwise_kernel(
 ) -> None:
     """Output channel `c` filters input channel `c // multiplier`."""
     n, c, y, column, mask, exists = locate(program(x.view, out.view), image, tile)
-    top = y * window.stride[0] - window.padding[0]
-    left = column * window.stride[1] - window.padding[1]
-    origin = x.view.data + offsets(x.view, n, c // multiplier, top, left)
-    filters = weight.view.data + offsets(weight.view, c, 0, 0, 0)
-    x_zero = scalar(x.zero_point).to(tl.int32)
-    padding = x_zero.to(x.view.data.dtype.element_ty)
-    w_zero = per_channel(weight.zero_point, c, exists, tl.int32)
-    sums = tl.full(mask.shape, 0, tl.int32)
-    weight_sums = tl.full(c.shape, 0, tl.int32)
-    unrolled: tl.constexpr = window.size[1] if window.size[1] <= 3 else 1
-    for i in range(window.size[0]):
-        for j in tl.range(window.size[1], loop_unroll_factor=unrolled):
-            dy = tl.cast(i, top.dtype) * window.dilation[0]
-            dx = tl.cast(j, top.dtype) * window.dilation[1]
-            inside = (top + dy >= 0) & (top + dy < source[0])
-            inside = inside & (left + dx >= 0) & (left + dx < source[1])
-            codes = load(
-                origin + offsets(x.view, 0, 0, dy, dx),
-                mask & inside,
-                padding,
-                not image.channels_last,
-            )
-            weights = tl.load(filters + offsets(weight.view, 0, 0, i, j), exists)
-            weights = weights.to(tl.int32) - w_zero
-            weight_sums += weights
-            sums += codes.to(tl.int32) * weights
-    values = real_values(sums - x_zero * weight_sums, x, weight, c, exists)
-    finish(values, per_channel(tail.slope, c, exists), tail, out, (n, c, y, column), mask)
+    index = (n, c, y, column)
+    planar: tl.constexpr = not image.channels_last
+    sums = _sum_window(x, weight, index, (mask, exists), source, multiplier, window, planar)
+    finish_sums(sums, channel_factors(x, weight, tail, out, c, exists), tail, out, index, mask)
 
 
 @triton.jit
-def _filter_row(view: View, c: tl.tensor, exists: tl.tensor, i: tl.constexpr) -> tl.tuple:
-    """Row `i` of each filter as a word, and the sum of its codes."""
-    j = tl.arange(0, 4)[:, None]
-    codes = tl.load(address(view, (c, 0, i, j)), exists & (j < 3), other=0).to(tl.int32)
-    return tl.sum((codes & 255) << 8 * j, 0)[None, :], tl.sum(codes, 0)[None, :]
+def _filter_row(view: View, c: tl.tensor, exists: tl.tensor, i: tl.constexpr) -> tl.tensor:
+    """Row `i` of each filter, in the low three bytes of a word."""
+    word = 0
+    for j in tl.static_range(3):
+        code = tl.load(address(view, (c, 0, i, j)), exists).to(tl.uint8, bitcast=True)
+        word += code.to(tl.int32) * (1 << 8 * j)
+    return word
 
 
 @triton.jit
-def _load_tap(
-    x: Input, index: tl.tuple, mask: tl.tensor, width: tl.tensor, padding: tl.tensor
+def _load_taps(
+    x: Input,
+    place: tl.tuple,
+    mask: tl.tensor,
+    source: tl.tuple,
+    pairs: tl.constexpr,
+    window: tl.constexpr,
 ) -> tl.tensor:
-    return tl.load(address(x.view, index), mask & (index[3] >= 0) & (index[3] < width), padding)
+    """For each channel a word of the three taps from `place` on, or of four for `pairs`."""
+    origin, row, left, shift = place
+    padding = scalar(x.zero_point).to(tl.int32).to(x.view.data.dtype.element_ty)
+    taps: tl.tuple = ()
+    for j in tl.static_range(4 if pairs else 3):
+        dx = shift + j * window.dilation[1]
+        inside = mask & (left + dx >= 0) & (left + dx < source[1])
+        inside &= (row >= 0) & (row < source[0])
+        places = origin + offsets(x.view, 0, 0, row, 0) + offsets(x.view, 0, 0, 0, dx)
+        taps += (tl.load(places, inside, padding),)
+    return side_by_side(taps[0], taps[1], taps[2], taps[3 if pairs else 2])
 
 
 @triton.jit
@@ -95,68 +112,83 @@ def _three_by_three_kernel(
     weight: Weight,
     out: Output,
     tail: Tail,
-    bands: Bands,
+    batch: tl.tensor,
     source: tl.tuple,
+    target: tl.tuple,
+    channels: tl.constexpr,
     window: tl.constexpr,
-    fills_type: tl.constexpr,
+    run: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
-    """Loads each source row once, three taps to a word, and adds it to the windows that hold it."""
+    """A thread takes a word of channels through `tile.rows` rows of `run` pixels.
+
+    It starts all of its loads at once, and multiplies a row of taps in one instruction.
+    """
     x_type: tl.constexpr = x.view.data.dtype.element_ty
     w_type: tl.constexpr = weight.view.data.dtype.element_ty
-    y, stop, n, c, column, mask, places = locate_band(
-        program(x.view, out.view), out.view, bands, tile
-    )
-    exists, x_zero = has_channel(c, bands), scalar(x.zero_point).to(tl.int32)
-    w_zero = per_channel(weight.zero_point, c, exists, tl.int32)
-    is_asymmetric = tl.max(tl.where(exists, tl.abs(w_zero), 0)) > 0
-    upper, upper_sum = _filter_row(weight.view, c, exists, 0)
-    middle, middle_sum = _filter_row(weight.view, c, exists, 1)
-    lower, lower_sum = _filter_row(weight.view, c, exists, 2)
-    start = (9 * w_zero - upper_sum - middle_sum - lower_sum) * x_zero
-    left = column * window.stride[1] - window.padding[1]
-    scale = scalar(x.scale) * per_channel(weight.scale, c, exists)
-    bias, slope = per_channel(weight.bias, c, exists), per_channel(tail.slope, c, exists)
-    affine, padding = unrounding(out), x_zero.to(x_type)
+    runs = tl.cdiv(target[1], run)
+    number, block = divide(program(x.view, out.view), (channels + tile.depth - 1) // tile.depth)
+    top, first = corner(number, tl.cast(runs, number.dtype) * batch, tile)
+    n, across = divide(first + tl.arange(0, tile.columns)[:, None], runs)
+    c = block * tile.depth + tl.arange(0, tile.depth)[None, :]
+    exists, across = c < channels, across * run
+    mask = exists & (n < batch)
+    factors = channel_factors(x, weight, tail, out, c, exists)
+    if any_of(weight_zero_points(weight, c, exists, 0)):
+        # Such weights are rare, and a byte cannot hold their distance from the zero point.
+        for result in range(tile.rows * run):
+            index = (n, c, top + result // run, across + result % run)
+            inside = mask & (index[2] < target[0]) & (index[3] < target[1])
+            sums = _sum_window(x, weight, index, (inside, exists), source, 1, window, False)
+            finish_sums(sums, factors, tail, out, index, inside)
+        return
 
-    # The sums of the windows that hold one row so far, and two.
-    zeros = tl.full(mask.shape, 0, tl.int32)
-    one, two = zeros, zeros
-    row = y * window.stride[0] - window.padding[0]
-    while y < stop:
-        inside = mask & (row >= 0) & (row < source[0])
-        words = side_by_side(
-            _load_tap(x, (n, c, row, left), inside, source[1], padding),
-            _load_tap(x, (n, c, row, left + window.dilation[1]), inside, source[1], padding),
-            _load_tap(x, (n, c, row, left + 2 * window.dilation[1]), inside, source[1], padding),
-        )
-        sums = dot(words, x_type, lower, w_type, two)
-        two = dot(words, x_type, middle, w_type, one)
-        one = dot(words, x_type, upper, w_type, start)
-        if is_asymmetric:
-            # Such weights are rare, and holding their zero points would take 16 registers.
-            excess = dot(words, x_type, zeros + 0x010101, tl.int8, zeros)
-            excess *= per_channel(weight.zero_point, c, exists, tl.int32)
-            sums, two, one = sums - excess, two - excess, one - excess
-        if row == y * window.stride[0] + (2 - window.padding[0]):
-            values = tl.fma(sums.to(tl.float32), scale, bias)
-            values = apply_tail(values, slope, tail, (n, c, y, column), mask)
-            store_row(out.view, y, places, quantize_roughly(values, out, affine, fills_type), mask)
-            y += 1
-        row += 1
+    # Without gaps, a word of four taps holds two windows.
+    pairs: tl.constexpr = window.stride[1] == 1 and window.dilation[1] == 1
+    step: tl.constexpr = 2 if pairs else 1
+    left = across * window.stride[1] - window.padding[1]
+    origin = address(x.view, (n, c, 0, left))
+    rows: tl.constexpr = tile.rows
+    words: tl.tuple = ()
+    for i in tl.static_range((rows - 1) * window.stride[0] + 3):
+        row = top * window.stride[0] + (i - window.padding[0])
+        for j in tl.static_range(0, run, step):
+            place = (origin, row, left, j * window.stride[1])
+            words += (_load_taps(x, place, mask, source, pairs, window),)
+
+    filters = [_filter_row(weight.view, c, exists, i) for i in (0, 1, 2)]
+    start = tl.full(c.shape, 0, tl.int32)
+    for i in tl.static_range(3):
+        start = dot(filters[i], w_type, tl.full(c.shape, 0x010101, tl.int32), tl.int8, start)
+    start *= -scalar(x.zero_point).to(tl.int32)
+    for y in tl.static_range(rows):
+        for j in tl.static_range(run):
+            total = start
+            for i in tl.static_range(3):
+                taps = words[((y * window.stride[0] + i) * run + j) // step]
+                total = dot(taps, x_type, filters[i] << 8 * (j % step), w_type, total)
+            stored = mask & (across + j < target[1]) & (top + y < target[0])
+            finish_sums(total, factors, tail, out, (n, c, top + y, across + j), stored)
 
 
 def depthwise(
-    operands: tuple[Input, Weight, Output, Tail], multiplier: int, window: Window, fills_type: bool
+    operands: tuple[Input, Weight, Output, Tail], multiplier: int, window: Window
 ) -> None:
     """Output channel `c` filters input channel `c // multiplier`."""
     x: Tensor = operands[0].view.data
     out, source = operands[2].view.data, tuple(x.shape[2:])
     slides = tuple(window.size) == (3, 3) and window.dilation[0] == 1 and window.stride[0] <= 2
     if slides and multiplier == 1 and has_channel_runs(x, out):
-        bands, tile, extent = tile_bands(out, in_runs=True)
-        sizes = bands, source, window, fills_type
-        launch_tuned(_three_by_three_kernel, extent, tile, out, *operands, *sizes)
+        n, channels, height, width = out.shape
+        run = 4 if window.stride[1] == window.dilation[1] == 1 else 2
+        length = n * -(-width // run)
+        tile = tiles.depthwise(height, length, channels, window.stride[0])
+        extent = Extent(-(-channels // tile.depth), height, length)
+        image_in, weight, result, tail = operands
+        image_in = image_in._replace(view=with_pitch(image_in.view))
+        result = result._replace(view=with_pitch(result.view))
+        arguments = weight, result, tail, n, source, (height, width), channels, window, run
+        launch_tuned(_three_by_three_kernel, extent, tile, out, image_in, *arguments)
     else:
         image, tile, extent = tile_image(out, 4096, 64)
         launch_tuned(

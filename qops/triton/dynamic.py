@@ -77,11 +77,9 @@ def _rounded(x: Tensor, rounding: Rounding) -> QTensor:
     axes, tile = (0, 1, 2, None), tiles.pointwise(1, m, k, False)
     source, target, count = view_of(x, axes), output_of(codes, axes), tile.programs(m, k)
     ranges, shares = scratch(x, [2 * _SHARES.value], x.dtype), min(count, _SHARES.value)
-    launch(_range_kernel, shares, tile, x.get_device(), source, ranges, m, with_unit(k), count)
+    launch(_range_kernel, shares, tile, x.device, source, ranges, m, with_unit(k), count)
     scalars = rounding.eps, rounding.symmetric
-    launch(
-        _parameters_kernel, 1, tiles.Tile(1, 1), x.get_device(), ranges, shares, target, *scalars
-    )
+    launch(_parameters_kernel, 1, tiles.Tile(1, 1), x.device, ranges, shares, target, *scalars)
     pointwise(QTensor(x[None]), None, NO_EPILOGUE, codes.with_data(codes.data[None]))
     return codes
 

@@ -1,20 +1,30 @@
 """What follows every op: `activation(gain * value + residual)`, quantized and stored."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from qops.ops.values import Epilogue
+from qops.ops.values import Epilogue, QTensor
 from qops.triton.codes import (
     Input,
     Output,
     PerChannel,
+    Weight,
+    centred,
     clamp,
     input_of,
     load_values,
+    per_channel,
     per_channel_of,
     quantize,
+    quantize_roughly,
+    round_codes,
+    scalar,
+    unrounding,
 )
 from qops.triton.views import IN_ORDER, Axes, address, constant
 
@@ -39,6 +49,19 @@ def tail_of(epilogue: Epilogue, axes: Axes = IN_ORDER) -> Tail:
         float(epilogue.beta),
         constant(epilogue.activation),
     )
+
+
+def fold_clamp(epilogue: Epilogue, out: QTensor) -> tuple[Epilogue, QTensor]:
+    """Turns a relu or a hardtanh into narrower bounds on the codes, since rounding keeps order."""
+    q = out.qparams
+    ends = {"relu": (0.0, np.inf), "hardtanh": (epilogue.alpha, epilogue.beta)}
+    is_known = not (isinstance(q.scale, Tensor) or isinstance(q.zero_point, Tensor))
+    if q.dtype.is_floating_point or not is_known or epilogue.activation not in ends:
+        return epilogue, out
+    codes = np.rint(np.divide(ends[epilogue.activation], q.scale)) + q.zero_point
+    low, high = map(int, codes.clip(*q.bounds))
+    narrower = replace(q, qmin=low, qmax=high)
+    return replace(epilogue, activation="none"), QTensor(out.data, narrower)
 
 
 @triton.jit
@@ -93,4 +116,77 @@ def finish(
 ) -> None:
     """Stores the epilogue of `values` at `index`."""
     result = quantize(apply_tail(values, slope, tail, index, mask), out, True)
+    tl.store(address(out.view, index), result, mask)
+
+
+@triton.jit
+def finish_blend(
+    values: tl.tensor,
+    slope: tl.tensor,
+    tail: Tail,
+    out: Output,
+    index: tl.tuple,
+    mask: tl.tensor,
+    folds: tl.constexpr,
+) -> None:
+    """`finish` for a resize that computes. If it `folds`, only rounding is left to do."""
+    if folds:
+        result = round_codes(values, out)
+    else:
+        result = quantize_roughly(apply_tail(values, slope, tail, index, mask), out)
+    tl.store(address(out.view, index), result, mask)
+
+
+@triton.constexpr_function
+def _folding(activation: str, adds: bool, result: tl.pointer_type) -> str:
+    """What lies between a sum and its code, if the result's scale can be moved ahead of it."""
+    if result.element_ty.is_floating():
+        return "other"
+    if activation in ("leaky_relu", "prelu") and not adds:
+        return "bend"
+    return "nothing" if activation == "none" else "other"
+
+
+@triton.jit
+def channel_factors(
+    x: Input, weight: Weight, tail: Tail, out: Output, channel: tl.tensor, mask: tl.tensor
+) -> tl.tuple:
+    """Each channel's scale, bias and slope for `finish_sums`, with all that they can absorb."""
+    between: tl.constexpr = _folding(
+        tail.activation, tail.residual is not None, out.view.data.dtype
+    )
+    scale = scalar(x.scale) * per_channel(weight.scale, channel, mask)
+    bias, slope = per_channel(weight.bias, channel, mask), per_channel(tail.slope, channel, mask)
+    if tail.gain is not None:
+        scale, bias = scale * scalar(tail.gain), bias * scalar(tail.gain)
+    inverse, zero_point = unrounding(out)
+    if between == "nothing":
+        scale, bias = scale * inverse, tl.fma(bias, inverse, zero_point)
+    elif between == "bend":
+        scale, bias, slope = scale * inverse, bias * inverse, slope - 1
+    return scale, bias, slope
+
+
+@triton.jit
+def finish_sums(
+    sums: tl.tensor, factors: tl.tuple, tail: Tail, out: Output, index: tl.tuple, mask: tl.tensor
+) -> None:
+    """Stores the epilogue of a product's `sums` at `index`."""
+    between: tl.constexpr = _folding(
+        tail.activation, tail.residual is not None, out.view.data.dtype
+    )
+    values = tl.fma(sums.to(tl.float32), factors[0], factors[1])
+    inverse, zero_point = unrounding(out)
+    if between == "nothing":
+        if tail.residual is not None:
+            codes = tl.load(address(tail.residual.view, index), mask)
+            steps = centred(codes, scalar(tail.residual.zero_point), True)
+            values = tl.fma(steps, scalar(tail.residual.scale) * inverse, values)
+        result = round_codes(values, out)
+    elif between == "bend":
+        result = round_codes(tl.fma(tl.minimum(values, 0.0), factors[2], values) + zero_point, out)
+    else:
+        if tail.residual is not None:
+            values += load_values(tail.residual, index, mask)
+        result = quantize_roughly(_activate(values, tail, factors[2]), out)
     tl.store(address(out.view, index), result, mask)

@@ -4,15 +4,29 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from qops.ops.prepared import Prepared
 from qops.ops.values import Epilogue, QTensor
 from qops.triton import devices, tiles
-from qops.triton.codes import Input, Output, Weight, input_of, output_of, per_channel, weight_of
-from qops.triton.epilogue import Tail, finish, tail_of
-from qops.triton.products import as_rows, is_centred, loads_of, real_values, sum_products
+from qops.triton.codes import Input, Output, Weight, input_of, output_of, weight_of
+from qops.triton.epilogue import Tail, channel_factors, finish_sums, fold_clamp, tail_of
+from qops.triton.launch import launch
+from qops.triton.products import (
+    add_parts,
+    centre_weights,
+    is_centred,
+    loads_of,
+    middle,
+    phases,
+    share_of,
+    signed_zero_point,
+    store_part,
+    sum_products,
+)
+from qops.triton.repack import sum_rows
 from qops.triton.skinny import MATRIX, one_column, small_nk
-from qops.triton.tiles import Extent
-from qops.triton.tuning import launch_tuned
-from qops.triton.views import corner, divide, offsets, program, with_unit
+from qops.triton.tiles import Extent, Tile
+from qops.triton.tuning import run_tuned
+from qops.triton.views import View, address, corner, divide, program, view_of, with_unit
 
 
 @triton.jit
@@ -24,57 +38,63 @@ def _gemm_kernel(
     m: tl.tensor,
     n_factors: tl.tuple,
     k_factors: tl.tuple,
-    x_is_centred: tl.constexpr,
+    weight_sums: View,
     weight_is_centred: tl.constexpr,
+    parts: tl.tensor,
+    phase: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
     n, k = n_factors[0] * n_factors[1], k_factors[0] * k_factors[1]
+    number, first, end = share_of(program(x.view, out.view), k, phase, tile)
     down, across = (m - 1) // tile.rows + 1, (n - 1) // tile.columns + 1
-    batch, number = divide(program(x.view, out.view), down * across)
+    batch, number = divide(number, down * across)
     first_row, first_column = corner(number, n, tile)
-    row = as_rows(first_row + tl.arange(0, tile.rows), tile)
-    column = first_column + tl.arange(0, tile.columns)
-    rows = (x.view.data + offsets(x.view, batch, 0, row, 0), row < m)
-    filters = weight.view.data + offsets(weight.view, batch, 0, column, 0)
-    has_column = column < n
-    sums = sum_products(
-        x,
-        rows,
-        weight,
-        filters,
-        column,
-        has_column,
-        k,
-        k,
-        None,
-        x_is_centred,
-        weight_is_centred,
-        tile,
-    )
     row = first_row + tl.arange(0, tile.rows)[:, None]
-    column, has_column = column[None, :], has_column[None, :]
-    values = real_values(sums, x, weight, column, has_column)
-    slope = per_channel(tail.slope, column, has_column)
-    finish(values, slope, tail, out, (batch, column, row, 0), (row < m) & has_column)
+    column = first_column + tl.arange(0, tile.columns)
+    rows = (address(x.view, (batch, 0, row, 0)), row < m)
+    if phase == "rest":
+        sums = add_parts(parts, tile)
+    else:
+        columns = (address(weight.view, (batch, 0, column[:, None], 0)), column[:, None] < n)
+        sums = sum_products(x.view, rows, weight.view, columns, (first, end), k, tile)
+    if phase == "part":
+        store_part(parts, sums, tile)
+    else:
+        if not weight_is_centred:
+            sums = centre_weights(sums, x, rows, weight, column, column < n, k)
+        column, exists = column[None, :], column[None, :] < n
+        if weight_sums is not None:
+            totals = tl.load(address(weight_sums, (batch, column, 0, 0)), exists)
+            sums -= signed_zero_point(x) * (totals - k * middle(weight.view.data.dtype))
+        factors = channel_factors(x, weight, tail, out, column, exists)
+        finish_sums(sums, factors, tail, out, (batch, column, row, 0), (row < m) & exists)
+
+
+def _sums_of(weight: QTensor) -> View:
+    if isinstance(weight, Prepared) and weight.sums is not None:
+        return view_of(weight.sums, (None, 0, None, None))
+    return view_of(sum_rows(weight.data, MATRIX), (0, 1, None, None))
 
 
 def gemm(
     x: QTensor, weight: QTensor, bias: Tensor | None, epilogue: Epilogue, out: QTensor
 ) -> None:
     (batches, m, n), k = out.data.shape, x.data.shape[2]
+    epilogue, out = fold_clamp(epilogue, out)
     if n == 1 and (k > 16 or batches > 1):
         return one_column(x, weight, bias, epilogue, out)
     if n <= 8 and k <= 16:
         return small_nk(x, weight, bias, epilogue, out)
     rows, columns = input_of(x, MATRIX), weight_of(weight, bias, MATRIX)
-    architecture = devices.architecture(out.data.device)
+    operands = rows, columns, output_of(out, MATRIX), tail_of(epilogue, MATRIX)
+    centring = None if is_centred(x) else _sums_of(weight), is_centred(weight)
+    arguments = *operands, m, with_unit(n), with_unit(k), *centring
+
+    def run(tile: Tile) -> None:
+        for programs, *phase in phases(out.data, batches * tile.programs(m, n), tile):
+            launch(_gemm_kernel, programs, tile, out.data.device, *arguments, *phase)
+
+    gpu, extent = devices.describe(out.data.device), Extent(batches, m, n, k)
     loads = loads_of(rows.view, k), loads_of(columns.view, k)
-    tile = tiles.tensor_core(architecture, batches, m, n, k, k, *loads, x.data.element_size())
-    launch_tuned(
-        _gemm_kernel,
-        Extent(batches, m, n, k),
-        tile,
-        out.data,
-        *(rows, columns, output_of(out, MATRIX), tail_of(epilogue, MATRIX)),
-        *(m, with_unit(n), with_unit(k), is_centred(x), is_centred(weight)),
-    )
+    choices = tiles.tensor_core(gpu, extent, k, *loads, x.data.element_size())
+    run_tuned("gemm_kernel", extent, choices, x.data.dtype, out.data, run)

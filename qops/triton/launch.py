@@ -12,6 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
+from qops.triton import devices
 from qops.triton.tiles import Tile
 
 INTERPRETED = triton.knobs.runtime.interpret
@@ -70,14 +71,17 @@ def _interpreting() -> Iterator[None]:
         builder.options = usual
 
 
-def launch(kernel: Any, programs: int, tile: Tile, device: int, *arguments: Any) -> None:
+def launch(kernel: Any, programs: int, tile: Tile, device: torch.device, *arguments: Any) -> None:
     """Runs `kernel(*arguments, tile)`. Grids have one axis, since the others stop at 65,535."""
-    with _LOCK, _interpreting() if INTERPRETED else torch.cuda.device(device):
+    devices.describe(device)  # Refuses a GPU that is too old.
+    index = device.index if device.type == "cuda" else -1
+    with _LOCK, _interpreting() if INTERPRETED else torch.cuda.device(index):
         compiled = kernel[(programs,)](
             *arguments,
             tile,
             num_warps=tile.warps,
             num_stages=tile.stages,
+            maxnreg=tile.registers,
             # Fusing a product into the sum that rounds it would flip ties. Kernels ask for FMAs.
             enable_fp_fusion=False,
             # Triton would build a check around each integer operation, and then discard it.

@@ -25,14 +25,14 @@ from qops.triton.codes import (
 from qops.triton.epilogue import Tail, _activate, tail_of
 from qops.triton.gemm import gemm
 from qops.triton.launch import launch
-from qops.triton.products import loads_of, real_values, sum_products
+from qops.triton.products import centre_weights, loads_of, sum_products
 from qops.triton.tiles import Tile
-from qops.triton.views import Factors, View, address, divide, offsets, view_of, with_unit
+from qops.triton.views import Factors, View, address, divide, view_of, with_unit
 
 # Every view here has the axes (step, feature, sequence or channel, nothing).
 _SEQUENCES, _ROWS = (0, 2, 1, None), (None, 1, 0, None)
 _UNSCALED = QParams(1.0)
-_WORDS_TILE = Tile(16, 256, depth=128, warps=8, stages=3)
+_WORDS_TILE = Tile(16, 256, depth=128, warps=8, stages=3, registers=255)
 _BYTES_TILE = Tile(16, 128, depth=32, warps=8, x_loads="bytes", weight_loads="bytes")
 _ROUNDED_COLUMNS = tl.constexpr(128)
 _INFINITY = tl.constexpr(float("inf"))
@@ -107,11 +107,10 @@ def _multiply(
     tile: tl.constexpr,
 ) -> tl.tensor:
     starts = (address(codes.view, (0, 0, rows[0], 0)), rows[1])
-    filters = weight.view.data + offsets(weight.view, 0, 0, channel, 0)
-    sums = sum_products(
-        codes, starts, weight, filters, channel, has_channel, terms, terms, None, True, False, tile
-    )
-    return real_values(sums, codes, weight, channel[None, :], has_channel[None, :])
+    columns = (address(weight.view, (0, 0, channel[:, None], 0)), has_channel[:, None])
+    sums = sum_products(codes.view, starts, weight.view, columns, (0, terms), terms, tile)
+    sums = centre_weights(sums, codes, starts, weight, channel, has_channel, terms)
+    return sums.to(tl.float32) * per_channel(weight.scale, channel[None, :], has_channel[None, :])
 
 
 @triton.jit(do_not_specialize=["length", "batch", "backwards"])
@@ -195,7 +194,7 @@ def _run_steps(products: Tensor, scales: Tensor, direction: Direction, backwards
         _steps_kernel,
         tile.programs(batch, 1),
         tile,
-        h.get_device(),
+        h.device,
         _Inputs(view_of(products, _SEQUENCES), view_of(scales, _SEQUENCES), input_bias),
         *(weight, state_bias, projecting),
         _State(*floats, codes, with_unit(cells), with_unit(outputs)),
@@ -212,7 +211,7 @@ def lstm_layer(x: Tensor, directions: Sequence[Direction]) -> None:
     scales, products = x.new_empty(length, batch, 1), x.new_empty(length, batch, channels)
     views, tile = (view_of(x, _SEQUENCES), view_of(codes, _SEQUENCES)), Tile(16, 1)
     arguments = *views, scales, count, batch, with_unit(width)
-    launch(_input_kernel, tile.programs(count, 1), tile, x.get_device(), *arguments)
+    launch(_input_kernel, tile.programs(count, 1), tile, x.device, *arguments)
     for backwards, direction in enumerate(directions):
         weight = direction.input_weight.with_data(direction.input_weight.data[None])
         result = QTensor(products.view(1, count, channels))

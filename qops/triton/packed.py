@@ -79,20 +79,33 @@ def saturate(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def side_by_side(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
-    """For each element, a word whose bytes from the lowest are its codes in `a`, `b`, `c`, `c`."""
+def side_by_side(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tensor:
+    """For each element, a word whose bytes from the lowest are its codes in `a`, `b`, `c`, `d`."""
     if IN_INTERPRETER:
         words = a.to(tl.int32) & 255 | (b.to(tl.int32) & 255) << 8
-        words |= (c.to(tl.int32) & 255) * 0x01010000
+        words |= (c.to(tl.int32) & 255) << 16 | d.to(tl.int32) << 24
     else:
         text: tl.constexpr = """{
-            .reg .b32 low, high;
-            prmt.b32 low, $4, $5, 0x5140;
-            prmt.b32 high, $4, $5, 0x7362;
-            prmt.b32 $0, low, $6, 0x4410;
-            prmt.b32 $1, low, $6, 0x5532;
-            prmt.b32 $2, high, $6, 0x6610;
-            prmt.b32 $3, high, $6, 0x7732;
+            .reg .b32 ab, cd, AB, CD;
+            prmt.b32 ab, $4, $5, 0x5140;
+            prmt.b32 AB, $4, $5, 0x7362;
+            prmt.b32 cd, $6, $7, 0x5140;
+            prmt.b32 CD, $6, $7, 0x7362;
+            prmt.b32 $0, ab, cd, 0x5410;
+            prmt.b32 $1, ab, cd, 0x7632;
+            prmt.b32 $2, AB, CD, 0x5410;
+            prmt.b32 $3, AB, CD, 0x7632;
         }"""
-        words = tl.inline_asm_elementwise(text, "=r,=r,=r,=r,r,r,r", (a, b, c), tl.int32, True, 4)
+        operands: tl.constexpr = "=r,=r,=r,=r,r,r,r,r"
+        words = tl.inline_asm_elementwise(text, operands, (a, b, c, d), tl.int32, True, 4)
     return words
+
+
+@triton.jit
+def opaque(code: tl.tensor) -> tl.tensor:
+    """`code`, though Triton no longer knows it. The assembler still does."""
+    if not IN_INTERPRETER:
+        word = code.to(tl.int32)
+        word = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", (word,), tl.int32, True, 1)
+        code = word.to(code.dtype)
+    return code

@@ -1,15 +1,16 @@
-"""Records an op's launches, so that a repeat only puts its own addresses among their arguments.
+"""Records an op's launches as one small function, as Inductor writes one for its own kernels.
 
 This relies on an op touching tensor data through `launch` alone. A record holds no tensor.
 """
 
 import functools
 from collections.abc import Callable, Sequence
-from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+import triton
 from torch import Tensor
+from torch._C._dynamo import guards
 
 from qops.ops.kernels import AUTOTUNE, Repeat
 from qops.triton.launch import INTERPRETED, Launch, launch, recording
@@ -17,101 +18,122 @@ from qops.triton.launch import INTERPRETED, Launch, launch, recording
 # Triton compiles for whether each address is a multiple of this, and so do the launchers choose.
 _ALIGNMENT = 16
 
-# Makes a kernel argument from a call's pointers.
-_Fill = Callable[[Sequence[Any]], Any]
-
-
-class _Pointer(NamedTuple):
-    """A view that a kernel was given, which began `offset` bytes past the start of `owner`."""
-
-    owner: int
-    offset: int
-    shape: torch.Size
-    strides: tuple[int, ...]
-
-    def view(self, tensors: Sequence[Tensor]) -> Tensor:
-        owner = tensors[self.owner]
-        start = int(owner.storage_offset()) + self.offset // owner.element_size()
-        return owner.as_strided(self.shape, self.strides, start)
-
 
 class _UnknownTensorError(Exception):
     """A kernel was given a copy, or memory that two arguments share."""
 
 
-def _pointer(view: Tensor, tensors: Sequence[Tensor]) -> _Pointer:
-    memory = view.untyped_storage().data_ptr()
-    owners = [i for i, each in enumerate(tensors) if each.untyped_storage().data_ptr() == memory]
-    if len(owners) != 1 or tensors[owners[0]].dtype != view.dtype:
-        raise _UnknownTensorError
-    offset = view.data_ptr() - tensors[owners[0]].data_ptr()
-    return _Pointer(owners[0], offset, view.shape, view.stride())
+def _moved(owner: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> Tensor:
+    start = int(owner.storage_offset()) + offset // owner.element_size()
+    return owner.as_strided(shape, strides, start)
 
 
-def _filler(argument: Any, tensors: Sequence[Tensor], pointers: list[_Pointer]) -> _Fill | None:
-    """None if `argument` holds no tensor. Each that it does hold is added to `pointers`."""
-    if isinstance(argument, Tensor):
-        pointers.append(_pointer(argument, tensors))
-        return itemgetter(len(pointers) - 1)
-    if not isinstance(argument, tuple):
-        return None
-    fills = [_filler(field, tensors, pointers) for field in argument]
-    slots = [(i, fill) for i, fill in enumerate(fills) if fill]
-    fixed = [None if fill else field for field, fill in zip(argument, fills, strict=True)]
-    kind = type(argument)
+class _Writer:
+    """Writes `repeat(tensors)`, in which `t0` is the first of `owners` and `a0` its address.
 
-    def fill_tuple(given: Sequence[Any]) -> Any:
-        fields = fixed.copy()  # Other threads may be repeating the same call.
-        for i, fill in slots:
-            fields[i] = fill(given)
-        return tuple.__new__(kind, fields)
+    All else that the function needs is a constant among its globals.
+    """
 
-    return fill_tuple if slots else None
+    def __init__(self, owners: Sequence[Tensor]) -> None:
+        self.owners, self.lines = owners, ["def repeat(tensors):"]
+        self.constants: dict[str, Any] = {}
+
+    def add(self, line: str) -> None:
+        self.lines.append(f"    {line}")
+
+    def constant(self, value: Any) -> str:
+        name = f"c{len(self.constants)}"
+        self.constants[name] = value
+        return name
+
+    def _pointer(self, view: Tensor) -> str:
+        memory = view.untyped_storage().data_ptr()
+        found = [i for i, t in enumerate(self.owners) if t.untyped_storage().data_ptr() == memory]
+        if len(found) != 1 or self.owners[found[0]].dtype != view.dtype:
+            raise _UnknownTensorError
+        (i,) = found
+        offset = view.data_ptr() - self.owners[i].data_ptr()
+        if INTERPRETED:
+            return f"{self.constant(_moved)}(t{i}, {tuple(view.shape)}, {view.stride()}, {offset})"
+        return f"a{i} + {offset}" if offset else f"a{i}"
+
+    def argument(self, value: Any) -> str:
+        """Rebuilds the tuples that hold a tensor. Only the interpreter asks for their types."""
+        if isinstance(value, Tensor):
+            return self._pointer(value)
+        if not _holds_tensor(value):
+            return self.constant(value)
+        fields = "".join(f"{self.argument(field)}, " for field in value)
+        is_named = INTERPRETED and type(value) is not tuple
+        return f"{self.constant(type(value)) if is_named else ''}({fields})"
+
+    def start(self, made: Launch, device: torch.device) -> None:
+        arguments, kernel = ", ".join(map(self.argument, made.arguments)), made.compiled
+        if INTERPRETED:
+            start = functools.partial(launch, made.kernel, made.programs, made.tile, device)
+            self.add(f"{self.constant(start)}({arguments})")
+            return
+        # Triton's own way to launch describes each launch for profilers' hooks, wanted or not.
+        hooks = triton.knobs.runtime.launch_enter_hook
+        hooks, described = getattr(hooks, "calls", hooks), kernel[made.programs, 1, 1]
+        arguments += f", {self.constant(made.tile)}"
+        self.add(f"if {self.constant(hooks)}: {self.constant(described)}({arguments})")
+        run, function, metadata = map(
+            self.constant, (kernel.run, kernel.function, kernel.packed_metadata)
+        )
+        place = f"{made.programs}, 1, 1, stream, {function}, {metadata}, None, None, None"
+        self.add(f"else: {run}({place}, {arguments})")
+
+    def function(self) -> Repeat:
+        exec(compile("\n".join(self.lines), "<qops replay>", "exec"), self.constants)
+        return self.constants.pop("repeat")
 
 
-def _starter(made: Launch) -> Callable[..., None]:
-    """Takes the arguments and the tile. A compiled kernel asks for the current stream each time."""
+def _holds_tensor(value: Any) -> bool:
+    return any(map(_holds_tensor, value)) if isinstance(value, tuple) else torch.is_tensor(value)
+
+
+def _write(tensors: Sequence[Tensor], fresh: Sequence[Tensor], launches: list[Launch]) -> Repeat:
+    code, given = _Writer([*tensors, *fresh]), range(len(tensors))
+    device = fresh[-1].device
+    code.add("".join(f"t{i}, " for i in given) + "= tensors")
+    for i in given:
+        code.add(f"a{i} = t{i}.data_ptr()")
+    places = (each.data_ptr() % _ALIGNMENT for each in tensors)
+    moves = " | ".join(f"a{i} ^ {place}" if place else f"a{i}" for i, place in enumerate(places))
+    code.add(f"if ({moves}) & {_ALIGNMENT - 1}: return None")
+    if not AUTOTUNE.get():
+        code.add(f"if {code.constant(AUTOTUNE.get)}(): return None")
+    if device.type == "cuda":
+        current = code.constant(torch._C._cuda_getDevice)
+        code.add(f"if {current}() != {device.index}: return elsewhere(tensors)")
+    # Scratch is new for each call, since calls on other streams may overlap.
+    empty = code.constant(getattr(guards, f"_empty_strided_{device.type}"))
+    for i, each in enumerate(fresh, len(tensors)):
+        layout = f"{tuple(each.shape)}, {each.stride()}, {code.constant(each.dtype)}"
+        code.add(f"t{i} = {empty}({layout}); a{i} = t{i}.data_ptr()")
     if not INTERPRETED:
-        return made.compiled[made.programs, 1, 1]
-    start = functools.partial(launch, made.kernel, made.programs, made.tile, -1)
-    return lambda *arguments: start(*arguments[:-1])
+        stream = triton.runtime.driver.active.get_current_stream
+        code.add(f"stream = {code.constant(stream)}({device.index})")
+    for made in launches:
+        code.start(made, device)
+    code.add(f"return t{len(code.owners) - 1}")
+    repeat = code.function()
+
+    def elsewhere(tensors: list[Tensor]) -> Tensor | None:
+        with torch.cuda.device(device):
+            return repeat(tensors)
+
+    code.constants["elsewhere"] = elsewhere
+    return repeat
 
 
 def record(run: Callable[[], Tensor], tensors: Sequence[Tensor]) -> tuple[Tensor, Repeat | None]:
     with recording() as made:
         first = run()
-    fresh = [*made.scratch, first]
-    owners = [*tensors, *fresh]
-    pointers: list[_Pointer] = []
+    if not made.launches:
+        return first, None
     try:
-        fills = [_filler((*each.arguments, each.tile), owners, pointers) for each in made.launches]
+        return first, _write(tensors, [*made.scratch, first], made.launches)
     except _UnknownTensorError:
         return first, None
-    steps = [
-        (_starter(each), fill) for each, fill in zip(made.launches, fills, strict=True) if fill
-    ]
-    layouts = [(each.shape, each.stride(), each.dtype) for each in fresh]
-    alignments = [each.data_ptr() % _ALIGNMENT for each in owners]
-    places = [(each.owner, each.offset) for each in pointers]
-    device, index, was_tuned = first.device, first.get_device(), AUTOTUNE.get()
-
-    def repeat(tensors: list[Tensor]) -> Tensor | None:
-        # Scratch is new for each call, since calls on other streams may overlap.
-        owners = tensors + [
-            torch.empty_strided(shape, strides, dtype=dtype, device=device)
-            for shape, strides, dtype in layouts
-        ]
-        starts = [each.data_ptr() for each in owners]
-        if [start % _ALIGNMENT for start in starts] != alignments or AUTOTUNE.get() > was_tuned:
-            return None
-        given: Sequence[Any]
-        if INTERPRETED:
-            given = [each.view(owners) for each in pointers]
-        else:
-            given = [starts[owner] + offset for owner, offset in places]
-        with torch.cuda.device(index):
-            for start, fill in steps:
-                start(*fill(given))
-        return owners[-1]
-
-    return first, repeat if steps else None

@@ -21,9 +21,10 @@ from qops.triton.codes import (
     scalar,
     weight_of,
 )
-from qops.triton.epilogue import Tail, finish, tail_of
+from qops.triton.columns import columns_of
+from qops.triton.epilogue import Tail, channel_factors, finish_sums, tail_of
 from qops.triton.packed import dot
-from qops.triton.products import loads_of, real_values, sum_type
+from qops.triton.products import loads_of, sum_type
 from qops.triton.tiles import Extent
 from qops.triton.tuning import launch_tuned
 from qops.triton.views import Axes, View, corner, divide, offsets, program, with_unit
@@ -63,19 +64,6 @@ def _load_words(
 
 
 @triton.jit
-def _columns(words: tl.tensor) -> tl.tuple:
-    """The columns of a matrix, in an order that depends on their number alone."""
-    rows: tl.constexpr = words.shape[0]
-    if words.shape[1] == 1:
-        return (words.reshape(rows),)
-    elif words.shape[1] == 2:
-        return tl.split(words)
-    else:
-        even, odd = tl.split(words.reshape(rows, words.shape[1] // 2, 2))
-        return _columns(even) + _columns(odd)
-
-
-@triton.jit
 def _small_nk_kernel(
     x: Input,
     weight: Weight,
@@ -95,9 +83,9 @@ def _small_nk_kernel(
     batch, block = divide(program(x.view, out.view), (m + (tile.rows - 1)) // tile.rows)
     row = block * tile.rows + tl.arange(0, tile.rows)[:, None]
     word = tl.arange(0, tile.depth)[None, :]
-    x_words = _columns(_load_words(x.view, batch, row, row < m, word, k, x_loads))
+    x_words = columns_of(_load_words(x.view, batch, row, row < m, word, k, x_loads))
     column = tl.arange(0, tile.columns)[:, None]
-    w_words = _columns(_load_words(weight.view, batch, column, column < n, word, k, weight_loads))
+    w_words = columns_of(_load_words(weight.view, batch, column, column < n, word, k, weight_loads))
 
     sums = tl.full((tile.rows, tile.columns), 0, sum_type(x_type))
     if not x_type.is_floating():
@@ -118,10 +106,9 @@ def _small_nk_kernel(
     column = tl.arange(0, fold * tile.columns)[None, :]
     channel = column % tile.columns
     sums = sums.reshape(tile.rows // fold, fold * tile.columns)
-    values = real_values(sums, x, weight, channel, channel < n)
-    slope = per_channel(tail.slope, channel, channel < n)
+    factors = channel_factors(x, weight, tail, out, channel, channel < n)
     mask = (row < m // fold) & (column < fold * n)
-    finish(values, slope, tail, out, (batch, column, row, 0), mask)
+    finish_sums(sums, factors, tail, out, (batch, column, row, 0), mask)
 
 
 def small_nk(
@@ -182,8 +169,8 @@ def _one_column_kernel(
             sums -= w_zero * dot(a, x_type, ones, tl.int8, zero)
             sums -= x_zero * dot(b, w_type, ones, tl.int8, zero)
     total = tl.sum(sums, 2, keep_dims=True) + k * x_zero * w_zero
-    values = real_values(total, x, weight, zero, zero == 0)
-    finish(values, scalar(tail.slope[0]), tail, out, (batch, 0, row, 0), mask)
+    factors = channel_factors(x, weight, tail, out, zero, zero == 0)
+    finish_sums(total, factors, tail, out, (batch, 0, row, 0), mask)
 
 
 def one_column(

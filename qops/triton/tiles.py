@@ -1,41 +1,52 @@
 """Tile choice: pure functions of shapes, so that no call autotunes."""
 
 import functools
+import math
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
+
+from qops.triton.devices import Gpu
 
 # An H100 has 132 multiprocessors and an A100 108.
 _PROGRAMS_TO_FILL_A_GPU = 128
 
-# The shared memory that a product's stages may take.
-_PIPELINE_BYTES = {80: 144 * 1024, 90: 192 * 1024}
+# A multiprocessor's shared memory, less what a product needs beside its operands.
+_OPERAND_BYTES = {80: 144 * 1024, 90: 200 * 1024}
 
-# How a product's operand lies: in aligned runs of four bytes or more along the sum, in other runs
-# along either axis, or in none.
-Loads = Literal["words", "bytes", "scattered"]
+# How a product's operand lies: in aligned runs of four bytes or more along the sum, or otherwise.
+Loads = Literal["words", "bytes"]
+
+_SHORTEST_WALK = 4
 
 _cached = functools.lru_cache(maxsize=4096)
 
 
 @dataclass(frozen=True)
 class Tile:
-    """One program's share of the result, and how much of a sum it takes in one step."""
+    """One program's share of the result, and how much of a sum it takes in one step.
+
+    A sum may be split between several programs. A convolution's tile that `walks` has pairs of
+    pixels for rows, and takes them down a band of the image.
+    """
 
     rows: int
     columns: int
     depth: int = 1
     warps: int = 4
     stages: int = 1
-    unrolled: int = 1
     x_loads: Loads = "words"
     weight_loads: Loads = "words"
+    splits: int = 1
+    walks: bool = False
+    registers: int | None = None  # A thread's share, where the assembler's guess would spill.
 
     def programs(self, rows: int, columns: int) -> int:
         return -(-rows // self.rows) * -(-columns // self.columns)
 
     @property
     def name(self) -> str:
-        return f"{self.rows}x{self.columns}x{self.depth}-w{self.warps}-s{self.stages}"
+        kind = f"-k{self.splits}" * (self.splits > 1) + "-walks" * self.walks
+        return f"{self.rows}x{self.columns}x{self.depth}-w{self.warps}-s{self.stages}{kind}"
 
 
 class Extent(NamedTuple):
@@ -60,6 +71,14 @@ def _dividing(size: int, low: int, high: int) -> int:
     return block
 
 
+def _shortened(tile: Tile, shortest: int, extent: Extent, each: int) -> Tile:
+    """`tile` with fewer rows, until there are programs for every multiprocessor to run `each`."""
+    wanted = each * _PROGRAMS_TO_FILL_A_GPU
+    while tile.rows > shortest and extent.batches * tile.programs(*extent[1:3]) < wanted:
+        tile = replace(tile, rows=tile.rows // 2)
+    return tile
+
+
 @_cached
 def image(channels: int, elements: int, most_channels: int, channels_last: bool) -> Tile:
     """Pixels by channels. Planes share the work of finding a pixel, and need no wide runs."""
@@ -74,10 +93,22 @@ def band(height: int, length: int, channels: int) -> Tile:
     Tall bands pay off their start, but wait for each row, so others must run beside them.
     """
     depth = _dividing(channels, 16, 128)
-    tile, blocks = Tile(_covering(height, 4, 32), 2048 // depth, depth), -(-channels // depth)
-    while tile.rows > 4 and blocks * tile.programs(height, length) < 4 * _PROGRAMS_TO_FILL_A_GPU:
-        tile = replace(tile, rows=tile.rows // 2)
-    return tile
+    extent = Extent(-(-channels // depth), height, length)
+    return _shortened(Tile(_covering(height, 4, 32), 2048 // depth, depth), 4, extent, 4)
+
+
+@_cached
+def enlarging(gaps: int, runs: int) -> Tile:
+    """Gaps between source rows, by a run of pixels for each thread."""
+    return _shortened(Tile(16, 128), 2, Extent(1, gaps, runs), 6)
+
+
+@_cached
+def depthwise(height: int, runs: int, channels: int, stride: int) -> Tile:
+    """Rows by runs of pixels by channels, with a word of channels for each thread."""
+    depth = _dividing(channels, 16, 64)
+    extent = Extent(-(-channels // depth), height, runs)
+    return _shortened(Tile(8 // stride, 512 // depth, depth), 2, extent, 2)
 
 
 @_cached
@@ -111,44 +142,109 @@ def one_column(m: int, words: int) -> Tile:
 
 
 @_cached
-def tensor_core(
-    architecture: int,
-    batches: int,
-    m: int,
-    n: int,
-    run: int,
-    k: int,
-    x_loads: Loads,
-    weight_loads: Loads,
-    itemsize: int = 1,
-) -> Tile:
-    """A tile of `batches` products [m, k] × [k, n], where k is made of contiguous `run`s.
+def repacking(rows: int, length: int) -> Tile:
+    """Whole rows, and few enough of them that a layer's filters spread over the GPU."""
+    columns = _covering(length, 4, 2048)
+    return Tile(
+        _covering(rows // _PROGRAMS_TO_FILL_A_GPU, max(1, 512 // columns), 4096 // columns), columns
+    )
 
-    Triton waits for each int8 product, so tiles leave room for a second program to overlap it.
-    """
-    # Loading single bytes takes a register for each.
-    rows = _covering(m, 16, 64 if x_loads == "bytes" else 128)
+
+def _room(gpu: Gpu) -> int:
+    return _OPERAND_BYTES.get(gpu.architecture, 80 * 1024)
+
+
+def _product(gpu: Gpu, extent: Extent, run: int, loads: tuple[Loads, Loads], itemsize: int) -> Tile:
+    """Triton waits for each int8 product, so tiles leave room for a second program beside them."""
+    batches, m, n, k = extent
+    in_words = loads == ("words", "words")
+    # Each load takes registers for its address, however few bytes it brings.
+    rows = _covering(m, 16, 64 if loads[0] == "bytes" or run * itemsize % 8 else 128)
     # Except on Hopper, both operands pass through registers, and the widest tile spills.
-    widest = 128 if architecture == 90 and x_loads == weight_loads == "words" else 64
+    widest = 128 if gpu.architecture == 90 and in_words else 64
     if itemsize == 4:
         # Each float32 operand is split in two.
         rows, widest = min(rows, 64), 64
     columns = max(16, _dividing(n, 32, widest))
-    while batches * Tile(rows, columns).programs(m, n) < _PROGRAMS_TO_FILL_A_GPU:
+    while batches * Tile(rows, columns).programs(m, n) < gpu.processors:
         if columns > 64 or (columns > 32 and rows <= 64):
             columns //= 2
         elif rows > 64:
             rows //= 2
         else:
             break
-    deepest = 128 if rows + columns <= 128 and weight_loads == "words" else 64
-    depth = max(32, _dividing(run, 32, deepest)) if x_loads == "words" else 32
+    is_deep = in_words and itemsize == 1 and (rows + columns <= 128 or gpu.architecture == 90)
+    # A deep step over short runs would hold too many addresses.
+    deepest = 128 if is_deep and run % 16 == 0 else 64
+    depth = max(32, _dividing(k, 32, deepest)) if loads[0] == "words" else 32
+    if run % 32 == 0 and run % depth and run >= 64:
+        depth = math.gcd(run, depth)  # Then each step lies within one run.
     if itemsize > 1:
         depth = max(64, depth) // itemsize
     steps = -(-k // depth)
-    # Unrolled, a stem's taps are constants.
-    unrolled = steps if x_loads == "scattered" and steps <= (5 if architecture == 90 else 3) else 1
-    return Tile(rows, columns, depth, 4, min(4, steps), unrolled, x_loads, weight_loads)
+    stages = min(4 if (rows + columns) * depth <= 128 * 128 else 3, steps)
+    # A second launch pays only if it saves many steps.
+    spare = min(gpu.processors // (batches * Tile(rows, columns).programs(m, n)), steps // 4, 8)
+    splits = max(1, spare) if in_words and itemsize == 1 and steps >= 16 else 1
+    return Tile(rows, columns, depth, 4, stages, *loads, splits)
+
+
+@_cached
+def tensor_core(
+    gpu: Gpu, extent: Extent, run: int, x_loads: Loads, weight_loads: Loads, itemsize: int = 1
+) -> tuple[Tile, ...]:
+    """Tiles for a product whose sum is made of contiguous `run`s. The first is the heuristic's."""
+    tile = _product(gpu, extent, run, (x_loads, weight_loads), itemsize)
+    found = [tile, replace(tile, splits=1), replace(tile, warps=8)]
+    if x_loads != "words" or weight_loads != "words":
+        found.append(replace(tile, rows=max(16, tile.rows // 2)))
+    else:
+        other_depth = tile.depth // 2 if tile.depth * itemsize >= 128 else tile.depth * 2
+        for taller, wider in ((0.5, 1), (1, 0.5), (1, 1), (2, 1), (1, 2)):
+            height, width = max(16, int(tile.rows * taller)), max(16, int(tile.columns * wider))
+            warps = 8 if height * width > 128 * 64 else 4
+            for depth in (tile.depth, other_depth):
+                stages = min(tile.stages, _room(gpu) // ((height + width) * depth * itemsize))
+                if stages >= min(2, tile.stages):
+                    found.append(Tile(height, width, depth, warps, stages, splits=tile.splits))
+    return tuple(dict.fromkeys(found))
+
+
+def _walks_at_once(gpu: Gpu, tile: Tile) -> int:
+    """The programs that one multiprocessor holds, by its shared memory and its registers."""
+    weights, row = 9 * tile.columns * tile.depth, 4 * tile.rows * tile.depth
+    return min(_room(gpu) // (weights + tile.stages * row), 8 // tile.warps)
+
+
+@_cached
+def with_walks(
+    gpu: Gpu, others: tuple[Tile, ...], pairs: int, height: int, inputs: int, outputs: int
+) -> tuple[Tile, ...]:
+    """Adds the tiles that walk a 3×3 convolution, ahead of `others` where they should win."""
+    # Other tensor cores take their weights from registers, which cannot hold them all.
+    if gpu.architecture != 90 or not 16 < inputs <= 128:
+        return others
+    tile = Tile(64, _covering(outputs, 16, 64), _covering(inputs, 32, 128), 4, 3, walks=True)
+    tried = tile, replace(tile, stages=2), replace(tile, rows=128, warps=8)
+    walks = tuple(each for each in tried if _walks_at_once(gpu, each))
+    # Each program needs a second one to overlap its waits, and rows to pay off its weights.
+    is_large = tile.programs(pairs, outputs) * height >= _SHORTEST_WALK * gpu.processors
+    is_full = -pairs % tile.rows <= pairs / 3 and height >= _SHORTEST_WALK
+    wins = _walks_at_once(gpu, tile) > 1 and is_large and is_full
+    return (*walks, *others) if wins else (*others, *walks)
+
+
+@_cached
+def band_of_walk(gpu: Gpu, tile: Tile, strips: int, height: int) -> int:
+    """The rows for each program, with which the last one ends soonest."""
+    at_once = gpu.processors * _walks_at_once(gpu, tile)
+
+    def duration(band: int) -> int:
+        waves = -(-strips * -(-height // band) // at_once)
+        return waves * (band + 2)  # Loading the weights and the halo takes about two rows' time.
+
+    bands = {-(-height // count) for count in range(1, min(height, at_once) + 1)}
+    return min(sorted(bands, reverse=True), key=duration)
 
 
 @_cached
@@ -164,21 +260,7 @@ def averaging(outputs: int, channels: int, window: int, channels_last: bool) -> 
 
 
 @_cached
-def alternatives(architecture: int, tile: Tile, multiplies: bool, itemsize: int) -> dict[str, Tile]:
-    """By name, the tiles that may stand in for the heuristic's `tile`, which comes first."""
-    found = [tile]
-    if not multiplies:
-        rows = tile.rows, max(1, tile.rows // 2), tile.rows * 2
-        found += [replace(tile, rows=r, warps=warps) for r in rows for warps in (4, 8)]
-    elif tile.x_loads != "words" or tile.weight_loads != "words":
-        found += [replace(tile, rows=max(16, tile.rows // 2)), replace(tile, warps=8)]
-    else:
-        room = _PIPELINE_BYTES.get(architecture, 64 * 1024)
-        for taller, wider in ((0.5, 1), (1, 0.5), (1, 1), (2, 1), (1, 2)):
-            height, width = max(16, int(tile.rows * taller)), max(16, int(tile.columns * wider))
-            warps = 8 if height * width > 128 * 64 else 4
-            for depth in (tile.depth, tile.depth * 2):
-                stages = min(tile.stages, room // ((height + width) * depth * itemsize))
-                if stages >= min(2, tile.stages):
-                    found.append(Tile(height, width, depth, warps, stages))
-    return {each.name: each for each in found}
+def like(tile: Tile) -> tuple[Tile, ...]:
+    """`tile`, which multiplies nothing on tensor cores, and those that may stand in for it."""
+    rows = tile.rows, max(1, tile.rows // 2), tile.rows * 2
+    return tuple(dict.fromkeys(replace(tile, rows=r, warps=w) for r in rows for w in (4, 8)))

@@ -5,7 +5,7 @@ import json
 import os
 import statistics
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -66,7 +66,7 @@ def _bucket(kernel: str, x: torch.dtype, out: torch.dtype, extent: Extent, tile:
     """Calls share a bucket only if they share a heuristic tile, and so its alternatives."""
     sizes = "x".join(str(1 << (size - 1).bit_length()) for size in extent if size)
     types = f"{x} to {out}".replace("torch.", "")
-    return f"{kernel.strip('_')} {types} {sizes} {tile.x_loads} {tile.weight_loads} {tile.name}"
+    return f"{kernel} {types} {sizes} {tile.x_loads} {tile.weight_loads} {tile.name}"
 
 
 def _time(run: Callable[[Tile], None], out: Tensor, tile: Tile) -> float:
@@ -85,31 +85,40 @@ def _may_search(out: Tensor) -> bool:
     return not (out.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
+def run_tuned(
+    kernel: str,
+    extent: Extent,
+    choices: Sequence[Tile],
+    x: torch.dtype,
+    out: Tensor,
+    run: Callable[[Tile], None],
+) -> None:
+    """Runs with the first of `choices`, unless the table holds a faster one.
+
+    `run` must give the same result each time, whatever its tile.
+    """
+    architecture, tile = devices.architecture(out.device), choices[0]
+    entries, searches = table(architecture), _may_search(out)
+    if entries or searches:
+        bucket = _bucket(kernel, x, out.dtype, extent, tile)
+        if searches and bucket not in entries:
+            entries[bucket] = min(choices, key=functools.partial(_time, run, out)).name
+            replay.forget()
+        name, named = entries.get(bucket, tile.name), {each.name: each for each in choices}
+        if name not in named:
+            path = table_path(architecture)
+            warnings.warn(f"{path} names an unknown tile, {name}; tune again", stacklevel=1)
+        tile = named.get(name, tile)
+    run(tile)
+
+
 def launch_tuned(
     kernel: Any, extent: Extent, tile: Tile, out: Tensor, x: Input, *arguments: Any
 ) -> None:
-    """Launches over `extent`, with `tile` unless the table holds a faster one.
-
-    The kernel must give the same result each time that it runs, and no argument may depend on
-    the tile.
-    """
+    """One launch over `extent`, with `tile` or one like it. No argument may depend on the tile."""
 
     def run(chosen: Tile) -> None:
         programs = extent.batches * chosen.programs(extent.rows, extent.columns)
-        launch(kernel, programs, chosen, out.get_device(), x, *arguments)
+        launch(kernel, programs, chosen, out.device, x, *arguments)
 
-    architecture = devices.architecture(out.device)
-    entries, searches = table(architecture), _may_search(out)
-    if entries or searches:
-        dtype = x.view.data.dtype
-        bucket = _bucket(kernel.__name__, dtype, out.dtype, extent, tile)
-        choices = tiles.alternatives(architecture, tile, extent.terms > 0, dtype.itemsize)
-        if searches and bucket not in entries:
-            entries[bucket] = min(choices.values(), key=functools.partial(_time, run, out)).name
-            replay.forget()
-        name = entries.get(bucket, tile.name)
-        if name not in choices:
-            path = table_path(architecture)
-            warnings.warn(f"{path} names an unknown tile, {name}; tune again", stacklevel=1)
-        tile = choices.get(name, tile)
-    run(tile)
+    run_tuned(kernel.__name__.strip("_"), extent, tiles.like(tile), x.view.data.dtype, out, run)

@@ -19,7 +19,6 @@ from qops.triton.codes import (
     Input,
     Output,
     dequantize,
-    fills_its_type,
     input_of,
     keeps_codes,
     output_of,
@@ -31,6 +30,7 @@ from qops.triton.codes import (
     scalar,
     unrounding,
 )
+from qops.triton.enlarge import enlarge
 from qops.triton.epilogue import Tail, apply_tail, finish, tail_of
 from qops.triton.images import Image, is_channels_last, locate, tile_image
 from qops.triton.packed import lift, lifted
@@ -131,7 +131,6 @@ def _bilinear_kernel(
     gap: tl.tensor,
     rule: tl.constexpr,
     folds: tl.constexpr,
-    fills_type: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
     """Blends each source row across once, and then each result row from the two around it.
@@ -166,10 +165,10 @@ def _bilinear_kernel(
         while (y < stop) & (top < row):
             values = _mix(upper, lower, down, finite)
             if folds:
-                result = round_codes(values, out, fills_type)
+                result = round_codes(values, out)
             else:
                 values = apply_tail(values, slope, tail, (n, c, y, column), mask)
-                result = quantize_roughly(values, out, affine, fills_type)
+                result = quantize_roughly(values, out)
             store_row(out.view, y, places, result, mask)
             y += 1
             top, down = _source(y, steps[0], height, rule)
@@ -177,7 +176,7 @@ def _bilinear_kernel(
 
 
 def _doublings(x: Tensor, steps: tuple[float, float], out: Tensor) -> int:
-    """log2 of the factor, where nearest resizing repeats the pixels of planes 2, 4 or 8 times."""
+    """log2 of the factor, where planes grow exactly 2, 4 or 8 times."""
     doublings = {(0.5, 0.5): 1, (0.25, 0.25): 2, (0.125, 0.125): 3}.get(steps, 0)
     # Past 2**23, float32 positions stop being exact.
     repeats = all(x.shape[axis] << doublings == out.shape[axis] < 2**23 for axis in (2, 3))
@@ -188,7 +187,12 @@ def upsample(x: QTensor, resampling: Resampling, epilogue: Epilogue, out: QTenso
     operands = input_of(x), output_of(out), tail_of(epilogue)
     (height, width), steps = x.data.shape[2:], resampling.steps
     moving = epilogue.is_identity, keeps_codes(x, out)
-    if resampling.mode != "bilinear" and (doublings := _doublings(x.data, steps, out.data)):
+    folds = epilogue.is_identity and not out.qparams.is_float
+    doublings, blends = _doublings(x.data, steps, out.data), resampling.mode == "bilinear"
+    if doublings and blends and not (resampling.align_corners or x.qparams.is_float or width % 2):
+        enlarge(operands, 1 << doublings, folds)
+        return
+    if doublings and not blends:
         image, tile, extent = tile_image(out.data, 8192, 256)
         images = image, image._replace(pixels=image.pixels >> doublings, width=with_unit(width))
         launch_tuned(
@@ -197,10 +201,9 @@ def upsample(x: QTensor, resampling: Resampling, epilogue: Epilogue, out: QTenso
         return
     bands, tile, extent = tile_bands(out.data, has_channel_runs(x.data, out.data))
     arguments = *operands, bands, height, width, steps
-    if resampling.mode == "bilinear":
+    if blends:
         rule = "corners" if resampling.align_corners else "bilinear"
-        folds = epilogue.is_identity and not out.qparams.is_float
-        flags = int(width > 1), rule, folds, fills_its_type(out)
+        flags = int(width > 1), rule, folds
         launch_tuned(_bilinear_kernel, extent, tile, out.data, *arguments, *flags)
     else:
         launch_tuned(_nearest_kernel, extent, tile, out.data, *arguments, resampling.mode, *moving)

@@ -8,6 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from qops.triton.packed import opaque
+
 # Half of int32's range, so that indices may run past the end by a tile or a window.
 WIDE_FROM = 2**30
 
@@ -61,6 +63,12 @@ def view_of(data: Tensor, axes: Axes = IN_ORDER, fixed: bool = False) -> View:
     A `fixed` view's strides are compiled in, which suits a shape that does not vary.
     """
     return View(data, *_layout(data.shape, data.stride(), axes, fixed))
+
+
+def with_pitch(view: View) -> View:
+    """Compiles the last stride in, so that neighbouring pixels share one address."""
+    pitch = view.steps[3] * view.units[3].value
+    return view._replace(steps=(*view.steps[:3], 1), units=(*view.units[:3], constant(pitch)))
 
 
 @triton.jit
@@ -122,6 +130,10 @@ def load(
 
     Left alone with addresses that are not contiguous, Triton 3.6 spreads them along the first.
     """
+    other = tl.cast(other, places.dtype.element_ty)
+    if other.dtype.is_int():
+        # Given a constant, Triton spreads its top bit over the rest of each loaded word.
+        other = opaque(other)
     if scattered:
         mask = tl.broadcast_to(mask, places.shape).reshape(places.numel)
         data = tl.load(places.reshape(places.numel), mask, other).reshape(places.shape)

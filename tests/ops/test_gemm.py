@@ -249,3 +249,10 @@ def test_errors(x, weight, bias, message):
     make = Operands("cpu")
     with pytest.raises((TypeError, ValueError), match=message):
         qops.gemm(make.operand(x, Q), make.operand(weight, Q), bias, out=Q)
+
+
+def test_gaps_add_nothing(provider):
+    """Past the last term, unsigned weights must read as their middle."""
+    x = Operands(provider).operand((5, 20), QParams(1.0, 1))
+    codes = torch.full((9, 20), 128, dtype=torch.uint8, device=provider)
+    assert not qops.gemm(x, QTensor(codes, QParams(1.0, 128, torch.uint8)), out=FLOAT).any()

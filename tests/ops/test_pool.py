@@ -190,3 +190,9 @@ def test_errors(options, message):
 def test_adaptive_errors(size):
     with pytest.raises(ValueError, match="size must be"):
         qops.adaptive_avg_pool2d(Operands("cpu").operand((1, 2, 5, 5), Q), size, out=Q)
+
+
+def test_padding_is_below_every_code(provider):
+    q = QParams(1.0)
+    codes = torch.full((1, 2, 2, 4), -100, dtype=q.dtype, device=provider).permute(0, 3, 1, 2)
+    assert torch.equal(qops.pool2d(qops.QTensor(codes, q), "max", 3, 1, 1, out=q), codes)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import qops
 from qops import FLOAT, QParams, QTensor, Resize
-from qops.ops.upsample import UPSAMPLE
+from qops.ops.upsample import UPSAMPLE, resampling_of
 from tests.contract import apply_epilogue, assert_exact, assert_within_step, dequantize
 from tests.ops import cases
 from tests.ops.cases import DENSE, EPILOGUES, FORMATS, LAYOUTS, QUANTIZATIONS, Operands, grid, sweep
@@ -249,3 +249,20 @@ def test_errors(shape, resize, message):
 @grid(layout=DENSE, quantization=["rescaled", "narrow"], target=[(5, 3), (2, 9)])
 def test_bilinear_skips_the_rows_between(provider, case):
     check(provider, (1, 4, 23, 5), "bilinear", **case)
+
+
+@pytest.mark.parametrize(
+    ("mode", "factors", "steps"),
+    [
+        ("nearest", (1.2, 2.0), (1, 0.5)),
+        ("nearest-exact", (2.0, 1.2), (0.5, 1)),
+        ("nearest", (2.2, 2.0), (1 / 2.2, 0.5)),
+        ("bilinear", (1.2, 2.0), (1 / 1.2, 0.5)),
+        ("bilinear", (1.2, 1.2), (1, 1)),
+    ],
+)
+def test_where_cuda_ignores_a_factor(mode, factors, steps):
+    """As ATen's UpSampleNearest2d.cu and UpSampleBilinear2d.cu do."""
+    x = torch.empty(1, 1, 4, 4, device="meta")
+    out = torch.empty(1, 1, *(int(4 * factor) for factor in factors), device="meta")
+    assert resampling_of(Resize(mode, None, factors), x, out).steps == pytest.approx(steps)

@@ -1,6 +1,7 @@
 """A call down every path of every kernel, on tensors that the test places."""
 
 import functools
+import importlib
 
 import torch
 
@@ -193,11 +194,13 @@ CALLS = {
     "nearest-gathered": upsample("nearest", (3, 3, 3, 5), (7, 4), NHWC, adds=False),
     "bilinear": upsample("bilinear", (3, 3, 3, 7), (7, 13), NCHW),
     "bilinear-runs": upsample("bilinear", (3, 20, 9, 3), (5, 7), NHWC, adds=False),
+    "bilinear-enlarged": upsample("bilinear", (3, 3, 3, 12), (6, 24), NCHW),
     "small-nk": gemm(3, 38, 8, 16),
     "small-nk-bytes": gemm(3, 37, 5, 7, UINT8),
     "one-column": gemm(3, 37, 1, 40, UINT8, torch.uint8),
     "one-column-bytes": gemm(3, 5, 1, 37),
     "gemm": gemm(3, 37, 40, 48, UINT8),
+    "gemm-split": gemm(3, 3, 9, 2064),
     "gemm-bytes": gemm(3, 17, 9, 35, INT8, torch.uint8, order=(0, 2, 1)),
     "float-small-nk": float_gemm(1, 37, 3, 7, torch.bfloat16),
     "float-one-column": float_gemm(3, 5, 1, 37, torch.float32),
@@ -206,6 +209,8 @@ CALLS = {
     "lstm": lstm(2, 3, 5, 12, 12),
     "lstm-projected": lstm(2, 3, 5, 7, 5),
     "conv": conv((3, 32, 5, 7), 24, NHWC),
+    "conv-walking": conv((3, 32, 5, 7), 24, NHWC, gap=1),
+    "conv-split": conv((3, 256, 3, 3), 8, NHWC),
     "conv-oihw": conv((3, 24, 4, 5), 20, NHWC, NCHW, groups=2, x=UINT8),
     "conv-stem": conv((3, 3, 5, 7), 20, NCHW),
     "conv-shuffled": conv((3, 9, 4, 5), 20, NHWC, r=2),
@@ -230,6 +235,7 @@ SINGLE_ELEMENTS = {
     "one-nearest-interleaved": upsample("nearest", (1, 1, 1, 1), (8, 8), NCHW),
     "one-bilinear": upsample("bilinear", (1, 1, 1, 1), (1, 1), NCHW),
     "one-bilinear-run": upsample("bilinear", (1, 4, 1, 1), (1, 1), NHWC),
+    "one-bilinear-enlarged": upsample("bilinear", (1, 1, 1, 2), (2, 4), NCHW),
     "one-small-nk": gemm(1, 1, 1, 1),
     "one-column-row": gemm(2, 1, 1, 1),
     "one-column-batch": gemm(1, 1, 1, 17),
@@ -239,12 +245,19 @@ SINGLE_ELEMENTS = {
     "one-lstm": lstm(1, 1, 1, 1, 1),
     "one-conv": conv((1, 1, 1, 1), 16, NCHW, size=1),
     "one-conv-channel": conv((1, 16, 1, 1), 1, NHWC),
+    "one-conv-walking": conv((1, 32, 1, 1), 1, NHWC, gap=1),
     "one-depthwise": conv((1, 1, 1, 1), 1, NCHW, size=1),
     "one-depthwise-3x3": conv((1, 4, 1, 1), 4, NHWC, groups=4, gap=1),
     "one-pointwise": pointwise((1, 1, 1, 1), NCHW),
     "one-pool": pool("avg_exclude_pad", (1, 1, 1, 1), NCHW),
     "one-adaptive": adaptive((1, 1, 1, 1), (1, 1), NCHW),
 }
+
+
+def replace_launch(monkeypatch, launch):
+    """For the launches that have a choice of tiles."""
+    for module in ("tuning", "gemm", "conv"):
+        monkeypatch.setattr(importlib.import_module(f"qops.triton.{module}"), "launch", launch)
 
 
 def run(call, tensors):

@@ -1,7 +1,9 @@
 import pytest
 
 from qops.ops import replay
-from qops.triton import tuning, views
+from qops.triton import devices, tiles, tuning, views
+from qops.triton.launch import launch
+from tests.triton.calls import replace_launch
 
 
 @pytest.fixture(autouse=True)
@@ -24,3 +26,47 @@ def force_wide(monkeypatch):
 
     yield force
     views._layout.cache_clear()
+
+
+def _forget_tiles():
+    for function in vars(tiles).values():
+        getattr(function, "cache_clear", lambda: None)()
+
+
+@pytest.fixture
+def largest_tiles(request, monkeypatch):
+    """Any layer fills this GPU, so each gets the tile of a large one."""
+    for fixture in {"simulated", "triton_device"} & {*request.fixturenames}:
+        request.getfixturevalue(fixture)
+    describe = devices.describe
+    with monkeypatch.context() as patch:
+        patch.setattr(devices, "describe", lambda device: describe(device)._replace(processors=1))
+        patch.setattr(tiles, "_PROGRAMS_TO_FILL_A_GPU", 1)
+        _forget_tiles()
+        yield
+    _forget_tiles()
+
+
+@pytest.fixture
+def walks(monkeypatch):
+    """Every convolution that could walk on an H100 does so, in bands of three rows."""
+    offered = tiles.with_walks
+
+    def walks_first(_, others, *layer):
+        return sorted(offered(devices.H100, others, *layer), key=lambda tile: not tile.walks)
+
+    monkeypatch.setattr(tiles, "with_walks", walks_first)
+    monkeypatch.setattr(tiles, "band_of_walk", lambda *_: 3)
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """The tile of each launch that has one to choose, and that was not replayed."""
+    tiles_so_far = []
+
+    def note(kernel, programs, tile, *arguments):
+        tiles_so_far.append(tile)
+        launch(kernel, programs, tile, *arguments)
+
+    replace_launch(monkeypatch, note)
+    return tiles_so_far

@@ -3,6 +3,7 @@
 For time, they stop early. test_machine_code.py takes each kernel to the end.
 """
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -22,7 +23,10 @@ from qops.triton.launch import INTERPRETED
 from qops.triton.tools.machine_code import compile_call
 from tests.triton.calls import CALLS, INT8, NHWC, SINGLE_ELEMENTS, Tensors
 
-pytestmark = pytest.mark.skipif(INTERPRETED, reason="the interpreter compiles nothing")
+pytestmark = [
+    pytest.mark.skipif(INTERPRETED, reason="the interpreter compiles nothing"),
+    pytest.mark.usefixtures("walks"),
+]
 
 # The paths that no case of test_machine_code.py takes, so that only here are their layouts chosen.
 WITHOUT_A_CASE = {
@@ -58,11 +62,33 @@ def ir(monkeypatch):
     return lines
 
 
+def negative_fills(lines):
+    """The loads that fill gaps with a constant whose top bit Triton would spread over a word."""
+    text = "\n".join(lines)
+    constants = re.findall(r"(%\S+) = arith.constant dense<-\d+> : tensor<\S*xi(?:8|16)\b", text)
+    return {*constants} & {*re.findall(r"tt.load %\S+, %\S+, (%\S+)", text)}
+
+
 @pytest.mark.parametrize("name", CALLS)
 def test_with_64_bit_offsets(name, force_wide, ir):
     force_wide()
     lines = ir(CALLS[name], 90, layouts=name in WITHOUT_A_CASE)
     assert any("tt.addptr" in line and "xi64" in line for line in lines)
+    assert not negative_fills(lines)
+
+
+@triton.jit
+def _filling_kernel(x, fill: tl.constexpr):
+    i = tl.arange(0, 16)
+    tl.store(x + i, tl.load(x + i, i < 4, other=fill))
+
+
+@pytest.mark.parametrize(("dtype", "fill"), [(torch.int8, -128), (torch.uint8, 128)])
+def test_a_negative_fill_is_found(dtype, fill, ir):
+    def call(t):
+        return _filling_kernel[(1,)], (t.tensor(dtype, [16]), fill)
+
+    assert negative_fills(ir(call, 90, layouts=False))
 
 
 @triton.jit

@@ -4,18 +4,15 @@ python -m qops.triton.report --save tests/triton/baseline.jsonl
 """
 
 import functools
-import importlib
-import pkgutil
 from pathlib import Path
 from unittest import mock
 
 import pytest
 from triton.runtime.jit import JITFunction
 
-import qops.triton
 from qops.triton.launch import INTERPRETED
 from qops.triton.tools import report
-from qops.triton.tools.cases import CASES
+from qops.triton.tools.cases import CASES, kernel_names
 
 pytestmark = pytest.mark.skipif(INTERPRETED, reason="the interpreter compiles nothing")
 
@@ -24,26 +21,41 @@ BASELINE = Path(__file__).with_name("baseline.jsonl")
 # The cases that no kernel can load or store in wide runs, and why.
 NARROW_LOADS = {
     *("shuffle ×3 NCHW", "shuffle ×3 NHWC", "unshuffle ×3 NCHW", "nearest ×3 NCHW"),  # Gathers.
-    *("shuffle ×2 RGB NHWC", "nearest ×2 RGB NHWC", "bilinear ×2 NCHW"),
-    *("stem 3×3 3→64", "stem 7×7 3→64", "LSTM: steps, 250 cells"),  # Unaligned rows.
+    *("shuffle ×2 RGB NHWC", "nearest ×2 RGB NHWC", "bilinear ×1.5 NCHW"),
+    "bilinear ×2 NCHW",  # Eight pixels give a thread's 16 results.
+    *("packing RGB", "packing OIHW", "LSTM: steps, 250 cells"),  # Unaligned rows.
+    *("stem 3×3 3→64", "stem 7×7 3→64", "conv 3×3 4→32", "conv 3×3 8→32"),  # Short pixels.
+    *("conv 3×3 24→32", "conv 3×3 40→32"),  # Pixels that are no multiple of 16 bytes.
 }
 NARROW_STORES = {
-    *("one column, K=64", "bf16 one column, K=64", "GEMM M=1", "global average pool"),  # Few.
+    *("one column, K=64", "bf16 one column, K=64", "global average pool"),  # Few.
+    *("sums of weights", "rest of a split sum"),  # Likewise.
+    *("depthwise 3×3", "packing RGB"),  # A word for each thread, so that it holds few weights.
     *("dynamic GEMM: range", "dynamic GEMM: parameters"),  # Scalars.
     *("quantize RGB to NHWC", "LSTM: steps, 250 cells"),  # Unaligned rows.
 }
+# Triton 3.6 reloads eight words in a loop of 700 instructions. The kernel that has room for
+# them reads over three times the bytes.
+SPILLED_BYTES = {"conv 3×3 64→64, 64-bit": 32}
 PRODUCTS = ("GEMM 4", "GEMM M", "1×1", "product", "steps", "conv", "stem")
+
+# The most that sm_90 may take, whatever the baseline says.
+LIMITS = {
+    "conv 3×3 64→64": ("per_64_deep", 90),
+    "depthwise 3×3": ("per_byte", 7),
+    "bilinear ×2 NCHW": ("per_result_byte", 7),
+    **{f"conv 3×3 {inputs}→32": ("per_64_deep", 400) for inputs in (4, 8)},
+    **{f"conv 3×3 {inputs}→32": ("per_64_deep", 100) for inputs in (24, 40)},
+}
 
 # Compiling takes seconds, so each of these is left to a case that holds all of its code.
 # `report --check` compiles them too.
 COVERED_BY = {
     "GEMM 4096³": "GEMM 4096³, uint8",
     "LSTM: steps": "LSTM: steps, projected",
-    "conv 3×3 64→64": "conv 3×3 64→64, 64-bit",
     **{
         f"bilinear ×{r} {layout}": f"bilinear ×2 {layout}"
-        for r in (1.5, 4, 8)
-        for layout in ("NCHW", "NHWC")
+        for r, layout in ((4, "NCHW"), (8, "NCHW"), (1.5, "NHWC"), (4, "NHWC"), (8, "NHWC"))
     },
 }
 ON_SM_90 = [name for name in CASES if name not in COVERED_BY]
@@ -51,19 +63,19 @@ ON_SM_90 = [name for name in CASES if name not in COVERED_BY]
 # Other kernels take the same tiles and nearly the same instructions on both architectures.
 ON_SM_80 = [
     *("bilinear ×2 NHWC", "GEMM 4096³, uint8", "fp16 1×1 256→256", "dynamic GEMM: product"),
-    *("LSTM: steps", "conv 3×3 64→64", "conv 3×3 64→64, OIHW", "stem 3×3 3→64"),
+    *("LSTM: steps", "conv 3×3 64→64", "conv 3×3 24→32", "stem 3×3 3→64"),
 ]
 
 
 def broken_rules(name, figures):
     multiplies = any(word in name for word in PRODUCTS)
     rules = {
-        "spills": figures.spilled_bytes == 0,
+        "spills": figures.spilled_bytes <= SPILLED_BYTES.get(name, 0),
         "exceeds the shared memory of an sm_86": figures.shared_kib <= 99,
         "has no 128-bit load": name in NARROW_LOADS or 128 in figures.load_bits,
         "has no 128-bit store": name in NARROW_STORES or 128 in figures.store_bits,
         "uses no tensor core": figures.tensor_core or not multiplies,
-        "has no asynchronous copy": figures.async_copies or not multiplies or name in NARROW_LOADS,
+        "has no asynchronous copy": figures.async_copies or not multiplies or "250 cells" in name,
     }
     return [f"{name} {fault}" for fault, holds in rules.items() if not holds]
 
@@ -74,17 +86,19 @@ def broken_rules(name, figures):
 def test_the_rules_hold_and_nothing_is_worse_than_the_baseline(architecture, names):
     figures = report.measure(names, architecture)
     faults = [fault for name in names for fault in broken_rules(name, figures[name])]
+    for name, (field, most) in LIMITS.items() if architecture == 90 else ():
+        faults += [f"{name} has a {field} over {most}"] * (
+            not 0 < getattr(figures[name], field) <= most
+        )
     assert faults + report.regressions(BASELINE, architecture, figures) == []
 
 
 def test_every_kernel_has_a_case():
-    modules = pkgutil.iter_modules(qops.triton.__path__, "qops.triton.")
-    names = {name for each in modules for name in vars(importlib.import_module(each.name))}
     with mock.patch.object(JITFunction, "run", autospec=True) as run:
         for case in CASES.values():
             case()
     launched = {call.args[0].__name__ for call in run.call_args_list}
-    assert launched == {name for name in names if name.endswith("_kernel")}
+    assert launched == kernel_names()
 
 
 @functools.cache

@@ -19,6 +19,8 @@ from tests.triton.calls import (
     run,
 )
 
+pytestmark = pytest.mark.usefixtures("walks")
+
 ON_CODES = [name for name in CALLS if not name.startswith("float")]
 
 
@@ -65,7 +67,7 @@ def checked_addresses(monkeypatch):
 
 
 def assert_same(actual, expected):
-    if actual.is_cuda and actual.is_floating_point():
+    if not INTERPRETED and actual.is_floating_point():
         # Alignment decides which thread holds which term, and so the order of a float sum.
         torch.testing.assert_close(actual, expected, atol=0, rtol=8 * torch.finfo(actual.dtype).eps)
     else:
@@ -94,8 +96,17 @@ def test_guard_bands_are_neither_written_nor_used(triton_device, name, force_wid
 
 
 @pytest.mark.usefixtures("checked_addresses")
-@pytest.mark.parametrize(("turn", "name"), list(enumerate(ON_CODES)))
+@pytest.mark.parametrize(
+    ("turn", "name"),
+    # Each takes up to 9 GB of a GPU, so under `--dist loadgroup` at most three run at once.
+    [
+        pytest.param(turn, name, marks=pytest.mark.xdist_group(f"gigabytes{turn % 3}"))
+        for turn, name in enumerate(ON_CODES)
+    ],
+)
 def test_elements_more_than_2_to_the_31_apart(triton_device, turn, name):
+    if triton_device == "cpu" and not INTERPRETED:
+        pytest.skip("the simulator keeps 16 bytes for each that a tensor spans")
     spread = run(CALLS[name], Spread(triton_device, turn % 3))
     assert_same(spread, guarded_result(name, triton_device))
     # Other test processes need these gigabytes.

@@ -21,14 +21,14 @@ def _apply_kernel(x, out, name: tl.constexpr, tile: tl.constexpr):
     elif name == "lifted":
         result = packed.lifted(tl.load(x + i), True) - packed.lift(0.0, x.dtype.element_ty)
     else:
-        b, c = tl.load(x + tile.columns + i), tl.load(x + 2 * tile.columns + i)
-        result = packed.side_by_side(tl.load(x + i), b, c)
+        a, b, c, d = [tl.load(x + row * tile.columns + i) for row in (0, 1, 2, 3)]
+        result = packed.side_by_side(a, b, c, d)
     tl.store(out + i, result)
 
 
 def apply(name, x, dtype):
     out = x.new_empty(TILE.columns, dtype=dtype)
-    launch(_apply_kernel, 1, TILE, out.get_device(), x, out, name)
+    launch(_apply_kernel, 1, TILE, out.device, x, out, name)
     return out
 
 
@@ -46,6 +46,6 @@ def test_lifted(triton_device, dtype):
 
 
 def test_side_by_side(triton_device, dtype):
-    codes = (torch.arange(3 * TILE.columns, device=triton_device) % 251).to(dtype).view(3, -1)
+    codes = (torch.arange(4 * TILE.columns, device=triton_device) % 251).to(dtype).view(4, -1)
     words = apply("side_by_side", codes, torch.int32)
-    assert torch.equal(words.view(dtype).view(-1, 4), codes[[0, 1, 2, 2]].T)
+    assert torch.equal(words.view(dtype).view(-1, 4), codes.T)

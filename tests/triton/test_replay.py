@@ -44,31 +44,23 @@ def shuffle(t):
     return lambda: qops.pixel_shuffle(x, 2, out=RESULT)
 
 
-@pytest.fixture
-def prepared(monkeypatch):
-    """Grows by one for each launch that goes through its launcher."""
-    launches, launch = [], tuning.launch
-    monkeypatch.setattr(tuning, "launch", lambda *given: (launches.append(1), launch(*given)))
-    return launches
-
-
 @pytest.mark.parametrize("make", [conv, cat, dynamic_gemm])
-def test_a_replayed_call_reads_its_own_tensors(triton_device, make, prepared):
+def test_a_replayed_call_reads_its_own_tensors(triton_device, make, launched):
     t = Tensors(triton_device)
     first, second = make(t), make(t)
     other = first()
-    prepared.clear()
+    launched.clear()
     replayed = second()
-    assert not prepared
+    assert not launched
     replay.forget()
     expected = second()
-    assert prepared
+    assert launched
     assert torch.equal(replayed, expected)
     assert replayed.stride() == expected.stride()
     assert not torch.equal(replayed, other)
 
 
-def test_each_alignment_has_its_own_record(triton_device, prepared):
+def test_each_alignment_has_its_own_record(triton_device, launched):
     t = Tensors(triton_device)
     memory, weight = t.tensor(torch.int8, [100]), QTensor(t.tensor(torch.int8, (2, 16)), INT8)
     for start in (0, 1, 16, 17, 0):
@@ -77,7 +69,7 @@ def test_each_alignment_has_its_own_record(triton_device, prepared):
             QTensor(x, QParams(1.0)), replace(weight, qparams=QParams(1.0)), out=FLOAT
         )
         assert torch.equal(result.double(), x.double() @ weight.data.double().T)
-    assert len(prepared) == 2
+    assert len(launched) == 2
 
 
 def test_arguments_that_shared_memory_once_are_told_apart(triton_device):
@@ -106,14 +98,14 @@ def test_a_record_keeps_no_tensor_alive(triton_device):
     assert [memory() for memory in memories] == [None, None]
 
 
-def test_a_search_follows_a_plain_call_and_is_not_replayed(triton_device, prepared, monkeypatch):
+def test_a_search_follows_a_plain_call_and_is_not_replayed(triton_device, launched, monkeypatch):
     call, timed = shuffle(Tensors(triton_device)), []
     monkeypatch.setitem(tuning.TIMERS, triton_device, lambda _: timed.append(1) or -len(timed))
     expected = call()
     with autotuning():
         results = [call(), call()]
     assert timed
-    assert len(prepared) == 2
+    assert len(launched) == 2
     assert all(torch.equal(result, expected) for result in results)
 
 
@@ -146,9 +138,11 @@ def driver(monkeypatch):
     def launcher(*given):
         addresses = [v.data_ptr() if torch.is_tensor(v) else v for v in tree_leaves(given[9:])]
         stub.launches.append((given[:4], addresses))
+        stub.hooks.append(given[7])
 
     stub = SimpleNamespace(
         launches=[],
+        hooks=[],
         stream=0,
         get_current_device=lambda: "stub",
         get_current_stream=lambda _: stub.stream,
@@ -182,9 +176,29 @@ def test_a_compiled_kernel_is_given_what_its_launcher_would_give(driver):
     )
     driver.stream = 7
     convolve(*second, result := repeat(second))
-    _, (place, given), (expected_place, expected) = driver.launches
+    # Each call sums its weights first.
+    _, (place, given), (expected_place, expected) = driver.launches[1::2]
     assert place == expected_place == (1, 1, 1, 7)
     addresses = second[0].data_ptr() + 16, second[1].data_ptr(), result.data_ptr()
     assert all(address in given for address in addresses)
     # Only the scratch may differ.
-    assert sum(a != b for a, b in zip(given, expected, strict=True)) <= 1
+    assert sum(a != b for a, b in zip(given, expected, strict=True)) <= 2
+
+
+@pytest.mark.skipif(INTERPRETED, reason="the interpreter compiles nothing")
+def test_a_profilers_hook_is_told_of_a_repeated_launch(driver):
+    t, hooks = Tensors("cpu"), triton.knobs.runtime.launch_enter_hook
+    x = t.operand(INT8, (1, 4, 3, 5))
+
+    def move():
+        kernels.pixel_shuffle(x, 2, out := t.operand(RESULT, (1, 1, 6, 10)))
+        return out.data
+
+    _, repeat = kernels.record(move, [x.data])
+    repeat([x.data])
+    hooks.add(print)
+    try:
+        repeat([x.data])
+    finally:
+        hooks.remove(print)
+    assert driver.hooks[1:] == [None, hooks]

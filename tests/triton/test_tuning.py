@@ -9,11 +9,11 @@ from triton.runtime.errors import OutOfResources
 
 import inductor_patterns
 from qops.ops.kernels import autotuning
-from qops.triton import devices, tiles, tuning
+from qops.triton import devices, tuning
 from qops.triton.tools import tune
 from qops.triton.tools.cases import CASES, Case
 from tests.inductor_patterns.harness import codes, dq, q
-from tests.triton.calls import CALLS, Tensors, gemm, guarded_result, run
+from tests.triton.calls import CALLS, Tensors, gemm, guarded_result, replace_launch, run
 
 SMALL_GEMM = gemm(1, 20, 20, 32)
 
@@ -26,7 +26,7 @@ class Bench:
         self.is_timing, self.most_warps = False, 8
         self.path = tuning.table_path(devices.architecture(self.device))
         self._launch = tuning.launch
-        monkeypatch.setattr(tuning, "launch", self.launch)
+        replace_launch(monkeypatch, self.launch)
         monkeypatch.setitem(tuning.TIMERS, device, self.time)
 
     def launch(self, kernel, programs, tile, *arguments):
@@ -161,16 +161,6 @@ def test_the_typical_calls_get_memory():
     assert x.shape == lstm.arguments[0].shape
     assert direction.projection.qparams.scale.min() > 0
     assert direction.projection.data.any()
-
-
-@pytest.mark.parametrize("architecture", [80, 86, 90])
-def test_alternatives_start_with_the_heuristic_and_fit_shared_memory(architecture):
-    tile = tiles.tensor_core(architecture, 1, 4096, 4096, 4096, 4096, "words", "words")
-    first, *others = tiles.alternatives(architecture, tile, True, 1).values()
-    assert first == tile
-    assert len(others) >= 4
-    limit = {80: 163, 86: 99, 90: 227}[architecture] * 1024
-    assert all(t.stages * (t.rows + t.columns) * t.depth <= limit for t in others)
 
 
 @pytest.mark.cuda

@@ -1,7 +1,9 @@
 """Representative calls, on tensors that have no memory."""
 
+import importlib
+import pkgutil
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,7 +16,7 @@ from qops.ops.values import FLOAT, NO_EPILOGUE, Epilogue, QParams, QTensor
 NCHW, NHWC = torch.contiguous_format, torch.channels_last
 INT8, RESCALED, UINT8 = QParams(0.1, -3), QParams(0.2, 5), QParams(0.1, 7, torch.uint8)
 RELU = Epilogue("relu")
-EACH_ROW, ONCE = (1, 0), (0, 1)
+EACH_ROW, ONCE, NEVER = (1, 0), (0, 1), (0, 0)
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,12 @@ class Case:
     def bytes_moved(self) -> int:
         operands = (getattr(argument, "residual", argument) for argument in self.arguments)
         return sum(q.data.untyped_storage().nbytes() for q in operands if isinstance(q, QTensor))
+
+
+def kernel_names() -> set[str]:
+    modules = pkgutil.walk_packages(kernels.__path__, f"{kernels.__name__}.")
+    names = {name for each in modules for name in vars(importlib.import_module(each.name))}
+    return {name for name in names if name.endswith("_kernel")}
 
 
 def _tensor(qparams: QParams, *shape: int, layout: torch.memory_format = NCHW) -> QTensor:
@@ -89,7 +97,9 @@ def upsample(
     # A band may begin within a source row's share, and a blend needs one row more.
     source_rows = 1 / r, 2 if mode == "bilinear" else int(r == 3)
     doubles = mode == "nearest" and layout == NCHW and r == 2
-    loops = () if doubles else (source_rows, EACH_ROW)
+    loops: tuple[tuple[float, int], ...] = () if doubles else (source_rows, EACH_ROW)
+    if mode == "bilinear" and layout == NCHW and r in (2, 4, 8):
+        loops = (EACH_ROW,)
     return Case(kernels.upsample, (*arguments, result), loops=loops)
 
 
@@ -110,7 +120,7 @@ def float_gemm(dtype: torch.dtype, b: int, m: int, n: int, k: int, planar: bool 
 
 
 def dynamic_gemm(launch: int) -> Case:
-    """Launches the range, the parameters, the rounding and the GEMM."""
+    """Launches the range, the parameters, the rounding, the weight's sums and the GEMM."""
     x, *rest, _ = gemm(1, 4096, 1024, 1024).arguments
     rounding, out = Rounding(torch.int8, -128, 127, 1e-7, False), _tensor(FLOAT, 1, 4096, 1024)
     return Case(kernels.dynamic_gemm, (x.data.float(), rounding, *rest, out), launch)
@@ -145,16 +155,17 @@ def conv(
     r: int = 1,
     out: QParams = RESCALED,
     batch: int = 1,
+    image_size: tuple[int, int] = (270, 480),
+    launch: int = -1,
 ) -> Case:
-    image = _tensor(x, batch, inputs, 270, 480, layout=NHWC)
-    weight = _tensor(_per_channel(outputs), size, size, outputs, inputs // groups)
-    filters = weight.data.permute(2, 3, 0, 1)
-    weight = weight.with_data(filters.contiguous() if oihw else filters)
+    image = _tensor(x, batch, inputs, *image_size, layout=NHWC)
+    shape = outputs, inputs // groups, size, size
+    weight = _tensor(_per_channel(outputs), *shape, layout=NCHW if oihw else NHWC)
     window = Window((size, size), (1, 1), (size // 2, size // 2), (1, 1))
     layout = NCHW if out.is_float else NHWC
-    result = _tensor(out, batch, outputs // r**2, 270 * r, 480 * r, layout=layout)
+    result = _tensor(out, batch, outputs // r**2, *(side * r for side in image_size), layout=layout)
     arguments = image, weight, _vector(outputs), window, groups, r, RELU, result
-    return Case(kernels.conv2d, arguments, loops=((1, 2),) * (groups > 1 and size == 3))
+    return Case(kernels.conv2d, arguments, launch, (NEVER,) * (groups > 1 and size == 3))
 
 
 def transpose(channels: int, x: QParams, out: QParams) -> Case:
@@ -214,7 +225,9 @@ CASES = {
     "one column, K=64": gemm(64, 4096, 1, 64),
     "GEMM 4096³": gemm(1, 4096, 4096, 4096),
     "GEMM 4096³, uint8": gemm(1, 4096, 4096, 4096, UINT8),
-    "GEMM M=1": gemm(1, 1, 1024, 2048),
+    "sums of weights": replace(gemm(1, 1, 1024, 2048), launch=0),
+    "GEMM M=1": replace(gemm(1, 1, 1024, 2048), launch=1),
+    "rest of a split sum": gemm(1, 1, 1024, 2048),
     "fp16 small-NK, N=8 K=16": float_gemm(torch.float16, 1, 2**20, 8, 16),
     "bf16 one column, K=64": float_gemm(torch.bfloat16, 64, 4096, 1, 64),
     "fp16 1×1 256→256": float_gemm(torch.float16, 1, 270 * 480, 256, 256),
@@ -223,14 +236,17 @@ CASES = {
     "dynamic GEMM: range": dynamic_gemm(0),
     "dynamic GEMM: parameters": dynamic_gemm(1),
     "dynamic GEMM: rounding": dynamic_gemm(2),
-    "dynamic GEMM: product": dynamic_gemm(3),
+    "dynamic GEMM: product": dynamic_gemm(4),
     "LSTM: rounding": lstm(0),
     "LSTM: steps": lstm(2),
     "LSTM: steps, projected": lstm(2, outputs=256),
     "LSTM: steps, 250 cells": lstm(2, 250, 250),
     "conv 3×3 64→64": conv(64, 64),
     "conv 3×3 256→256, uint8": conv(256, 256, x=UINT8),
-    "conv 3×3 64→64, OIHW": conv(64, 64, oihw=True),
+    "conv 3×3 512→512 of 7×7, split": conv(512, 512, image_size=(7, 7), launch=1),
+    **{f"conv 3×3 {inputs}→32": conv(inputs, 32) for inputs in (4, 8, 24, 40)},
+    "packing OIHW": conv(64, 64, oihw=True, launch=0),
+    "packing RGB": conv(3, 64, launch=0),
     "conv 3×3 64→256, shuffled": conv(64, 256, r=2),
     "conv 3×3 32→12, shuffled to float": conv(32, 12, r=2, out=FLOAT),
     "conv 3×3 64→64, 64-bit": conv(64, 64, batch=300),

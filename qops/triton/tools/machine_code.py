@@ -18,7 +18,8 @@ from qops.triton import devices
 from qops.triton.launch import INTERPRETED
 from qops.triton.tiles import Tile
 
-ARCHITECTURES = (80, 90)
+_GPUS = {gpu.architecture: gpu for gpu in (devices.A100, devices.H100)}
+ARCHITECTURES = tuple(_GPUS)
 PRODUCTS = ("IMMA", "IGMMA", "HMMA", "HGMMA")  # The tensor cores' instructions.
 
 _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)([^;]*);")
@@ -63,7 +64,7 @@ def compile_call(call: Callable[[], None], architecture: int, launch: int = -1) 
         raise RuntimeError("the interpreter compiles nothing; unset TRITON_INTERPRET")
     with (
         mock.patch.object(jit.JITFunction, "run", autospec=True) as run,
-        mock.patch.object(devices, "architecture", return_value=architecture),
+        mock.patch.object(devices, "describe", return_value=_GPUS[architecture]),
     ):
         call()
     (kernel, *arguments), keywords = run.call_args_list[launch]
@@ -129,9 +130,13 @@ def _busiest_loop(instructions: list[tuple[str, str, str]]) -> int:
         for start, end in loops
         if not any(start < inner_start and inner_end < end for inner_start, inner_end in loops)
     ]
-    if any(opcode.startswith(PRODUCTS) for _, opcode, _ in instructions):
-        bodies = [body for body in bodies if any(opcode.startswith(PRODUCTS) for opcode in body)]
-    return max(map(len, bodies), default=0)
+
+    def work(body: list[str]) -> tuple[bool, int, int]:
+        # Weights with zero points take a loop of their own, which copies nothing ahead.
+        products = sum(opcode.startswith(PRODUCTS) for opcode in body)
+        return bool(products) and any(op.startswith("LDGSTS") for op in body), products, len(body)
+
+    return len(max(bodies, key=work, default=[]))
 
 
 def _read(compiled: Compiled, instructions: list[tuple[str, str, str]]) -> MachineCode:

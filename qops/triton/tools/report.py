@@ -26,7 +26,11 @@ _SLACK = 1.1
 
 
 class Figures(NamedTuple):
-    """`per_byte` is 0 for tensor cores, and for loops whose turns the case does not give."""
+    """`per_byte` counts bytes read and written, and `per_result_byte` only the latter.
+
+    Both are 0 for tensor cores, and for loops whose turns the case does not give. For tensor
+    cores, `per_64_deep` is what a warp runs of the loop for 64 terms of its sums.
+    """
 
     instructions: int
     in_loop: int
@@ -38,22 +42,25 @@ class Figures(NamedTuple):
     shared_kib: int
     tensor_core: int
     async_copies: int
+    per_result_byte: float = 0
+    per_64_deep: int = 0
 
 
-def _per_byte(case: Case, code: MachineCode, tile: Tile) -> float:
+def _executed(case: Case, code: MachineCode, tile: Tile) -> float:
     turns = [1, *(each * tile.rows + extra for each, extra in case.loops)]
     if case.launch != -1 or len(turns) != len(code.by_depth):
         return 0
     executed = sum(count * times for count, times in zip(code.by_depth, turns, strict=True))
-    return round(executed * code.threads / case.bytes_moved, 1)
+    return executed * code.threads
 
 
 def _figures(case: Case, code: MachineCode, tile: Tile) -> Figures:
     products = code.count(*PRODUCTS)
+    executed = 0 if products else _executed(case, code, tile)
     return Figures(
         len(code.opcodes),
         code.loop,
-        0 if products else _per_byte(case, code, tile),
+        executed and round(executed / case.bytes_moved, 1),
         code.widths("LDG", "LDGSTS"),
         code.widths("STG"),
         code.registers,
@@ -61,6 +68,8 @@ def _figures(case: Case, code: MachineCode, tile: Tile) -> Figures:
         -(-code.shared_bytes // 1024),
         products,
         code.count("LDGSTS"),
+        executed and round(executed / case.arguments[-1].data.nbytes, 1),
+        round(code.loop * 64 / (tile.depth * (9 if tile.walks else 1))) if products else 0,
     )
 
 
@@ -99,6 +108,8 @@ def _worse(old: Figures, new: Figures) -> Iterator[str]:
             is_worse = now[0] < before[0] or now[-1] < before[-1]
         elif field in ("tensor_core", "async_copies"):
             is_worse = bool(before and not now)
+        elif field in Figures._field_defaults and not before:
+            is_worse = False  # An older baseline lacks it.
         else:
             is_worse = now > before * _SLACK  # type: ignore[operator]
         if is_worse:

@@ -1,0 +1,55 @@
+"""Weights that come with what the GPU's products would otherwise work out on every call."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qops.ops.schema import OPERAND, Kind, Op
+from qops.ops.values import QTensor
+
+
+@dataclass(frozen=True)
+class Prepared(QTensor):
+    """`sums` is `sum_codes(data)`, and `packed` is `pack_filters(data)` or None."""
+
+    sums: Tensor | None = None
+    packed: Tensor | None = None
+
+    def with_data(self, data: Tensor) -> "Prepared":
+        return Prepared(data, self.qparams, self.sums, self.packed)
+
+
+def whole_words(codes: int) -> int:
+    return -(-codes // 4) * 4
+
+
+def sum_codes(weight: Tensor) -> Tensor:
+    """For each output channel."""
+    return weight.flatten(1).sum(1, dtype=torch.int32)
+
+
+def pack_filters(weight: Tensor) -> Tensor:
+    """[O, C, kH, kW] as int8 [O, kH, kW, C], with zeros that fill C up to whole words."""
+    if weight.dtype == torch.uint8:
+        weight = (weight.short() - 128).to(torch.int8)
+    channels = weight.shape[1]
+    return F.pad(weight.permute(0, 2, 3, 1), (0, whole_words(channels) - channels)).contiguous()
+
+
+def _unpack(*fields: Tensor) -> Prepared:
+    weight = OPERAND.unpack(*fields[:-2])
+    return Prepared(weight.data, weight.qparams, *fields[-2:])
+
+
+_PREPARED = Kind(
+    (*OPERAND.fields, "Tensor {0}_sums", "Tensor? {0}_packed"),
+    lambda weight: (*OPERAND.pack(weight), weight.sums, weight.packed),
+    _unpack,
+)
+
+
+def taking_prepared(op: Op) -> Op:
+    """A private twin of `op`, for compiled code alone. It trusts what comes with its weight."""
+    return op.variant(f"_prepared_{op.name}", weight=_PREPARED)
