@@ -1,11 +1,15 @@
 """Rounds the benchmarks' networks where `qops.quantize` does, on a machine without torchao."""
 
+import importlib.util
 import operator
 
 import torch
 
+import qops
 from qops.quantizer import capture, finish, fold, normalize, plan, rules
 
+HAS_TORCHAO = importlib.util.find_spec("torchao") is not None
+EPS = torch.finfo(torch.float32).eps
 DECOMPOSED = torch.ops.quantized_decomposed
 
 
@@ -22,7 +26,7 @@ def activation_qparams(module, calibration):
             return value
 
     def qparams(low, high):
-        scale = max((high - low) / 255, torch.finfo(torch.float32).eps)
+        scale = max((high - low) / 255, EPS)
         return scale, -128 - round(low / scale), -128, 127, torch.int8
 
     for batch in calibration:
@@ -34,7 +38,7 @@ def int8_weight(module, weight, axis):
     """A node that dequantizes the symmetric per-channel codes of the attribute `weight`."""
     values = operator.attrgetter(weight.target)(module)
     reach = values.movedim(axis, 0).flatten(1).abs().amax(1)
-    scales = (reach / 127).clamp_min(torch.finfo(torch.float32).eps)
+    scales = (reach / 127).clamp_min(EPS)
     affine = scales, torch.zeros_like(scales, dtype=torch.int64)
     rest = axis % values.dim(), -127, 127, torch.int8
     buffers = DECOMPOSED.quantize_per_channel(values, *affine, *rest), *affine
@@ -45,13 +49,23 @@ def int8_weight(module, weight, axis):
     return module.graph.call_function(DECOMPOSED.dequantize_per_channel.default, arguments)
 
 
-def quantize_without_torchao(model, calibration):
+def rounded_to_own_range(graph, node):
+    limits = -128, 127, torch.int8
+    chosen = graph.call_function(
+        DECOMPOSED.choose_qparams.tensor, (node, -128, 127, EPS, torch.int8)
+    )
+    affine = [graph.call_function(operator.getitem, (chosen, i)) for i in range(2)]
+    q = graph.call_function(DECOMPOSED.quantize_per_tensor.tensor, (node, *affine, *limits))
+    return graph.call_function(DECOMPOSED.dequantize_per_tensor.tensor, (q, *affine, *limits))
+
+
+def quantize_without_torchao(model, calibration, dynamic=False):
     module = capture.capture(model, ((calibration[0],), {}))
     graph = module.graph
     fold.fold(module, keep=set())
     normalize.normalize(graph)
-    ops = plan.plan(graph, rules.STATIC, set(), False)
-    qparams, twins = activation_qparams(module, calibration), {}
+    ops = plan.plan(graph, rules.DYNAMIC if dynamic else rules.STATIC, set(), dynamic)
+    qparams, twins = {} if dynamic else activation_qparams(module, calibration), {}
 
     def rounded(node):
         if node not in twins:
@@ -65,7 +79,9 @@ def quantize_without_torchao(model, calibration):
 
     for node, op in ops.items():
         for source in op.inputs:
-            node.replace_input_with(source, rounded(source))
+            with graph.inserting_before(node):
+                twin = rounded_to_own_range(graph, source) if dynamic else rounded(source)
+            node.replace_input_with(source, twin)
         for weight in op.weights:
             with graph.inserting_before(node):
                 node.replace_input_with(weight, int8_weight(module, weight, op.rule.axis))
@@ -75,3 +91,9 @@ def quantize_without_torchao(model, calibration):
             for user in list(node.users):
                 user.replace_input_with(node, rounded(node))
     return finish.finish(module, calibration[0].device)
+
+
+def quantize(model, calibration, **options):
+    """`qops.quantize` where it can be imported."""
+    chosen = qops.quantize if HAS_TORCHAO else quantize_without_torchao
+    return chosen(model, calibration, **options)

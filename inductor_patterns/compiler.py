@@ -9,10 +9,13 @@ from torch.fx import Graph, GraphModule
 
 import qops
 from inductor_patterns import codegen, float_gemms, internals
+from inductor_patterns.freezing import prepare_weights
 from inductor_patterns.rewrite import rewrite
 from qops.ops.kernels import autotuning, uses_triton
 
-_SETTING = "pre_grad_custom_pass"
+_PASS = "pre_grad_custom_pass"
+# PyTorch 2.11 never asks that pass for its identity, but this setting is part of every cache key.
+_KEYS = "unsafe_marked_cacheable_functions"
 
 codegen.register()
 
@@ -27,10 +30,10 @@ def _source_hash() -> bytes:
 class _Pass(internals.CustomGraphPass):
     """Runs the passes that were already set, then the rewrites."""
 
-    def __init__(self, earlier: Any, floats: bool = False) -> None:
+    def __init__(self, earlier: Any, floats: bool, frozen: bool) -> None:
         passes = earlier if isinstance(earlier, list | tuple) else [earlier]
         self._earlier = [each for each in passes if each is not None]
-        self._floats = floats
+        self._floats, self._frozen = floats, frozen
 
     def __call__(self, graph: Graph) -> None:
         for each in self._earlier:
@@ -38,13 +41,18 @@ class _Pass(internals.CustomGraphPass):
         rewrite(graph)
         if self._floats:
             float_gemms.rewrite_float_gemms(graph)
+        if self._frozen:
+            prepare_weights(graph)
 
     def uuid(self) -> Any:
         earlier = [getattr(each, "uuid", lambda: None)() for each in self._earlier]
-        # Floats on the CPU are fused only in Triton's interpreter.
-        floats = self._floats, self._floats and uses_triton(torch.device("cpu"))
         # With no identity, Inductor runs the pass first and looks its result up instead.
-        return None if None in earlier else (_source_hash(), *floats, *earlier)
+        return None if None in earlier else (self.identity(), *earlier)
+
+    def identity(self) -> str:
+        """Of the rewrites alone, which treat the CPU as CUDA in Triton's interpreter."""
+        choices = self._floats, self._frozen, uses_triton(torch.device("cpu"))
+        return f"{_source_hash().hex()} {choices}"
 
 
 def backend(
@@ -61,9 +69,23 @@ def backend(
     floats = float_gemms.is_enabled(options)
     options = {key: given for key, given in (options or {}).items() if key != float_gemms.OPTION}
     settings = internals.inductor_settings(mode, options)
-    earlier = settings.get(_SETTING, getattr(internals.inductor_config, _SETTING))
-    patches = {**settings, _SETTING: _Pass(earlier, floats)}
+
+    def setting(name: str) -> Any:
+        return settings.get(name, getattr(internals.inductor_config, name))
+
+    runs_passes, frozen = setting("use_pre_grad_passes"), setting("freezing")
+    own = _Pass(setting(_PASS) if runs_passes else None, floats, frozen)
+    patches = {**settings, _PASS: own, _KEYS: {**setting(_KEYS), __name__: own.identity()}}
+    # The mode "lite" runs no pass, and freezing may first strip the graph of its example values.
+    if frozen or not runs_passes:
+        patches[_PASS] = None
+        for module in graph_module.modules():
+            if isinstance(module, GraphModule):
+                own(module.graph)
+                module.recompile()
     compiled: Any = internals.compile_fx(graph_module, example_inputs, config_patches=patches)
-    if settings.get("max_autotune", internals.inductor_config.max_autotune):
-        return autotuning()(compiled)
-    return compiled
+    return autotuning()(compiled) if setting("max_autotune") else compiled
+
+
+# What `torch.compiler.reset()` calls.
+backend.reset = internals.reset_cuda_graphs  # type: ignore[attr-defined]

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from torch._inductor import config
+from torch._inductor import config, cudagraph_trees
 from torch._inductor.utils import run_and_get_code
 
 import inductor_patterns
@@ -71,6 +71,48 @@ def test_new_weights_are_seen(device, grad_mode, mode):
         _check(compiled, net, x)
         net.weight.data[3, 2, 1, 1] ^= 0x55
         _check(compiled, net, x)
+
+
+@pytest.mark.parametrize("options", [{"mode": "lite"}, {"options": {"use_pre_grad_passes": False}}])
+def test_it_fuses_when_inductor_runs_no_pass(device, options):
+    net, x = Net().to(device), torch.randn(1, 8, 6, 6, device=device)
+    compiled = torch.compile(net, backend=backend, **options)
+    with torch.no_grad():
+        _check(compiled, net, x)
+        assert "qops::conv2d" in _called_ops(compiled, x)
+
+
+def test_resetting_the_compiler_frees_its_cuda_graphs(monkeypatch):
+    resets = []
+    monkeypatch.setattr(cudagraph_trees, "reset_cudagraph_trees", lambda: resets.append(1))
+    torch.compile(lambda x: x, backend=backend, mode="reduce-overhead")(torch.ones(1))
+    assert not resets
+    torch.compiler.reset()
+    assert resets
+
+
+def test_lines_that_differ_in_strides_alone_share_no_plan(device):
+    def model(*images):
+        return [q(F.max_pool2d(dq(image), 2)).contiguous() for image in images]
+
+    compiled = torch.compile(model, backend=backend)
+    for _ in range(3):
+        images = codes(1, 1, 6, 6, device=device), codes(1, 1, 6, 12, device=device)[..., :6]
+        assert all(map(torch.equal, compiled(*images), model(*images)))
+    assert "qops::pool2d" in _called_ops(compiled, *images)
+
+
+def test_a_size_that_is_an_argument_is_followed(device):
+    def model(x, like):
+        return q(F.interpolate(dq(x), like.shape))
+
+    compiled, x = (
+        torch.compile(model, backend=backend, dynamic=True),
+        codes(1, 2, 3, 5, device=device),
+    )
+    for like in (torch.empty(7, 9), torch.empty(6, 4)) * 3:
+        assert torch.equal(compiled(x, like), model(x, like))
+    assert "qops::upsample" in _called_ops(compiled, x, like)
 
 
 def test_calls_from_several_threads(device):
@@ -199,4 +241,8 @@ def test_caches_hit_in_a_new_process_and_never_go_stale(tmp_path):
     helper = tmp_path / "inductor_patterns" / "operands.py"
     doubled = helper.read_text().replace('_parameter(scale, "scale")', "2 * scale")
     helper.write_text(doubled)
+    assert hits_and_result() == ["0", "1.0"]
+    # This leaves the rewritten graph as it was, so only the key can tell.
+    with (tmp_path / "inductor_patterns" / "codegen.py").open("a") as codegen:
+        codegen.write("# Another release.\n")
     assert hits_and_result() == ["0", "1.0"]

@@ -1,0 +1,37 @@
+"""Under Inductor's `freezing`, moves the GPU's work on weights into nodes that it folds.
+
+Where a weight turns out to be no constant, those nodes simply run on every call.
+"""
+
+from typing import Any
+
+from torch.fx import Graph, Node
+
+from inductor_patterns.nodes import insert, value
+from qops.ops.conv import CONV2D
+from qops.ops.dynamic import DYNAMIC_GEMM
+from qops.ops.gemm import GEMM
+from qops.ops.kernels import uses_triton
+from qops.ops.prepared import pack_filters, sum_codes, taking_prepared
+from qops.ops.schema import OPERAND
+
+_TWINS = {op.overload: taking_prepared(op) for op in (CONV2D, GEMM, DYNAMIC_GEMM)}
+
+
+def _prepare(node: Node) -> None:
+    twin = _TWINS[node.target]
+    place = twin.position("weight")
+    weight: Any = node.args[place]
+    codes, convolves = value(weight), node.target is CONV2D.overload
+    # A batch of matrices is an activation.
+    if uses_triton(codes.device) and (convolves or codes.dim() == 2):
+        packed = insert(node, pack_filters, weight) if convolves else None
+        end = place + len(OPERAND.fields)
+        arguments = *node.args[:end], insert(node, sum_codes, weight), packed, *node.args[end:]
+        node.replace_all_uses_with(insert(node, twin.overload, *arguments, result=value(node)))
+        node.graph.erase_node(node)
+
+
+def prepare_weights(graph: Graph) -> None:
+    for node in [node for node in graph.nodes if node.target in _TWINS]:
+        _prepare(node)

@@ -1,0 +1,124 @@
+"""What the GPU's products work out from their weights: on every call, or once under `freezing`."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._inductor import config
+
+from bench.rounding import quantize
+from inductor_patterns import backend
+from qops import FLOAT
+from qops.ops import prepared
+from qops.triton import repack
+from tests import contract
+from tests.inductor_patterns.harness import OUT, codes, dq, dq_weight, q, run, scales
+
+pytestmark = pytest.mark.usefixtures("_no_gradients")
+
+
+@pytest.fixture
+def _no_gradients():
+    with torch.no_grad():
+        yield
+
+
+class Layer(torch.nn.Module):
+    def __init__(self, shape, dtype=torch.int8):
+        super().__init__()
+        self.register_buffer("weight", codes(*shape, dtype=dtype))
+        self.register_buffer("scale", scales(shape[0]) / 4)
+
+    def unrounded(self, x):
+        is_signed = self.weight.dtype == torch.int8
+        weight = dq_weight(self.weight, self.scale) if is_signed else dq(self.weight, 5e-4, 120)
+        if weight.dim() == 2:
+            return F.linear(dq(x), weight)
+        return F.conv2d(dq(x), weight, padding=weight.shape[2] // 2)
+
+    def forward(self, x):
+        return q(self.unrounded(x))
+
+
+LAYERS = {
+    "stem": ((16, 3, 3, 3), (1, 3, 5, 6)),
+    "unsigned": ((16, 8, 3, 3), (1, 8, 5, 6), torch.uint8),
+    "one_by_one": ((24, 32, 1, 1), (1, 32, 5, 6)),
+    "linear": ((24, 32), (5, 32)),
+}
+
+
+def layer_and_input(name, device):
+    weight, x, *dtype = LAYERS[name]
+    return Layer(weight, *dtype).to(device), codes(*x, device=device)
+
+
+@pytest.fixture
+def preparations(monkeypatch):
+    """Grows with each launch that reads weights to pack or sum them, unless it is replayed."""
+    made, original = [], repack._repack
+
+    def note(*arguments):
+        made.extend([arguments] * arguments[-1])
+        original(*arguments)
+
+    monkeypatch.setattr(repack, "_repack", note)
+    return made
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_frozen_weights_are_prepared_when_compiling(triton_device, preparations, name):
+    layer, x = layer_and_input(name, triton_device)
+    with config.patch(freezing=True):
+        done = run(layer, x, inductor=True)
+    (call,) = [node for node in done.graphs[0].nodes if node.op == "call_function"]
+    assert call.target.name().startswith("qops::_prepared_")
+    assert not preparations
+    contract.assert_within_step(done.result, layer.unrounded(x), OUT)
+
+
+@pytest.mark.parametrize("name", ["stem", "linear"])
+def test_otherwise_a_replay_sees_new_weights(triton_device, preparations, name):
+    layer, x = layer_and_input(name, triton_device)
+    compiled = torch.compile(layer, backend=backend)
+    for _ in range(3):
+        preparations.clear()
+        layer.weight.data.copy_(codes(*layer.weight.shape))
+        contract.assert_within_step(compiled(x), layer.unrounded(x), OUT)
+    assert not preparations
+
+
+def test_a_weight_that_is_an_input_is_not_frozen(triton_device):
+    def linear(x, weight):
+        return F.linear(dq(x), dq_weight(weight))
+
+    compiled = torch.compile(linear, backend=backend, options={"freezing": True})
+    for _ in range(3):
+        inputs = codes(5, 32, device=triton_device), codes(24, 32, device=triton_device)
+        contract.assert_within_step(compiled(*inputs), linear(*inputs), FLOAT)
+
+
+def test_a_frozen_dynamic_linear(triton_device, preparations):
+    x = torch.randn(5, 32, device=triton_device)
+    quantized = quantize(torch.nn.Linear(32, 24).to(triton_device), [x], dynamic=True)
+    with config.patch(freezing=True):
+        done = run(quantized, x, inductor=True)
+    assert done.fused == {"_prepared_dynamic_gemm": 1}
+    assert not preparations
+    contract.assert_within_step(done.result, quantized(x), FLOAT)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8])
+def test_both_ways_prepare_the_same(triton_device, dtype):
+    weight = codes(5, 6, 3, 2, device=triton_device, dtype=dtype)
+    packed, sums = repack.prepare_filters(weight, True, True)
+    assert torch.equal(packed, prepared.pack_filters(weight))
+    assert torch.equal(sums, prepared.sum_codes(weight))
+
+
+@pytest.mark.native
+def test_the_cpu_keeps_its_own_ops():
+    layer, x = layer_and_input("stem", "cpu")
+    with config.patch(freezing=True):
+        done = run(layer, x, inductor=True)
+    assert done.fused == {"conv2d": 1}
+    contract.assert_within_step(done.result, layer.unrounded(x), OUT)
