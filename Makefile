@@ -5,11 +5,15 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest
 NATIVE_SOURCES := $(shell find qops/native/csrc -type f)
 OUT ?= bench/results
+TARGETS ?= sm_80 sm_90
+# The folder that holds the PTX simulator's package. Without it, the tests that need it skip.
+PTXSIM ?= ../shared
+export PYTHONPATH := $(abspath $(PTXSIM))$(if $(PYTHONPATH),:$(PYTHONPATH))
 
 # Compiling all of PyTorch to bytecode takes minutes, so Python caches what it imports instead.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint sanitize bench native gpu
+.PHONY: demo test lint sanitize bench native ptx gpu
 
 demo: $(VENV)/demo.installed
 	$(BIN)/python examples/upscale.py $(if $(PHOTO),"$(PHOTO)")
@@ -41,10 +45,13 @@ bench: $(VENV)/bench.installed
 
 native: $(VENV)/demo.installed
 
+# Every test of the Triton kernels, as compiled PTX in the simulator. TARGETS= picks among them.
+ptx: $(VENV)/test.installed
+	OMP_NUM_THREADS=1 $(PYTEST) -q -n auto --dist worksteal $(addprefix --ptx=,$(TARGETS))
+
 # Uses $(PYTHON)'s packages as they are, and needs neither a network nor the native library.
 gpu:
-	timeout 240 $(PYTHON) -m pytest -q -n 16 -m cuda tests; tests=$$?; \
-	timeout 340 $(PYTHON) -m pytest -q -m cuda -k "not cold_compile" bench --results "$(OUT)" && exit $$tests
+	$(PYTHON) -m bench.gpu --out "$(OUT)" $(FLAGS)
 
 $(VENV)/%.installed: pyproject.toml setup.py $(NATIVE_SOURCES) | $(BIN)/python
 	$(BIN)/pip install --quiet --no-compile --editable ".[$*]"

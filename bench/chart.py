@@ -3,7 +3,7 @@
 import matplotlib as mpl
 from matplotlib.figure import Figure
 
-from bench.store import MODELS
+from bench.store import MODELS, UNFROZEN
 
 
 def _draw_machine(axes, name, rows):
@@ -13,7 +13,7 @@ def _draw_machine(axes, name, rows):
         places, gains, labels = [], [], []
         for (_, case, on), figures in rows.items():
             if on == target:
-                peer = min(figures.keys() - {"qops"}, key=figures.get)
+                peer = min(figures.keys() - {"qops", UNFROZEN}, key=figures.get)
                 places.append(cases.index(case) - 0.4 + (i + 0.5) * height)
                 gains.append(figures[peer] / figures["qops"])
                 labels.append(f"{gains[-1]:.2f}× {peer}")

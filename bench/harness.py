@@ -2,6 +2,7 @@
 
 import functools
 import importlib.metadata
+import math
 import platform
 import time
 from dataclasses import dataclass
@@ -68,18 +69,32 @@ class Bench:
     device: torch.device
     target: str
     directory: Path
+    is_rehearsal: bool = False  # Of the GPU's run, on CPU tensors in the simulator.
 
     @property
     def on_cuda(self):
-        return self.device.type == "cuda"
+        return self.target == "CUDA"
+
+    @property
+    def batch(self):
+        """A GPU takes this many times the work, to fill the chip."""
+        return _CUDA_BATCH if self.on_cuda and not self.is_rehearsal else 1
+
+    def sized(self, shape):
+        """`shape`, or in a rehearsal a small one with the same channels."""
+        if not self.is_rehearsal:
+            return shape
+        if len(shape) == 4:
+            return min(shape[0], 2), shape[1], *(min(size, 12 + size % 12) for size in shape[2:])
+        return *(min(size, 16) for size in shape[:-1]), shape[-1]
 
     def operand(self, shape, q=CODES, layout="nchw", *, grows=True):
-        """Random codes. On CUDA the first dimension grows eightfold, to fill the chip."""
+        """Random codes. Unless it is a weight, its first dimension `grows` on a GPU."""
         low, high = CODE_RANGES[q.dtype]
         if q.dtype == torch.uint8:
             high = 127  # Without VNNI, oneDNN's sums saturate on larger ones.
-        if grows and self.on_cuda:
-            shape = (shape[0] * _CUDA_BATCH, *shape[1:])
+        if grows:
+            shape = self.sized((shape[0] * self.batch, *shape[1:]))
         codes = torch.randint(low, high + 1, shape, dtype=q.dtype, device=self.device)
         return QTensor(codes.contiguous(memory_format=LAYOUTS[layout]), q)
 
@@ -117,6 +132,10 @@ class Bench:
 
     def time(self, table, case, contenders, *, budget=0.03, on_host=False):
         """Records microseconds for each call. `on_host` times launches rather than the GPU."""
+        if self.is_rehearsal:
+            for function in contenders.values():
+                function()
+            return self.record(table, case, contenders)
         clock = timing.cuda_seconds if self.on_cuda and not on_host else timing.host_seconds
         best = dict.fromkeys(contenders, float("inf"))
 
@@ -137,5 +156,11 @@ class Bench:
         self.record(table, case, {name: seconds * 1e6 for name, seconds in best.items()})
 
     def record(self, table, case, figures):
-        self.benchmark.extra_info.update(figures)
-        store.record(self.directory, machine(self.device), (table, case, self.target), figures)
+        key = table, case, self.target
+        if self.is_rehearsal:
+            # The rows show what a run would save, in a folder that no report reads.
+            nothing = dict.fromkeys(figures, math.nan)
+            store.record(self.directory / "rehearsal", {"name": "not measured"}, key, nothing)
+        else:
+            self.benchmark.extra_info.update(figures)
+            store.record(self.directory, machine(self.device), key, figures)

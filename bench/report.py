@@ -18,7 +18,7 @@ LEGEND = (
 )
 TOLERANCE = 1.25
 # These do less than the op does, so trailing them is no loss.
-YARDSTICKS = ("copy", "copy of the output", "ATen")
+YARDSTICKS = ("copy", "copy of the output", "ATen", store.UNFROZEN)
 
 
 def slowdowns(baseline, run):

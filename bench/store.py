@@ -10,6 +10,8 @@ DIRECTORY = Path(__file__).with_name("results")
 # The one table in megabytes. The others are in microseconds.
 MEMORY = "Peak memory"
 MODELS = "Whole models"
+# A contender that is no peer. Beside it, "qops" is frozen as the peer is.
+UNFROZEN = "not frozen"
 
 
 @dataclass

@@ -7,8 +7,9 @@ from bench.peers import dq, q
 
 
 def test_upsample_into_cat(bench):
-    skip = bench.operand((1, 32, 256, 256), layout="nhwc")
-    x = bench.operand((1, 64, 128, 128), layout="nhwc")
+    side = 4 if bench.is_rehearsal else 128
+    skip = bench.operand((1, 32, 2 * side, 2 * side), layout="nhwc")
+    x = bench.operand((1, 64, side, side), layout="nhwc")
     resizes = [None, qops.Resize("bilinear", scale_factors=(2.0, 2.0))]
 
     def unfused(skip_codes, codes):

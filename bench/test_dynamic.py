@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import inductor_patterns
-import qops
 from bench.harness import QOPS
+from bench.rounding import quantize
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*deprecated")
 
@@ -42,8 +42,11 @@ MODELS = {
 def test_dynamic(bench, name, batch):
     label, build, shape = MODELS[name]
     model = build().eval().to(bench.device)
-    x = torch.randn([size or batch for size in shape], device=bench.device)
-    quantized = qops.quantize(model, (x,), dynamic=True)
+    shape = [size or batch for size in shape]
+    if bench.is_rehearsal:
+        shape[:-1] = [min(size, 2) for size in shape[:-1]]
+    x = torch.randn(shape, device=bench.device)
+    quantized = quantize(model, [x], dynamic=True)
     models = {QOPS: torch.compile(quantized, backend=inductor_patterns.backend, fullgraph=True)}
     if not bench.on_cuda:
         models["quantize_dynamic"] = torch.ao.quantization.quantize_dynamic(model)

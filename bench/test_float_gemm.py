@@ -30,12 +30,13 @@ CASES = {
 
 
 @pytest.mark.cuda
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("bench", ["CUDA"], ids=["cuda"], indirect=True)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=["fp16", "fp32"])
 @pytest.mark.parametrize("case", CASES)
 def test_float_gemm(bench, case, dtype):
     function, *shapes = CASES[case]
+    # A weight has no dimension to spare, unless it has a batch.
+    shapes = [bench.sized(s) if i == 0 or len(s) == 3 else s for i, s in enumerate(shapes)]
     inputs = [torch.randn(shape, dtype=dtype, device=bench.device) / 4 for shape in shapes]
     inputs = [t.to(memory_format=torch.channels_last) if t.dim() == 4 else t for t in inputs]
     (fused,) = inductor_patterns.explain(function, *inputs, options=ON).fused

@@ -1,7 +1,7 @@
 """Whole networks. Every contender takes the same float image and returns float results."""
 
 import copy
-import importlib.util
+import importlib
 import re
 import time
 
@@ -11,17 +11,15 @@ from torch._inductor import config as inductor_config
 from torch._inductor.utils import fresh_cache, run_and_get_code
 
 import inductor_patterns
-import qops
 from bench import peers, timing
 from bench.harness import ONNX_RUNTIME, QOPS, inductor, shape_label
-from bench.rounding import quantize_without_torchao
-from bench.store import MEMORY, MODELS
+from bench.rounding import HAS_TORCHAO, quantize
+from bench.store import MEMORY, MODELS, UNFROZEN
 from tests import models
 
 # Only that the work is the same. A net that lost a layer would score about 0 dB.
 MIN_SQNR = 10
 TENFOLD = (854, 1518)
-HAS_TORCHAO = importlib.util.find_spec("torchao") is not None
 
 
 def frozen(model, image, **settings):
@@ -30,9 +28,6 @@ def frozen(model, image, **settings):
     with inductor_config.patch(freezing=True, cpp_wrapper=True, **settings):
         _, code = run_and_get_code(call)
     return call, "\n".join(code)
-
-
-quantize = qops.quantize if HAS_TORCHAO else quantize_without_torchao
 
 
 def x86_quantized(model, calibration, image):
@@ -101,10 +96,12 @@ def onnx_int8(model, calibration, image, directory):
 def load(bench, name, size):
     if not (bench.on_cuda or HAS_TORCHAO):
         pytest.skip("Inductor's int8 model needs torchao")
-    model, calibration = models.build(name), models.calibration(name, size=size)
-    image = models.inputs(name, size=size)[0]
+    small = bench.is_rehearsal
+    size = None if small else size
+    model, calibration = models.build(name, small), models.calibration(name, small, size)
+    image = models.inputs(name, small, size=size)[0]
     if bench.on_cuda:
-        image = image.repeat(8, 1, 1, 1).contiguous(memory_format=torch.channels_last)
+        image = image.repeat(bench.batch, 1, 1, 1).contiguous(memory_format=torch.channels_last)
     return model.to(bench.device), [b.to(bench.device) for b in calibration], image.to(bench.device)
 
 
@@ -115,9 +112,13 @@ def qops_and_float(bench, model, calibration, image, **settings):
         return {QOPS: ours, "float Inductor": frozen(model, image)[0]}
     half = copy.deepcopy(model).half().to(memory_format=torch.channels_last)
     theirs = inductor(half, image.half(), **settings)
+    promised = inductor(
+        copy.deepcopy(quantized), image, backend=inductor_patterns.backend, **settings
+    )
     with inductor_config.patch(freezing=True):
         theirs()
-    return {QOPS: ours, "fp16 Inductor": theirs}
+        promised()
+    return {QOPS: promised, "fp16 Inductor": theirs, UNFROZEN: ours}
 
 
 @pytest.mark.parametrize(
@@ -136,7 +137,8 @@ def test_time(bench, name, size, tmp_path):
             call()  # CUDA graphs are recorded on the second call.
         sqnr = 20 * (expected.norm() / (models.flatten(call()) - expected).norm()).log10()
         assert sqnr > MIN_SQNR, f"{contender} reaches only {sqnr:.1f} dB"
-    bench.time(MODELS, f"{name}, {shape_label(image)}", contenders, budget=0.2)
+    kind = ", random weights" * models.lacks_its_weights(name)
+    bench.time(MODELS, f"{name}, {shape_label(image)}{kind}", contenders, budget=0.2)
 
 
 @pytest.mark.parametrize(

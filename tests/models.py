@@ -5,6 +5,8 @@ is narrow and shallow enough for the Triton interpreter. The libraries are impor
 a machine may lack some. The photos ship with scikit-image, which credits their authors.
 """
 
+import importlib.util
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
@@ -121,7 +123,18 @@ def _small_resnet(block_name):
 def _resnet(name, block_name, small):
     import timm
 
-    return _small_resnet(block_name) if small else timm.create_model(name, pretrained=True)
+    if small:
+        return _small_resnet(block_name)
+    return timm.create_model(f"{name}.a1_in1k", pretrained=not lacks_its_weights(name))
+
+
+def lacks_its_weights(name):
+    """Whether a model from the hub gets random ones, since downloads are off and it has no copy."""
+    if name not in ("resnet18", "resnet50") or os.environ.get("HF_HUB_OFFLINE") != "1":
+        return False
+    from huggingface_hub import try_to_load_from_cache
+
+    return not isinstance(try_to_load_from_cache(f"timm/{name}.a1_in1k", "model.safetensors"), str)
 
 
 def _lraspp(small):
@@ -143,9 +156,25 @@ def _fpn(small):
     )
 
 
-def _compact(small):
-    from spandrel.architectures.Compact import Compact
+class _Compact(nn.Module):
+    """The layers of Real-ESRGAN's compact net (Wang et al., 2021), where spandrel is missing."""
 
+    def __init__(self, num_feat=64, num_conv=16, upscale=4):
+        super().__init__()
+        widths, self.factor = [3, *[num_feat] * (num_conv + 1)], upscale
+        layers = [layer for a, b in pairwise(widths) for layer in (_conv(a, b), nn.PReLU(b))]
+        self.body = nn.Sequential(*layers, _conv(num_feat, 3 * upscale**2))
+
+    def forward(self, image):
+        detail = F.pixel_shuffle(self.body(image), self.factor)
+        return detail + F.interpolate(image, scale_factor=self.factor)
+
+
+def _compact(small):
+    if importlib.util.find_spec("spandrel"):
+        from spandrel.architectures.Compact import Compact
+    else:
+        Compact = _Compact
     return Compact(num_feat=8, num_conv=1, upscale=2) if small else Compact()
 
 
@@ -163,14 +192,16 @@ class Spec:
 
 SPECS = {
     "resnet18": Spec(
-        lambda small: _resnet("resnet18.a1_in1k", "BasicBlock", small),
+        lambda small: _resnet("resnet18", "BasicBlock", small),
         *((224, 224), (32, 32)),
         trained=True,
+        branch_ends=(".conv2",),
     ),
     "resnet50": Spec(
-        lambda small: _resnet("resnet50.a1_in1k", "Bottleneck", small),
+        lambda small: _resnet("resnet50", "Bottleneck", small),
         *((224, 224), (32, 32)),
         trained=True,
+        branch_ends=(".conv3",),
     ),
     "lraspp": Spec(_lraspp, (512, 512), (16, 24), branch_ends=(".block.2.0", ".block.3.0")),
     "fpn": Spec(_fpn, (256, 320), (32, 48), branch_ends=(".conv2",)),
@@ -242,7 +273,7 @@ def build(name, small=False):
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         model = spec.create(small).eval()
-        if not spec.trained or (small and name != "espcn"):
+        if not spec.trained or (small and name != "espcn") or lacks_its_weights(name):
             size = spec.small_size if small else [side // 2 for side in spec.size]
             _condition(model, torch.cat(calibration(name, size=size)), spec.branch_ends)
     return model

@@ -8,12 +8,13 @@ import torch
 
 import inductor_patterns
 import qops
-from bench.rounding import quantize_without_torchao
-from examples.espcn import psnr
+from bench.rounding import HAS_TORCHAO, quantize, quantize_without_torchao
+from examples.espcn import downscale, psnr
 from inductor_patterns.rewrite import rewrite
-from tests import models, pt2e
+from qops.ops.kernels import uses_triton
+from tests import models, pt2e, simulator
 
-pytest.importorskip("torchao")
+needs_torchao = pytest.mark.skipif(not HAS_TORCHAO, reason="needs torchao")
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 NAMES = [name for name in models.NAMES if name != "resnet50"]
@@ -22,7 +23,7 @@ MUST_FUSE = ("conv", "linear", "addmm", "shuffle", "upsample", "interpolate")
 
 # Histogram observers are slow, so theirs see one batch.
 QUANTIZERS = {
-    "qops": lambda model, calibration: qops.quantize(model, calibration),
+    "qops": quantize,
     "x86": lambda model, batches: pt2e.quantize(pt2e.x86(), model, batches[:1]),
     "xnnpack": lambda model, batches: pt2e.quantize(pt2e.xnnpack(), model, batches[:1]),
     "without torchao": quantize_without_torchao,
@@ -75,16 +76,18 @@ def _rewrites_alone(graphs, graph_module, _):
     return graph_module.forward
 
 
-@pytest.mark.native
+@pytest.mark.compiled
 @pytest.mark.parametrize("name", NAMES)
 def test_full_size_network(name, device):
-    size = None if name == "resnet18" else (64, 96)
-    graph = _check(name, False, "qops", device, _through_inductor, size)
+    small = uses_triton(device) and device.type == "cpu"  # In the simulator.
+    size = None if name == "resnet18" or small else (64, 96)
+    graph = _check(name, small, "qops", device, _through_inductor, size)
     # Nothing is left to Inductor: no float op, and no change of layout between two fused ops.
     calls = [str(node.target) for node in graph.nodes if node.op == "call_function"]
     assert all(call.startswith(("qops.", "aten.reshape", "aten.view")) for call in calls), calls
 
 
+@needs_torchao
 @pytest.mark.native
 @pytest.mark.parametrize("quantizer", ["x86", "xnnpack"])
 @pytest.mark.parametrize("name", NAMES)
@@ -103,6 +106,7 @@ def test_small_network_in_the_interpreter(name):
     _check(name, True, "qops", "cpu", _through_inductor)
 
 
+@needs_torchao
 @pytest.mark.native
 @pytest.mark.parametrize("name", ["unet", "espcn"])
 def test_one_compile_serves_every_size(name):
@@ -115,6 +119,7 @@ def test_one_compile_serves_every_size(name):
             assert _sqnr(compiled(images), quantized(images)) > 40
 
 
+@needs_torchao
 @pytest.mark.native
 def test_unsupported_layer_is_reported_and_still_runs():
     layers = (
@@ -129,3 +134,73 @@ def test_unsupported_layer_is_reported_and_still_runs():
     assert [(entry.module, entry.op) for entry in report.skipped] == [("1", "conv_transpose2d")]
     compiled = torch.compile(quantized, backend=inductor_patterns.backend)
     assert _sqnr(compiled(images[0]), quantized(images[0])) > 40
+
+
+def _with_both_kernels(quantized, image, target):
+    """The results of the CPU's kernels, and of the GPU's as PTX for `target`."""
+    if not simulator.IS_PRESENT:
+        pytest.skip(simulator.WHY_NOT)
+
+    def compiled_result():
+        torch.compiler.reset()
+        return torch.compile(quantized, backend=inductor_patterns.backend, fullgraph=True)(image)
+
+    on_cpu = compiled_result()
+    with simulator.simulating(target) as driver:
+        on_gpu = compiled_result()
+    layers = sum(node.target is torch.ops.aten.conv2d.default for node in quantized.graph.nodes)
+    products = ("walking_kernel", "implicit_gemm_kernel", "_gemm_kernel")
+    assert sum(launch.kernel in products for launch in driver.launches) >= layers > 0
+    return on_cpu, on_gpu
+
+
+@functools.cache
+def _trained(name, size):
+    model = models.build(name)
+    return model, quantize(model, models.calibration(name, size=size))
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("target", simulator.TARGETS)
+def test_the_demo_upscales_a_photo_as_ptx(target):
+    model, quantized = _trained("espcn", (128, 128))
+    truth = models.photo("chelsea", (300, 451))[..., 80:144, 140:236].contiguous()
+    small = downscale(truth)
+    on_cpu, on_gpu = _with_both_kernels(quantized, small, target)
+    assert psnr(on_gpu, truth) >= psnr(quantized(small), truth) - 0.1
+    assert abs(psnr(on_gpu, truth) - psnr(on_cpu, truth)) < 0.01
+    # The two differ by a flipped tie here and there, which is far less than int8 costs.
+    assert _sqnr(on_gpu, on_cpu) > _sqnr(on_cpu, model(small)) + 10
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("target", simulator.TARGETS)
+def test_resnet18_classifies_a_photo_as_ptx(target):
+    model, quantized = _trained("resnet18", (96, 96))
+    (cat,) = models.inputs("resnet18", photos=["chelsea"], size=(96, 96))
+    on_cpu, on_gpu = _with_both_kernels(quantized, cat, target)
+    assert on_gpu.argmax() == on_cpu.argmax() == model(cat).argmax()
+    assert on_gpu.argmax() in range(281, 286)  # ImageNet's domestic cats.
+    assert _sqnr(on_gpu, model(cat)) >= _sqnr(quantized(cat), model(cat)) - 1.5
+    assert _sqnr(on_gpu, on_cpu) > _sqnr(on_cpu, model(cat))
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(INTERPRETED or not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("freezing", [False, True])
+@pytest.mark.parametrize("name", ["edsr", "unet", "resnet18"])
+def test_one_cuda_graph_holds_a_whole_network(name, freezing, monkeypatch):
+    quantized = quantize(models.build(name, True), models.calibration(name, True)).cuda()
+    first, second = (image.cuda() for image in models.inputs(name, True))
+    expected = torch.compile(quantized, backend=inductor_patterns.backend)(second)
+    compiled = torch.compile(quantized, backend=inductor_patterns.backend, mode="reduce-overhead")
+    with torch._inductor.config.patch(freezing=freezing):
+        for _ in range(3):
+            compiled(first)
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: (replays.append(g), replay(g)))
+    # An op outside the graph would have to be recorded anew, and fail.
+    monkeypatch.setattr(qops.triton, "record", None)
+    qops.ops.replay.forget()
+    assert torch.equal(compiled(second), expected)
+    assert len(replays) == 1
