@@ -31,4 +31,5 @@ def _write_call(node: Any, write: Callable[[Any], None]) -> None:
 
 def register() -> None:
     for op in OPS:
+        internals.lower_as_call(op.overload)
         internals.set_python_codegen(op.overload, _write_call)

@@ -12,6 +12,7 @@ from torch._dynamo import config as dynamo_config
 from torch._dynamo.eval_frame import reset_code
 from torch._guards import TracingContext, tracing
 from torch._inductor import config as inductor_config
+from torch._inductor import ir, lowering
 from torch._inductor.codegen import custom_extern_kernel_codegen as custom_codegen
 from torch._inductor.codegen.wrapper import ExternKernelAllocLine
 from torch._inductor.compile_fx import compile_fx
@@ -64,6 +65,30 @@ def inductor_settings(mode: str | None, options: dict[str, Any] | None) -> dict[
 def set_python_codegen(target: OpOverload, write_call: Callable[..., None]) -> None:
     entry = custom_codegen.CustomCodegen(python=write_call)
     custom_codegen.CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{target}"] = entry
+
+
+class _Unprinted(list[Any]):
+    def __repr__(self) -> str:
+        return f"<{len(self)} inputs>"
+
+
+def lower_as_call(target: OpOverload) -> None:
+    """Has Inductor call `target` as it is, and keeps such a call from printing its inputs.
+
+    PyTorch 2.11 prints the inputs of each op that it first meets, and theirs in turn. That takes
+    twice as long for every residual block.
+    """
+    lowering.make_fallback(target, warn=False)
+    lower = lowering.lowerings[target]
+
+    def lower_quietly(*args: Any, **kwargs: Any) -> Any:
+        start, result = len(V.graph.operations), lower(*args, **kwargs)
+        for each in V.graph.operations[start:]:
+            if isinstance(each, ir.FallbackKernel):
+                each.inputs = _Unprinted(each.inputs)
+        return result
+
+    lowering.lowerings[target] = lower_quietly
 
 
 def call_line(node: Any) -> Any:

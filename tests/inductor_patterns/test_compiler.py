@@ -11,14 +11,23 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from torch._inductor import config, cudagraph_trees
+from torch._inductor import config, cudagraph_trees, lowering
 from torch._inductor.utils import run_and_get_code
 
 import inductor_patterns
 import qops
 from inductor_patterns import backend
 from tests import contract
-from tests.inductor_patterns.harness import OUT, check_declined, codes, dq, dq_weight, q, scales
+from tests.inductor_patterns.harness import (
+    OUT,
+    check_declined,
+    codes,
+    dq,
+    dq_weight,
+    q,
+    run,
+    scales,
+)
 
 
 class Net(torch.nn.Module):
@@ -113,6 +122,28 @@ def test_a_size_that_is_an_argument_is_followed(device):
     for like in (torch.empty(7, 9), torch.empty(6, 4)) * 3:
         assert torch.equal(compiled(x, like), model(x, like))
     assert "qops::upsample" in _called_ops(compiled, x, like)
+
+
+@pytest.mark.native
+def test_describing_a_residual_net_does_not_double_with_each_block(monkeypatch):
+    """PyTorch 2.11 describes the input of every op that is new to it, as this `sin` does."""
+    lengths, lower = [], lowering.lowerings[torch.ops.aten.sin.default]
+    monkeypatch.setitem(
+        lowering.lowerings,
+        torch.ops.aten.sin.default,
+        lambda x: lengths.append(len(str(x))) or lower(x),
+    )
+
+    def model(x, weight):
+        for _ in range(8):
+            x = q(F.conv2d(dq(x), dq_weight(weight)) + dq(x))
+        return F.conv2d(dq(x), dq_weight(weight)).sin()
+
+    inputs = codes(1, 4, 3, 3), codes(4, 4, 1, 1)
+    done = run(model, *inputs, inductor=True)
+    assert done.fused == {"conv2d": 9}
+    torch.testing.assert_close(done.result, model(*inputs), rtol=0, atol=0.1)
+    assert 0 < max(lengths) < 10_000
 
 
 def test_calls_from_several_threads(device):
