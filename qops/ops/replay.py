@@ -19,6 +19,7 @@ from torch.autograd import profiler
 from qops.ops.kernels import Repeat, kernels_for
 
 _MAX_PLANS = 4096
+_MAX_PLANS_OF_A_KEY = 64  # A call tries them one by one.
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 _PLAIN_VALUES = (int, float, bool, str, type(None), torch.dtype, torch.memory_format)
 # The dispatcher does nothing for these on the way to an op's kernel.
@@ -44,6 +45,14 @@ def forget() -> None:
     _plan_count = 0
 
 
+def _guard(tensors: list[Tensor]) -> Callable[..., bool]:
+    if len(set(map(id, tensors))) == len(tensors):
+        return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    # One guard refuses the same tensor twice.
+    guards = [_guard([tensor]) for tensor in tensors]
+    return lambda *given: all(fits(each) for fits, each in zip(guards, given, strict=True))
+
+
 def _record(run: Callable[[], Tensor], key: Hashable, tensors: list[Tensor]) -> Tensor:
     global _plan_count
     token = _is_recording.set(True)
@@ -54,8 +63,7 @@ def _record(run: Callable[[], Tensor], key: Hashable, tensors: list[Tensor]) -> 
     if repeat is not None:
         if _plan_count >= _MAX_PLANS:
             forget()
-        guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        _plans.setdefault(key, []).append((guards.check, repeat))
+        _plans[key] = [*_plans.get(key, ())[1 - _MAX_PLANS_OF_A_KEY :], (_guard(tensors), repeat)]
         _plan_count += 1
     return result
 

@@ -20,7 +20,7 @@ _ALIGNMENT = 16
 
 
 class _UnknownTensorError(Exception):
-    """A kernel was given a copy, or memory that two arguments share."""
+    """A kernel was given a copy, or an argument as another type."""
 
 
 def _moved(owner: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> Tensor:
@@ -46,12 +46,17 @@ class _Writer:
         self.constants[name] = value
         return name
 
-    def _pointer(self, view: Tensor) -> str:
-        memory = view.untyped_storage().data_ptr()
-        found = [i for i, t in enumerate(self.owners) if t.untyped_storage().data_ptr() == memory]
-        if len(found) != 1 or self.owners[found[0]].dtype != view.dtype:
+    def first_with_storage_of(self, tensor: Tensor) -> int:
+        storages = [each.untyped_storage().data_ptr() for each in self.owners]
+        memory = tensor.untyped_storage().data_ptr()
+        if memory not in storages:
             raise _UnknownTensorError
-        (i,) = found
+        return storages.index(memory)
+
+    def _pointer(self, view: Tensor) -> str:
+        i = self.first_with_storage_of(view)
+        if self.owners[i].dtype != view.dtype:
+            raise _UnknownTensorError
         offset = view.data_ptr() - self.owners[i].data_ptr()
         if INTERPRETED:
             return f"{self.constant(_moved)}(t{i}, {tuple(view.shape)}, {view.stride()}, {offset})"
@@ -102,6 +107,11 @@ def _write(tensors: Sequence[Tensor], fresh: Sequence[Tensor], launches: list[La
     places = (each.data_ptr() % _ALIGNMENT for each in tensors)
     moves = " | ".join(f"a{i} ^ {place}" if place else f"a{i}" for i, place in enumerate(places))
     code.add(f"if ({moves}) & {_ALIGNMENT - 1}: return None")
+    # Arguments in one storage are all reached from the first, so they must stay as far apart.
+    for i, each in enumerate(tensors):
+        if each.numel() and (first := code.first_with_storage_of(each)) != i:
+            distance = each.data_ptr() - tensors[first].data_ptr()
+            code.add(f"if a{i} - a{first} != {distance}: return None")
     if not AUTOTUNE.get():
         code.add(f"if {code.constant(AUTOTUNE.get)}(): return None")
     if device.type == "cuda":

@@ -76,6 +76,15 @@ def test_frozen_weights_are_prepared_when_compiling(triton_device, preparations,
     contract.assert_within_step(done.result, layer.unrounded(x), OUT)
 
 
+def test_a_frozen_layer_is_replayed_though_its_copy_is_a_view(triton_device, monkeypatch):
+    layer, x = layer_and_input("one_by_one", triton_device)
+    compiled = torch.compile(layer, backend=backend)
+    with config.patch(freezing=True):
+        compiled(x), compiled(x)
+    monkeypatch.setattr("qops.triton.record", None)
+    contract.assert_within_step(compiled(x), layer.unrounded(x), OUT)
+
+
 @pytest.mark.parametrize("name", ["stem", "linear"])
 def test_otherwise_a_replay_sees_new_weights(triton_device, preparations, name):
     layer, x = layer_and_input(name, triton_device)

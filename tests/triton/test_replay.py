@@ -72,13 +72,22 @@ def test_each_alignment_has_its_own_record(triton_device, launched):
     assert len(launched) == 2
 
 
-def test_arguments_that_shared_memory_once_are_told_apart(triton_device):
+def test_arguments_that_shared_memory_once_are_told_apart(triton_device, launched):
     x, y = (Tensors(triton_device).tensor(torch.float32, [40]) * k for k in (1, 2))
     for residual in (x, y, x, y):
         result = qops.pointwise(
             QTensor(x), epilogue=Epilogue(residual=QTensor(residual)), out=FLOAT
         )
         assert torch.equal(result, x + residual)
+    assert len(launched) == 2
+
+
+def test_parts_of_one_buffer_share_a_record_if_they_lie_as_far_apart(triton_device, launched):
+    rows = Tensors(triton_device).tensor(torch.float32, [3, 40])
+    for i, j in ((0, 1), (1, 2), (2, 0), (1, 1)):
+        result = qops.pointwise(QTensor(rows[i]), QTensor(rows[j]), out=FLOAT)
+        assert torch.equal(result, rows[i] * rows[j])
+    assert len(launched) == 3
 
 
 def test_a_call_through_a_copy_is_not_replayed(triton_device):
