@@ -253,6 +253,8 @@ def test_errors(x, weight, bias, message):
 
 def test_gaps_add_nothing(provider):
     """Past the last term, unsigned weights must read as their middle."""
-    x = Operands(provider).operand((5, 20), QParams(1.0, 1))
     codes = torch.full((9, 20), 128, dtype=torch.uint8, device=provider)
-    assert not qops.gemm(x, QTensor(codes, QParams(1.0, 128, torch.uint8)), out=FLOAT).any()
+    weight = QTensor(codes, QParams(1.0, 128, torch.uint8))
+    for dtype in (torch.int8, torch.uint8):
+        x = Operands(provider).operand((5, 20), QParams(1.0, 1, dtype))
+        assert not qops.gemm(x, weight, out=FLOAT).any()
