@@ -8,7 +8,7 @@ import triton.language as tl
 from qops.triton import tiles
 from qops.triton.codes import Input, Output, per_channel, scalar, unrounding
 from qops.triton.columns import columns_of, from_columns
-from qops.triton.epilogue import Tail, finish_blend
+from qops.triton.epilogue import Tail, round_blend
 from qops.triton.packed import lift, lifted
 from qops.triton.tiles import Extent
 from qops.triton.tuning import launch_tuned
@@ -78,7 +78,8 @@ def _enlarging_kernel(
             y = row * factor + (i - factor // 2)
             values = tl.fma(lower - upper, (i + 0.5) / factor - 1, lower)
             mask = exists & (y >= 0) & (y < height * factor)
-            finish_blend(values, slope, tail, out, (n, c, y, column), mask, folds)
+            result = round_blend(values, slope, tail, out, (n, c, y, column), mask, folds)
+            tl.store(address(out.view, (n, c, y, column)), result, mask)
 
 
 def enlarge(operands: tuple[Input, Output, Tail], factor: int, folds: bool) -> None:

@@ -120,7 +120,7 @@ def finish(
 
 
 @triton.jit
-def finish_blend(
+def round_blend(
     values: tl.tensor,
     slope: tl.tensor,
     tail: Tail,
@@ -128,13 +128,13 @@ def finish_blend(
     index: tl.tuple,
     mask: tl.tensor,
     folds: tl.constexpr,
-) -> None:
-    """`finish` for a resize that computes. If it `folds`, only rounding is left to do."""
+) -> tl.tensor:
+    """The epilogue of a resize that computes. If it `folds`, only rounding is left to do."""
     if folds:
         result = round_codes(values, out)
     else:
         result = quantize_roughly(apply_tail(values, slope, tail, index, mask), out)
-    tl.store(address(out.view, index), result, mask)
+    return result
 
 
 @triton.constexpr_function

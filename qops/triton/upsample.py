@@ -24,14 +24,12 @@ from qops.triton.codes import (
     output_of,
     per_channel,
     quantize,
-    quantize_roughly,
     requantize,
-    round_codes,
     scalar,
     unrounding,
 )
 from qops.triton.enlarge import enlarge
-from qops.triton.epilogue import Tail, apply_tail, finish, tail_of
+from qops.triton.epilogue import Tail, apply_tail, finish, round_blend, tail_of
 from qops.triton.images import Image, is_channels_last, locate, tile_image
 from qops.triton.packed import lift, lifted
 from qops.triton.tuning import launch_tuned
@@ -164,11 +162,7 @@ def _bilinear_kernel(
         lower = tl.fma(lower, scale * affine[0], affine[1]) if folds else lower * scale
         while (y < stop) & (top < row):
             values = _mix(upper, lower, down, finite)
-            if folds:
-                result = round_codes(values, out)
-            else:
-                values = apply_tail(values, slope, tail, (n, c, y, column), mask)
-                result = quantize_roughly(values, out)
+            result = round_blend(values, slope, tail, out, (n, c, y, column), mask, folds)
             store_row(out.view, y, places, result, mask)
             y += 1
             top, down = _source(y, steps[0], height, rule)
