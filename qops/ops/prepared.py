@@ -1,6 +1,6 @@
 """Weights that come with what the GPU's products would otherwise work out on every call."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -10,15 +10,15 @@ from qops.ops.schema import OPERAND, Kind, Op
 from qops.ops.values import QTensor
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Prepared(QTensor):
     """`sums` is `sum_codes(data)`, and `packed` is `pack_filters(data)` or None."""
 
-    sums: Tensor | None = None
-    packed: Tensor | None = None
+    sums: Tensor
+    packed: Tensor | None
 
     def with_data(self, data: Tensor) -> "Prepared":
-        return Prepared(data, self.qparams, self.sums, self.packed)
+        return replace(self, data=data)
 
 
 def whole_words(codes: int) -> int:
@@ -40,7 +40,7 @@ def pack_filters(weight: Tensor) -> Tensor:
 
 def _unpack(*fields: Tensor) -> Prepared:
     weight = OPERAND.unpack(*fields[:-2])
-    return Prepared(weight.data, weight.qparams, *fields[-2:])
+    return Prepared(weight.data, weight.qparams, sums=fields[-2], packed=fields[-1])
 
 
 _PREPARED = Kind(

@@ -71,7 +71,7 @@ def _gemm_kernel(
 
 
 def _sums_of(weight: QTensor) -> View:
-    if isinstance(weight, Prepared) and weight.sums is not None:
+    if isinstance(weight, Prepared):
         return view_of(weight.sums, (None, 0, None, None))
     return view_of(sum_rows(weight.data, MATRIX), (0, 1, None, None))
 

@@ -23,13 +23,13 @@ from qops.triton.views import view_of
 
 def _filters(weight: QTensor, needs_sums: bool) -> tuple[Tensor, Tensor | None]:
     """Signed filters whose channels lie in whole words, and the sums of their codes."""
-    data, sums, packed = weight.data, None, None
+    data = weight.data
     if isinstance(weight, Prepared):
-        sums, packed = weight.sums, weight.packed
-    if packed is None:
+        packed, sums = weight.packed, weight.sums if needs_sums else None
+    else:
         fits = data.is_signed() and loads_of(view_of(data), data.shape[1]) == "words"
         packed, sums = prepare_filters(data, not fits, needs_sums)
-    return data if packed is None else packed.permute(0, 3, 1, 2), sums if needs_sums else None
+    return data if packed is None else packed.permute(0, 3, 1, 2), sums
 
 
 def conv2d(

@@ -122,8 +122,8 @@ def sum_windows(
         if any_of(zero_points):
             each = (zero_points,)
             sums = -_add_products(sums, x, windows, None, each, span, sizes, layer, 32, 1)
-            count: tl.constexpr = layer.window.size[0] * layer.window.size[1] * layer.inputs
-            sums += (tl.where(span[0] == 0, count, 0) * signed_zero_point(x) * zero_points)[None, :]
+            count = tl.where(span[0] == 0, layer.products, 0)  # Once for all parts of a sum.
+            sums += (count * signed_zero_point(x) * zero_points)[None, :]
     columns = (channel[:, None], exists[:, None])
     return _add_products(
         sums, x, windows, weight.view, columns, span, sizes, layer, tile.depth, tile.stages
@@ -162,8 +162,7 @@ def implicit_gemm_kernel(
     else:
         channel, exists = channel[None, :], exists[None, :]
         if weight_sums is not None:
-            count: tl.constexpr = layer.window.size[0] * layer.window.size[1] * layer.inputs
-            totals = tl.load(weight_sums + channel, exists) - count * layer.weight_middle
+            totals = tl.load(weight_sums + channel, exists) - layer.products * layer.weight_middle
             sums -= signed_zero_point(x) * totals
         places = locate_results(
             first_pixel,

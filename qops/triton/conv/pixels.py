@@ -47,6 +47,11 @@ class Layer:
     weight_is_centred: bool
 
     @property
+    def products(self) -> int:
+        """Of one sum, without the channels that fill the pitch."""
+        return self.window.size[0] * self.window.size[1] * self.inputs
+
+    @property
     def order(self) -> str:
         """How shuffled results come to lie side by side.
 
@@ -118,6 +123,7 @@ def locate_results(
         c = group * layer.outputs + column
     else:
         if layer.order == "channels":
+            # Undoing `channel_of` would hide from the compiler that these channels form runs.
             planes: tl.constexpr = layer.outputs // (r * r)
             c, phase = group * planes + column % planes, column // planes
         else:
