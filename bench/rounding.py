@@ -6,7 +6,7 @@ import operator
 import torch
 
 import qops
-from qops.quantizer import capture, finish, fold, normalize, plan, rules
+from qops.quantizer import capture, copies, finish, fold, normalize, plan, rules
 
 HAS_TORCHAO = importlib.util.find_spec("torchao") is not None
 EPS = torch.finfo(torch.float32).eps
@@ -60,7 +60,7 @@ def rounded_to_own_range(graph, node):
 
 
 def quantize_without_torchao(model, calibration, dynamic=False):
-    module = capture.capture(model, ((calibration[0],), {}))
+    module, _ = capture.capture(copies.eval_copy(model), ((calibration[0],), {}))
     graph = module.graph
     fold.fold(module, keep=set())
     normalize.normalize(graph)

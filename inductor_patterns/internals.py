@@ -25,7 +25,7 @@ from torch._inductor.pattern_matcher import (
     register_graph_pattern,
 )
 from torch._inductor.virtualized import V
-from torch._ops import OpOverload, OpOverloadPacket
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dense
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.export import ExportedProgram
@@ -38,6 +38,7 @@ __all__ = [
     "CallFunctionVarArgs",
     "CustomGraphPass",
     "FakeTensor",
+    "HigherOrderOperator",
     "Match",
     "OpOverload",
     "OpOverloadPacket",
@@ -116,6 +117,18 @@ def schema_of(target: OpOverload) -> torch.FunctionSchema:
 
 def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
+
+
+def has_fakes(values: Any) -> bool:
+    return any(isinstance(leaf, FakeTensor) for leaf in tree_leaves(values))
+
+
+def computes_floats(op: Any, result: Any) -> bool:
+    """Whether an op that has run read a tensor and wrote real floats."""
+    floats = [t for t in tree_leaves(result) if torch.is_tensor(t) and t.is_floating_point()]
+    if not (floats and isinstance(op, OpOverload)) or op.is_view or has_fakes(floats):
+        return False
+    return any(isinstance(each.type, torch.TensorType) for each in op._schema.arguments)
 
 
 def is_erased(node: Node) -> bool:

@@ -1,21 +1,21 @@
-"""Says what was fused, and why the rest of what is quantized was not."""
+"""Says what was fused, and why the rest was not."""
 
-import sys
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+import operator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, Node
 
 from inductor_patterns import float_gemms, internals
 from inductor_patterns.chain import DECLINED, FUSED, follower
 from inductor_patterns.epilogue import ACTIVATIONS, ADDS
 from inductor_patterns.nodes import module_name, op_name, value
 from inductor_patterns.operands import dequantize_behind
-from inductor_patterns.rewrite import rewrite
 from inductor_patterns.targets import DEQUANTIZE, QUANTIZE, is_copy, is_fused, is_view, namespace
 from qops.ops.lstm import LSTM
+
+_NOT_QUANTIZED = "its inputs are not quantized"
 
 
 @dataclass(frozen=True)
@@ -29,17 +29,33 @@ class Fused:
 
 @dataclass(frozen=True)
 class Skipped:
-    """The ATen op `op` runs in float."""
+    """The op `op` runs in float, as do the ops `followers` between it and its quantize."""
 
     module: str
     op: str
     reason: str
+    followers: tuple[str, ...] = field(default=(), compare=False)
+    multiply_adds: int = field(default=0, compare=False)
 
 
 @dataclass
 class Report:
+    """`explain` also counts the multiply-adds of the model's convolutions and matrix products."""
+
     fused: list[Fused] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
+    multiply_adds: int = 0
+    int8_multiply_adds: int = 0
+
+    @property
+    def int8_share(self) -> float:
+        return self.int8_multiply_adds / max(self.multiply_adds, 1)
+
+    def _line(self, entry: Skipped) -> str:
+        share = entry.multiply_adds / max(self.multiply_adds, 1)
+        cost = f" ({share:.1%} of the multiply-adds)" * bool(share)
+        then = f", nor is the {' + '.join(entry.followers)} behind it fused" * bool(entry.followers)
+        return f"{entry.op}: {entry.reason}{then}{cost}"
 
     def __str__(self) -> str:
         entries: list[Fused | Skipped] = [*self.fused, *self.skipped]
@@ -49,9 +65,11 @@ class Report:
             replaces = " + ".join(name.removesuffix("_per_tensor") for name in fused.replaces)
             lines.append(f"  {_label(fused):{width}}  qops.{fused.op} ← {replaces}")
         lines.append(f"Skipped: {len(self.skipped)}")
-        lines += [f"  {_label(each):{width}}  {each.op}: {each.reason}" for each in self.skipped]
+        lines += [f"  {_label(each):{width}}  {self._line(each)}" for each in self.skipped]
         if not entries:
             lines.append("The model holds nothing quantized. Pass it through qops.quantize first.")
+        elif self.multiply_adds:
+            lines.append(f"In int8: {self.int8_share:.1%} of {self.multiply_adds:,} multiply-adds")
         return "\n".join(lines)
 
 
@@ -59,13 +77,16 @@ def _label(entry: Fused | Skipped) -> str:
     return entry.module or "(model)"
 
 
+def _tensors(held: Any) -> list[torch.Tensor]:
+    return list(filter(torch.is_tensor, internals.tree_leaves(held)))
+
+
 def _reason(node: Node) -> str | None:
     """Why `node` stayed in float, if it is one that the user meant to run in int8."""
     if namespace(node.target) == "quantized_decomposed":
         unknown = node.target not in (*QUANTIZE, *DEQUANTIZE) and "quantize" in op_name(node)
         return "qops reads per-tensor activations and per-channel weights only" if unknown else None
-    results = internals.tree_leaves(value(node))
-    if is_copy(node) or is_view(node) or not any(isinstance(r, torch.Tensor) for r in results):
+    if is_copy(node) or is_view(node) or not _tensors(value(node)):
         return None
     if any(dequantize_behind(source) for source in node.all_input_nodes):
         return node.meta.get(DECLINED) or "qops has no int8 kernel for this op"
@@ -75,48 +96,55 @@ def _reason(node: Node) -> str | None:
     return node.meta.get(float_gemms.DECLINED_FLOAT)
 
 
+def _computes_floats(node: Node) -> bool:
+    """False for views, copies and new blank tensors, however they are spelled."""
+    inputs = _tensors([value(source) for source in node.all_input_nodes])
+    floats = [t for t in _tensors(value(node)) if t.is_floating_point() or t.is_complex()]
+    held = set(map(internals.storage_id, inputs))
+    in_place = op_name(node).endswith("_") or node.kwargs.get("inplace") or node.target in _IN_PLACE
+    writes = any(in_place or internals.storage_id(t) not in held for t in floats)
+    reduces = not floats and any(t.is_floating_point() for t in inputs) and _tensors(value(node))
+    return (
+        bool(inputs and (writes or reduces))
+        and namespace(node.target) != "quantized_decomposed"
+        and not isinstance(node.target, internals.HigherOrderOperator)
+        and not (is_copy(node) or is_view(node) or op_name(node) in _IDLE)
+    )
+
+
+_IN_PLACE = (operator.iadd, operator.isub, operator.imul, operator.itruediv)
+_IDLE = ("clone", "contiguous", "reshape", "flatten", "getitem", "getattr", "dropout")
+
+
+def fused_entry(node: Node) -> Fused | None:
+    if FUSED in node.meta:
+        module, replaces = node.meta[FUSED]
+        return Fused(module, op_name(node), tuple(replaces))
+    # The quantizer has put it there.
+    return Fused(module_name(node), "lstm", ("lstm",)) if node.target == LSTM else None
+
+
+def skipped_entries(graph: Graph, every: bool = False) -> dict[Node, Skipped]:
+    """The float ops that touch int8 data in a rewritten graph, or else `every` float op."""
+    entries: dict[Node, Skipped] = {}
+    leaders: dict[Node, Node] = {}
+    for node in graph.nodes:
+        if not node.op.startswith("call") or is_fused(node):
+            continue
+        reason = _reason(node)
+        if not reason and not (every and _computes_floats(node)):
+            continue
+        leader = next((leaders[n] for n in node.all_input_nodes if n in leaders), None)
+        if not reason and leader and node.target in (*ACTIVATIONS, *ADDS):
+            followers = *entries[leader].followers, op_name(node)
+            entries[leader], leaders[node] = replace(entries[leader], followers=followers), leader
+        else:
+            entries[node] = Skipped(module_name(node), op_name(node), reason or _NOT_QUANTIZED)
+            leaders |= {node: node} if reason else {}
+    return entries
+
+
 def add_to_report(report: Report, graph: Graph) -> None:
     """Reads a graph that has been rewritten."""
-    for node in graph.nodes:
-        if FUSED in node.meta:
-            module, replaces = node.meta[FUSED]
-            report.fused.append(Fused(module, op_name(node), tuple(replaces)))
-        elif node.target == LSTM:  # The quantizer has put it there.
-            report.fused.append(Fused(module_name(node), "lstm", ("lstm",)))
-        elif node.op.startswith("call") and not is_fused(node) and (reason := _reason(node)):
-            report.skipped.append(Skipped(module_name(node), op_name(node), reason))
-
-
-def explain(
-    model: Callable[..., Any], *inputs: Any, options: dict[str, Any] | None = None
-) -> Report:
-    """Reports what `backend="qops"` does with `model` on `inputs`, in the current grad mode.
-
-    It runs the model once, unfused, and compiles no code. `options` are `torch.compile`'s.
-    """
-    report, traced_code = Report(), set()
-    floats = float_gemms.is_enabled(options)
-
-    def collect(graph_module: GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
-        traced_code.add(internals.code_being_compiled())
-        for module in graph_module.modules():
-            if isinstance(module, GraphModule):
-                graph = Graph(module)
-                graph.output(graph.graph_copy(module.graph, {}))
-                rewrite(graph)
-                if floats:
-                    float_gemms.rewrite_float_gemms(graph)
-                add_to_report(report, graph)
-        return graph_module.forward
-
-    limits = {"recompile_limit": sys.maxsize, "accumulated_recompile_limit": sys.maxsize}
-    try:
-        with internals.dynamo_config.patch(limits):
-            torch.compile(getattr(model, "_orig_mod", model), backend=collect, dynamic=False)(
-                *inputs
-            )
-    finally:
-        # Dynamo stops compiling a function after a few versions, and these must not count.
-        for code in traced_code:
-            internals.reset_code(code)
-    return report
+    report.fused += filter(None, map(fused_entry, graph.nodes))
+    report.skipped += skipped_entries(graph).values()

@@ -16,7 +16,15 @@ from qops.ops.upsample import upsample
 from qops.ops.values import FLOAT, Epilogue, QParams, QTensor, Resize
 
 if TYPE_CHECKING:
-    from qops.quantizer import QopsQuantizer, Rule, compare, quantize
+    from qops.quantizer import (
+        QopsQuantizer,
+        QuantizationWarning,
+        Rule,
+        compare,
+        load,
+        quantize,
+        save,
+    )
 
 __all__ = [
     "FLOAT",
@@ -24,6 +32,7 @@ __all__ = [
     "QParams",
     "QTensor",
     "QopsQuantizer",
+    "QuantizationWarning",
     "Resize",
     "Rule",
     "adaptive_avg_pool2d",
@@ -33,12 +42,14 @@ __all__ = [
     "dynamic_gemm",
     "float_gemm",
     "gemm",
+    "load",
     "lstm",
     "pixel_shuffle",
     "pixel_unshuffle",
     "pointwise",
     "pool2d",
     "quantize",
+    "save",
     "upsample",
 ]
 

@@ -7,11 +7,21 @@ if TYPE_CHECKING:
     from qops.quantizer.accuracy import compare
     from qops.quantizer.annotate import QopsQuantizer
     from qops.quantizer.flow import quantize
+    from qops.quantizer.result.store import load, save
     from qops.quantizer.rules import Rule
+    from qops.quantizer.warning import QuantizationWarning
 
-__all__ = ["QopsQuantizer", "Rule", "compare", "quantize"]
+__all__ = ["QopsQuantizer", "QuantizationWarning", "Rule", "compare", "load", "quantize", "save"]
 
-_HOMES = {"QopsQuantizer": "annotate", "Rule": "rules", "compare": "accuracy", "quantize": "flow"}
+_HOMES = {
+    "QopsQuantizer": "annotate",
+    "QuantizationWarning": "warning",
+    "Rule": "rules",
+    "compare": "accuracy",
+    "load": "result.store",
+    "quantize": "flow",
+    "save": "result.store",
+}
 
 
 def __getattr__(name: str) -> Any:

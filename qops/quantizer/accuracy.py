@@ -1,23 +1,29 @@
 """Finds the layers where a quantized model loses accuracy."""
 
+import inspect
 import math
 import os
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Interpreter, Node
+from torch.fx import Graph, GraphModule, Interpreter, Node
 
 from qops.ops.lstm import LSTM
-from qops.quantizer import names, rules
+from qops.quantizer import closeness, names, rehearsal, rules
 from qops.quantizer.batches import batches, calls
-from qops.quantizer.capture import capture, flat_inputs
+from qops.quantizer.capture import capture, in_float32
 from qops.quantizer.chains import find_chains
+from qops.quantizer.copies import cloned, duplicate, eval_copy, precision, unseen, unwrapped
 from qops.quantizer.fold import fold
 from qops.quantizer.nodes import DEQUANTIZE_OPS, QUANTIZE_OPS, packet, readers
 from qops.quantizer.normalize import normalize
+from qops.quantizer.places import PLACE
+from qops.quantizer.result.dropin import parts_of
+from qops.quantizer.signature import Binder, Call
+from qops.quantizer.watching import unwatched, watched
 
 
 @dataclass(frozen=True)
@@ -95,19 +101,12 @@ class _Ratio:
             self.noise += (a - b)[finite].double().square().sum().item()
 
     def decibels(self) -> float:
-        if not self.noise:
-            return math.inf
-        ratio = self.signal / self.noise
-        return 10 * math.log10(ratio) if ratio > 0 else -math.inf
+        return closeness.decibels(self.signal, self.noise)
 
 
 def _floats(value: Any) -> list[torch.Tensor]:
     leaves = torch.utils._pytree.tree_leaves(value)
     return [t for t in leaves if torch.is_tensor(t) and t.is_floating_point()]
-
-
-def _copy(value: Any) -> Any:
-    return torch.utils._pytree.tree_map_only(torch.Tensor, torch.clone, value)
 
 
 class _Tap(Interpreter):
@@ -122,14 +121,14 @@ class _Tap(Interpreter):
         return self.visit(node, super().run_node(node))
 
     def __call__(self, inputs: list[Any]) -> Any:
-        return self.run(*_copy(inputs), enable_io_processing=False)
+        return self.run(*cloned(inputs), enable_io_processing=False)
 
 
-def _int8_layers(module: GraphModule) -> list[list[Node]]:
+def int8_layers(graph: Graph) -> list[list[Node]]:
     """Each op that reads int8 data, with the ops that follow it before the next rounding."""
     heads = [
         node
-        for node in module.graph.nodes
+        for node in graph.nodes
         if isinstance(node.target, torch._ops.OpOverload)
         and packet(node) not in (*rules.VIEWS, *QUANTIZE_OPS, *DEQUANTIZE_OPS)
         and (
@@ -151,71 +150,137 @@ def _rounded(node: Node, value: Any) -> Any:
     return DEQUANTIZE_OPS[0].default(QUANTIZE_OPS[0].default(value, *parameters), *parameters)
 
 
-def _reference(model: torch.nn.Module, call: Any, quantized: GraphModule) -> GraphModule:
-    """The float graph, with the folds that `quantized` has had."""
-    module = capture(model, call)
-    ops = names.op_names(module.graph)
-    gone = Counter(map(names.kind, ops)) - Counter(map(names.kind, names.op_names(quantized.graph)))
-    fold(module, keep={node for node in ops if names.kind(node) not in gone})
-    normalize(module.graph)
-    return module
+class _Meter:
+    """Measures the layers of one int8 graph against the float graph of the same calls."""
+
+    def __init__(
+        self, model: torch.nn.Module, graph: GraphModule, stack: list[tuple[str, str]]
+    ) -> None:
+        self.graph, self.layers = graph, int8_layers(graph.graph)
+        self.model, self.stack = model, stack
+        self.alone = defaultdict[Node, _Ratio](_Ratio)
+        self.cumulative = defaultdict[Node, _Ratio](_Ratio)
+        self.references: list[tuple[Any, GraphModule, dict[Node, Node]]] = []
+
+    def _reference(self, call: Call) -> tuple[Any, GraphModule, dict[Node, Node]]:
+        """The float graph with the same folds, and the int8 layer that ends at each node."""
+        module, form = capture(self.model, call, first=False)
+        names.nest(module.graph, self.stack)
+        ops, keys = names.op_names(module.graph), names.op_names(self.graph.graph)
+        if places := {node.meta[PLACE] for node in keys if PLACE in node.meta}:
+            keep = {node for node in ops if node.meta.get(PLACE) in places}
+        else:
+            gone = Counter(map(names.kind, ops)) - Counter(map(names.kind, keys))
+            keep = {node for node in ops if names.kind(node) not in gone}
+        fold(module, keep)
+        normalize(module.graph)
+        twins = {key: node for node, key in names.op_names(module.graph).items()}
+        ends = {keys[chain[-1]]: chain[-1] for chain in self.layers}
+        if missing := ends.keys() - twins.keys():
+            raise ValueError(f"float_model lacks quantized_model's layer {min(missing)!r}")
+        return form, module, {twins[key]: end for key, end in ends.items()}
+
+    def add(self, call: Call, inputs: list[Any]) -> None:
+        binder = Binder(inspect.signature(self.model.forward))
+        named = binder.name(*call)
+        fitting = (r for r in self.references if r[0].inputs_for(binder, named) is not None)
+        if (reference := next(fitting, None)) is None:
+            self.references.append(reference := self._reference(call))
+        form, module, ends = reference
+        truth: dict[Node, Any] = {}
+
+        def record(node: Node, value: Any) -> Any:
+            if node in ends:
+                truth[ends[node]] = cloned(value)
+            return value
+
+        def measure(node: Node, value: Any) -> Any:
+            if node in truth:
+                self.cumulative[node].add(truth[node], _rounded(node, value))
+            return value
+
+        def measure_and_correct(node: Node, value: Any) -> Any:
+            if node in truth:
+                self.alone[node].add(truth[node], _rounded(node, value))
+                for part, exact in zip(_floats(value), _floats(truth[node]), strict=True):
+                    part.copy_(exact)
+            return value
+
+        for graph, visit, values in (
+            (module, record, form.inputs_for(binder, named)),
+            (self.graph, measure, inputs),
+            (self.graph, measure_and_correct, inputs),
+        ):
+            with unseen(graph):
+                _Tap(graph, visit)(values)
+
+    def rows(self) -> Iterator[tuple[str, str, _Ratio, _Ratio]]:
+        labels = names.layer_names(self.graph.graph, self.layers)
+        for label, chain in zip(labels, self.layers, strict=True):
+            ops = "+".join(packet(node).__name__ for node in chain)
+            yield label, ops, self.alone[chain[-1]], self.cumulative[chain[-1]]
 
 
-@torch.no_grad()
-def compare(float_model: torch.nn.Module, quantized_model: GraphModule, inputs: Any) -> Comparison:
+def compare_calls(
+    model: torch.nn.Module, quantized: torch.nn.Module, data: Iterable[Call]
+) -> Comparison:
+    """`compare` for a model that is in eval mode already. Each part gets the float inputs."""
+    parts, meters = parts_of(quantized), dict[GraphModule, _Meter]()
+
+    def measure(path: str, module: torch.nn.Module, call: Call) -> None:
+        if path in parts:
+            part = parts[path]._qops
+            if (found := part.extend(call) and part.find(call)) is False:
+                return
+            graph, inputs, stack = found[0].module, found[1], part.stack  # type: ignore[index]
+        elif not path and isinstance(quantized, GraphModule):
+            graph, stack = quantized, [("", "")]
+            inputs = torch.fx._pytree.tree_flatten_spec(call, quantized._in_spec)
+        else:
+            return
+        dtype = precision(module)
+        if graph not in meters:
+            meters[graph] = _Meter(in_float32(unwatched(module), call, dtype)[0], graph, stack)
+        meters[graph].add(in_float32(meters[graph].model, call, dtype)[1], inputs)
+
+    model, subject = duplicate(model), duplicate(quantized)
+    signal = noise = 0.0
+    for call in data:
+        with torch.no_grad(), watched(model, measure):
+            expected = rehearsal.run(model, call)
+        pairs = closeness.paired([expected], [rehearsal.run(subject, call)])
+        for a, b in (pair for each in pairs.values() for pair in each):
+            if a.is_floating_point() and a.shape == b.shape:
+                energy, error = closeness.energies(a, b).reshape(2, -1).sum(1).tolist()
+                signal, noise = signal + energy, noise + error
+    if not meters:
+        raise ValueError(f"float_model lacks quantized_model's layer {min(parts)!r}")
+
+    # A layer that runs on several branches is one row.
+    merged: dict[tuple[str, str], tuple[_Ratio, _Ratio]] = {}
+    for label, ops, *ratios in (row for meter in meters.values() for row in meter.rows()):
+        totals = merged.setdefault((label, ops), (_Ratio(), _Ratio()))
+        for total, ratio in zip(totals, ratios, strict=True):
+            total.signal, total.noise = total.signal + ratio.signal, total.noise + ratio.noise
+    rows = [Layer(*key, a.decibels(), b.decibels()) for key, (a, b) in merged.items()]
+    return Comparison(rows, closeness.decibels(signal, noise))
+
+
+def compare(
+    float_model: torch.nn.Module, quantized_model: torch.nn.Module, inputs: Any
+) -> Comparison:
     """Measures each int8 layer of `quantized_model` against `float_model` in eval mode.
 
     `inputs` is one batch or an iterable of batches, in the forms that `quantize` takes.
     """
-    if not isinstance(quantized_model, GraphModule) or not (
-        layers := _int8_layers(quantized_model)
-    ):
-        raise ValueError("quantized_model must be an uncompiled q/dq module with int8 layers")
-    keys = names.op_names(quantized_model.graph)
-    ends = {chain[-1]: keys[chain[-1]] for chain in layers}
-    alone, cumulative = defaultdict[Node, _Ratio](_Ratio), defaultdict[Node, _Ratio](_Ratio)
-    output = _Ratio()
-    truth: dict[str, Any] = {}
-    twins: dict[Node, str] = {}
-
-    def record(node: Node, value: Any) -> Any:
-        if node in twins:
-            truth[twins[node]] = _copy(value)
-        return value
-
-    def measure(node: Node, value: Any) -> Any:
-        if node in ends:
-            cumulative[node].add(truth[ends[node]], _rounded(node, value))
-        return value
-
-    def measure_and_correct(node: Node, value: Any) -> Any:
-        if node in ends:
-            alone[node].add(truth[ends[node]], _rounded(node, value))
-            for part, exact in zip(_floats(value), _floats(truth[ends[node]]), strict=True):
-                part.copy_(exact)
-        return value
-
-    reference = None
-    for call in calls(float_model, batches(float_model, inputs, "inputs"), "inputs"):
-        if reference is None:
-            reference = _reference(float_model, call, quantized_model)
-            wanted = set(ends.values())
-            twins.update({n: k for n, k in names.op_names(reference.graph).items() if k in wanted})
-            if missing := wanted - set(twins.values()):
-                raise ValueError(f"float_model lacks quantized_model's layer {min(missing)!r}")
-        expected = _Tap(reference, record)(flat_inputs(reference, call))
-        flat = flat_inputs(quantized_model, call)
-        output.add(expected, _Tap(quantized_model, measure)(flat))
-        _Tap(quantized_model, measure_and_correct)(flat)
-
-    labels = names.layer_names(quantized_model.graph, layers)
-    rows = [
-        Layer(
-            label,
-            "+".join(packet(node).__name__ for node in chain),
-            alone[chain[-1]].decibels(),
-            cumulative[chain[-1]].decibels(),
-        )
-        for label, chain in zip(labels, layers, strict=True)
-    ]
-    return Comparison(rows, output.decibels())
+    graphs = []
+    if isinstance(quantized_model, torch.nn.Module):
+        quantized_model = unwrapped(quantized_model)
+        graphs = [part._qops.first.module.graph for part in parts_of(quantized_model).values()]
+    if isinstance(quantized_model, GraphModule):
+        graphs.append(quantized_model.graph)
+    if not any(map(int8_layers, graphs)):
+        raise ValueError("quantized_model must be a q/dq module with int8 layers")
+    model = eval_copy(float_model)
+    data = calls(model, batches(model, inputs, "inputs"), "inputs")
+    return compare_calls(model, quantized_model, data)

@@ -16,6 +16,7 @@ from torchao.quantization.pt2e.quantizer import (
 from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
 from qops.quantizer import names
+from qops.quantizer.nodes import SKIPPED
 from qops.quantizer.normalize import normalize
 from qops.quantizer.plan import Observed, plan
 from qops.quantizer.rules import DYNAMIC, STATIC, Rule
@@ -23,7 +24,6 @@ from qops.quantizer.rules import DYNAMIC, STATIC, Rule
 ObserverName = Literal["minmax", "histogram"]
 
 _OBSERVERS = {"minmax": pt2e.MinMaxObserver, "histogram": pt2e.HistogramObserver}
-_SKIPPED = "qops_skipped"
 
 
 def _op(key: Any) -> Any:
@@ -70,6 +70,8 @@ class QopsQuantizer(Quantizer):
         if observer != "minmax" and (dynamic or qat):
             raise ValueError("observer must be 'minmax' with dynamic=True or qat=True")
         self.skip = names.selectors(skip)
+        # Where a list is put here, it takes the entries that name nothing, in place of an error.
+        self.unmatched: list[names.Selector] | None = None
         self._dynamic, self._qat = dynamic, qat
         custom = {_op(key): rule for key, rule in (rules or {}).items()}
         self._table = [((op,), _checked(op, rule)) for op, rule in custom.items()]
@@ -123,14 +125,19 @@ class QopsQuantizer(Quantizer):
         early = set().union(*(names.matches(model.graph, selector) for selector in self.skip))
         unmatched = [s for s in self.skip if not names.matches(model.graph, s)]
         normalize(model.graph)
-        for node in early | names.select(model.graph, unmatched):
-            node.meta[_SKIPPED] = True
+        late = {selector: names.matches(model.graph, selector) for selector in unmatched}
+        for selector in (selector for selector, nodes in late.items() if not nodes):
+            if self.unmatched is None:
+                raise ValueError(names.no_match(names.known(model.graph), selector))
+            self.unmatched.append(selector)
+        for node in early.union(*late.values()):
+            node.meta[SKIPPED] = True
         model.recompile()
         return model
 
     def annotate(self, model: GraphModule) -> GraphModule:
         # An earlier quantizer's nodes are not ours to change.
-        skip = {n for n in model.graph.nodes if _SKIPPED in n.meta or Q_ANNOTATION_KEY in n.meta}
+        skip = {n for n in model.graph.nodes if SKIPPED in n.meta or Q_ANNOTATION_KEY in n.meta}
         for node, op in plan(model.graph, self._table, skip, self._dynamic).items():
             node.meta[Q_ANNOTATION_KEY] = self._annotation(node, op)
         return model

@@ -9,9 +9,9 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils import _pytree as pytree
 
+from qops.quantizer.copies import precision
 from qops.quantizer.recurrent import PACKED
-
-Call = tuple[tuple[Any, ...], dict[str, Any]]
+from qops.quantizer.signature import Call
 
 
 def _accepts(model: torch.nn.Module, /, *args: Any, **kwargs: Any) -> bool:
@@ -56,7 +56,13 @@ def _call(model: torch.nn.Module, batch: Any, name: str) -> Call:
 def calls(model: torch.nn.Module, data: Iterable[Any], name: str) -> Iterator[Call]:
     """Each batch as arguments on the model's device. Raises if there is none, or on NaN."""
     weight = next(chain(model.parameters(), model.buffers()), None)
-    empty = True
+    dtype, empty = precision(model), True
+
+    def fitted(value: torch.Tensor) -> torch.Tensor:
+        cast = value.dtype in (torch.float32, torch.float16, torch.bfloat16)
+        device = value.device if weight is None else weight.device
+        return value.detach().to(device, dtype if cast else value.dtype, copy=True)
+
     for index, batch in enumerate(data):
         call = _call(model, batch, f"{name} batch {index}")
         tensors = list(filter(torch.is_tensor, pytree.tree_leaves(call)))
@@ -68,10 +74,6 @@ def calls(model: torch.nn.Module, data: Iterable[Any], name: str) -> Iterator[Ca
             if value.is_floating_point() and not (value < torch.inf).all():
                 raise ValueError(f"{name} batch {index} holds NaN or inf")
         # A copy, since the model may write to its input.
-        yield pytree.tree_map_only(
-            torch.Tensor,
-            lambda t: t.detach().to(t.device if weight is None else weight.device, copy=True),
-            call,
-        )
+        yield pytree.tree_map_only(torch.Tensor, fitted, call)
     if empty:
         raise ValueError(f"{name} is empty: it needs at least one batch of the model's inputs")

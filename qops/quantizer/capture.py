@@ -1,32 +1,74 @@
-"""Traces a float model into a graph that takes any size the model allows."""
+"""Traces a float module into a graph that takes any size the traced code allows."""
 
-import copy
+import inspect
+import io
+import logging
+import sysconfig
+import traceback
 import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr
 from itertools import combinations, islice
+from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 from torch.export import Dim
 from torch.fx import GraphModule
 from torch.fx.experimental import _config as shape_config
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.fx.graph import _PyTreeCodeGen, _PyTreeInfo
 from torch.utils import _pytree as pytree
 
-from qops.quantizer import recurrent
-from qops.quantizer.batches import Call
-from qops.quantizer.guards import add_guards
+from qops.quantizer import blocks, guards, places, recurrent, rehearsal
+from qops.quantizer.copies import cloned, duplicate
+from qops.quantizer.signature import PLAIN, Binder, Call, Form, Like
 
 _MOST_TRIALS = 64
+_MOST_EXPORTS = 3
+_OURS = (Path(torch.__file__).parent, Path(__file__).parents[1])
 
 
-def _eval_copy(model: torch.nn.Module) -> torch.nn.Module:
-    # deepcopy refuses computed tensors, such as the weight that weight_norm leaves on a module.
-    attributes = (value for module in model.modules() for value in vars(module).values())
-    memo = {id(t): t.detach().clone() for t in attributes if torch.is_tensor(t) and not t.is_leaf}
-    duplicate = copy.deepcopy(model, memo).requires_grad_(False)
-    for module in duplicate.modules():
-        module.training = False  # Exported modules refuse eval().
-    return duplicate
+class Untraceable(ValueError):
+    """The message gives the reason, and the line of the model where there is one."""
+
+
+def _untraceable(model: nn.Module, error: BaseException) -> Untraceable:
+    frames, cause = [], error
+    for _ in range(4):
+        frames += traceback.extract_tb(cause.__traceback__)
+        cause = cause.__cause__ or cause.__context__ or cause
+    standard = Path(sysconfig.get_path("stdlib"))
+    lines = [
+        (frame.filename, frame.lineno, frame.line)
+        for frame in frames
+        if not frame.filename.startswith(("<eval_with_key>", "<frozen"))
+        and not any(map((file := Path(frame.filename)).is_relative_to, _OURS))
+        and (not file.is_relative_to(standard) or "site-packages" in file.parts)
+        and "sympy" not in file.parts
+    ]
+    if not lines and (code := getattr(inspect.unwrap(model.forward), "__code__", None)):
+        lines = [(code.co_filename, code.co_firstlineno, None)]
+    reason = next(iter(str(error).strip().splitlines()), type(error).__name__)[:200]
+    if isinstance(error, GuardOnDataDependentSymNode):
+        reason = "what it does depends on a tensor's values"
+    for file, number, text in lines[-1:]:
+        reason += f" ({file}, line {number}" + (f": `{text}`)" if text else ")")
+    return Untraceable(reason)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """A failed export prints and logs whole graphs."""
+    level = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(), redirect_stderr(io.StringIO()):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(level)
 
 
 def _widened(call: Call) -> Iterator[Call]:
@@ -42,52 +84,129 @@ def _widened(call: Call) -> Iterator[Call]:
         yield pytree.tree_map_only(torch.Tensor, widen, call)
 
 
-@torch.no_grad()
-def _runs(model: torch.nn.Module, call: Call) -> bool:
-    args, kwargs = pytree.tree_map_only(torch.Tensor, torch.clone, call)
+def _runs(model: nn.Module, call: Call) -> bool:
     try:
-        _eval_copy(model)(*args, **kwargs)
+        rehearsal.run(duplicate(model), call)
     except Exception:  # Models refuse a shape with every kind of error.
         return False
     return True
 
 
-def capture(model: torch.nn.Module, call: Call) -> GraphModule:
-    """Exports an eval-mode copy of `model`. The graph checks the sizes that it depends on."""
-    for name, value in model.named_parameters():
-        if value.is_floating_point() and value.dtype != torch.float32:
-            raise TypeError(f"model must be float32, but {name} is {value.dtype}: call float()")
-    # Tracing can pin a batch size of 1, and only the model knows which dimension is the batch.
-    for wide in _widened(call):
-        if _runs(model, wide) and _runs(module := _export(model, wide), call):
-            return module
-    return _export(model, call)
+def take_inputs_flat(graph: torch.fx.Graph, outputs: pytree.TreeSpec) -> None:
+    """Makes the graph's code take one argument for each input, and return `outputs`."""
+    inputs = graph.find_nodes(op="placeholder")
+    for node in inputs:
+        node.target, node.args = node.name, ()
+    names = [node.name for node in inputs]
+    graph.set_codegen(
+        _PyTreeCodeGen(_PyTreeInfo(names, pytree.tree_structure((tuple(names), {})), outputs))
+    )
 
 
-def _export(model: torch.nn.Module, call: Call) -> GraphModule:
+def _export(model: nn.Module, call: Call, sizes: Any, inline: bool) -> tuple[GraphModule, Form]:
     # Separate tensors, or one that is passed twice would be traced as a single input.
     call = pytree.tree_map_only(
         torch.Tensor, lambda t: t.clone(memory_format=torch.contiguous_format), call
     )
-    shapes = torch.export.ShapesCollection()
-    for value in filter(torch.is_tensor, pytree.tree_leaves(call)):
-        shapes[value] = [Dim.AUTO] * value.ndim
+    leaves, shapes = pytree.tree_leaves(call), None if sizes is False else sizes
+    if sizes is None:
+        shapes = torch.export.ShapesCollection()
+        for value in filter(torch.is_tensor, leaves):
+            shapes[value] = [Dim.AUTO] * value.ndim
     with (
         # Inner sizes of 1 are not special.
         shape_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
         recurrent.StandIns(),
-        warnings.catch_warnings(),
     ):
-        warnings.filterwarnings("ignore", "The tensor attributes .*_flat_weights")
-        program = torch.export.export(_eval_copy(model), *call, dynamic_shapes=shapes)
+        program = torch.export.export(duplicate(model), *call, dynamic_shapes=shapes)
     module = program.module(check_guards=False)
-    module._forward_pre_hooks.clear()  # Export's checks, which add_guards replaces.
+    module._forward_pre_hooks.clear()  # Export's checks, which the form replaces.
     recurrent.restore(module.graph)
-    add_guards(module.graph)
+    if inline:
+        blocks.inline(module)
+    take_inputs_flat(module.graph, module._out_spec)
+    places.mark(module)
     module.recompile()
-    return module
+
+    named = Binder(inspect.signature(model.forward)).name(*call)
+    specs = [None if (s := pytree.tree_structure(v)).is_leaf() else s for v in named.values()]
+    inputs = {
+        node.name: Like(tuple(value.shape), value.dtype) if torch.is_tensor(value) else value
+        for node, value in zip(module.graph.find_nodes(op="placeholder"), leaves, strict=True)
+    }
+    conditions = guards.conditions(module.graph, program.range_constraints if sizes else {})
+    return module, Form(list(named), len(call[0]), specs, inputs, conditions)
 
 
-def flat_inputs(module: GraphModule, call: Call) -> list[Any]:
-    """The values of the placeholders of a captured graph."""
-    return torch.fx._pytree.tree_flatten_spec(call, module._in_spec)
+def _attempts(model: nn.Module, call: Call, sizes: Any, inline: bool) -> tuple[GraphModule, Form]:
+    """Tries free sizes, and then fixed ones."""
+    try:
+        return _export(model, call, sizes, inline)
+    except (GuardOnDataDependentSymNode, NotImplementedError):
+        raise
+    except Exception:
+        if sizes is not None:
+            raise
+    return _export(model, call, False, inline)
+
+
+def _general(model: nn.Module, call: Call, sizes: Any, inline: bool) -> tuple[GraphModule, Form]:
+    # Tracing can pin a batch size of 1, and only the model knows which dimension is the batch.
+    wider = (wide for wide in _widened(call) if sizes is None and _runs(model, wide))
+    for wide in islice(wider, _MOST_EXPORTS):
+        try:
+            module, form = _export(model, wide, sizes, inline)
+        except (GuardOnDataDependentSymNode, NotImplementedError):
+            raise
+        except Exception:
+            break
+        leaves = pytree.tree_leaves(call)
+        if form.sizes_fit(*leaves) and _runs(module, (tuple(leaves), {})):
+            return module, form
+    return _attempts(model, call, sizes, inline)
+
+
+def in_float32(model: nn.Module, call: Call, dtype: torch.dtype) -> tuple[nn.Module, Call]:
+    """The ops take float32, so that is what a graph runs in whatever the model's precision."""
+    others = {torch.float16, torch.bfloat16, dtype} - {torch.float32}
+
+    def cast(value: torch.Tensor) -> torch.Tensor:
+        return value.float() if value.dtype in others else value
+
+    if any(parameter.dtype in others for parameter in model.parameters()):
+        model = duplicate(model).float()
+    return model, pytree.tree_map_only(torch.Tensor, cast, call)
+
+
+def capture(
+    model: nn.Module, call: Call, sizes: Any = None, *, first: bool = True, inline: bool = True
+) -> tuple[GraphModule, Form]:
+    """Exports a float32 `model` that is in eval mode, or raises `Untraceable`.
+
+    Args:
+        sizes: Export's `dynamic_shapes`, None to free all sizes, or False to fix them.
+        first: Also checks the graph against the model, and frees a batch size of 1.
+        inline: Opens `no_grad` and `autocast` blocks.
+    """
+    try:
+        with _quiet(), torch.autocast(_device(call).type, enabled=False):
+            _require_plain(call, "takes")
+            if not first:
+                return _attempts(model, cloned(call), sizes, inline)
+            expected = rehearsal.twice(model, call)
+            _require_plain(expected, "returns")
+            module, form = _general(model, call, sizes, inline)
+            rehearsal.require_same(module, call, expected)
+    except Exception as error:
+        raise _untraceable(model, error) from error
+    return module, form
+
+
+def _device(call: Call) -> torch.device:
+    return next(filter(torch.is_tensor, pytree.tree_leaves(call))).device
+
+
+def _require_plain(values: Any, verb: str) -> None:
+    for leaf in pytree.tree_leaves(values):
+        if not isinstance(leaf, (torch.Tensor, *PLAIN)):
+            raise TypeError(f"it {verb} a {type(leaf).__name__}, which a graph cannot")

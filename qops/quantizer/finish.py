@@ -1,21 +1,19 @@
-"""Makes a converted graph behave like an ordinary module."""
+"""Readies a converted graph for compilers and for any device."""
 
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule
 
 from qops.quantizer import recurrent
-from qops.quantizer.nodes import DEQUANTIZE_OPS, QUANTIZE_OPS, SIZE_OPS, packet, tensor
+from qops.quantizer.nodes import DEQUANTIZE_OPS, ROW, SIZE_OPS, packet, tensor
+from qops.quantizer.result import state
 
 aten = torch.ops.aten
 
-_ACTIVATIONS = "activation_qparams"
 
-
-def _follow_device(module: GraphModule, device: torch.device) -> None:
+def _follow_device(graph: Graph, device: torch.device) -> None:
     """Replaces the device that the model was traced on by that of its input."""
-    graph = module.graph
     inputs = graph.find_nodes(op="placeholder")
     anchor = next(node for node in inputs if tensor(node) is not None)
     with graph.inserting_after(inputs[-1]):
@@ -31,9 +29,9 @@ def _follow_device(module: GraphModule, device: torch.device) -> None:
             node.args, node.kwargs = torch.fx.node.map_aggregate((node.args, node.kwargs), swap)
 
 
-def _sizes_from_codes(module: GraphModule) -> None:
+def _sizes_from_codes(graph: Graph) -> None:
     """Reads sizes from the int8 tensor, so that nothing is dequantized just to be measured."""
-    for node in module.graph.nodes:
+    for node in graph.nodes:
         if node.target in SIZE_OPS and packet(node.args[0]) in DEQUANTIZE_OPS:
             node.update_arg(0, node.args[0].args[0])
 
@@ -61,41 +59,29 @@ def _input_channels_innermost(module: GraphModule) -> None:
                 setattr(module, name, codes.permute(2, 3, 0, 1).contiguous().permute(2, 3, 0, 1))
 
 
-def _activation_nodes(module: GraphModule) -> list[Node]:
-    ops = (QUANTIZE_OPS[0].default, DEQUANTIZE_OPS[0].default)
-    return [node for node in module.graph.nodes if node.target in ops]
-
-
-# Activations' scales and zero points are literals in the graph, so that compilers see constants.
-# These hooks carry them in the state dict, without which loaded weights would meet stale scales.
-def _save_activations(module: GraphModule, state: dict[str, Any], prefix: str, _: Any) -> None:
-    rows = [node.args[1:3] for node in _activation_nodes(module)]
-    state[prefix + _ACTIVATIONS] = torch.tensor(rows, dtype=torch.float64).view(-1, 2)
-
-
-def _load_activations(module: GraphModule, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-    *_, missing, _, errors = rest
-    nodes, rows = _activation_nodes(module), state.pop(prefix + _ACTIVATIONS, None)
-    if rows is None:
-        missing.append(prefix + _ACTIVATIONS)
-    elif rows.shape != (len(nodes), 2):
-        errors.append(f"{prefix}{_ACTIVATIONS} has {len(rows)} rows, not {len(nodes)}")
-    elif rows.tolist() != [list(node.args[1:3]) for node in nodes]:
-        for node, (scale, zero_point) in zip(nodes, rows.tolist(), strict=True):
-            node.args = (node.args[0], scale, int(zero_point), *node.args[3:])
-        module.recompile()
+def tidy(graph: Graph, device: torch.device) -> None:
+    """The steps that change no weight."""
+    _follow_device(graph, device)
+    _sizes_from_codes(graph)
+    graph.eliminate_dead_code()
+    graph._tracer_cls = None  # Export's tracer cannot be used for unpickling.
 
 
 def finish(converted: GraphModule, device: torch.device) -> GraphModule:
     """A module that holds only what the graph reads, and allows `eval()` and `to()`."""
-    _follow_device(converted, device)
-    _sizes_from_codes(converted)
     _narrow_zero_points(converted)
     _input_channels_innermost(converted)
     recurrent.fuse(converted.graph)
-    converted.graph.eliminate_dead_code()
-    converted.graph._tracer_cls = None  # Export's tracer cannot be used for unpickling.
-    module = GraphModule(converted, converted.graph, class_name="QuantizedModel")
-    module.register_state_dict_post_hook(_save_activations)
-    module.register_load_state_dict_pre_hook(_load_activations)
-    return module.requires_grad_(False).eval()
+    tidy(converted.graph, device)
+    return GraphModule(converted, converted.graph, "QuantizedModel").requires_grad_(False).eval()
+
+
+# Pickles of a quantized GraphModule name these two as its state dict's hooks.
+def _save_activations(module: GraphModule, stored: dict[str, Any], prefix: str, _: Any) -> None:
+    state.save_rows(module.graph, stored, prefix)
+
+
+def _load_activations(module: GraphModule, stored: dict[str, Any], prefix: str, *rest: Any) -> None:
+    for row, node in enumerate(state.activation_nodes(module.graph)):
+        node.meta[ROW] = row
+    state.load_rows([module], stored, prefix, *rest)

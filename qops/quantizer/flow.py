@@ -1,44 +1,49 @@
 """From a float model to a quantized one in one call."""
 
-from collections.abc import Iterable, Mapping
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import chain
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
-from torch.utils import _pytree as pytree
-from torchao.quantization.pt2e import ObserverBase
-from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 from tqdm.auto import tqdm
 
-from qops.quantizer import names
+from qops.quantizer import names, selfcheck
 from qops.quantizer.annotate import ObserverName, QopsQuantizer
-from qops.quantizer.batches import Call, batches, calls
-from qops.quantizer.capture import capture, flat_inputs
-from qops.quantizer.finish import finish
-from qops.quantizer.fold import fold, respell_norms
+from qops.quantizer.batches import batches, calls
+from qops.quantizer.calibration import KEPT_BATCHES, Options
+from qops.quantizer.copies import duplicate, eval_copy
+from qops.quantizer.parts import Finder
+from qops.quantizer.result.dropin import parts_of, with_parts
 from qops.quantizer.rules import Rule
+from qops.quantizer.signature import Call
+from qops.quantizer.warning import QuantizationWarning, listed
 
 
-class _Calibration(torch.fx.Interpreter):
-    """Runs a prepared graph, and lets no observer see NaN or inf."""
-
-    def run_node(self, node: Node) -> Any:
-        if node.op == "call_module" and isinstance(self.fetch_attr(str(node.target)), ObserverBase):
-            source = node.all_input_nodes[0]
-            if not self.env[source].isfinite().all():
-                place = names.op_names(self.graph).get(source, source.target)
-                raise ValueError(f"calibration gives NaN or inf at {place!r}")
-        return super().run_node(node)
+def _with_progress(data: Any, calls: Iterable[Call]) -> Iterator[Call]:
+    total = None
+    with suppress(TypeError):  # A DataLoader has __len__ even if its dataset does not.
+        total = len(data)
+    with tqdm(calls, "Calibrating", total, unit="batch") as progress:
+        yield from progress
 
 
-@torch.no_grad()
-def _calibrate(prepared: GraphModule, data: Iterable[Call]) -> None:
-    runner = _Calibration(prepared)
-    runner.extra_traceback = False
-    for call in data:
-        runner.run(*flat_inputs(prepared, call), enable_io_processing=False)
+def _untraced(refused: dict[str, str]) -> str:
+    """Modules with one reason are named together, since a model repeats its blocks."""
+    paths: dict[str, list[str]] = {}
+    for path, reason in refused.items():
+        paths.setdefault(reason, []).append(path)
+    return "".join(f"\n  {listed(group, 3)}: {reason}" for reason, group in paths.items())
+
+
+def _require_matches(model: torch.nn.Module, finder: Finder) -> None:
+    found = finder.calibrators.values()
+    for selector in finder.options.skip:
+        in_float = "" not in finder.calibrators and names.names_a_module(model, selector)
+        if not in_float and all(selector in each.unmatched for each in found):
+            known = set().union(*(each.known for each in found))
+            raise ValueError(names.no_match(known, selector))
 
 
 def quantize(
@@ -49,11 +54,15 @@ def quantize(
     rules: Mapping[Any, Rule | None] | None = None,
     observer: ObserverName = "minmax",
     dynamic: bool = False,
-) -> GraphModule:
-    """Returns an int8 copy of `model` in eval mode, with the same float inputs and outputs.
+    dynamic_shapes: Any = None,
+) -> torch.nn.Module:
+    """Returns an int8 copy of `model` in eval mode, with its signature, attributes and methods.
+
+    Warns with a `QuantizationWarning` if the copy is far from `model` on the first batches, or
+    if parts of it stay in float.
 
     Args:
-        model: A float32 model that `torch.export` can trace. It is not changed.
+        model: The float model, on any device and in any precision. It is not changed.
         calibration: An iterable of typical batches, read once. A batch is a tensor, a tuple or
             list of arguments, or a dict of keyword arguments. Items that `forward` has no
             parameter for, such as labels, are left out.
@@ -62,30 +71,44 @@ def quantize(
         observer: How an activation's range is chosen, "minmax" or "histogram".
         dynamic: Quantize only Linear and LSTM, with ranges found at run time. `calibration`
             is then one example, used for tracing.
+        dynamic_shapes: Which sizes a trace leaves free, as for `torch.export.export`. None
+            frees all that the model allows, and False fixes all.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    quantizer = QopsQuantizer(skip=skip, rules=rules, observer=observer, dynamic=dynamic)
-    data = batches(model, calibration, "calibration")
-    rest = calls(model, data, "calibration")
-    first = next(rest)
+    settings: dict[str, Any] = {"rules": rules, "observer": observer, "dynamic": dynamic}
+    options = Options(QopsQuantizer(skip=skip, **settings).skip, settings, dynamic_shapes)
+    with torch.inference_mode(False):
+        model = eval_copy(model)
+        if parts_of(model):
+            raise ValueError("model is quantized already: pass the float model")
+        data = batches(model, calibration, "calibration")
+        rest = calls(model, data, "calibration")
+        first = next(rest)
 
-    traced = capture(model, first)
-    # Names such as "block:add_1" count the ops that are left after folding.
-    modules = [s for s in quantizer.skip if isinstance(s, type) or ":" not in s]
-    fold(traced, keep=set().union(*(names.matches(traced.graph, s) for s in modules)))
-    # If torchao saw a batch norm it would fold it regardless, or trace a hundred patterns for it.
-    respell_norms(traced, torch.ops.aten.batch_norm)
-    prepared = prepare_pt2e(traced, quantizer)
-    if dynamic:
-        _calibrate(prepared, [first])  # The weights' observers have to run once.
-    else:
-        total = None
-        with suppress(TypeError):  # A DataLoader has __len__ even if its dataset does not.
-            total = len(data)  # type: ignore[arg-type]
-        with tqdm(chain([first], rest), "Calibrating", total, unit="batch") as progress:
-            _calibrate(prepared, progress)
-    device = next(filter(torch.is_tensor, pytree.tree_leaves(first))).device
-    converted = convert_pt2e(prepared)
-    respell_norms(converted, torch.ops.aten.batch_norm.default)
-    return finish(converted, device)
+        finder, kept = Finder(duplicate(model), options), list[Call]()
+        for call in [first] if dynamic else _with_progress(data, chain([first], rest)):
+            finder.observe(call)
+            kept += [call] * (len(kept) < KEPT_BATCHES)
+            if len(kept) == 1 and "" in finder.calibrators:
+                _require_matches(model, finder)  # Before the user waits for calibration.
+        if not (calibrators := finder.outermost()):
+            raise ValueError(f"no part of the model can be traced:{_untraced(finder.refused)}")
+        _require_matches(model, finder)
+        quantized = with_parts(model, {path: each.convert() for path, each in calibrators.items()})
+
+        notes = []
+        if finder.refused:
+            notes.append(
+                "these modules do not trace whole, so their own code stays as it is, and the "
+                f"modules inside them that do trace are quantized:{_untraced(finder.refused)}"
+            )
+        if flat := [name for each in calibrators.values() for name in each.flat]:
+            notes.append(
+                f"calibration saw only zeros at {listed(flat)}, so with a range of zero any other "
+                "value there is lost. Calibrate on typical inputs."
+            )
+        notes += selfcheck.findings(model, quantized, kept, bool(options.skip or rules or dynamic))
+    for note in notes:
+        warnings.warn(note, QuantizationWarning, stacklevel=2)
+    return quantized

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from qops.quantizer.nodes import argument, constants, packet, readers, tensor
+from qops.quantizer import places
+from qops.quantizer.nodes import FOLDED, argument, constants, packet, readers, tensor
 from qops.quantizer.normalize import overwritten
 
 aten = torch.ops.aten
@@ -21,11 +22,11 @@ _LAYERS = (aten.conv1d, aten.conv2d, aten.conv3d, aten.linear, *_TRANSPOSED)
 Affine = tuple[torch.Tensor, torch.Tensor]
 
 
-def _evaluate(module: GraphModule, arg: Any) -> Any:
+def evaluate(module: GraphModule, arg: Any) -> Any:
     def run(node: Node) -> Any:
         if node.op == "get_attr":
             return operator.attrgetter(str(node.target))(module)
-        return node.target(*_evaluate(module, node.args), **_evaluate(module, node.kwargs))  # type: ignore[operator]
+        return node.target(*evaluate(module, node.args), **evaluate(module, node.kwargs))  # type: ignore[operator]
 
     return torch.fx.map_arg(arg, run)
 
@@ -41,13 +42,13 @@ def _affine(module: GraphModule, layer: Node, user: Node, fixed: set[Node]) -> A
     ones = torch.ones(int(result.shape[channel]), device=result.device)
 
     if user.target is aten.batch_norm.default and channel == 1 and not argument(user, 5):
-        gain, shift, mean, variance = _evaluate(module, user.args[1:5])
+        gain, shift, mean, variance = evaluate(module, user.args[1:5])
         scale = (variance + argument(user, 7)).rsqrt() * (ones if gain is None else gain)
         return scale, (0 if shift is None else shift) - mean * scale
     if user.target in (aten.mul.Tensor, aten.add.Tensor) and not user.kwargs:
         if (like := tensor(others[0])) is None or like.dtype != result.dtype:
             return None
-        value = _evaluate(module, others[0])
+        value = evaluate(module, others[0])
         along_channels = value.ndim > trailing and value.shape[-1 - trailing] == len(ones)
         per_channel = value.numel() == 1 or (along_channels and value.numel() == len(ones))
         if per_channel and value.ndim <= result.ndim:
@@ -64,11 +65,12 @@ def _store(module: GraphModule, layer: Node, role: str, value: torch.Tensor) -> 
     with module.graph.inserting_before(layer):
         node = module.graph.get_attr(name)
     node.meta["val"] = layer.meta["val"].fake_mode.from_tensor(value, static_shapes=True)
+    node.meta[FOLDED] = True
     return node
 
 
 def _absorb(module: GraphModule, layer: Node, fixed: set[Node], keep: set[Node]) -> None:
-    weight, bias = _evaluate(module, (layer.args[1], argument(layer, 2)))
+    weight, bias = evaluate(module, (layer.args[1], argument(layer, 2)))
     folded = False
     while len(users := readers(layer)) == 1 and users[0] not in keep:
         if (affine := _affine(module, layer, users[0], fixed)) is None:
@@ -81,6 +83,7 @@ def _absorb(module: GraphModule, layer: Node, fixed: set[Node], keep: set[Node])
             rows = scale
         weight = weight * rows.view(*rows.shape, *[1] * (weight.ndim - rows.ndim))
         bias = shift if bias is None else bias * scale + shift
+        places.merge(layer, users[0])
         users[0].replace_all_uses_with(layer)
         module.graph.erase_node(users[0])
         folded = True

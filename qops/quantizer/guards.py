@@ -1,21 +1,39 @@
-"""Makes a traced graph refuse inputs for which the model would have run other code.
+"""The sizes for which the model runs the code that was traced, as Python expressions."""
 
-torch.export's own checks live in a closure that cannot be pickled, and in a hook that
-torchao's passes drop. These are plain nodes, which torch.compile turns into its guards.
-"""
-
-import operator
+import ast
+import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import sympy  # type: ignore[import-untyped]
 import torch
-from torch.fx import Graph, Proxy
-from torch.fx.proxy import GraphAppendingTracer
-from torch.utils._sympy.interp import sympy_interp
-from torch.utils._sympy.reference import PythonReferenceAnalysis
+from torch.fx import Graph
+from torch.utils._sympy.printers import PythonPrinter
 
 _TORCH = Path(torch.__file__).parent
+
+_SCOPE = {"math": math, "torch": torch, "abs": abs, "max": max, "min": min, "round": round}
+_ATTRIBUTES = {"shape", "sym_float", "_sym_sqrt", "ceil", "floor", "trunc", "log2", "inf"}
+_SYNTAX = (
+    *(ast.Expression, ast.Constant, ast.Subscript, ast.Call, ast.IfExp, ast.Load),
+    *(ast.BoolOp, ast.BinOp, ast.UnaryOp, ast.Compare),
+    *(ast.boolop, ast.operator, ast.unaryop, ast.cmpop),
+)
+
+
+class _Printer(PythonPrinter):
+    def __init__(self) -> None:
+        super().__init__()
+        self.sources: dict[Any, str] = {}
+
+    def _print_Symbol(self, symbol: Any) -> str:
+        return self.sources[symbol]
+
+    _print_Dummy = _print_Symbol
+
+    def _print_Not(self, condition: Any) -> str:
+        return f"(not ({self._print(condition.args[0])}))"
 
 
 def _binds(guard: Any) -> bool:
@@ -27,42 +45,46 @@ def _binds(guard: Any) -> bool:
     return not (above_one or isinstance(guard.expr, sympy.Ne))
 
 
-def add_guards(graph: Graph) -> None:
-    """Checks the sizes and plain arguments that tracing made assumptions about."""
-    inputs = graph.find_nodes(op="placeholder")
-    tracer = GraphAppendingTracer(graph)
-    symbols: dict[Any, Any] = {}
-    labels: dict[Any, Any] = {}
-    conditions: list[Any] = []
-
-    def require(holds: Any, condition: object) -> None:
-        message = f"the quantized model was traced for inputs with {condition}"
-        graph.call_function(torch._assert, (holds.node, message))
-
-    with graph.inserting_before(inputs[-1].next):
-        for node in inputs:
-            value, proxy = node.meta.get("val"), Proxy(node, tracer)
-            if isinstance(value, int | float | str):
-                require(operator.eq(proxy, value), f"{node.name} == {value!r}")
-            elif isinstance(value, torch.Tensor):
-                shape_env = value.fake_mode.shape_env  # type: ignore[attr-defined]
-                require(proxy.dim() == value.ndim, f"{node.name}.ndim == {value.ndim}")
-                for dim, size in enumerate(value.shape):
-                    traced = size.node.expr if isinstance(size, torch.SymInt) else size
-                    is_new = isinstance(traced, sympy.Symbol) and traced not in symbols
-                    symbol = traced if is_new else sympy.Dummy(integer=True)
-                    symbols[symbol] = proxy.size(dim)
-                    labels[symbol] = sympy.Symbol(f"{node.name}.shape[{dim}]", integer=True)
-                    conditions.append(sympy.Eq(symbol, traced))
-        conditions += [shape_env.replace(guard.expr) for guard in shape_env.guards if _binds(guard)]
-        for condition in dict.fromkeys(conditions):
-            # What is left out is settled, or concerns strides or values rather than sizes.
-            if condition.free_symbols and condition.free_symbols <= symbols.keys():
-                holds = sympy_interp(PythonReferenceAnalysis, symbols, condition)
-                require(holds, _spell(condition.xreplace(labels)))
+def conditions(graph: Graph, ranges: dict[Any, Any]) -> list[str]:
+    """What tracing assumed. Each may rely on those before it. `ranges` are the user's bounds."""
+    printer, found = _Printer(), []
+    sizes = [
+        (f"{node.name}.shape[{dim}]", size.node.expr if isinstance(size, torch.SymInt) else size)
+        for node in graph.find_nodes(op="placeholder")
+        if isinstance(value := node.meta.get("val"), torch.Tensor)
+        and (shape_env := value.fake_mode.shape_env)  # type: ignore[attr-defined]
+        for dim, size in enumerate(value.shape)
+    ]
+    for source, size in sorted(sizes, key=lambda pair: not isinstance(pair[1], sympy.Symbol)):
+        given = sympy.Dummy(integer=True)
+        printer.sources[given] = source
+        unknown = list(sympy.sympify(size).free_symbols - printer.sources.keys())
+        if unknown == [size]:
+            printer.sources[size] = source
+            continue
+        if len(unknown) == 1 and (step := size.coeff(unknown[0])).is_Integer and step:
+            # Such as 8 * s, where the user or the model asked for a multiple.
+            start = printer.doprint(size - step * unknown[0])
+            printer.sources[unknown[0]] = f"(({source} - ({start})) // {step})"
+        found.append(sympy.Eq(given, size, evaluate=False))
+    for size, bounds in ranges.items():
+        found += [sympy.Ge(size, bounds.lower, evaluate=False)] * bool(bounds.lower > 2)
+        found += [sympy.Le(size, bounds.upper, evaluate=False)] * bool(bounds.upper.is_Integer)
+    found += [shape_env.replace(guard.expr) for guard in shape_env.guards if _binds(guard)]
+    # What is left out is settled, or concerns strides or values rather than sizes.
+    kept = (c for c in found if c.free_symbols and c.free_symbols <= printer.sources.keys())
+    return list(dict.fromkeys(map(printer.doprint, kept)))
 
 
-def _spell(condition: Any) -> str:
-    if isinstance(condition, sympy.Rel):
-        return f"{condition.lhs} {condition.rel_op} {condition.rhs}"
-    return str(condition)
+def compiled(inputs: list[str], conditions: list[str]) -> Callable[..., bool]:
+    """A function of `inputs` that tests `conditions`. They may come from a file, so are checked."""
+    for condition in conditions:
+        for node in ast.walk(ast.parse(condition, mode="eval")):
+            named = isinstance(node, ast.Name) and (node.id in inputs or node.id in _SCOPE)
+            read = isinstance(node, ast.Attribute) and node.attr in _ATTRIBUTES
+            if not (named or read or isinstance(node, _SYNTAX)):
+                raise ValueError(f"{condition!r} is not a condition on sizes")
+    if not all(name.isidentifier() for name in inputs):
+        raise ValueError(f"{inputs} are not names of inputs")
+    body = " and ".join([*(f"({condition})" for condition in conditions), "True"])
+    return eval(f"lambda {', '.join(inputs)}: {body}", dict(_SCOPE))

@@ -82,25 +82,36 @@ def matches(graph: Graph, selector: Selector) -> set[Node]:
     }
 
 
-def select(graph: Graph, skip: list[Selector]) -> set[Node]:
-    """The nodes that `skip` names. Every entry must name some."""
-    selected: set[Node] = set()
-    for selector in skip:
-        found = matches(graph, selector)
-        if not found:
-            raise ValueError(_no_match(graph, selector))
-        selected |= found
-    return selected
+def names_a_module(model: torch.nn.Module, selector: Selector) -> bool:
+    return any(
+        isinstance(module, selector) if isinstance(selector, type) else fnmatchcase(path, selector)
+        for path, module in model.named_modules()
+    )
 
 
-def _no_match(graph: Graph, selector: Selector) -> str:
-    if isinstance(selector, type):
-        wanted = selector.__name__
-        known = {cls.rpartition(".")[2] for node in graph.nodes for _, cls in _stack(node)}
-    else:
-        wanted = selector
-        known = set().union(*map(_enclosing, graph.nodes))
-        if ":" in selector or not known:
-            known = set(op_names(graph).values())
-    near = difflib.get_close_matches(wanted, sorted(known), n=5, cutoff=0)
+def known(graph: Graph) -> set[tuple[str, str]]:
+    """Each type, module and op that `skip` could name, after its kind."""
+    found = {("op", name) for name in op_names(graph).values()}
+    for node in graph.nodes:
+        found |= {("module", path) for path in _enclosing(node)}
+        found |= {("type", cls.rpartition(".")[2]) for _, cls in _stack(node)}
+    return found
+
+
+def no_match(known: set[tuple[str, str]], selector: Selector) -> str:
+    wanted = selector.__name__ if isinstance(selector, type) else selector
+    kind = "type" if isinstance(selector, type) else "op" if ":" in wanted else "module"
+    if not any(each == kind for each, _ in known):
+        kind = "op"
+    choices = sorted(name for each, name in known if each == kind)
+    near = difflib.get_close_matches(wanted, choices, n=5, cutoff=0)
     return f"skip: {wanted!r} matches no layer that the model runs. Nearest: {', '.join(near)}"
+
+
+def nest(graph: Graph, around: list[tuple[str, str]]) -> None:
+    """Renames the modules of a graph that was traced from the last of the modules `around`."""
+    if prefix := around[-1][0]:
+        for node in graph.nodes:
+            if "nn_module_stack" in node.meta:
+                inner = [(f"{prefix}.{path}", cls) for path, cls in _stack(node) if path]
+                node.meta["nn_module_stack"] = {f"L__self__{e[0]}": e for e in around + inner}

@@ -14,6 +14,17 @@ DEQUANTIZE_OPS = (_decomposed.dequantize_per_tensor, _decomposed.dequantize_per_
 SIZE_OPS = (aten.sym_size.int, aten.sym_numel.default, aten.sym_stride.int)
 METADATA_OPS = (*SIZE_OPS, aten._assert_tensor_metadata.default, "size", "dim")
 
+# Keys of a node's `meta`.
+SKIPPED = "qops_skipped"  # It stays in float.
+WEIGHT = "qops_weight"  # The parameter that a layer's weight came from.
+FOLDED = "qops_folded"  # It is a weight that folding made.
+ROW = "qops_row"  # Its row of the state dict's activation parameters.
+
+
+def unrounded(value: torch.Tensor, *_: Any) -> torch.Tensor:
+    """Stands for a quantize or dequantize that is switched off, and keeps its arguments."""
+    return value
+
 
 def packet(node: Node) -> Any:
     """The op that `node` calls, whichever overload it is."""
@@ -48,7 +59,11 @@ def tensor(node: Any) -> torch.Tensor | None:
 
 def traced_shape(node: Node) -> list[int | None] | None:
     """The example's sizes, read without adding a guard, or None if `node` is no tensor."""
-    if packet(node) in (*QUANTIZE_OPS, *DEQUANTIZE_OPS):  # These were added after tracing.
+    if packet(node) in (
+        *QUANTIZE_OPS,
+        *DEQUANTIZE_OPS,
+        unrounded,
+    ):  # These were added after tracing.
         return traced_shape(node.all_input_nodes[0])
     value = tensor(node)
     if value is None:

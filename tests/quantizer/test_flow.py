@@ -116,18 +116,9 @@ def test_views_of_any_layout(x):
 def test_filters_have_input_channels_innermost_and_results_keep_their_strides(x, layout):
     model, x = conv(4, 6), x.to(memory_format=layout)
     quantized = checked(model, x)
-    (codes,) = (value for value in quantized.state_dict().values() if value.ndim == 4)
+    (codes,) = (value for value in quantized.buffers() if value.ndim == 4)
     assert codes.stride(1) == 1
     assert quantized(x).stride() == model(x).stride()
-
-
-def test_a_branch_that_was_not_traced_is_refused(x):
-    quantized = checked(Net(lambda m, x: m.a(x) if x.shape[2] < 10 else x, a=conv()), x)
-    with pytest.raises(AssertionError, match=r"traced for inputs with x.shape\[2\] < 10"):
-        quantized(torch.randn(2, 4, 12, 8))
-    quantized = checked(Net(lambda m, x: m.a(x) if x.shape[0] == 1 else x, a=conv()), x[:1])
-    with pytest.raises(AssertionError, match=r"x.shape\[0\] == 1"):
-        quantized(x)
 
 
 class Stream(IterableDataset):
@@ -168,8 +159,7 @@ def test_keyword_and_plain_arguments(x):
         Gate(), [{"b": y, "negate": True, "a": x}, {"a": y, "b": x, "negate": True}]
     )
     assert sqnr(-x * y, quantized(a=x, b=y, negate=True)) > 28
-    with pytest.raises(AssertionError, match="negate == True"):
-        quantized(a=x, b=y, negate=False)
+    assert sqnr(x * y, quantized(x, y)) > 28
     assert sqnr(x * y, qops.quantize(Gate(), [(x, x), (y, y), (x, y)])(x, y)) > 25
 
 
@@ -196,7 +186,7 @@ def test_bad_calibration(data, error, message):
 
 
 def test_bad_model(x):
-    with pytest.raises(TypeError, match="model must be float32"):
-        qops.quantize(conv().half(), [x.half()])
+    with pytest.raises(ValueError, match="quantized already"):
+        qops.quantize(qops.quantize(conv(), [x]), [x])
     with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module"):
         qops.quantize(torch.relu, [x])

@@ -1,0 +1,134 @@
+"""Runs a model as the backend would see it, and accounts for all of its work."""
+
+import sys
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from inductor_patterns import float_gemms, internals
+from inductor_patterns.nodes import op_name, values
+from inductor_patterns.report import Report, Skipped, fused_entry, skipped_entries
+from inductor_patterns.rewrite import rewrite
+from inductor_patterns.targets import is_fused, namespace
+from qops.ops.work import Work
+
+_OUTSIDE = "it runs outside the compiled graphs"
+
+
+def _multiply_adds(node: Node) -> int:
+    counts: list[int] = []
+    args, kwargs = values((node.args, node.kwargs))
+    # The branches of control flow are graphs of their own.
+    runs = node.op == "call_method" or not isinstance(node.target, internals.HigherOrderOperator)
+    if runs and not op_name(node).endswith("_") and internals.has_fakes((args, kwargs)):
+        with internals.fake_mode_of((args, kwargs)), Work(lambda *each: counts.append(each[2])):
+            if isinstance(node.target, str):
+                getattr(args[0], node.target)(*args[1:], **kwargs)
+            else:
+                node.target(*args, **kwargs)
+    return sum(counts)
+
+
+def _elements(result: Any) -> int:
+    tensors = filter(torch.is_tensor, internals.tree_leaves(result))
+    return sum(t.numel() for t in tensors if not internals.depends_on_data(t))
+
+
+@dataclass
+class _Compiled:
+    """One of Dynamo's graphs. A loop around a graph break runs it many times."""
+
+    skipped: list[tuple[Skipped, int]]
+    int8: int = 0
+    total: int = 0
+    runs: int = 0
+
+
+class _Ledger:
+    def __init__(self, floats: bool) -> None:
+        self.floats, self.report = floats, Report()
+        self.graphs: list[_Compiled] = []
+        self.codes: set[Any] = set()
+        self.outside, self.written = Counter[str](), Counter[str]()
+        self.inside = self.relevant = False
+
+    def _read(self, graph: Graph, compiled: _Compiled) -> None:
+        rewrite(graph)
+        if self.floats:
+            float_gemms.rewrite_float_gemms(graph)
+        for node in graph.nodes:
+            self.relevant |= namespace(node.target) in ("qops", "quantized_decomposed")
+            self.relevant |= float_gemms.DECLINED_FLOAT in node.meta
+            if entry := fused_entry(node):
+                self.report.fused.append(entry)
+            if is_fused(node):
+                compiled.total += (count := _multiply_adds(node))
+                compiled.int8 += count * (op_name(node) != "float_gemm")
+        for node, entry in skipped_entries(graph, every=True).items():
+            compiled.total += (count := _multiply_adds(node))
+            compiled.skipped.append((replace(entry, multiply_adds=count), _elements(values(node))))
+
+    def backend(self, graph_module: GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+        self.codes.add(internals.code_being_compiled())
+        self.graphs.append(compiled := _Compiled([]))
+        for module in graph_module.modules():
+            if isinstance(module, GraphModule):
+                graph = Graph(module)
+                graph.output(graph.graph_copy(module.graph, {}))
+                self._read(graph, compiled)
+
+        def run(*inputs: Any) -> Any:
+            compiled.runs += 1
+            self.inside = True
+            try:
+                return graph_module.forward(*inputs)
+            finally:
+                self.inside = False
+
+        return run
+
+    def record(self, op: Any, result: Any, count: int) -> None:
+        if not self.inside and internals.computes_floats(op, result):
+            self.outside[name := op.__name__.split(".")[0]] += count
+            self.written[name] += _elements(result)
+
+    def close(self) -> Report:
+        costs = [
+            (replace(entry, multiply_adds=entry.multiply_adds * graph.runs), size * graph.runs)
+            for graph in self.graphs
+            for entry, size in graph.skipped
+        ]
+        costs += [
+            (Skipped("", op, _OUTSIDE, (), n), self.written[op]) for op, n in self.outside.items()
+        ]
+        costs.sort(key=lambda pair: (-pair[0].multiply_adds, -pair[1]))
+        # In a float model, that it is one is the whole story.
+        self.report.skipped = [entry for entry, _ in costs] if self.relevant else []
+        self.report.int8_multiply_adds = sum(graph.int8 * graph.runs for graph in self.graphs)
+        inside = sum(graph.total * graph.runs for graph in self.graphs)
+        self.report.multiply_adds = inside + self.outside.total()
+        return self.report
+
+
+def explain(
+    model: Callable[..., Any], *inputs: Any, options: dict[str, Any] | None = None, **keywords: Any
+) -> Report:
+    """Reports what `backend="qops"` does with `model(*inputs, **keywords)`, in the grad mode set.
+
+    It runs the model once, unfused, and compiles no code. `options` are `torch.compile`'s.
+    """
+    ledger = _Ledger(float_gemms.is_enabled(options))
+    model = getattr(model, "_orig_mod", model)
+    limits = {"recompile_limit": sys.maxsize, "accumulated_recompile_limit": sys.maxsize}
+    try:
+        with internals.dynamo_config.patch(limits), Work(ledger.record):
+            torch.compile(model, backend=ledger.backend, dynamic=False)(*inputs, **keywords)
+    finally:
+        # Dynamo stops compiling a function after a few versions, and these must not count.
+        for code in ledger.codes:
+            internals.reset_code(code)
+    return ledger.close()

@@ -1,0 +1,119 @@
+"""How far a model's results are from the float model's."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+FAR_OFF = 15.0  # In dB, for a whole result.
+CHANNEL_FAR_OFF = 6.0
+_FEWEST_VALUES = 16  # A channel with fewer may be near zero by chance.
+_FEW_CHANNELS = 128  # Among more, as in a feature map, a few faint ones are usual.
+_AGREEMENT = 0.8
+
+
+def decibels(signal: float, noise: float) -> float:
+    if not noise:
+        return math.inf
+    ratio = signal / noise
+    return 10 * math.log10(ratio) if ratio > 0 else -math.inf
+
+
+def results(value: Any, name: str = "output") -> Iterator[tuple[str, torch.Tensor]]:
+    """Each tensor in a model's result, with the expression that reaches it."""
+    if torch.is_tensor(value):
+        yield name, value
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from results(item, f"{name}[{key!r}]")
+    elif isinstance(value, list | tuple):
+        for index, item in enumerate(value):
+            yield from results(item, f"{name}[{index}]")
+    elif dataclasses.is_dataclass(value):
+        for field in dataclasses.fields(value):
+            yield from results(getattr(value, field.name), f"{name}.{field.name}")
+
+
+def energies(truth: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    """Signal and noise, stacked. Masked scores are -inf or nearly so in both, and count as 0."""
+    truth, value = truth.cpu().double(), value.cpu().double()
+    counted = truth.abs() < 1e30
+    error = (truth - value).nan_to_num(math.inf, math.inf, math.inf)
+    return torch.stack([truth, error]).where(counted, 0).square()
+
+
+def _ranked(truth: torch.Tensor, value: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Lists such as detections, in which a small error changes the order and the length."""
+    count = min(len(truth), len(value))
+    return truth[:count].sort(0).values, value[:count].sort(0).values
+
+
+Pairs = list[tuple[torch.Tensor, torch.Tensor]]
+
+
+def sqnr(pairs: Pairs) -> float:
+    totals = sum((energies(*pair).reshape(2, -1).sum(1) for pair in pairs), torch.zeros(2))
+    return decibels(*totals.tolist())
+
+
+def _faint_channels(pairs: Pairs, least: float) -> str | None:
+    first = pairs[0][0]
+    # The last axis of an image counts columns, but that of a grid of anchors counts channels.
+    axes = [1] if first.ndim == 4 else [first.ndim - 1, 1][: first.ndim - 1]
+    for axis in axes:
+        count = first.shape[axis]
+        alike = [energies(*pair) for pair in pairs if pair[0].shape[axis : axis + 1] == (count,)]
+        values = torch.cat([each.movedim(axis + 1, 1).flatten(2) for each in alike], 2)
+        signal, noise = values.sum(2)
+        ratios = (10 * (signal / noise).log10()).where(signal > 0, math.inf)
+        bad = (ratios < least).nonzero().flatten().tolist()
+        if values.shape[2] >= _FEWEST_VALUES and len(bad) > count // 20 * (count > _FEW_CHANNELS):
+            shown = ", ".join(map(str, bad[:5])) + f" and {len(bad) - 5} more" * (len(bad) > 5)
+            return f"channel {shown} of dimension {axis}, down to {ratios.min():.1f} dB"
+    return None
+
+
+def paired(expected: list[Any], found: list[Any]) -> dict[str, Pairs]:
+    """The float model's and the other's tensors over all batches, by name."""
+    pairs: dict[str, Pairs] = {}
+    ranked = is_ranked(expected[0])
+    for truth, value in zip(expected, found, strict=True):
+        values = dict(results(value))
+        for name, a in results(truth):
+            b = values.get(name, a.new_empty(0))
+            if ranked and a.ndim in (1, 2) and a.shape[1:] == b.shape[1:] and len(b) * 2 >= len(a):
+                a, b = _ranked(a, b)
+            if a.numel() and not a.is_complex():
+                pairs.setdefault(name, []).append((a, b))
+    return pairs
+
+
+def is_ranked(result: Any) -> bool:
+    """Whether a result holds detections: a list with an entry for each image."""
+    return any(name.endswith("['scores']") for name, _ in results(result))
+
+
+def faults(
+    expected: list[Any], found: list[Any], whole: float = FAR_OFF, channel: float = CHANNEL_FAR_OFF
+) -> list[str]:
+    """A sentence for each result that is below these SQNRs, as a whole or in a channel."""
+    ranked, sentences = is_ranked(expected[0]), []
+    for name, pairs in paired(expected, found).items():
+        if unlike := [(a.shape, b.shape) for a, b in pairs if a.shape != b.shape]:
+            if not ranked or pairs[0][0].ndim < 3:
+                sentences.append(f"{name} has shape {[*unlike[0][1]]}, not {[*unlike[0][0]]}")
+        elif not pairs[0][0].is_floating_point():
+            same = torch.cat([(a.cpu() == b.cpu()).flatten() for a, b in pairs]).double().mean()
+            if same < _AGREEMENT and not ranked:
+                sentences.append(
+                    f"{name} agrees with the float model's in {same:.0%} of its values"
+                )
+        elif ranked and pairs[0][0].ndim > 2:
+            continue  # Masks and keypoints are in the order of their boxes.
+        elif (ratio := sqnr(pairs)) < whole:
+            sentences.append(f"{name} is far from the float model's, at {ratio:.1f} dB")
+        elif channels := _faint_channels(pairs, channel):
+            sentences.append(f"{name} is far from the float model's in {channels}")
+    return sentences

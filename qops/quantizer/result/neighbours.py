@@ -1,0 +1,58 @@
+"""Traces the branches that sizes near calibration's take, for a file that has no architecture."""
+
+import warnings
+from collections.abc import Iterator
+
+import torch
+
+from qops.quantizer.result.part import Part
+from qops.quantizer.signature import Form, Like
+
+MOST_BRANCHES = 8
+
+
+def _resized(form: Form, axes: tuple[int, ...], times: float, plus: int) -> dict[str, Like]:
+    """Sizes that were equal in calibration stay equal, as those of an image and its mask do."""
+    likes = {name: like for name, like in form.inputs.items() if isinstance(like, Like)}
+    main = max((like.shape for like in likes.values()), key=len)
+    sizes = {axis: main[axis] for axis in axes if -len(main) <= axis < len(main)}
+    resized = {}
+    for name, (shape, dtype) in likes.items():
+        new = list(shape)
+        for axis, size in sizes.items():
+            if -len(shape) <= axis < len(shape) and shape[axis] == size:
+                new[axis] = max(int(size * times) + plus, 1)
+        resized[name] = Like(tuple(new), dtype)
+    return resized
+
+
+def _nearby(form: Form) -> Iterator[dict[str, Like]]:
+    for batch in (1, 2, 3):
+        yield _resized(form, (0,), 0, batch)
+    for times, plus in [*((1, step) for step in (1, 2, 4, 8, 16, 32, 64)), (2, 0), (0.5, 0)]:
+        for axes in ((-2, -1), (-2,), (-1,)):
+            yield _resized(form, axes, times, plus)
+
+
+def trace_nearby(part: Part) -> None:
+    """Stops at a trace that serves one size only, since no number of those would be enough."""
+    form = part.first.form
+    for likes in _nearby(form):
+        traces = list(part.traces())
+        if part.fixed or part.skeleton is None or len(traces) > MOST_BRANCHES:
+            return
+        # Only shapes decide whether a trace fits, so these take no memory.
+        leaves = [
+            torch.zeros((), dtype=like.dtype, device=part.device).expand(likes[name].shape)
+            if isinstance(like, Like)
+            else like
+            for name, like in form.inputs.items()
+        ]
+        if part.serves(call := form.call(leaves)):
+            continue
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                part.extend(call)
+        except Exception:  # The float model refuses this size, with any kind of error.
+            continue

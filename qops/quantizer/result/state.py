@@ -1,0 +1,85 @@
+"""The state dict of a part: the tensors that its graph reads, and its activations' ranges.
+
+The ranges are literals in the graph, so that compilers see constants. `activation_qparams` has
+a row of scale and zero point for each quantize and dequantize, and zeros where one is off.
+"""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.fx import Graph, GraphModule, Node
+
+from qops.quantizer import transposed
+from qops.quantizer.copies import tensors
+from qops.quantizer.nodes import DEQUANTIZE_OPS, QUANTIZE_OPS, ROW, unrounded
+from qops.quantizer.places import is_literal
+
+ACTIVATIONS = "activation_qparams"
+
+
+def activation_nodes(graph: Graph) -> list[Node]:
+    ops = (QUANTIZE_OPS[0].default, DEQUANTIZE_OPS[0].default, unrounded)
+    return [node for node in graph.nodes if node.target in ops]
+
+
+def _rows(graph: Graph) -> list[list[float]]:
+    return [[0, 0] if n.target is unrounded else [*n.args[1:3]] for n in activation_nodes(graph)]  # type: ignore[list-item]
+
+
+def _set_row(node: Node, scale: float, zero_point: float) -> None:
+    if not scale:
+        node.target = unrounded
+        return
+    if node.target is unrounded:
+        reads_codes = node.all_input_nodes[0].target is QUANTIZE_OPS[0].default
+        node.target = (DEQUANTIZE_OPS if reads_codes else QUANTIZE_OPS)[0].default
+    node.args = (node.args[0], scale, int(zero_point), *node.args[3:])
+
+
+def save_rows(graph: Graph, state: dict[str, Any], prefix: str) -> None:
+    rows = torch.tensor(_rows(graph), dtype=torch.float64, device="cpu")
+    state[prefix + ACTIVATIONS] = rows.view(-1, 2)
+
+
+def load_rows(traces: list[GraphModule], state: dict[str, Any], prefix: str, *rest: Any) -> None:
+    *_, missing, _, errors = rest
+    ours, rows = _rows(traces[0].graph), state.pop(prefix + ACTIVATIONS, None)
+    if rows is None:
+        missing.append(prefix + ACTIVATIONS)
+    elif rows.shape != (len(ours), 2):
+        errors.append(f"{prefix}{ACTIVATIONS} has {len(rows)} rows, not {len(ours)}")
+    elif (rows := rows.tolist()) != ours:
+        for module in traces:
+            for node in activation_nodes(module.graph):
+                if ROW in node.meta:
+                    _set_row(node, *rows[node.meta[ROW]])
+            module.recompile()
+
+
+def _save(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+    seen = set()
+    for name, value in tensors(module).items():
+        # safetensors takes neither other layouts nor one tensor under two names.
+        if prefix + name in state and (not value.is_contiguous() or id(value) in seen):
+            state[prefix + name] = value.detach().clone(memory_format=torch.contiguous_format)
+        seen.add(id(value))
+    save_rows(module._qops.first.module.graph, state, prefix)  # type: ignore[union-attr, arg-type]
+
+
+def _differs(ours: torch.Tensor, theirs: Any) -> bool:
+    return torch.is_tensor(theirs) and (ours.is_meta or not torch.equal(ours, theirs.to(ours)))
+
+
+def _load(module: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+    part: Any = module._qops
+    transposed.migrate(part.first.module.graph, state, prefix)
+    if any(_differs(value, state.get(prefix + name)) for name, value in tensors(module).items()):
+        part.stale, part.floats = True, None
+        part.relink([t for t in list(part.traces())[1:] if all(map(is_literal, t.own))])
+    load_rows([trace.module for trace in part.traces()], state, prefix, *rest)
+
+
+def register(module: nn.Module) -> None:
+    module.register_state_dict_post_hook(_save)
+    module.register_load_state_dict_pre_hook(_load)
