@@ -43,7 +43,9 @@ def context(threads: int) -> _Context:
     if max_isa not in ISAS:
         raise ValueError(f"QOPS_MAX_ISA must be one of {ISAS}, got {max_isa!r}")
     # PyTorch's own OpenMP runtime: a second pool would fight its spinning threads for the cores.
-    pool = ctypes.cast(ctypes.CDLL(torch._C.__file__).GOMP_parallel, ctypes.c_void_p)
+    # As for PyTorch's calls, a preloaded runtime comes before the one that it was linked with.
+    start = getattr(ctypes.CDLL(None), "GOMP_parallel", None)
+    pool = ctypes.cast(start or ctypes.CDLL(torch._C.__file__).GOMP_parallel, ctypes.c_void_p)
     return _Context(pool, threads, min(ISAS.index(max_isa), load().qops_best_isa()))
 
 

@@ -10,7 +10,7 @@ from qops.ops.checks import check_operand
 from qops.ops.kernels import Kernels
 from qops.ops.layout import format_of, new_result
 from qops.ops.pointwise import compute_pointwise
-from qops.ops.schema import Kind, Op, plain
+from qops.ops.schema import OPERAND, Kind, Op, plain
 from qops.ops.upsample import check_resize, resampling_of, resized_shape
 from qops.ops.values import NO_EPILOGUE, QParams, QTensor, Resize
 
@@ -36,11 +36,10 @@ def cat(
 
 
 def _pack_parts(parts: Sequence[QTensor]) -> tuple[list[Any], ...]:
-    scales = [part.qparams.scale for part in parts]
-    zero_points = [part.qparams.zero_point for part in parts]
-    if any(isinstance(value, Tensor) for value in (*scales, *zero_points)):
+    data, scales, zero_points, *tensors = map(list, zip(*map(OPERAND.pack, parts), strict=True))
+    if any(value is not None for values in tensors for value in values):
         raise TypeError("scales and zero points must be numbers")
-    return [part.data for part in parts], scales, zero_points
+    return data, scales, zero_points
 
 
 def _unpack_parts(parts: list[Tensor], scales: list[float], zeros: list[int]) -> list[QTensor]:

@@ -1,6 +1,7 @@
 """Elementwise work: quantize, dequantize, requantize, add, multiply and activations."""
 
 import itertools
+import math
 from dataclasses import replace
 
 import torch
@@ -13,6 +14,7 @@ from qops.ops.schema import EPILOGUE, OPERAND, OPTIONAL_OPERAND, Op
 from qops.ops.values import NO_EPILOGUE, Epilogue, QParams, QTensor
 
 _KERNEL_RANK = 4
+_MAX_CALLS = 64
 
 
 def pointwise(
@@ -53,6 +55,17 @@ def _allocate(
     return new_result(x.data, shape, out, memory_format or torch.contiguous_format)
 
 
+def _for_few_calls(tensors: list[Tensor]) -> list[Tensor]:
+    """Each entry of the dimensions that the kernel lacks is a call, so those are the shortest."""
+    out, *operands = tensors
+    *others, last = range(out.dim())
+    looped = sorted(others, key=out.size)[: out.dim() - _KERNEL_RANK]
+    if math.prod(map(out.size, looped)) > _MAX_CALLS:
+        return merge_dimensions([out, *(t.contiguous() for t in operands)], range(out.dim()))
+    order = [*looped, *(dim for dim in others if dim not in looped), last]
+    return [t.permute(order) for t in tensors]
+
+
 def compute_pointwise(
     kernels: Kernels, x: QTensor, factor: QTensor | None, epilogue: Epilogue, out: QTensor
 ) -> None:
@@ -66,6 +79,8 @@ def compute_pointwise(
         tensors["slope"] = slope.reshape([-1] + [1] * (rank - 2) if rank else [])
     order = sorted(range(rank), key=out.data.stride, reverse=True)
     merged = merge_dimensions([t.expand(out.data.shape) for t in tensors.values()], order)
+    if merged[0].dim() > _KERNEL_RANK:
+        merged = _for_few_calls(merged)
     new_axes = (None,) * (_KERNEL_RANK - merged[0].dim())
     for index in itertools.product(*map(range, merged[0].shape[:-_KERNEL_RANK])):
         views = {name: t[index + new_axes] for name, t in zip(tensors, merged, strict=True)}

@@ -77,6 +77,19 @@ def _allocate(
     return new_result(x.data, shape, out, memory_format or format_of(x.data))
 
 
+def _trimmed(axis: tuple[int, int, int, int], size: int, results: int) -> tuple[int, int, int, int]:
+    """A window, stride, padding and dilation without the taps that only ever see padding."""
+    window, step, pad, gap = axis
+    if window <= 2 * size + 8:
+        return axis
+    # A step longer than the image leaves two results at most, and padding between them.
+    slack = max(min(pad, step) - size, 0) * (gap == 1)
+    window, step, pad = window - slack, step - slack, pad - slack
+    before = max(pad - (results - 1) * step, 0) // gap
+    window, pad = window - before, pad - before * gap
+    return min(window, (size - 1 + pad) // gap + 1), step, pad, gap
+
+
 def _compute(
     kernels: Kernels,
     x: QTensor,
@@ -88,8 +101,10 @@ def _compute(
     ceil_mode: bool,
     out: QTensor,
 ) -> None:
-    window = Window(*((p[0], p[1]) for p in (kernel_size, stride, padding, dilation)))
-    kernels.pool2d(x, reduction, window, out)
+    axes = list(zip(kernel_size, stride, padding, dilation, strict=True))
+    if reduction == "max":
+        axes = list(map(_trimmed, axes, x.data.shape[2:], out.data.shape[2:]))
+    kernels.pool2d(x, reduction, Window(*zip(*axes, strict=True)), out)
 
 
 def _allocate_adaptive(

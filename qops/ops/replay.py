@@ -20,6 +20,7 @@ from qops.ops.kernels import Repeat, kernels_for
 
 _MAX_PLANS = 4096
 _MAX_PLANS_OF_A_KEY = 64  # A call tries them one by one.
+_MAX_TENSORS = 128  # Recording compares each pointer with each of them.
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 _PLAIN_VALUES = (int, float, bool, str, type(None), torch.dtype, torch.memory_format)
 # The dispatcher does nothing for these on the way to an op's kernel.
@@ -98,7 +99,7 @@ def _repeat(
     for fits, repeat in plans:
         if fits(*tensors) and (result := repeat(tensors)) is not None:
             return result
-    if _is_recording.get() or not _is_plain(tensors, values):
+    if _is_recording.get() or len(tensors) > _MAX_TENSORS or not _is_plain(tensors, values):
         return run(*arguments)
     return _record(lambda: run(*arguments), key, tensors)
 

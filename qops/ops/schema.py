@@ -3,11 +3,13 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from numbers import Integral, Real
 from typing import Any
 
 import torch
 import torch.ao.quantization.fx._decomposed  # Defines q and dq, which saved programs hold too.
 from torch import Tensor
+from torch.fx import Node
 
 from qops.ops.kernels import kernels_for
 from qops.ops.replay import Replay
@@ -34,8 +36,14 @@ def _pack_affine(qparams: QParams) -> tuple[Any, ...]:
     scale, zero_point = qparams.scale, qparams.zero_point
     if type(scale) is float and type(zero_point) is int:  # The usual case, for speed.
         return scale, zero_point, None, None
-    scale_is_number = isinstance(scale, int | float | torch.SymFloat)
-    zero_point_is_number = isinstance(zero_point, int | float | torch.SymInt)
+    scale = float(scale) if isinstance(scale, Real) else scale  # NumPy's too.
+    zero_point = int(zero_point) if isinstance(zero_point, Integral) else zero_point
+    scale_is_number = isinstance(scale, float | torch.SymFloat)
+    zero_point_is_number = isinstance(zero_point, int | torch.SymInt)
+    if not (scale_is_number or isinstance(scale, Tensor | Node)):
+        raise TypeError(f"its scale must be a number or a tensor, got {scale!r}")
+    if not (zero_point_is_number or isinstance(zero_point, Tensor | Node | None)):
+        raise TypeError(f"its zero point must be an integer or a tensor, got {zero_point!r}")
     return (
         scale if scale_is_number else 1.0,
         zero_point if zero_point_is_number else 0,

@@ -1,5 +1,6 @@
 """The argument checks that all ops share."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -112,3 +113,25 @@ def test_operands_must_share_a_device():
         qops.gemm(X, elsewhere, out=Q)
     with refused("^out's scale must be on cpu"):
         qops.pointwise(X, out=QParams(torch.ones(1, device="meta")))
+
+
+@pytest.mark.parametrize(
+    ("out", "message"),
+    [
+        (QParams(None), "out: its scale"),
+        (QParams("0.5"), "out: its scale"),
+        (QParams(np.ones(1)), "out: its scale"),
+        (QParams(0.5, 1.5), "out: its zero point"),
+    ],
+)
+def test_parameters_of_another_type_are_named(out, message):
+    with pytest.raises(TypeError, match=message):
+        qops.pointwise(QTensor(torch.ones(3)), out=out)
+    with pytest.raises(TypeError, match=message.replace("out", "parts")):
+        qops.cat([QTensor(torch.ones(3, dtype=torch.int8), out)], out=QParams(1.0))
+
+
+def test_numpy_scalars_are_numbers(device):
+    out = QParams(np.float32(0.5), np.int8(3))
+    codes = qops.pointwise(QTensor(torch.ones(3, device=device)), out=out)
+    assert qops.cat([QTensor(codes, out)], out=out).tolist() == [5, 5, 5]

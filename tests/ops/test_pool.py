@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 import qops
 from qops import QParams
+from qops.ops.kernels import kernels_for
 from qops.ops.pool import ADAPTIVE_AVG_POOL2D, POOL2D
 from qops.ops.values import POOL_REDUCTIONS
 from tests.contract import assert_exact, assert_within_step, dequantize
@@ -196,3 +197,22 @@ def test_padding_is_below_every_code(provider):
     q = QParams(1.0)
     codes = torch.full((1, 2, 2, 4), -100, dtype=q.dtype, device=provider).permute(0, 3, 1, 2)
     assert torch.equal(qops.pool2d(qops.QTensor(codes, q), "max", 3, 1, 1, out=q), codes)
+
+
+@pytest.mark.parametrize("ceil_mode", [False, True])
+@pytest.mark.parametrize("stride", [1, 3, 7, 18, 21, 40])
+def test_a_max_window_larger_than_the_image(device, stride, ceil_mode):
+    for size, padding in [(40, 20), (41, 20), (39, 18)]:
+        window = {"kernel_size": size, "stride": stride, "padding": padding, "ceil_mode": ceil_mode}
+        check(device, "max", (1, 2, 4, 5), window)
+
+
+@pytest.mark.parametrize("stride", [1, 2**19, 2**20 - 1])
+def test_the_largest_max_window_costs_no_more_than_the_image(device, stride, monkeypatch):
+    kernels, seen = kernels_for(torch.device(device)), []
+    pool2d = kernels.pool2d
+    monkeypatch.setattr(kernels, "pool2d", lambda *a: (seen.append(a[2]), pool2d(*a)))
+    x = Operands(device).operand((1, 16, 4, 4), Q, "channels_last")
+    result = qops.pool2d(x, "max", 2**20 - 1, stride, 2**19 - 1, ceil_mode=True, out=Q)
+    assert torch.equal(result[..., 0, 0], x.data.amax((2, 3)))
+    assert max(*seen[0].size, *seen[0].padding) <= 16
