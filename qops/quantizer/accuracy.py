@@ -175,7 +175,12 @@ class _Meter:
         fold(module, keep)
         normalize(module.graph)
         twins = {key: node for node, key in names.op_names(module.graph).items()}
-        ends = {keys[chain[-1]]: chain[-1] for chain in self.layers}
+        # An op's count in its module can differ between traces, unlike its place.
+        twins |= {node.meta[PLACE]: node for node in module.graph.nodes if PLACE in node.meta}
+        ends = {
+            place if (place := end.meta.get(PLACE)) in twins else keys[end]: end
+            for *_, end in self.layers
+        }
         if missing := ends.keys() - twins.keys():
             raise ValueError(f"float_model lacks quantized_model's layer {min(missing)!r}")
         return form, module, {twins[key]: end for key, end in ends.items()}

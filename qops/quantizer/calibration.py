@@ -18,7 +18,7 @@ from qops.quantizer.capture import capture, in_float32, take_inputs_flat
 from qops.quantizer.copies import cloned, precision
 from qops.quantizer.finish import finish
 from qops.quantizer.fold import fold, respell_norms
-from qops.quantizer.nodes import ROW, WEIGHT, packet
+from qops.quantizer.nodes import ROW, WEIGHT, packet, reading_inputs
 from qops.quantizer.normalize import overwritten
 from qops.quantizer.result import state
 from qops.quantizer.result.dropin import Quantized, assemble
@@ -133,6 +133,7 @@ class Calibrator:
         """The values that were zero throughout, of which only the first of a run is named."""
         found = []
         zero: set[Node] = set()
+        varying = reading_inputs(self.prepared.graph)
         for node in self.prepared.graph.nodes:
             watcher = self.prepared.get_submodule(node.target) if node.op == "call_module" else None
             low, high = (getattr(watcher, end, None) for end in ("min_val", "max_val"))
@@ -140,7 +141,7 @@ class Calibrator:
             if low is not None and high is not None and not hasattr(watcher, "ch_axis"):
                 if low.any() or high.any():
                     continue
-                found += [_label(node.all_input_nodes[0])] * (not inherited)
+                found += [_label(node.all_input_nodes[0])] * (node in varying and not inherited)
             elif not inherited:
                 continue
             zero.add(node)

@@ -24,6 +24,9 @@ from torch.utils import _pytree as pytree
 from qops.quantizer import blocks, guards, places, recurrent, rehearsal
 from qops.quantizer.copies import cloned, duplicate
 from qops.quantizer.signature import PLAIN, Binder, Call, Form, Like
+from qops.quantizer.sizes import ShortSizes
+
+aten = torch.ops.aten
 
 _MOST_TRIALS = 64
 _MOST_EXPORTS = 3
@@ -53,6 +56,8 @@ def _untraceable(model: nn.Module, error: BaseException) -> Untraceable:
     reason = next(iter(str(error).strip().splitlines()), type(error).__name__)[:200]
     if isinstance(error, GuardOnDataDependentSymNode):
         reason = "what it does depends on a tensor's values"
+    elif "fake tensor in the exported program constant" in reason:
+        reason = "it stores a tensor that it computes"
     for file, number, text in lines[-1:]:
         reason += f" ({file}, line {number}" + (f": `{text}`)" if text else ")")
     return Untraceable(reason)
@@ -117,11 +122,15 @@ def _export(model: nn.Module, call: Call, sizes: Any, inline: bool) -> tuple[Gra
         # Inner sizes of 1 are not special.
         shape_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
         recurrent.StandIns(),
+        ShortSizes(),
     ):
         program = torch.export.export(duplicate(model), *call, dynamic_shapes=shapes)
     module = program.module(check_guards=False)
     module._forward_pre_hooks.clear()  # Export's checks, which the form replaces.
     recurrent.restore(module.graph)
+    for node in module.graph.find_nodes(op="call_function", target=aten.detach_.default):
+        if node.args[0].target is not aten.lift_fresh_copy.default:  # It may be a view.
+            node.target = aten.detach.default
     if inline:
         blocks.inline(module)
     take_inputs_flat(module.graph, module._out_spec)

@@ -92,3 +92,14 @@ def constants(graph: Graph, changing: set[Node]) -> set[Node]:
         if found.issuperset(node.all_input_nodes):
             found.add(node)
     return found
+
+
+def reading_inputs(graph: Graph) -> set[Node]:
+    """The nodes that depend on the inputs' values, and not only on their sizes."""
+    found = set(graph.find_nodes(op="placeholder"))
+    for node in graph.nodes:
+        name = getattr(packet(node), "__name__", "")
+        blind = node.target in METADATA_OPS or name.endswith("_like") or name.startswith("new_")
+        if not blind and found.intersection(node.all_input_nodes):
+            found.add(node)
+    return found

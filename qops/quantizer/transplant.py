@@ -10,7 +10,15 @@ from torch.fx import Graph, GraphModule, Node
 from qops.ops.lstm import LSTM
 from qops.quantizer import names, rules
 from qops.quantizer.fold import fold
-from qops.quantizer.nodes import DEQUANTIZE_OPS, FOLDED, QUANTIZE_OPS, constants, packet, unrounded
+from qops.quantizer.nodes import (
+    DEQUANTIZE_OPS,
+    FOLDED,
+    QUANTIZE_OPS,
+    constants,
+    packet,
+    tensor,
+    unrounded,
+)
 from qops.quantizer.normalize import normalize, overwritten
 from qops.quantizer.places import PLACE, is_literal
 
@@ -40,6 +48,8 @@ class _Copier:
             made[_source(node)] = source
 
         def visit(each: Node) -> Node:
+            if each.op == "placeholder" and each not in made:  # A constant follows its device.
+                return next(n for n in self.graph.find_nodes(op=each.op) if tensor(n) is not None)
             if each not in made:
                 made[each] = self.graph.node_copy(each, visit)
             return made[each]
@@ -85,6 +95,7 @@ def transplant(
                 copier.arguments(node, twin, fixed)
             elif packet(node) in rules.LAYERS and node not in fixed:
                 left += [names.module_path(node)] * bool(fixed.intersection(node.all_input_nodes))
+    graph.owning_module = None  # It lacks what the graph now reads.
     graph.eliminate_dead_code(lambda node: node.op == "call_module" or node.is_impure())
     own = {}
     for node in attributes:

@@ -1,0 +1,54 @@
+"""Keeps the expressions for sizes short while a model is traced.
+
+The time that PyTorch spends on one grows with its length, and "same" padding triples that in
+each layer: a net with five such layers would take minutes.
+"""
+
+from functools import lru_cache
+from itertools import islice
+from typing import Any
+
+import sympy  # type: ignore[import-untyped]
+import torch
+from torch.overrides import TorchFunctionMode
+
+_LONGEST = 600
+_SAMPLES = [(times, plus) for times in (1, 16) for plus in range(16)]
+
+
+class TooLong(Exception):
+    """A trace with fixed sizes is the better choice."""
+
+
+@lru_cache(maxsize=1024)
+def _is_too_long(expression: Any) -> bool:
+    return any(True for _ in islice(sympy.preorder_traversal(expression), _LONGEST, None))
+
+
+def _sign(difference: torch.SymInt) -> int:
+    """1 or -1 if it only cycles through a few values on one side of zero, and otherwise 0."""
+    expression, hints = difference.node.expr, difference.node.shape_env.backed_var_to_val
+    if not expression.free_symbols <= hints.keys():
+        return 0
+    seen = {
+        int(expression.xreplace({s: hints[s] * times + plus for s in expression.free_symbols}))
+        for times, plus in _SAMPLES
+    }
+    return 0 if max(seen) - min(seen) > 8 else 1 if min(seen) >= 0 else -(max(seen) <= 0)
+
+
+class ShortSizes(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.sym_max, torch.sym_min):
+            a, b = args
+            if isinstance(a - b, torch.SymInt) and (sign := _sign(a - b)):
+                larger, smaller = (a, b) if sign > 0 else (b, a)
+                if (
+                    larger >= smaller
+                ):  # This becomes a condition, so the samples need prove nothing.
+                    return larger if func is torch.sym_max else smaller
+        result = func(*args, **(kwargs or {}))
+        for size in result.shape if isinstance(result, torch.Tensor) else ():
+            if isinstance(size, torch.SymInt) and _is_too_long(size.node.expr):
+                raise TooLong
+        return result
