@@ -1,6 +1,7 @@
 """Lowers quantized programs to ExecuTorch, whose runtime then calls qops's native kernels."""
 
 from inductor_patterns.nodes import Declined
+from partition.checking import check
 from partition.configs import (
     Conv2dConfig,
     GemmConfig,
@@ -20,6 +21,7 @@ __all__ = [
     "PixelUnshuffleConfig",
     "QopsPartitioner",
     "UpsampleConfig",
+    "check",
     "default_configs",
     "load_runtime",
 ]

@@ -28,7 +28,9 @@ from partition.chains import chain_of
 from partition.configs import QopsConfig, default_configs
 from partition.graphs import aten_copy, constant_inputs, fuse_copy, fused_nodes, origin, unwrapped
 from partition.layer import OPS, Layer, patterns_of
+from partition.leftovers import ready_for_xnnpack
 from partition.neighbours import wanted_by_others
+from partition.orders import order_for_portable_kernels
 from qops.ops.schema import Op
 
 
@@ -81,7 +83,9 @@ class QopsPartitioner(ConfigerationBasedPartitioner):
         # Only the outer graph is partitioned, so the branches of control flow stay unfused.
         for name, branch in exported_program.graph_module.named_children():
             setattr(program.graph_module, name, branch)
+        ready_for_xnnpack(program)
         with renaming_outputs(program, program.graph_module):
+            order_for_portable_kernels(program.graph)
             _write_in_place_of_copies(program.graph)
         for node in fused_nodes(program.graph):
             if FUSED in node.meta:  # Of a node's keys, only "custom" survives decomposition.

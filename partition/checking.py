@@ -1,0 +1,61 @@
+"""Compares a `.pte` file with the model that it was exported from."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from executorch.exir._serialize import _deserialize_pte_binary
+
+from inductor_patterns.internals import tree_leaves
+from partition.runtime import load_runtime
+from qops.quantizer import closeness
+from qops.quantizer.copies import cloned, eval_copy
+
+
+def _require_exported_order(data: bytes, method: str, inputs: list[Any]) -> None:
+    """The runtime takes an input's bytes as they lie."""
+    plans = {plan.name: plan for plan in _deserialize_pte_binary(data).program.execution_plan}
+    if method not in plans:
+        raise ValueError(f"method must be one of {sorted(plans)}, got {method!r}")
+    wanted = [plans[method].values[index].val for index in plans[method].inputs]
+    if len(wanted) != len(inputs):
+        raise ValueError(f"the program takes {len(wanted)} inputs, but got {len(inputs)}")
+    for index, (spec, given) in enumerate(zip(wanted, inputs, strict=True)):
+        order = list(getattr(spec, "dim_order", ()))
+        if order and not (given.ndim == len(order) and given.permute(order).is_contiguous()):
+            raise ValueError(f"input {index} must have the dim order {order}, as it had at export")
+
+
+def check(
+    pte: bytes | str | os.PathLike[str],
+    model: Callable[..., Any],
+    *inputs: Any,
+    sqnr: float = closeness.FAR_OFF,
+    method: str = "forward",
+) -> float:
+    """Runs both on `inputs`, and returns the SQNR of the program's worst float result, in dB.
+
+    Raises an `AssertionError` if a result is below `sqnr`, or one of its channels is far off.
+
+    Args:
+        pte: The program's bytes, or its path.
+        model: The float model or the quantized one.
+    """
+    load_runtime()
+    from executorch.runtime import Runtime  # Lowering does without it.
+
+    data = Path(pte).read_bytes() if isinstance(pte, str | os.PathLike) else bytes(pte)
+    _require_exported_order(data, method, flat := tree_leaves(inputs))
+    program = Runtime.get().load_program(data)
+    found = cloned(list(program.load_method(method).execute(cloned(flat))))
+    with torch.no_grad():
+        model = eval_copy(model) if isinstance(model, torch.nn.Module) else model
+        expected = tree_leaves(model(*cloned(inputs)))
+    # Inputs that the model writes to come first among a program's results.
+    found = found[max(len(found) - len(expected), 0) :]
+    if faults := closeness.faults([expected], [found], sqnr):
+        raise AssertionError(f"the program differs from the model: {'; '.join(faults)}")
+    pairs = closeness.paired([expected], [found]).values()
+    return min((closeness.sqnr(p) for p in pairs if p[0][0].is_floating_point()), default=torch.inf)

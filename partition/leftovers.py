@@ -1,0 +1,132 @@
+"""Readies the layers that the delegate leaves, so that XNNPACK gives the right results for them.
+
+XNNPACK marks the dequantizes around a layer as absorbed before it decides on the layer. If it then
+declines, they pass codes on as if they were values. It also wraps a bias that overflows int32.
+"""
+
+from typing import Any
+
+import torch
+from executorch.backends.transforms.utils import create_constant_placeholder
+from torch import Tensor
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+from torch.fx import Graph, Node
+
+from inductor_patterns.nodes import arguments, insert, sole_user, value
+from inductor_patterns.targets import DEQUANTIZE, QUANTIZE, aten, decomposed
+from partition.graphs import constant_inputs
+
+_TRANSPOSED = (aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d)
+_CONVOLUTIONS = (aten.conv1d, aten.conv2d, aten.conv3d, aten.convolution, *_TRANSPOSED)
+# The positions of the input, the weight and the bias.
+_LAYERS = {**dict.fromkeys((*_CONVOLUTIONS, aten.linear), (0, 1, 2)), aten.addmm: (1, 2, 0)}
+_CLAMPS = (aten.relu.default, aten.relu6.default, aten.hardtanh.default)
+_LARGEST_BIAS = 2**30  # In units of one product, which leaves as much room for the sum.
+_LARGEST_GAIN = 255
+
+
+def _is(node: Any, *targets: Any) -> bool:
+    return isinstance(node, Node) and node.target in targets
+
+
+def _is_grouped_and_transposed(layer: Node) -> bool:
+    given, op = arguments(layer), layer.target.overloadpacket  # type: ignore[union-attr]
+    if op is aten.convolution:
+        return given[6] and given[8] > 1
+    return op in _TRANSPOSED and given[6] > 1
+
+
+def _quantize_behind(layer: Node) -> Node | None:
+    user = sole_user(layer)
+    user = sole_user(user) if user and user.target in _CLAMPS else user
+    return user if _is(user, QUANTIZE[0]) else None
+
+
+class _Constants:
+    def __init__(self, program: ExportedProgram) -> None:
+        self.program, self.held = program, constant_inputs(program)
+
+    def hold(self, node: Any) -> bool:
+        return isinstance(node, Node) and node.name in self.held
+
+    def arguments(self, node: Node) -> list[Any]:
+        return [self.held[a.name] if self.hold(a) else a for a in arguments(node)]
+
+    def add(self, name: str, data: Tensor) -> Node:
+        graph = self.program.graph
+        specs = self.program.graph_signature.input_specs
+        first = next(i for i, spec in enumerate(specs) if spec.kind is InputKind.USER_INPUT)
+        with graph.inserting_before(graph.find_nodes(op="placeholder")[first]):
+            kind = InputKind.CONSTANT_TENSOR
+            return create_constant_placeholder(self.program, graph, name, kind, data.contiguous())
+
+
+def _fit_biases(constants: _Constants, layer: Node, x: Node, weight: Node, bias: Tensor) -> bool:
+    """Coarsens the filters beside which their bias is huge. What they lose, it drowns."""
+    needed = bias.abs() / (arguments(x)[1] * _LARGEST_BIAS)
+    codes, scales, zero_points, *rest = constants.arguments(weight)
+    if (needed <= scales).all():
+        return True
+    by_channel = weight.target is decomposed.dequantize_per_channel.default
+    if (
+        not by_channel
+        or len(scales) != len(bias)
+        or (zero_points is not None and zero_points.any())
+    ):
+        return False
+    wider = torch.maximum(scales, needed.to(scales))
+    coarse = (codes.movedim(rest[0], -1) * (scales / wider)).round().movedim(-1, rest[0])
+    with layer.graph.inserting_before(layer):
+        own = layer.graph.node_copy(weight)
+    own.update_arg(0, constants.add(f"{layer.name}_codes", coarse.to(codes.dtype)))
+    own.update_arg(1, constants.add(f"{layer.name}_scales", wider))
+    layer.replace_input_with(weight, own)
+    return True
+
+
+def _runs_in_int8(constants: _Constants, layer: Node, x: Any, weight: Node, bias: Any) -> bool:
+    quantize = _quantize_behind(layer)
+    if not (quantize and _is(x, DEQUANTIZE[0])) or value(weight).dim() > 4:
+        return False
+    if _is_grouped_and_transposed(layer) or not (bias is None or constants.hold(bias)):
+        return False
+    largest = torch.as_tensor(constants.arguments(weight)[1]).max()
+    if largest * arguments(x)[1] / arguments(quantize)[1] > _LARGEST_GAIN:
+        return False
+    return bias is None or _fit_biases(constants, layer, x, weight, constants.held[bias.name])
+
+
+def _spell_out_prelus(graph: Graph) -> None:
+    """XNNPACK accepts any PReLU, and then fails on one that is not of an image."""
+    for node in graph.find_nodes(op="call_function", target=aten.prelu.default):
+        x, slope = arguments(node)
+        if (rank := value(x).dim()) != 4:
+            slope = insert(node, aten.reshape.default, slope, [-1] * bool(rank) + [1] * (rank - 2))
+            below = insert(
+                node, aten.mul.Tensor, insert(node, aten.clamp.default, x, None, 0), slope
+            )
+            node.target, node.args = aten.add.Tensor, (insert(node, aten.relu.default, x), below)
+
+
+def ready_for_xnnpack(program: ExportedProgram) -> None:
+    """Gives float weights to each layer that it would decline, so that it takes it in float."""
+    constants, graph = _Constants(program), program.graph
+    _spell_out_prelus(graph)
+    for layer in list(graph.nodes):
+        if (places := _LAYERS.get(getattr(layer.target, "overloadpacket", None))) is None:
+            continue
+        x, weight, bias = map(arguments(layer).__getitem__, places)
+        if not (_is(weight, *DEQUANTIZE) and all(map(constants.hold, weight.all_input_nodes))):
+            continue
+        is_dynamic = _is(x, *DEQUANTIZE[1:3])
+        if not (is_dynamic or _runs_in_int8(constants, layer, x, weight, bias)):
+            floats = weight.target(
+                *constants.arguments(weight)[: len(weight.args)], **weight.kwargs
+            )
+            layer.replace_input_with(weight, constants.add(f"{layer.name}_floats", floats))
+            if floats.dim() == 3 and _is(x, *DEQUANTIZE):
+                # Its pass for 1-D layers would absorb this dequantize all the same.
+                layer.replace_input_with(x, insert(layer, aten.mul.Tensor, x, 1.0))
+        if not weight.users:
+            graph.erase_node(weight)

@@ -1,0 +1,93 @@
+"""Keeps channels-last tensors away from the portable kernels, most of which refuse them."""
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from inductor_patterns import internals
+from inductor_patterns.epilogue import ACTIVATIONS
+from inductor_patterns.internals import statically_known_true as known
+from inductor_patterns.mutation import Writes
+from inductor_patterns.nodes import dim_order, insert, op_name, value, values
+from inductor_patterns.respell import out_of_place
+from inductor_patterns.targets import (
+    CATS,
+    DEQUANTIZE,
+    QUANTIZE,
+    STRICT_VIEWS,
+    aten,
+    is_copy,
+    is_fused,
+    is_view,
+)
+
+# These take any order that their operands share, as do XNNPACK's versions of them.
+_FLEXIBLE = (
+    *(*QUANTIZE, *DEQUANTIZE, *ACTIVATIONS, *CATS, aten.add.Tensor, aten.mul.Tensor),
+    *(aten.conv2d.default, aten.conv_transpose2d.input, aten.convolution.default),
+    *(aten.max_pool2d.default, aten.upsample_bilinear2d.vec),
+)
+_AVERAGES = (aten.mean.dim, aten.adaptive_avg_pool2d.default)
+_WITH_WEIGHTS = ("conv2d", "conv_transpose2d", "convolution")
+
+
+def _is_last(held: Any) -> bool:
+    return isinstance(held, torch.Tensor) and dim_order(held) == [0, 2, 3, 1]
+
+
+def _operands(node: Node) -> list[Node]:
+    tensors = [each for each in node.all_input_nodes if isinstance(value(each), torch.Tensor)]
+    return tensors[:1] if op_name(node) in _WITH_WEIGHTS else tensors
+
+
+def _accepts_its_operands(node: Node) -> bool:
+    if is_fused(node) or is_copy(node):
+        return True
+    # ExecuTorch converts the input of an average itself, but too late for the result's readers.
+    if node.target in _AVERAGES and all(known(size == 1) for size in value(node).shape[2:]):
+        return True
+    orders = {_is_last(value(each)) for each in _operands(node) if value(each).dim()}
+    return True not in orders or (len(orders) == 1 and out_of_place(node.target) in _FLEXIBLE)
+
+
+def _convert(source: Node, reader: Node, memory_format: torch.memory_format) -> None:
+    copy = insert(reader, aten.clone.default, source, memory_format=memory_format)
+    reader.replace_input_with(source, copy)
+
+
+def _recompute(node: Node) -> None:
+    args, kwargs = values((node.args, node.kwargs))
+    if internals.has_fakes((args, kwargs)) and not internals.depends_on_data(value(node)):
+        with internals.fake_mode_of((args, kwargs)):
+            held = node.target(*args, **kwargs)  # type: ignore[operator]
+            # ExecuTorch has no views: it copies them, into the default order.
+            node.meta["val"] = held.contiguous() if is_view(node) and _is_last(held) else held
+
+
+def order_for_portable_kernels(graph: Graph) -> None:
+    """Copies such a kernel's operands into the default order. Results keep the order they had."""
+    if not any(_is_last(value(node)) for node in graph.nodes):
+        return
+    writes, output = Writes(graph), graph.output_node()
+    were_last = [node for node in output.all_input_nodes if _is_last(value(node))]
+    for node in list(graph.nodes):
+        is_op = isinstance(node.target, internals.OpOverload)
+        if not (is_op or node.target is operator.getitem) or value(node) is None:
+            continue
+        gives_tensors = internals.has_fakes(value(node))
+        if is_op and gives_tensors and not _accepts_its_operands(node):
+            # A write must reach the memory that it was meant for.
+            aliases = is_view(node) or out_of_place(node.target) is not node.target
+            for source in _operands(node):
+                shared = aliases and source is node.args[0] and writes.is_written(source)
+                if _is_last(value(source)) and not shared:
+                    _convert(source, node, torch.contiguous_format)
+        if node.target in STRICT_VIEWS and not writes.is_written(node):
+            node.target = aten.reshape.default
+        if gives_tensors:
+            _recompute(node)
+    for node in were_last:
+        if not (_is_last(value(node)) or is_view(node)):
+            _convert(node, output, torch.channels_last)

@@ -1,0 +1,70 @@
+"""Float models through `quantize` and ExecuTorch beside XNNPACK, compared with float."""
+
+import pytest
+import torch
+from torch import nn
+
+import partition
+import qops
+from tests.partition.harness import lower
+from tests.quantizer.graphs import sqnr
+from tests.random_models import random_model, seeds
+
+pytestmark = pytest.mark.native
+
+
+@torch.no_grad()
+def lowered(model, x):
+    quantized = qops.quantize(model, [x])
+    pte, _ = lower(torch.export.export(quantized, (x,)), "before xnnpack")
+    return pte, sqnr(model(x), quantized(x))
+
+
+@pytest.mark.parametrize("seed", seeds(12))
+def test_random_models(seed):
+    model, x = random_model(seed)
+    pte, unfused = lowered(model, x)
+    assert unfused > 15
+    assert sqnr(model(x), pte(x)) > min(unfused, 40) - 3
+
+
+def faint_norm():
+    layer = nn.BatchNorm2d(8)
+    layer.weight.data[0], layer.bias.data[0] = 1e-5, 2
+    return layer
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        lambda: [nn.Conv1d(3, 8, 3), nn.LeakyReLU()],
+        lambda: [nn.Conv1d(3, 8, 3), nn.GELU()],
+        lambda: [nn.Conv1d(3, 8, 3), nn.Softmax(1)],
+        lambda: [nn.ConvTranspose2d(3, 8, 3), nn.Tanh()],
+        lambda: [nn.ConvTranspose2d(3, 3, 3, groups=3), nn.ReLU()],
+        lambda: [nn.Conv2d(3, 8, 3), faint_norm(), nn.ReLU(), nn.Conv2d(8, 8, 3)],
+        lambda: [nn.Conv2d(3, 8, 3), nn.GroupNorm(2, 8), nn.ReLU(), nn.Conv2d(8, 8, 1)],
+    ],
+    ids=["leaky", "gelu", "softmax", "tanh", "depthwise", "huge bias", "group norm"],
+)
+def test_forms_that_the_other_kernels_get_wrong(layers):
+    model = nn.Sequential(*layers()).eval()
+    image = torch.rand(1, 3, 16, 16).to(memory_format=torch.channels_last)
+    x = torch.rand(1, 3, 16) if isinstance(model[0], nn.Conv1d) else image
+    pte, unfused = lowered(model, x)
+    assert partition.check(pte.data, model, x) > unfused - 0.5 > 38
+    assert "convolution" not in pte.kernels
+
+
+def test_check_says_what_is_wrong(tmp_path):
+    model, x = nn.Conv2d(3, 4, 1), torch.rand(1, 3, 8, 8)
+    (path := tmp_path / "model.pte").write_bytes(lowered(model, x)[0].data)
+    assert partition.check(path, model, x) > 40
+    with pytest.raises(AssertionError, match=r"output\[0\] is far from"):
+        partition.check(path, model, x, sqnr=90)
+    with pytest.raises(AssertionError, match=r"output\[0\] is far from"):
+        partition.check(path, nn.Conv2d(3, 4, 1), x)
+    with pytest.raises(ValueError, match=r"input 0 must have the dim order \[0, 1, 2, 3\]"):
+        partition.check(path, model, x.to(memory_format=torch.channels_last))
+    with pytest.raises(ValueError, match="takes 1 inputs, but got 2"):
+        partition.check(path, model, x, x)
