@@ -6,6 +6,7 @@ The weights are timm's resnet18.a1_in1k, by Ross Wightman, from the Hugging Face
 import argparse
 from pathlib import Path
 
+import photos
 import skimage.data
 import timm
 import torch
@@ -25,9 +26,9 @@ def main() -> None:
     parser.add_argument("photo", nargs="?", type=Path, help="default: a cat")
     path = parser.parse_args().photo
     try:
-        photo = Image.open(path) if path else Image.fromarray(skimage.data.chelsea())
-    except OSError as error:
-        parser.error(f"cannot read the photo: {error}")
+        photo = photos.read(path) if path else Image.fromarray(skimage.data.chelsea())
+    except photos.PhotoError as error:
+        parser.error(str(error))
 
     model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
     transform = create_transform(**resolve_model_data_config(model))
@@ -36,7 +37,7 @@ def main() -> None:
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model, quantized = model.to(device), quantized.to(device)
-    image = transform(photo.convert("RGB"))[None].to(device)
+    image = transform(photo)[None].to(device)
     print(inductor_patterns.explain(quantized, image))
 
     labels = ImageNetInfo()

@@ -9,11 +9,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 import espcn
-import numpy as np
+import photos
 import skimage.data
 import torch
 import torch.nn.functional as F
-from PIL import Image, ImageDraw, ImageOps
+from PIL import Image, ImageDraw
 
 import inductor_patterns
 import qops
@@ -26,17 +26,8 @@ Upscaler = Callable[[torch.Tensor], torch.Tensor]
 
 def to_tensor(photo: Image.Image) -> torch.Tensor:
     """[1, 3, H, W] in 0..1, without the last row or column of an odd size."""
-    if photo.mode.startswith("I;16"):
-        photo = photo.point(lambda level: level / 257)
-    pixels = torch.from_numpy(np.array(photo.convert("RGB")))
-    height, width = (size - size % espcn.SCALE for size in pixels.shape[:2])
-    return pixels[:height, :width].permute(2, 0, 1)[None].contiguous() / 255
-
-
-def to_image(tensor: torch.Tensor) -> Image.Image:
-    return Image.fromarray(
-        tensor[0].permute(1, 2, 0).clamp(0, 1).mul(255).round().byte().cpu().numpy()
-    )
+    height, width = (size - size % espcn.SCALE for size in (photo.height, photo.width))
+    return photos.to_tensor(photo)[:, :, :height, :width].contiguous()
 
 
 def sample_photo(name: str) -> Image.Image:
@@ -60,7 +51,7 @@ def fastest_call(upscale: Upscaler, small: torch.Tensor) -> float:
 
 
 def side_by_side(panels: dict[str, torch.Tensor]) -> Image.Image:
-    images = [to_image(tensor) for tensor in panels.values()]
+    images = [photos.to_image(tensor) for tensor in panels.values()]
     (width, height), bar = images[0].size, 28
     sheet = Image.new("RGB", (width * len(images), height + bar), "white")
     for i, (caption, image) in enumerate(zip(panels, images, strict=True)):
@@ -76,10 +67,10 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("upscaled.png"))
     arguments = parser.parse_args()
     try:
-        photo = Image.open(arguments.photo) if arguments.photo else sample_photo("astronaut")
-        photo = ImageOps.exif_transpose(photo)
-    except OSError as error:
-        parser.error(f"cannot read the photo: {error}")
+        photo = photos.read(arguments.photo) if arguments.photo else sample_photo("astronaut")
+        photos.require_writable(arguments.output)
+    except photos.PhotoError as error:
+        parser.error(str(error))
     if min(photo.size) < espcn.SCALE:
         parser.error(f"the photo must be at least {espcn.SCALE} pixels wide and high")
 
@@ -105,7 +96,7 @@ def main() -> None:
         panels[f"{name}, {psnr:.2f} dB"] = result
         print(f"  {name:8}{psnr:7.2f} dB{times[name]:9.2f} ms")
     print(f"int8 runs at {times['float'] / times['int8']:.1f}× the speed of compiled float")
-    side_by_side(panels).save(arguments.output, "PNG")
+    side_by_side(panels).save(arguments.output)
     print(f"Wrote {arguments.output}")
 
 

@@ -2,6 +2,7 @@
 
 import re
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
@@ -61,3 +62,74 @@ def test_unreadable_photo_is_a_usage_error(run, name, capsys):
 def test_classifier_sees_a_cat_in_int8(run):
     best = re.search(r"^int8\n(.*)", run("classify.py"), re.MULTILINE)[1]
     assert re.search(r"\bcat\b", best)
+
+
+@pytest.fixture
+def read(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    return runpy.run_path(str(EXAMPLES / "photos.py"))["read"]
+
+
+def _ink(grey):
+    return Image.fromarray(np.stack([0 * grey] * 3 + [255 - grey], -1))
+
+
+def _big_endian(grey):
+    return Image.frombytes(
+        "I;16B", grey.shape[::-1], (grey * np.uint16(257)).astype(">u2").tobytes()
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "make"),
+    [
+        ("ink.png", _ink),
+        ("ink_grey.png", lambda grey: _ink(grey).convert("LA")),
+        ("deep.pgm", lambda grey: Image.fromarray(grey * np.uint16(257))),
+        ("deep.tiff", _big_endian),
+        ("float.tiff", lambda grey: Image.fromarray(grey / np.float32(255))),
+    ],
+)
+def test_photos_are_read_as_a_viewer_shows_them(read, tmp_path, name, make):
+    grey = skimage.data.camera()[100:133, 200:251]
+    make(grey).save(tmp_path / name)
+    assert np.array_equal(read(tmp_path / name), np.stack([grey] * 3, -1))
+
+
+def test_the_output_has_the_format_of_its_name(run, tmp_path, capsys, monkeypatch):
+    Image.fromarray(skimage.data.astronaut()[:32, :32]).save(photo := tmp_path / "photo.png")
+    for output in ("sheet.what", "missing/sheet.png"):
+        with pytest.raises(SystemExit):
+            run("upscale.py", photo, "--output", tmp_path / output)
+        assert "cannot write" in capsys.readouterr().err
+    monkeypatch.setattr(torch, "compile", lambda model, **_: model)  # For time.
+    run("upscale.py", photo, "--output", tmp_path / "sheet.jpg")
+    assert Image.open(tmp_path / "sheet.jpg").format == "JPEG"
+
+
+def test_two_processes_share_a_folder(tmp_path):
+    (source := tmp_path / "in").mkdir()
+    truths = {
+        "a.png": skimage.data.astronaut()[:120, 180:330],
+        "b.png": skimage.data.cat()[:90, :70],
+    }
+    for name, truth in truths.items():
+        Image.fromarray(truth).reduce(2).save(source / name)
+    (source / "c.jpg").write_text("not a photo")
+    launch = "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"
+    local = "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
+    command = [
+        sys.executable,
+        *launch,
+        *local,
+        EXAMPLES / "upscale_folder.py",
+        source,
+        tmp_path / "out",
+    ]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    assert sorted(re.findall(r"Process (\d) wrote", done.stdout)) == ["0", "1"]
+    assert "cannot read the photo" in done.stderr
+    for name, truth in truths.items():
+        error = np.array(Image.open(tmp_path / "out" / name)) - truth.astype(float)
+        assert np.sqrt(np.mean(error**2)) < 8
