@@ -13,7 +13,7 @@ export PYTHONPATH := $(abspath $(PTXSIM))$(if $(PYTHONPATH),:$(PYTHONPATH))
 # Compiling all of PyTorch to bytecode takes minutes, so Python caches what it imports instead.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint sanitize bench native ptx gpu
+.PHONY: demo test lint sanitize bench sweep native ptx gpu
 
 demo: $(VENV)/demo.installed
 	$(BIN)/python examples/upscale.py $(if $(PHOTO),"$(PHOTO)")
@@ -42,6 +42,9 @@ bench: $(VENV)/bench.installed
 	$(PYTEST) -q bench
 	$(BIN)/python -m bench.report page
 	$(BIN)/python -m bench.report compare
+
+sweep: $(VENV)/bench.installed
+	OMP_NUM_THREADS=1 $(BIN)/python -m bench.sweep
 
 native: $(VENV)/demo.installed
 

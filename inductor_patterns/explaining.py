@@ -63,8 +63,8 @@ class _Ledger:
         for node in graph.nodes:
             self.relevant |= namespace(node.target) in ("qops", "quantized_decomposed")
             self.relevant |= float_gemms.DECLINED_FLOAT in node.meta
-            if entry := fused_entry(node):
-                self.report.fused.append(entry)
+            if fused := fused_entry(node):
+                self.report.fused.append(fused)
             if is_fused(node):
                 compiled.total += (count := _multiply_adds(node))
                 compiled.int8 += count * (op_name(node) != "float_gemm")

@@ -20,7 +20,10 @@ from partition.graphs import constant_inputs
 _TRANSPOSED = (aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d)
 _CONVOLUTIONS = (aten.conv1d, aten.conv2d, aten.conv3d, aten.convolution, *_TRANSPOSED)
 # The positions of the input, the weight and the bias.
-_LAYERS = {**dict.fromkeys((*_CONVOLUTIONS, aten.linear), (0, 1, 2)), aten.addmm: (1, 2, 0)}
+_LAYERS: dict[Any, tuple[int, ...]] = {
+    **dict.fromkeys((*_CONVOLUTIONS, aten.linear), (0, 1, 2)),
+    aten.addmm: (1, 2, 0),
+}
 _CLAMPS = (aten.relu.default, aten.relu6.default, aten.hardtanh.default)
 _LARGEST_BIAS = 2**30  # In units of one product, which leaves as much room for the sum.
 _LARGEST_GAIN = 255

@@ -8,6 +8,8 @@ from torch.fx import GraphModule, Node
 from qops.quantizer import rules
 from qops.quantizer.nodes import SKIPPED, packet, traced_shape
 
+INLINED = "qops_inlined"  # A key of the module's `meta`.
+
 _NO_GRAD = torch.ops.higher_order.wrap_with_set_grad_enabled
 _AUTOCAST = torch.ops.higher_order.wrap_with_autocast
 
@@ -41,9 +43,10 @@ def _inline(module: GraphModule, call: Node, position: int, body: GraphModule) -
                 node.target = f"{holder.target}.{node.target}"
             if exact:
                 node.meta[SKIPPED] = True
+    module.meta[INLINED] = True
     for user in list(call.users):
         if user.target is operator.getitem and isinstance(results, list | tuple):
-            user.replace_all_uses_with(results[user.args[1]])  # type: ignore[index, arg-type]
+            user.replace_all_uses_with(results[user.args[1]])  # type: ignore[index]
             graph.erase_node(user)
     if isinstance(results, Node):
         call.replace_all_uses_with(results)

@@ -2,7 +2,8 @@
 
 import inspect
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch.utils import _pytree as pytree
 from torchao.quantization.pt2e import ObserverBase
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
-from qops.quantizer import names, rules, transposed
+from qops.quantizer import blocks, names, rules, transposed
 from qops.quantizer.annotate import QopsQuantizer
 from qops.quantizer.capture import capture, in_float32, take_inputs_flat
 from qops.quantizer.copies import cloned, precision
@@ -74,6 +75,7 @@ class Calibrator:
         traced, self.form = capture(self.model, call, options.sizes, inline=options.inline)
         self.device = next(filter(torch.is_tensor, pytree.tree_leaves(call))).device
         self.outputs, self.read = traced._out_spec, set(_attributes(traced))
+        self.inlined = blocks.INLINED in traced.meta
         names.nest(traced.graph, stack)
         for node in traced.graph.nodes:
             if packet(node) in rules.LAYERS:
@@ -86,7 +88,7 @@ class Calibrator:
         # If torchao saw a batch norm it would fold it regardless, or trace a hundred patterns.
         respell_norms(traced, torch.ops.aten.batch_norm)
         quantizer = QopsQuantizer(skip=options.skip, **options.quantizer)
-        quantizer.unmatched = self.unmatched = []
+        quantizer.unmatched = self.unmatched = list[names.Selector]()
         self.known = names.known(traced.graph)
         self.prepared = prepare_pt2e(traced, quantizer)
         self.initial = {name: value.clone() for name, value in self._state().items()}
@@ -157,12 +159,12 @@ class Calibrator:
         respell_norms(converted, torch.ops.aten.batch_norm.default)
         transposed.regroup(converted, grouped)
         spare_faint_channels(converted, self.kept)
-        graph = finish(converted, self.device).graph
+        graph = (finished := finish(converted, self.device)).graph
         take_inputs_flat(graph, self.outputs)
         for row, node in enumerate(state.activation_nodes(graph)):
             node.meta[ROW] = row
 
-        found = _attributes(graph.owning_module)
+        found = _attributes(finished)
         held = {name: value for name, value in found.items() if torch.is_tensor(value)}
         first = Trace(graph, self.form, {name: found[name] for name in found if name not in held})
         spares = find_spares(self.model, graph, held, self.read)
@@ -171,7 +173,17 @@ class Calibrator:
             first, self.binder, list(held), spares, self.stack, fixed, self.device, self.dtype
         )
         part.skeleton = skeleton_of(self.model)
+        if self.inlined:
+            part.with_closed_blocks = partial(_again, replace(self.options, inline=False))
         module = assemble(part, held)
         for _, _, call in self.branches:
             part.extend(call)
         return module
+
+
+def _again(options: Options, part: Part) -> Quantized:
+    """The same module under other options, with ranges that a state dict is about to replace."""
+    call = part.first.form.blank_call(part.device)
+    calibrator = Calibrator(part.float_module(), call, part.stack, options)
+    calibrator.observe(call)
+    return calibrator.convert().to(part.dtype)

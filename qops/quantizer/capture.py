@@ -7,7 +7,7 @@ import sysconfig
 import traceback
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr
+from contextlib import contextmanager, nullcontext, redirect_stderr
 from itertools import combinations, islice
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,7 @@ from torch.utils import _pytree as pytree
 from qops.quantizer import blocks, guards, places, recurrent, rehearsal
 from qops.quantizer.copies import cloned, duplicate
 from qops.quantizer.signature import PLAIN, Binder, Call, Form, Like
-from qops.quantizer.sizes import ShortSizes
+from qops.quantizer.sizes import ShortSizes, free_ints
 
 aten = torch.ops.aten
 
@@ -38,7 +38,7 @@ class Untraceable(ValueError):
 
 
 def _untraceable(model: nn.Module, error: BaseException) -> Untraceable:
-    frames, cause = [], error
+    frames, cause = list[traceback.FrameSummary](), error
     for _ in range(4):
         frames += traceback.extract_tb(cause.__traceback__)
         cause = cause.__cause__ or cause.__context__ or cause
@@ -97,7 +97,7 @@ def _runs(model: nn.Module, call: Call) -> bool:
     return True
 
 
-def take_inputs_flat(graph: torch.fx.Graph, outputs: pytree.TreeSpec) -> None:
+def take_inputs_flat(graph: torch.fx.Graph, outputs: Any) -> None:
     """Makes the graph's code take one argument for each input, and return `outputs`."""
     inputs = graph.find_nodes(op="placeholder")
     for node in inputs:
@@ -123,6 +123,7 @@ def _export(model: nn.Module, call: Call, sizes: Any, inline: bool) -> tuple[Gra
         shape_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
         recurrent.StandIns(),
         ShortSizes(),
+        nullcontext() if sizes is False else free_ints(model),
     ):
         program = torch.export.export(duplicate(model), *call, dynamic_shapes=shapes)
     module = program.module(check_guards=False)

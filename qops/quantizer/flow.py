@@ -13,7 +13,7 @@ from qops.quantizer import names, selfcheck
 from qops.quantizer.annotate import ObserverName, QopsQuantizer
 from qops.quantizer.batches import batches, calls
 from qops.quantizer.calibration import KEPT_BATCHES, Options
-from qops.quantizer.copies import duplicate, eval_copy
+from qops.quantizer.copies import duplicate, eval_copy, unwrapped
 from qops.quantizer.parts import Finder
 from qops.quantizer.result.dropin import parts_of, with_parts
 from qops.quantizer.rules import Rule
@@ -77,7 +77,10 @@ def quantize(
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     settings: dict[str, Any] = {"rules": rules, "observer": observer, "dynamic": dynamic}
-    options = Options(QopsQuantizer(skip=skip, **settings).skip, settings, dynamic_shapes)
+    selectors = QopsQuantizer(skip=skip, **settings).skip
+    inner = next(path for path, each in model.named_modules() if each is unwrapped(model))
+    selectors = [s.removeprefix(f"{inner}.") if isinstance(s, str) else s for s in selectors]
+    options = Options(selectors, settings, dynamic_shapes)
     with torch.inference_mode(False):
         model = eval_copy(model)
         if parts_of(model):

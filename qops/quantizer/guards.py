@@ -48,7 +48,7 @@ def _binds(guard: Any) -> bool:
 def conditions(graph: Graph, ranges: dict[Any, Any]) -> list[str]:
     """What tracing assumed. Each may rely on those before it. `ranges` are the user's bounds."""
     printer, found = _Printer(), []
-    sizes = [
+    sizes: list[tuple[str, Any]] = [
         (f"{node.name}.shape[{dim}]", size.node.expr if isinstance(size, torch.SymInt) else size)
         for node in graph.find_nodes(op="placeholder")
         if isinstance(value := node.meta.get("val"), torch.Tensor)

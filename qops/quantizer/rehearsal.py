@@ -54,7 +54,9 @@ def _close(a: Any, b: Any) -> bool:
 
 def require_same(graph: nn.Module, call: Call, expected: list[Any]) -> None:
     with unseen(graph):
-        calls = [(tuple(pytree.tree_leaves(each)), {}) for each in (call, _dimmed(call))]
+        calls: list[Call] = [
+            (tuple(pytree.tree_leaves(each)), {}) for each in (call, _dimmed(call))
+        ]
         found = [cloned(run(graph, each)) for each in calls]
     a, b = pytree.tree_leaves(expected), pytree.tree_leaves(found)
     if len(a) != len(b) or not all(map(_close, a, b)):

@@ -148,6 +148,17 @@ class Form:
         count = self.positional
         return tuple(values[:count]), dict(zip(self.names[count:], values[count:], strict=True))
 
+    def blank_call(self, device: torch.device, likes: dict[str, Like] | None = None) -> Call:
+        """A call with the traced sizes, or those of `likes`, whose tensors take no memory."""
+        return self.call(
+            [
+                torch.ones((), dtype=like.dtype, device=device).expand(like.shape)
+                if isinstance(like, Like)
+                else like
+                for like in (self.inputs | (likes or {})).values()
+            ]
+        )
+
     def needs(self, binder: Binder, named: dict[str, Any]) -> str:
         """What the graph needs that this call lacks."""
         leaves = self.leaves(binder, named)

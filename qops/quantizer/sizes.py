@@ -1,9 +1,12 @@
-"""Keeps the expressions for sizes short while a model is traced.
+"""Keeps sizes free, and their expressions short, while a model is traced.
 
 The time that PyTorch spends on one grows with its length, and "same" padding triples that in
 each layer: a net with five such layers would take minutes.
 """
 
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from itertools import islice
 from typing import Any
@@ -25,7 +28,7 @@ def _is_too_long(expression: Any) -> bool:
     return any(True for _ in islice(sympy.preorder_traversal(expression), _LONGEST, None))
 
 
-def _sign(difference: torch.SymInt) -> int:
+def _sign(difference: Any) -> int:
     """1 or -1 if it only cycles through a few values on one side of zero, and otherwise 0."""
     expression, hints = difference.node.expr, difference.node.shape_env.backed_var_to_val
     if not expression.free_symbols <= hints.keys():
@@ -52,3 +55,39 @@ class ShortSizes(TorchFunctionMode):
             if isinstance(size, torch.SymInt) and _is_too_long(size.node.expr):
                 raise TooLong
         return result
+
+
+class _IntType(type):
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        is_size = len(args) == 1 and isinstance(args[0], torch.SymInt | torch.SymFloat)
+        if is_size and len(args[0].node.expr.free_symbols) == 1:
+            return torch.sym_int(args[0]) if isinstance(args[0], torch.SymFloat) else args[0]
+        return int(*args, **kwargs)
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, int)
+
+    def __eq__(cls, other: Any) -> bool:
+        return other is cls or other is int
+
+    def __hash__(cls) -> int:
+        return hash(int)
+
+
+@contextmanager
+def free_ints(model: torch.nn.Module) -> Iterator[None]:
+    """Shadows `int` in the model's files, since Python's own would pin `int(height / 2)`."""
+    scopes = {
+        id(scope): scope
+        for module in model.modules()
+        for function in (module.forward, *vars(module).values())
+        if inspect.isroutine(function) and (scope := getattr(function, "__globals__", None))
+        if "int" not in scope and not scope.get("__name__", "torch.").startswith("torch.")
+    }
+    for scope in scopes.values():
+        scope["int"] = _IntType("int", (int,), {})
+    try:
+        yield
+    finally:
+        for scope in scopes.values():
+            del scope["int"]

@@ -67,7 +67,7 @@ class _Copier:
                 return ours
             return self.copy(other, None if ours in fixed else ours)
 
-        node.args = torch.fx.node.map_aggregate(node.args, swap)  # type: ignore[assignment]
+        node.args = torch.fx.node.map_aggregate(node.args, swap)
 
 
 def transplant(

@@ -61,3 +61,40 @@ def test_compiled_model_is_explained_as_the_original():
     model, x = Conv(F.conv2d), codes(1, 4, 3, 5)
     assert run(model, x).fused == {"conv2d": 1}
     assert explain(torch.compile(model), x) == explain(model, x)
+
+
+def test_every_float_op_is_listed_costliest_first():
+    weights = torch.rand(2, 4, 1, 1), torch.rand(8, 4, 3, 3)
+
+    def model(x, *, weight):
+        y = F.group_norm(dq(q(F.conv2d(dq(x), dq_weight(weight)))), 2).sin()
+        return [F.conv2d(y, each).view(-1).softmax(0) for each in weights]
+
+    report = explain(model, codes(1, 4, 5, 5), weight=codes(4, 4, 1, 1))
+    assert [(entry.op, entry.multiply_adds) for entry in report.skipped] == [
+        *[("conv2d", 9 * 288), ("conv2d", 25 * 8)],
+        *[("group_norm", 0), ("sin", 0), ("softmax", 0), ("softmax", 0)],
+    ]
+    assert report.int8_share == 400 / (400 + 2592 + 200)
+    assert "In int8: 12.5% of 3,192 multiply-adds" in str(report)
+
+
+def test_what_follows_a_float_op_is_listed_with_it():
+    report = explain(Conv(F.conv_transpose2d), codes(1, 4, 3, 5))
+    assert report.skipped[0].followers == ("relu",)
+    assert "relu" in str(report)
+
+
+def test_work_in_loops_and_outside_the_graphs_counts():
+    layer, matrix = Conv(F.conv2d), torch.rand(5, 7)
+    outside = torch.compiler.disable(lambda x: x @ matrix)
+
+    def model(x):
+        for _ in range(3):
+            x = layer(x)
+            outside(x.float())
+        return x
+
+    report = explain(model, codes(1, 4, 3, 5))
+    assert (report.int8_multiply_adds, report.multiply_adds) == (3 * 240, 3 * (240 + 420))
+    assert (report.skipped[0].op, report.skipped[0].multiply_adds) == ("mm", 3 * 420)

@@ -71,7 +71,7 @@ def _spare(name: str) -> property:
 def _shell_class(base: type, spares: tuple[str, ...]) -> type:
     members = {name: getattr(nn.Module, name) for name in _PLUMBING}
     members |= {name: _spare(name) for name in spares}
-    return type(base)(base.__name__, (_Shell, base), members | {"__module__": __name__})  # type: ignore[misc]
+    return type(base)(base.__name__, (_Shell, base), members | {"__module__": __name__})
 
 
 class Quantized(nn.Module):
@@ -141,7 +141,7 @@ def _root_class(shell: type, part: Part) -> type:
     forward.__signature__ = part.binder.signature.replace(parameters=[this, *parameters])  # type: ignore[attr-defined]
     taken = set() if part.skeleton is None or _is_graph(part.skeleton) else set(dir(part.skeleton))
     members = {name: _of_the_graph(name) for name in _OF_THE_GRAPH if name not in taken}
-    return type(shell)(  # type: ignore[misc]
+    return type(shell)(
         shell.__name__, (Quantized, shell), members | {"forward": forward, "__module__": __name__}
     )
 

@@ -29,10 +29,10 @@ class Spare:
         return isinstance(self.values, str) and self.factor is None
 
     def get(self, owner: nn.Module) -> torch.Tensor:
-        values, scales = (
-            operator.attrgetter(part)(owner) if isinstance(part, str) else part
-            for part in (self.values, self.scales)
-        )
+        def fetch(part: Any) -> Any:
+            return operator.attrgetter(part)(owner) if isinstance(part, str) else part
+
+        values, scales = fetch(self.values), fetch(self.scales)
         if scales is None:
             return values
         if self.factor is not None:
@@ -74,7 +74,7 @@ def find_spares(
     groups: dict[int, list[str]] = {}
     for name, value in (floats := tensors(model)).items():
         groups.setdefault(id(value), []).append(name)
-    spares = {}
+    spares: dict[str, Spare] = {}
     for aliases in groups.values():
         value = floats[aliases[0]].detach()
         spare = next((Spare(name) for name in aliases if name in held), None)

@@ -2,8 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
-
-import torch
+from contextlib import suppress
 
 from qops.quantizer.result.part import Part
 from qops.quantizer.signature import Form, Like
@@ -35,24 +34,14 @@ def _nearby(form: Form) -> Iterator[dict[str, Like]]:
 
 
 def trace_nearby(part: Part) -> None:
-    """Stops at a trace that serves one size only, since no number of those would be enough."""
-    form = part.first.form
-    for likes in _nearby(form):
-        traces = list(part.traces())
-        if part.fixed or part.skeleton is None or len(traces) > MOST_BRANCHES:
+    """Adds a few at most, since a model that pins its sizes would need a trace for each."""
+    if part.fixed or part.skeleton is None:
+        return
+    for likes in _nearby(form := part.first.form):
+        if len(list(part.traces())) > MOST_BRANCHES:
             return
-        # Only shapes decide whether a trace fits, so these take no memory.
-        leaves = [
-            torch.zeros((), dtype=like.dtype, device=part.device).expand(likes[name].shape)
-            if isinstance(like, Like)
-            else like
-            for name, like in form.inputs.items()
-        ]
-        if part.serves(call := form.call(leaves)):
-            continue
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
+        # The float model may refuse a size, with any kind of error.
+        with suppress(Exception), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            if not part.serves(call := form.blank_call(part.device, likes)):
                 part.extend(call)
-        except Exception:  # The float model refuses this size, with any kind of error.
-            continue

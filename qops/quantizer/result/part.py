@@ -4,7 +4,7 @@ import threading
 import uuid
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
@@ -41,6 +41,8 @@ class Part:
         fixed: Whether sizes are built into each trace.
         skeleton: The float module without its weights, where its code is at hand.
         stale: Whether other weights were loaded since the spares were taken.
+        with_closed_blocks: Quantizes it again with its `no_grad` and `autocast` blocks in float,
+            as the first release did, for a state dict from there.
     """
 
     first: Trace
@@ -53,6 +55,7 @@ class Part:
     dtype: torch.dtype = torch.float32
     skeleton: nn.Module | None = None
     stale: bool = False
+    with_closed_blocks: Callable[["Part"], nn.Module] | None = None
     owner: nn.Module = field(init=False)
     floats: nn.Module | None = field(init=False, default=None)
     refused: set[str] = field(init=False, default_factory=set)
@@ -166,13 +169,13 @@ class Part:
         call = in_float32(
             model, pytree.tree_map_only(torch.Tensor, torch.detach, call), self.dtype
         )[1]
+        with unseen(model):
+            expected = rehearsal.run(duplicate(model), call)
         try:
             module, form = capture(model, call, False if self.fixed else None, first=False)
         except Untraceable as reason:
             self.refused = {*list(self.refused)[:1000], key}
             return [f"this call of the quantized model runs in float: {reason}"]
-        with unseen(model):
-            expected = rehearsal.run(duplicate(model), call)
         names.nest(module.graph, self.stack)
         own, left = transplant(module, self.first.module.graph, set(self.held).__contains__)
         if not all(map(is_literal, own)):

@@ -15,7 +15,7 @@ from qops.quantizer.result.trace import Trace
 from qops.quantizer.signature import PLAIN, Binder, Form, Like
 
 _Parameter = inspect.Parameter
-_KINDS = {kind.name: kind for kind in type(_Parameter.KEYWORD_ONLY)}
+_KINDS = type(_Parameter.KEYWORD_ONLY).__members__
 
 
 def _is_plain(value: Any) -> bool:

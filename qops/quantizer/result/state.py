@@ -4,6 +4,7 @@ The ranges are literals in the graph, so that compilers see constants. `activati
 a row of scale and zero point for each quantize and dequantize, and zeros where one is off.
 """
 
+from itertools import product
 from typing import Any
 
 import torch
@@ -71,8 +72,34 @@ def _differs(ours: torch.Tensor, theirs: Any) -> bool:
     return torch.is_tensor(theirs) and (ours.is_meta or not torch.equal(ours, theirs.to(ours)))
 
 
+def _drop_wrappers(held: list[str], state: dict[str, Any], prefix: str) -> None:
+    """The first release kept the names of `DataParallel` and `torch.compile` in its keys."""
+    for name, wrapper in product(held, ("module.", "_orig_mod.")):
+        if prefix + name not in state and prefix + wrapper + name in state:
+            state[prefix + name] = state.pop(prefix + wrapper + name)
+
+
+def _fits(part: Any, state: dict[str, Any], prefix: str) -> bool:
+    _drop_wrappers(part.held, state, prefix)
+    rows = state.get(prefix + ACTIVATIONS, ())
+    alike = len(rows) == len(activation_nodes(part.first.module.graph))
+    return alike and all(prefix + name in state for name in part.held)
+
+
+def _become(module: nn.Module, other: Any) -> None:
+    kept = {name: value for name, value in vars(module).items() if name.endswith("_hooks")}
+    module.__class__ = type(other)
+    vars(module).update(vars(other) | kept)
+    other._qops.attach(module)
+
+
 def _load(module: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
     part: Any = module._qops
+    if not _fits(part, state, prefix) and part.with_closed_blocks:
+        earlier = part.with_closed_blocks(part)
+        if _fits(earlier._qops, state, prefix):
+            _become(module, earlier)
+            part = module._qops
     transposed.migrate(part.first.module.graph, state, prefix)
     if any(_differs(value, state.get(prefix + name)) for name, value in tensors(module).items()):
         part.stale, part.floats = True, None

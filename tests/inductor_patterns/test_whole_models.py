@@ -1,0 +1,25 @@
+"""Float models through `quantize` and the backend, compared with float."""
+
+import pytest
+import torch
+
+import qops
+from tests.inductor_patterns.harness import run
+from tests.quantizer.graphs import sqnr
+from tests.random_models import random_model, seeds
+
+pytest.importorskip("torchao")
+
+
+@pytest.mark.parametrize("seed", seeds(16))
+@torch.no_grad()
+def test_random_models(seed):
+    model, x = random_model(seed)
+    other = torch.rand(3, 3, 10, 9)
+    quantized = qops.quantize(model, [x, other])
+    for image in (x, other):
+        unfused = sqnr(model(image), quantized(image))
+        compiled = run(quantized, image, inductor=seed % 8 == 0)
+        assert compiled.fused["conv2d"]
+        assert unfused > 15
+        assert sqnr(model(image), compiled.result) > min(unfused, 40) - 3
