@@ -58,8 +58,8 @@ def _untraceable(model: nn.Module, error: BaseException) -> Untraceable:
         reason = "what it does depends on a tensor's values"
     elif "fake tensor in the exported program constant" in reason:
         reason = "it stores a tensor that it computes"
-    for file, number, text in lines[-1:]:
-        reason += f" ({file}, line {number}" + (f": `{text}`)" if text else ")")
+    for name, number, text in lines[-1:]:
+        reason += f" ({name}, line {number}" + (f": `{text}`)" if text else ")")
     return Untraceable(reason)
 
 

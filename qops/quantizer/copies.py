@@ -44,7 +44,8 @@ def eval_copy(model: nn.Module) -> nn.Module:
             if isinstance(child, OptimizedModule):
                 module._modules[name] = unwrapped(child)
     for parameter in twin.parameters():
-        parameter.requires_grad_(False)
+        # A copy of TorchScript has parameters that are no leaves.
+        parameter.requires_grad_(False) if parameter.is_leaf else parameter.detach_()
     return twin
 
 

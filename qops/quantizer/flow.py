@@ -76,6 +76,8 @@ def quantize(
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    if isinstance(unwrapped(model), torch.jit.ScriptModule):
+        raise TypeError("model is TorchScript, which torch.export cannot trace: pass its source")
     settings: dict[str, Any] = {"rules": rules, "observer": observer, "dynamic": dynamic}
     selectors = QopsQuantizer(skip=skip, **settings).skip
     inner = next(path for path, each in model.named_modules() if each is unwrapped(model))

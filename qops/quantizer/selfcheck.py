@@ -43,7 +43,8 @@ def _coverage(model: nn.Module, quantized: nn.Module, call: Call, chosen: bool) 
         for part in parts_of(quantized).values()
         for chain in int8_layers(part._qops.first.module.graph)
     ]
-    if layers and chosen:
+    # An exported model calls no modules, so its work cannot be told apart.
+    if layers and (chosen or isinstance(model, torch.fx.GraphModule)):
         return []
     work = _work(duplicate(model), call)
     int8 = {names.module_path(node) for node in layers if packet(node) in rules.LAYERS}

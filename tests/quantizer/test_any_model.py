@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import prune
 from torch.utils.data import DataLoader, TensorDataset
 
 import qops
@@ -212,6 +213,29 @@ def test_wrappers(x, wrap):
     wrapped, plain = qops.quantize(wrap(model), loader), qops.quantize(model, loader)
     torch.testing.assert_close(wrapped.state_dict(), plain.state_dict())
     assert torch.equal(wrapped(x), plain(x))
+
+
+def hooked(layer):
+    layer.register_forward_hook(lambda module, args, result: 2 * result)
+    return layer
+
+
+@pytest.mark.filterwarnings("ignore:these modules do not trace", "ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "change",
+    [
+        hooked,
+        nn.utils.weight_norm,
+        nn.utils.spectral_norm,
+        lambda layer: prune.l1_unstructured(layer, "weight", 0.5),
+        torch.jit.script,
+        torch.fx.symbolic_trace,
+    ],
+)
+def test_layers_that_were_changed_after_they_were_made(x, change):
+    model = nn.Sequential(change(conv()), conv()).eval()
+    quantized = checked(model, x)
+    assert 30 < sqnr(model(x[0]), quantized(x[0])) < 60
 
 
 class Remembers(nn.Module):

@@ -186,6 +186,8 @@ def test_bad_calibration(data, error, message):
 
 
 def test_bad_model(x):
+    with pytest.raises(TypeError, match="model is TorchScript"):
+        qops.quantize(torch.jit.script(conv()), [x])
     with pytest.raises(ValueError, match="quantized already"):
         qops.quantize(qops.quantize(conv(), [x]), [x])
     with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module"):

@@ -191,3 +191,14 @@ def test_bad_arguments(tmp_path):
         qops.save(conv(), tmp_path / "model.qops")
     with pytest.raises(FileNotFoundError):
         qops.load(tmp_path / "model.qops")
+
+
+def test_a_module_with_two_names(x):
+    def build():
+        return qops.quantize(nn.Sequential(layer := conv(), nn.ReLU(), layer), [x])
+
+    quantized, other = build(), build()
+    # As the first release stored it.
+    other.load_state_dict({k: v for k, v in quantized.state_dict().items() if k != "0.bias"})
+    for twin in (other, qops.load(saved(quantized)), through_torch_save(quantized)):
+        same(twin(x), quantized(x))

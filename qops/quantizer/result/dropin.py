@@ -166,12 +166,14 @@ def assemble(part: Part, held: dict[str, torch.Tensor]) -> Quantized:
     plain = part.skeleton is None or _is_graph(part.skeleton)
     root = nn.Module() if plain else duplicate(part.skeleton)  # type: ignore[arg-type]
     homes = {name: _descend(root, name) for name in held}
+    taken = set(homes.values())
     for path, module in list(root.named_modules()):
         prefix, spares = f"{path}." * bool(path), []
         for table in (module._parameters, module._buffers):
             for name in [name for name, value in table.items() if value is not None]:
                 del table[name]
-                spares += [name] * (prefix + name in part.spares)
+                # A module with two names may hold the tensor under the other.
+                spares += [name] * (prefix + name in part.spares and (module, name) not in taken)
         module._non_persistent_buffers_set.clear()
         for hooks in _STATE_HOOKS + _CALL_HOOKS * (module is root):  # The root's were traced.
             vars(module)[hooks].clear()

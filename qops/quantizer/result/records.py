@@ -15,7 +15,7 @@ from qops.quantizer.result.trace import Trace
 from qops.quantizer.signature import PLAIN, Binder, Form, Like
 
 _Parameter = inspect.Parameter
-_KINDS = type(_Parameter.KEYWORD_ONLY).__members__
+_KINDS: Any = type(_Parameter.KEYWORD_ONLY)
 
 
 def _is_plain(value: Any) -> bool:

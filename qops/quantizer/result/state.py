@@ -100,6 +100,9 @@ def _load(module: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> 
         if _fits(earlier._qops, state, prefix):
             _become(module, earlier)
             part = module._qops
+    # The first release stored what a module with two names holds under one of them.
+    given = {id(t): state[prefix + n] for n, t in tensors(module).items() if prefix + n in state}
+    state |= {prefix + n: given[id(t)] for n, t in tensors(module).items() if id(t) in given}
     transposed.migrate(part.first.module.graph, state, prefix)
     if any(_differs(value, state.get(prefix + name)) for name, value in tensors(module).items()):
         part.stale, part.floats = True, None
