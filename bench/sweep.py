@@ -87,7 +87,10 @@ def measure(family: Family, backend: str = "qops") -> dict:
         "parts": 0 if "" in parts_of(quantized) else len(parts_of(quantized)),
         "share": report.int8_share,
         "sqnr": worst_sqnr(_call(model, batch), found),
-        "warned": any(re.search("far from|range of zero|agrees with", note) for note in notes),
+        "warned": any(
+            re.search("far from|beyond the ranges|range of zero|agrees with", note)
+            for note in notes
+        ),
         "notes": notes,
     }
 

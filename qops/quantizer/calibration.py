@@ -50,12 +50,8 @@ class _Observing(torch.fx.Interpreter):
         if node.op == "call_module" and isinstance(self.fetch_attr(str(node.target)), ObserverBase):
             source = node.all_input_nodes[0]
             if not self.env[source].isfinite().all():
-                raise ValueError(f"calibration gives NaN or inf at {_label(source)!r}")
+                raise ValueError(f"calibration gives NaN or inf at {names.label(source)!r}")
         return super().run_node(node)
-
-
-def _label(node: Node) -> str:
-    return names.op_names(node.graph).get(node, str(node.target).removesuffix("_1"))
 
 
 def _attributes(module: GraphModule) -> dict[str, Any]:
@@ -143,7 +139,9 @@ class Calibrator:
             if low is not None and high is not None and not hasattr(watcher, "ch_axis"):
                 if low.any() or high.any():
                     continue
-                found += [_label(node.all_input_nodes[0])] * (node in varying and not inherited)
+                found += [names.label(node.all_input_nodes[0])] * (
+                    node in varying and not inherited
+                )
             elif not inherited:
                 continue
             zero.add(node)

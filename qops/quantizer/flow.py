@@ -16,6 +16,7 @@ from qops.quantizer.calibration import KEPT_BATCHES, Options
 from qops.quantizer.copies import duplicate, eval_copy, unwrapped
 from qops.quantizer.parts import Finder
 from qops.quantizer.result.dropin import parts_of, with_parts
+from qops.quantizer.result.part import CHECKS
 from qops.quantizer.rules import Rule
 from qops.quantizer.signature import Call
 from qops.quantizer.warning import QuantizationWarning, listed
@@ -114,6 +115,8 @@ def quantize(
                 "value there is lost. Calibrate on typical inputs."
             )
         notes += selfcheck.findings(model, quantized, kept, bool(options.skip or rules or dynamic))
+    for part in parts_of(quantized).values():
+        part._qops.checks = CHECKS
     for note in notes:
         warnings.warn(note, QuantizationWarning, stacklevel=2)
     return quantized

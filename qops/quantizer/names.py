@@ -43,6 +43,11 @@ def op_names(graph: Graph) -> dict[Node, str]:
     return names
 
 
+def label(node: Node) -> str:
+    """The name of an op or an input. Export adds a number to one that is called `input`."""
+    return op_names(node.graph).get(node, str(node.target).replace("input_1", "input"))
+
+
 def layer_names(graph: Graph, layers: list[list[Node]]) -> list[str]:
     """Each layer's module where that holds no other layer, and otherwise its first op's name."""
     ops = op_names(graph)

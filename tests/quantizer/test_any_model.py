@@ -3,6 +3,7 @@
 import inspect
 import math
 import re
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -64,6 +65,7 @@ def test_the_signature_attributes_and_methods_stay(x):
     ]:
         assert sqnr(model(*args, **kwargs), quantized(*args, **kwargs)) > 30
         assert explain(quantized, *args, **kwargs).int8_share == 1
+    assert run(lambda: quantized(x, y, gain=2.0)).fused["conv2d"] == 2
     with pytest.raises(TypeError, match="'b'"):
         quantized(x)
 
@@ -198,6 +200,24 @@ def test_one_channel_that_is_far_off_is_named(x):
         qops.quantize(model, [x])
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_an_input_beyond_the_calibrated_ranges_is_named(x, compiled):
+    quantized = checked(nn.Sequential(conv(), nn.ReLU(), conv()), x)
+    call = torch.compile(quantized, backend="eager", fullgraph=True) if compiled else quantized
+    with pytest.warns(QuantizationWarning, match="beyond the ranges .* first at 'input'"):
+        call(255 * x[:1])
+    call(255 * x[:1])
+    call(1.1 * x[:, :, :5])
+
+
+def test_tracing_a_branch_while_compiling_runs_none_of_the_callers_code():
+    model, pixels = stored.Padded(), 255 * torch.rand(1, 3, 13, 16)
+    quantized = qops.quantize(model, [torch.rand(8, 3, 16, 16)])
+    expected = model(pixels / 255)
+    compiled = run(lambda x: quantized(x.div_(255)), pixels, dynamic=True)
+    assert sqnr(expected, compiled.result) > 25
+
+
 def test_little_or_nothing_in_int8_is_named():
     model, x = nn.Sequential(nn.Conv3d(4, 4, 3)), torch.rand(1, 4, 6, 6, 6)
     with pytest.warns(QuantizationWarning, match=r"nothing was quantized.*'0'"):
@@ -220,7 +240,6 @@ def hooked(layer):
     return layer
 
 
-@pytest.mark.filterwarnings("ignore:these modules do not trace", "ignore::FutureWarning")
 @pytest.mark.parametrize(
     "change",
     [
@@ -234,33 +253,36 @@ def hooked(layer):
 )
 def test_layers_that_were_changed_after_they_were_made(x, change):
     model = nn.Sequential(change(conv()), conv()).eval()
-    quantized = checked(model, x)
+    with pytest.warns(match="holds TorchScript") if change is torch.jit.script else nullcontext():
+        quantized = checked(model, x)
     assert 30 < sqnr(model(x[0]), quantized(x[0])) < 60
 
 
 class Remembers(nn.Module):
-    def __init__(self, in_buffer):
+    def __init__(self, way):
         super().__init__()
-        self.a, self.in_buffer = conv(), in_buffer
+        self.a, self.way, self.seen = conv(), way, []
         self.register_buffer("last", torch.zeros(1, 4, 1, 1))
 
     def forward(self, x):
-        y = self.a(x) + self.last
+        y = self.a(x) + self.last + len(self.seen)
         mean = y.abs().mean((0, 2, 3), keepdim=True)
-        if self.in_buffer:
+        if self.way == "in place":
             self.last.copy_(mean)
-        else:
+        elif self.way == "assigned":
             self.last = mean
+        else:
+            self.seen.append(None)
         return y
 
 
-@pytest.mark.filterwarnings("ignore:these modules do not trace")
-@pytest.mark.parametrize("in_buffer", [True, False])
-def test_calibration_leaves_no_state_behind(x, in_buffer):
-    model = Remembers(in_buffer)
-    quantized = qops.quantize(model, [x, x, x])
+@pytest.mark.parametrize("way", ["in place", "assigned", "list"])
+def test_calibration_leaves_no_state_behind(x, way):
+    model = Remembers(way)
+    with pytest.warns(match="each call changes 'seen'") if way == "list" else nullcontext():
+        quantized = qops.quantize(model, [x, x, x])
     for _ in range(3):
-        assert 30 < sqnr(model(x), quantized(x)) < 60
+        assert 30 < sqnr(model(x), quantized(x)) < 70
 
 
 def test_work_that_eval_does_is_done(x):

@@ -91,6 +91,8 @@ def test_onnx_export(name):
     free = dict.fromkeys((0, 2, 3), torch.export.Dim.AUTO)
     exported = torch.onnx.export(quantized, (x,), dynamic_shapes=(free,)).model_proto
     assert {"QuantizeLinear", "DequantizeLinear"} < {node.op_type for node in exported.graph.node}
-    session = onnxruntime.InferenceSession(exported.SerializeToString())
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.x64quantprecision", "1")  # No saturating products.
+    session = onnxruntime.InferenceSession(exported.SerializeToString(), options)
     results = session.run(None, {session.get_inputs()[0].name: photo(20, 30).numpy()})
     assert sqnr(quantized(photo(20, 30)), list(map(torch.from_numpy, results))) > 40

@@ -6,11 +6,13 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
+from torch._dynamo.comptime import comptime
 from torch.utils import _pytree as pytree
 
 from qops.quantizer import closeness, names, rehearsal
@@ -18,6 +20,7 @@ from qops.quantizer.capture import Untraceable, capture, in_float32
 from qops.quantizer.copies import duplicate, unseen
 from qops.quantizer.finish import tidy
 from qops.quantizer.places import is_literal
+from qops.quantizer.result import clipping, compiling
 from qops.quantizer.result.floats import Spare, rebuilt
 from qops.quantizer.result.trace import Trace
 from qops.quantizer.signature import Binder, Call
@@ -25,6 +28,8 @@ from qops.quantizer.transplant import transplant
 from qops.quantizer.warning import QuantizationWarning, listed
 
 MOST_TRACES = 32
+CHECKS = 4
+_LARGEST_CHECKED = 2**21  # The check runs unfused, which a large image may not fit in memory.
 
 _PARTS: weakref.WeakValueDictionary[str, "Part"] = weakref.WeakValueDictionary()
 _TRACING = threading.RLock()  # Export patches globals.
@@ -43,6 +48,7 @@ class Part:
         stale: Whether other weights were loaded since the spares were taken.
         with_closed_blocks: Quantizes it again with its `no_grad` and `autocast` blocks in float,
             as the first release did, for a state dict from there.
+        checks: At how many more sizes the first call is checked for clipping.
     """
 
     first: Trace
@@ -56,6 +62,8 @@ class Part:
     skeleton: nn.Module | None = None
     stale: bool = False
     with_closed_blocks: Callable[["Part"], nn.Module] | None = None
+    checks: int = 0
+    checked: set[Any] = field(init=False, default_factory=set)
     owner: nn.Module = field(init=False)
     floats: nn.Module | None = field(init=False, default=None)
     refused: set[str] = field(init=False, default_factory=set)
@@ -86,14 +94,12 @@ class Part:
             inputs = trace.form.inputs_for(self.binder, named)
             if inputs is not None:
                 return trace, inputs
-            if torch.compiler.is_dynamo_compiling():
-                leaves = self.first.form.leaves(self.binder, named)
-                if leaves is not None and all(isinstance(v, _PASSABLE) for v in leaves):
-                    _extend_while_compiling(self.token, *leaves)
             trace = trace.next
         return None
 
     def call(self, owner: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            _prepare_while_compiling(self.token, (args, kwargs))
         found = self.find((args, kwargs))
         if found is None:
             if not self._extend_outside_graph((args, kwargs)):
@@ -101,6 +107,8 @@ class Part:
             found = self.find((args, kwargs))
         assert found is not None
         trace, inputs = found
+        if not torch.compiler.is_compiling() and self.checks:
+            self._check_ranges(trace, inputs)
         kind = self.device.type
         if kind != "meta" and torch.is_autocast_enabled(kind):
             with torch.autocast(kind, enabled=False):
@@ -147,20 +155,24 @@ class Part:
             raise ValueError(f"the quantized model was traced for inputs with {needs}. {remedy}")
         return self.extend(call)
 
-    def extend(self, call: Call) -> bool:
+    @torch.compiler.disable
+    def _check_ranges(self, trace: Trace, inputs: list[Any]) -> None:
+        tensors = list(filter(torch.is_tensor, inputs))
+        if all(map(_holds_values, tensors)) and sum(map(torch.numel, tensors)) <= _LARGEST_CHECKED:
+            shapes = tuple(value.shape for value in tensors)
+            if shapes not in self.checked:
+                self.checks, self.checked = self.checks - 1, {*self.checked, shapes}
+                _apart(clipping.findings, trace.module, self.owner, inputs)
+
+    def extend(self, call: Call, genuine: bool = True) -> bool:
         """Makes sure of a trace for `call`, if it traces. Raises what the float module would."""
-        # A new thread is free of the caller's modes: inference, autocast and Dynamo's own.
-        with _TRACING, ThreadPoolExecutor(1) as thread:
-            notes = thread.submit(self._extend, call).result()
-        for note in notes:
-            warnings.warn(note, QuantizationWarning, stacklevel=2)
+        _apart(self._extend, call, genuine)
         return self.serves(call)
 
     def serves(self, call: Call) -> bool:
-        named = self.binder.name(*call)
-        return any(t.form.inputs_for(self.binder, named) is not None for t in self.traces())
+        return self.find(call) is not None
 
-    def _extend(self, call: Call) -> list[str]:
+    def _extend(self, call: Call, genuine: bool) -> list[str]:
         kinds = [getattr(leaf, "shape", type(leaf)) for leaf in pytree.tree_leaves(call)]
         key = repr((list(call[1]), kinds))
         if key in self.refused or self.serves(call):
@@ -187,7 +199,7 @@ class Part:
         notes = []
         if left:
             notes.append(f"this call takes a branch on which {listed(left)} stay in float")
-        if not self.stale and self.device.type != "meta":
+        if genuine and not self.stale and self.device.type != "meta":
             with unseen(self.owner):
                 found = rehearsal.run(trace.module, (tuple(pytree.tree_leaves(call)), {}))
             faults = closeness.faults([expected], [found])
@@ -195,11 +207,31 @@ class Part:
         return notes
 
 
-_PASSABLE = (torch.Tensor, bool, str, type(None))
+def _holds_values(value: torch.Tensor) -> bool:
+    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(value) or torch.jit.is_tracing()
+    return type(value) is torch.Tensor and not (value.is_meta or is_wrapped)
 
 
-@torch.compiler.assume_constant_result
-def _extend_while_compiling(token: str, *leaves: Any) -> bool:
-    """Runs on real tensors while Dynamo traces, so that a new size is no graph break."""
-    part = _PARTS[token]
-    return part.skeleton is not None and part.extend(part.first.form.call(list(leaves)))
+def _apart(work: Callable[..., list[str]], *args: Any) -> None:
+    """Warns of what `work` finds, in a thread that is free of the caller's and Dynamo's modes."""
+    with _TRACING, ThreadPoolExecutor(1) as thread:
+        notes = thread.submit(work, *args).result()
+    for note in notes:
+        warnings.warn(note, QuantizationWarning, stacklevel=3)
+
+
+def _prepare(context: Any) -> None:
+    part = _PARTS[context.get_local("token").as_python_constant()]
+    if (example := compiling.example(context.get_local("call"))) is None:
+        return
+    call, genuine = example
+    if not part.serves(call) and part.skeleton is not None:
+        with suppress(Exception):  # The graph then breaks, and the real call raises it.
+            part.extend(call, genuine)
+    if genuine and part.checks and (found := part.find(call)):
+        part._check_ranges(*found)
+
+
+def _prepare_while_compiling(token: str, call: Call) -> None:
+    """Traces a new branch while Dynamo traces, so that it is no graph break."""
+    comptime(_prepare)

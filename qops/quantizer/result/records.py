@@ -10,7 +10,7 @@ from qops.quantizer.capture import take_inputs_flat
 from qops.quantizer.copies import tensors
 from qops.quantizer.result.dropin import Quantized, assemble
 from qops.quantizer.result.floats import Spare
-from qops.quantizer.result.part import Part
+from qops.quantizer.result.part import CHECKS, Part
 from qops.quantizer.result.trace import Trace
 from qops.quantizer.signature import PLAIN, Binder, Form, Like
 
@@ -92,6 +92,7 @@ def restore(record: dict[str, Any], skeleton: nn.Module | None) -> Quantized:
         record["dtype"],
         skeleton,
         record["stale"],
+        checks=CHECKS,
     )
     module = assemble(part, held)
     part.relink(others)
