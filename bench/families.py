@@ -130,7 +130,7 @@ _SWIN |= {"img_size": 32, "upsampler": "pixelshuffle"}
 _SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 _MINILM, _GPT2 = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2"
 _AT_224 = _images(224, (256, 288), centred=True)
-_START = {"decoder_input_ids": torch.tensor([[0, 37, 19]]), "use_cache": False}
+_START = {"decoder_input_ids": torch.tensor([[0, 37, 19]])}
 
 FAMILIES = dict(
     [
@@ -182,7 +182,7 @@ FAMILIES = dict(
         _hub("ForObjectDetection", "facebook/detr-resnet-50", _named(_AT_224)),
         _hub("ForSequenceClassification", _SST2, _text(_SST2)),
         _hub("", _MINILM, _text(_MINILM)),
-        _hub("ForCausalLM", _GPT2, _text(_GPT2, use_cache=False)),
+        _hub("ForCausalLM", _GPT2, _text(_GPT2)),
         _hub("ForSeq2SeqLM", "google-t5/t5-small", _text("google-t5/t5-small", **_START)),
         _hub("ForCTC", "facebook/wav2vec2-base-960h", _sound),
         _config("Segformer", _SEGMENTS, num_labels=5),

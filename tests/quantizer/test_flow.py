@@ -192,3 +192,16 @@ def test_bad_model(x):
         qops.quantize(qops.quantize(conv(), [x]), [x])
     with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module"):
         qops.quantize(torch.relu, [x])
+
+
+def test_programs_may_read_and_edit_the_graph(x):
+    quantized = checked(nn.Sequential(conv(), nn.ReLU()), x)
+    expected, compiled = quantized(x), torch.compile(quantized, backend="eager")
+    assert torch.equal(torch.fx.Interpreter(quantized).run(x), compiled(x))
+    assert torch.equal(torch.fx.GraphModule(quantized, copy.deepcopy(quantized.graph))(x), expected)
+    assert torch.equal(torch.export.export(quantized, (x,), strict=True).module()(x), expected)
+    nodes(quantized, "relu")[0].target = torch.ops.aten.abs.default
+    quantized.recompile()
+    assert "aten.abs" in quantized.code
+    assert torch.equal(compiled(x), quantized(x))
+    assert not torch.equal(quantized(x), expected)

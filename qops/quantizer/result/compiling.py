@@ -23,7 +23,7 @@ def example(variable: Any) -> tuple[Call, bool] | None:
         if "grapharg" in proxy.node.meta and not fake._version:
             return proxy.node.meta["grapharg"].example
         genuine = False
-        shape = [size if isinstance(size, int) else size.node.hint for size in fake.shape]  # type: ignore[attr-defined]
+        shape = [size if isinstance(size, int) else size.node.hint for size in fake.shape]
         return torch.ones(shape, dtype=fake.dtype, device=fake.device)
 
     try:

@@ -28,7 +28,10 @@ _STATE_HOOKS = (
     *("_state_dict_hooks", "_state_dict_pre_hooks"),
     *("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"),
 )
-_OF_THE_GRAPH = ("graph", "code", "recompile", "print_readable", "meta", "_in_spec", "_out_spec")
+_OF_THE_GRAPH = (
+    *("graph", "code", "recompile", "print_readable", "meta", "_in_spec", "_out_spec"),
+    *("add_submodule", "delete_submodule"),
+)
 
 
 class _Shell(nn.Module):

@@ -98,7 +98,7 @@ class Part:
         return None
 
     def call(self, owner: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if torch.compiler.is_dynamo_compiling():
+        if torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting():
             _prepare_while_compiling(self.token, (args, kwargs))
         found = self.find((args, kwargs))
         if found is None:
