@@ -3,6 +3,7 @@
 import inspect
 import math
 import re
+from abc import ABC
 from contextlib import nullcontext
 
 import pytest
@@ -34,7 +35,7 @@ def fuses(model, quantized, x, count=1, floor=30, **options):
     assert sqnr(model(x), compiled.result) > floor
 
 
-class Pair(nn.Module):
+class Pair(ABC, nn.Module):
     width = 4
 
     def __init__(self):

@@ -159,37 +159,49 @@ def _descend(root: nn.Module, name: str) -> tuple[nn.Module, str]:
     for step in path:
         if root._modules.get(step) is None:
             vars(root).pop(step, None)
-            root._modules[step] = nn.Module()
+            root._modules[step] = nn.Module().eval()
         root = root._modules[step]  # type: ignore[assignment]
     return root, last
 
 
+def _shells(part: Part, skeleton: nn.Module) -> nn.Module:
+    """A deep copy of `skeleton`, in which each module is a shell with no tensors."""
+    paths = dict(skeleton.named_modules(remove_duplicate=False))
+    # A module with two names may hold a tensor under the other.
+    taken = {(paths.get(path), last) for path, _, last in (n.rpartition(".") for n in part.held)}
+    memo: dict[int, Any] = {}
+    for path, module in skeleton.named_modules():
+        names = [*module._parameters, *module._buffers]
+        spares = [n for n in names if f"{path}.{n}".lstrip(".") in part.spares]
+        base = _Recurrent if isinstance(module, nn.RNNBase) else type(module)
+        cls = _shell_class(
+            _Plain if base is nn.Module else base,
+            tuple(name for name in spares if (module, name) not in taken),
+        )
+        memo[id(module)] = object.__new__(cls if path else _root_class(cls, part))
+    for path, module in skeleton.named_modules():
+        own = vars(memo[id(module)])
+        own.update(copy.deepcopy(vars(module), memo))
+        own.update(training=False, _qops_home=(part, f"{path}." * bool(path)))
+        for table in ("_parameters", "_buffers"):
+            own[table] = {name: None for name, value in own[table].items() if value is None}
+        # The root's hooks were traced.
+        for name in ("_non_persistent_buffers_set", *_STATE_HOOKS, *_CALL_HOOKS * (not path)):
+            own[name].clear()
+    return memo[id(skeleton)]
+
+
 def assemble(part: Part, held: dict[str, torch.Tensor]) -> Quantized:
     """The module that runs `part` on the tensors `held`."""
-    plain = part.skeleton is None or _is_graph(part.skeleton)
-    root = nn.Module() if plain else duplicate(part.skeleton)  # type: ignore[arg-type]
-    homes = {name: _descend(root, name) for name in held}
-    taken = set(homes.values())
-    for path, module in list(root.named_modules()):
-        prefix, spares = f"{path}." * bool(path), []
-        for table in (module._parameters, module._buffers):
-            for name in [name for name, value in table.items() if value is not None]:
-                del table[name]
-                # A module with two names may hold the tensor under the other.
-                spares += [name] * (prefix + name in part.spares and (module, name) not in taken)
-        module._non_persistent_buffers_set.clear()
-        for hooks in _STATE_HOOKS + _CALL_HOOKS * (module is root):  # The root's were traced.
-            vars(module)[hooks].clear()
-        base = _Recurrent if isinstance(module, nn.RNNBase) else type(module)
-        module.__class__ = _shell_class(_Plain if base is nn.Module else base, tuple(spares))
-        vars(module).update(training=False, _qops_home=(part, prefix))
-    for name, (module, last) in homes.items():
+    skeleton = part.skeleton
+    root = _shells(part, nn.Module() if skeleton is None or _is_graph(skeleton) else skeleton)
+    for name, value in held.items():
+        module, last = _descend(root, name)
         vars(module).pop(last, None)
-        is_parameter = isinstance(held[name], nn.Parameter)
-        (module._parameters if is_parameter else module._buffers)[last] = held[name]  # type: ignore[assignment]
+        table = module._parameters if isinstance(value, nn.Parameter) else module._buffers
+        table[last] = value  # type: ignore[assignment]
     vars(root).pop("forward", None)
     vars(root)["_qops"] = part
-    root.__class__ = _root_class(type(root), part)
     part.attach(root)
     state.register(root)
     return root  # type: ignore[return-value]
