@@ -59,8 +59,7 @@ class ShortSizes(TorchFunctionMode):
 
 class _IntType(type):
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        is_size = len(args) == 1 and isinstance(args[0], torch.SymInt | torch.SymFloat)
-        if is_size and len(args[0].node.expr.free_symbols) == 1:
+        if len(args) == 1 and isinstance(args[0], torch.SymInt | torch.SymFloat):
             return torch.sym_int(args[0]) if isinstance(args[0], torch.SymFloat) else args[0]
         return int(*args, **kwargs)
 
