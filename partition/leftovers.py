@@ -13,6 +13,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import Graph, Node
 
+from inductor_patterns.internals import fake_mode_of
 from inductor_patterns.nodes import arguments, insert, sole_user, value
 from inductor_patterns.targets import DEQUANTIZE, QUANTIZE, aten, decomposed
 from partition.graphs import constant_inputs
@@ -55,6 +56,14 @@ class _Constants:
 
     def arguments(self, node: Node) -> list[Any]:
         return [self.held[a.name] if self.hold(a) else a for a in arguments(node)]
+
+    def make_contiguous(self, dequantize: Node) -> None:
+        """XNNPACK fails on a filter that looks channels-last, as ours for one output does."""
+        codes = dequantize.all_input_nodes[0]
+        self.held[codes.name].data = self.held[codes.name].contiguous()
+        for node in (codes, dequantize):
+            with fake_mode_of(value(node)):
+                node.meta["val"] = value(node).contiguous()
 
     def add(self, name: str, data: Tensor) -> Node:
         graph = self.program.graph
@@ -122,6 +131,7 @@ def ready_for_xnnpack(program: ExportedProgram) -> None:
         x, weight, bias = map(arguments(layer).__getitem__, places)
         if not (_is(weight, *DEQUANTIZE) and all(map(constants.hold, weight.all_input_nodes))):
             continue
+        constants.make_contiguous(weight)
         is_dynamic = _is(x, *DEQUANTIZE[1:3])
         if not (is_dynamic or _runs_in_int8(constants, layer, x, weight, bias)):
             floats = weight.target(

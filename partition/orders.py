@@ -10,7 +10,7 @@ from inductor_patterns import internals
 from inductor_patterns.epilogue import ACTIVATIONS
 from inductor_patterns.internals import statically_known_true as known
 from inductor_patterns.mutation import Writes
-from inductor_patterns.nodes import dim_order, insert, op_name, value, values
+from inductor_patterns.nodes import dim_order, has_format, insert, op_name, value, values
 from inductor_patterns.respell import out_of_place
 from inductor_patterns.targets import (
     CATS,
@@ -18,10 +18,12 @@ from inductor_patterns.targets import (
     QUANTIZE,
     STRICT_VIEWS,
     aten,
+    decomposed,
     is_copy,
     is_fused,
     is_view,
 )
+from partition.neighbours import partitioners_being_asked
 
 # These take any order that their operands share, as do XNNPACK's versions of them.
 _FLEXIBLE = (
@@ -29,12 +31,24 @@ _FLEXIBLE = (
     *(aten.conv2d.default, aten.conv_transpose2d.input, aten.convolution.default),
     *(aten.max_pool2d.default, aten.upsample_bilinear2d.vec),
 )
+_BROADCASTING = (aten.add.Tensor, aten.mul.Tensor)
 _AVERAGES = (aten.mean.dim, aten.adaptive_avg_pool2d.default)
 _WITH_WEIGHTS = ("conv2d", "conv_transpose2d", "convolution")
 
 
 def _is_last(held: Any) -> bool:
-    return isinstance(held, torch.Tensor) and dim_order(held) == [0, 2, 3, 1]
+    is_image = isinstance(held, torch.Tensor) and held.dim() == 4
+    return is_image and dim_order(held) != [0, 1, 2, 3] and has_format(held, torch.channels_last)
+
+
+def _has_both_orders(held: Any) -> bool:
+    """XNNPACK compiles such a tensor for the default order, but runs it by the one that is set."""
+    formats = torch.contiguous_format, torch.channels_last
+    return held.dim() == 4 and all(has_format(held, each) for each in formats)
+
+
+def _has_xnnpack() -> bool:
+    return any(type(each).__name__ == "XnnpackPartitioner" for each in partitioners_being_asked())
 
 
 def _operands(node: Node) -> list[Node]:
@@ -48,13 +62,27 @@ def _accepts_its_operands(node: Node) -> bool:
     # ExecuTorch converts the input of an average itself, but too late for the result's readers.
     if node.target in _AVERAGES and all(known(size == 1) for size in value(node).shape[2:]):
         return True
-    orders = {_is_last(value(each)) for each in _operands(node) if value(each).dim()}
-    return True not in orders or (len(orders) == 1 and out_of_place(node.target) in _FLEXIBLE)
+    operands = [value(each) for each in _operands(node) if value(each).dim()]
+    if node.target in _BROADCASTING and _has_xnnpack():
+        operands = [each for each in operands if not _has_both_orders(each)]
+    orders = set(map(_is_last, operands))
+    if True not in orders:
+        return True
+    flexible = len(orders) == 1 and out_of_place(node.target) in _FLEXIBLE
+    return flexible and not _has_both_orders(value(node))
 
 
 def _convert(source: Node, reader: Node, memory_format: torch.memory_format) -> None:
-    copy = insert(reader, aten.clone.default, source, memory_format=memory_format)
+    if source.target in DEQUANTIZE and reader.op != "output":
+        # Codes are cheaper to copy, and XNNPACK needs the dequantize right before its layer.
+        copy = insert(reader, source.target, *source.args, **source.kwargs)  # type: ignore[arg-type]
+        _convert(source.all_input_nodes[0], copy, memory_format)
+        _recompute(copy)
+    else:
+        copy = insert(reader, aten.clone.default, source, memory_format=memory_format)
     reader.replace_input_with(source, copy)
+    if source.target in DEQUANTIZE and not source.users:
+        source.graph.erase_node(source)
 
 
 def _recompute(node: Node) -> None:
@@ -77,17 +105,20 @@ def order_for_portable_kernels(graph: Graph) -> None:
         if not (is_op or node.target is operator.getitem) or value(node) is None:
             continue
         gives_tensors = internals.has_fakes(value(node))
-        if is_op and gives_tensors and not _accepts_its_operands(node):
+        is_weight = node.target is decomposed.dequantize_per_channel.default
+        if is_op and gives_tensors and not is_weight and not _accepts_its_operands(node):
             # A write must reach the memory that it was meant for.
             aliases = is_view(node) or out_of_place(node.target) is not node.target
             for source in _operands(node):
                 shared = aliases and source is node.args[0] and writes.is_written(source)
                 if _is_last(value(source)) and not shared:
                     _convert(source, node, torch.contiguous_format)
+        if is_fused(node) and _has_both_orders(value(node)):
+            node.update_arg(len(node.args) - 1, torch.contiguous_format)
         if node.target in STRICT_VIEWS and not writes.is_written(node):
             node.target = aten.reshape.default
         if gives_tensors:
             _recompute(node)
     for node in were_last:
-        if not (_is_last(value(node)) or is_view(node)):
+        if not (_is_last(value(node)) or is_view(node) or _has_both_orders(value(node))):
             _convert(node, output, torch.channels_last)

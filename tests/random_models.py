@@ -58,6 +58,8 @@ def _block(pick, c):
         lambda: [two(lambda m, x: m.act(m.a(m.b(x)) + x))],
         lambda: [two(lambda m, x: m.act(m.a(x)) * 0.2 + m.b(x))],
         lambda: [two(lambda m, x: m.a(x) * m.b(x.mean((2, 3), keepdim=True)).sigmoid())],
+        lambda: [two(lambda m, x: x * m.act(m.b(F.adaptive_avg_pool2d(m.a(x), 1))))],
+        lambda: [Net(lambda m, x: x * m.a(x).sigmoid(), a=nn.Conv2d(c, 1, 3, padding=1))],
         lambda: [two(lambda m, x: m.act(y := m.a(x)) - m.b(y))],
         lambda: [two(lambda m, x: torch.cat([m.act(m.a(x)), m.b(x)], 1)), nn.Conv2d(2 * c, c, 1)],
         lambda: [two(lambda m, x: torch.cat(m.a(x).chunk(2, 1)[::-1], 1))],
@@ -86,7 +88,7 @@ def random_model(seed):
     c = pick([4, 8])
     heads = [
         nn.Identity(),
-        nn.Conv2d(c, 3, 3, padding=1),
+        nn.Conv2d(c, pick([1, 3]), 3, padding=1),
         nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(c, 5)),
         Net(lambda m, x: (m.a(x), F.avg_pool2d(x, 2)), a=nn.Conv2d(c, 2, 1)),
         Net(
