@@ -75,7 +75,7 @@ def _accepts_its_operands(node: Node) -> bool:
 def _convert(source: Node, reader: Node, memory_format: torch.memory_format) -> None:
     if source.target in DEQUANTIZE and reader.op != "output":
         # Codes are cheaper to copy, and XNNPACK needs the dequantize right before its layer.
-        copy = insert(reader, source.target, *source.args, **source.kwargs)  # type: ignore[arg-type]
+        copy = insert(reader, source.target, *source.args, **source.kwargs)
         _convert(source.all_input_nodes[0], copy, memory_format)
         _recompute(copy)
     else:
