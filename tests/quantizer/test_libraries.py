@@ -8,6 +8,7 @@ import torch
 
 import qops
 from inductor_patterns import explain
+from qops.native import library
 from tests.quantizer import stored
 from tests.quantizer.graphs import sqnr
 
@@ -92,7 +93,8 @@ def test_onnx_export(name):
     exported = torch.onnx.export(quantized, (x,), dynamic_shapes=(free,)).model_proto
     assert {"QuantizeLinear", "DequantizeLinear"} < {node.op_type for node in exported.graph.node}
     options = onnxruntime.SessionOptions()
-    options.add_session_config_entry("session.x64quantprecision", "1")  # No saturating products.
+    if "avx512_vnni" not in library.supported_isas():  # There its int8 products saturate.
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
     session = onnxruntime.InferenceSession(exported.SerializeToString(), options)
     results = session.run(None, {session.get_inputs()[0].name: photo(20, 30).numpy()})
     assert sqnr(quantized(photo(20, 30)), list(map(torch.from_numpy, results))) > 40
