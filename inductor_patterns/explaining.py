@@ -11,7 +11,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from inductor_patterns import float_gemms, internals
 from inductor_patterns.nodes import op_name, values
-from inductor_patterns.report import Report, Skipped, fused_entry, skipped_entries
+from inductor_patterns.report import NOT_QUANTIZED, Report, Skipped, fused_entry, skipped_entries
 from inductor_patterns.rewrite import rewrite
 from inductor_patterns.targets import is_fused, namespace
 from qops.ops.work import Work
@@ -54,15 +54,15 @@ class _Ledger:
         self.graphs: list[_Compiled] = []
         self.codes: set[Any] = set()
         self.outside, self.written = Counter[str](), Counter[str]()
-        self.inside = self.relevant = False
+        self.inside = self.quantized = False
 
     def _read(self, graph: Graph, compiled: _Compiled) -> None:
         rewrite(graph)
         if self.floats:
             float_gemms.rewrite_float_gemms(graph)
         for node in graph.nodes:
-            self.relevant |= namespace(node.target) in ("qops", "quantized_decomposed")
-            self.relevant |= float_gemms.DECLINED_FLOAT in node.meta
+            ours = namespace(node.target) in ("qops", "quantized_decomposed")
+            self.quantized |= ours and op_name(node) != "float_gemm"
             if fused := fused_entry(node):
                 self.report.fused.append(fused)
             if is_fused(node):
@@ -107,7 +107,8 @@ class _Ledger:
         ]
         costs.sort(key=lambda pair: (-pair[0].multiply_adds, -pair[1]))
         # In a float model, that it is one is the whole story.
-        self.report.skipped = [entry for entry, _ in costs] if self.relevant else []
+        obvious = () if self.quantized else (NOT_QUANTIZED, _OUTSIDE)
+        self.report.skipped = [entry for entry, _ in costs if entry.reason not in obvious]
         self.report.int8_multiply_adds = sum(graph.int8 * graph.runs for graph in self.graphs)
         inside = sum(graph.total * graph.runs for graph in self.graphs)
         self.report.multiply_adds = inside + self.outside.total()

@@ -15,7 +15,7 @@ from inductor_patterns.operands import dequantize_behind
 from inductor_patterns.targets import DEQUANTIZE, QUANTIZE, is_copy, is_fused, is_view, namespace
 from qops.ops.lstm import LSTM
 
-_NOT_QUANTIZED = "its inputs are not quantized"
+NOT_QUANTIZED = "its inputs are not quantized"
 
 
 @dataclass(frozen=True)
@@ -139,7 +139,7 @@ def skipped_entries(graph: Graph, every: bool = False) -> dict[Node, Skipped]:
             followers = *entries[leader].followers, op_name(node)
             entries[leader], leaders[node] = replace(entries[leader], followers=followers), leader
         else:
-            entries[node] = Skipped(module_name(node), op_name(node), reason or _NOT_QUANTIZED)
+            entries[node] = Skipped(module_name(node), op_name(node), reason or NOT_QUANTIZED)
             leaders |= {node: node} if reason else {}
     return entries
 
