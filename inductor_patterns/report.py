@@ -17,6 +17,9 @@ from qops.ops.lstm import LSTM
 
 NOT_QUANTIZED = "its inputs are not quantized"
 
+_IN_PLACE = (operator.iadd, operator.isub, operator.imul, operator.itruediv)
+_IDLE = ("clone", "contiguous", "reshape", "flatten", "getitem", "getattr", "dropout")
+
 
 @dataclass(frozen=True)
 class Fused:
@@ -110,10 +113,6 @@ def _computes_floats(node: Node) -> bool:
         and not isinstance(node.target, internals.HigherOrderOperator)
         and not (is_copy(node) or is_view(node) or op_name(node) in _IDLE)
     )
-
-
-_IN_PLACE = (operator.iadd, operator.isub, operator.imul, operator.itruediv)
-_IDLE = ("clone", "contiguous", "reshape", "flatten", "getitem", "getattr", "dropout")
 
 
 def fused_entry(node: Node) -> Fused | None:

@@ -98,7 +98,7 @@ class Part:
         return None
 
     def call(self, owner: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting():
+        if torch.compiler.is_dynamo_compiling():
             _prepare_while_compiling(self.token, (args, kwargs))
         found = self.find((args, kwargs))
         if found is None:
@@ -222,7 +222,9 @@ def _apart(work: Callable[..., list[str]], *args: Any) -> None:
 
 def _prepare(context: Any) -> None:
     part = _PARTS[context.get_local("token").as_python_constant()]
-    if (example := compiling.example(context.get_local("call"))) is None:
+    example = compiling.example(context.get_local("call"))
+    # Asked here, since in code that PyTorch 2.11's Dynamo traces it is always true.
+    if example is None or torch.compiler.is_exporting():
         return
     call, genuine = example
     if not part.serves(call) and part.skeleton is not None:
