@@ -7,10 +7,8 @@ import argparse
 from pathlib import Path
 
 import photos
-import skimage.data
 import timm
 import torch
-from PIL import Image
 from timm.data import ImageNetInfo, create_transform, resolve_model_data_config
 
 import inductor_patterns
@@ -26,13 +24,13 @@ def main() -> None:
     parser.add_argument("photo", nargs="?", type=Path, help="default: a cat")
     path = parser.parse_args().photo
     try:
-        photo = photos.read(path) if path else Image.fromarray(skimage.data.chelsea())
+        photo = photos.read(path) if path else photos.sample("chelsea")
     except photos.PhotoError as error:
         parser.error(str(error))
 
     model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
     transform = create_transform(**resolve_model_data_config(model))
-    samples = (Image.fromarray(getattr(skimage.data, name)()) for name in CALIBRATION_PHOTOS)
+    samples = map(photos.sample, CALIBRATION_PHOTOS)
     quantized = qops.quantize(model, [transform(sample)[None] for sample in samples])
 
     device = "cuda" if torch.cuda.is_available() else "cpu"

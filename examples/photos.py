@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 import numpy as np
+import skimage.data
 import torch
 from PIL import Image, ImageOps
 
@@ -31,6 +32,11 @@ def read(path: Path) -> Image.Image:
             return as_rgb(ImageOps.exif_transpose(photo))
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise PhotoError(f"cannot read the photo {path}: {error}") from None
+
+
+def sample(name: str) -> Image.Image:
+    """One of the photos that ship with scikit-image."""
+    return Image.fromarray(getattr(skimage.data, name)())
 
 
 def require_writable(path: Path) -> None:

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import espcn
 import photos
-import skimage.data
 import torch
 import torch.nn.functional as F
 from PIL import Image, ImageDraw
@@ -28,10 +27,6 @@ def to_tensor(photo: Image.Image) -> torch.Tensor:
     """[1, 3, H, W] in 0..1, without the last row or column of an odd size."""
     height, width = (size - size % espcn.SCALE for size in (photo.height, photo.width))
     return photos.to_tensor(photo)[:, :, :height, :width].contiguous()
-
-
-def sample_photo(name: str) -> Image.Image:
-    return Image.fromarray(getattr(skimage.data, name)())
 
 
 def bicubic(small: torch.Tensor) -> torch.Tensor:
@@ -67,7 +62,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("upscaled.png"))
     arguments = parser.parse_args()
     try:
-        photo = photos.read(arguments.photo) if arguments.photo else sample_photo("astronaut")
+        photo = photos.read(arguments.photo) if arguments.photo else photos.sample("astronaut")
         photos.require_writable(arguments.output)
     except photos.PhotoError as error:
         parser.error(str(error))
@@ -75,7 +70,7 @@ def main() -> None:
         parser.error(f"the photo must be at least {espcn.SCALE} pixels wide and high")
 
     model = espcn.load()
-    calibration = [espcn.downscale(to_tensor(sample_photo(name))) for name in CALIBRATION_PHOTOS]
+    calibration = [espcn.downscale(to_tensor(photos.sample(name))) for name in CALIBRATION_PHOTOS]
     quantized = qops.quantize(model, calibration)
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")

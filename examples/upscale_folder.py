@@ -12,7 +12,6 @@ from pathlib import Path
 
 import espcn
 import photos
-import skimage.data
 import torch
 import torch.distributed as dist
 from PIL import Image
@@ -23,7 +22,7 @@ CALIBRATION_PHOTOS = ("coffee", "chelsea", "rocket")
 
 
 def quantized_net() -> torch.nn.Module:
-    samples = (Image.fromarray(getattr(skimage.data, name)()) for name in CALIBRATION_PHOTOS)
+    samples = map(photos.sample, CALIBRATION_PHOTOS)
     return qops.quantize(espcn.load(), [espcn.downscale(photos.to_tensor(s)) for s in samples])
 
 

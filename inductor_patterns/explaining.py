@@ -23,7 +23,7 @@ def _multiply_adds(node: Node) -> int:
     counts: list[int] = []
     args, kwargs = values((node.args, node.kwargs))
     # The branches of control flow are graphs of their own.
-    runs = node.op == "call_method" or not isinstance(node.target, internals.HigherOrderOperator)
+    runs = not isinstance(node.target, internals.HigherOrderOperator)
     if runs and not op_name(node).endswith("_") and internals.has_fakes((args, kwargs)):
         with internals.fake_mode_of((args, kwargs)), Work(lambda *each: counts.append(each[2])):
             if isinstance(node.target, str):

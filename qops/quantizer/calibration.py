@@ -9,13 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 from torch.fx import GraphModule, Node
-from torch.utils import _pytree as pytree
 from torchao.quantization.pt2e import ObserverBase
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 from qops.quantizer import blocks, names, rules, transposed
 from qops.quantizer.annotate import QopsQuantizer
-from qops.quantizer.capture import capture, in_float32, take_inputs_flat
+from qops.quantizer.capture import capture, device_of, in_float32, take_inputs_flat
 from qops.quantizer.copies import cloned, precision
 from qops.quantizer.finish import finish
 from qops.quantizer.fold import fold, respell_norms
@@ -69,7 +68,7 @@ class Calibrator:
         self.model, call = in_float32(model, call, self.dtype)
         self.binder = Binder(inspect.signature(model.forward))
         traced, self.form = capture(self.model, call, options.sizes, inline=options.inline)
-        self.device = next(filter(torch.is_tensor, pytree.tree_leaves(call))).device
+        self.device = device_of(call)
         self.outputs, self.read = traced._out_spec, set(_attributes(traced))
         self.inlined = blocks.INLINED in traced.meta
         names.nest(traced.graph, stack)

@@ -199,7 +199,7 @@ def capture(
         inline: Opens `no_grad` and `autocast` blocks.
     """
     try:
-        with _quiet(), torch.autocast(_device(call).type, enabled=False):
+        with _quiet(), torch.autocast(device_of(call).type, enabled=False):
             _require_plain(call, "takes")
             if not first:
                 return _attempts(model, cloned(call), sizes, inline)
@@ -212,7 +212,7 @@ def capture(
     return module, form
 
 
-def _device(call: Call) -> torch.device:
+def device_of(call: Call) -> torch.device:
     return next(filter(torch.is_tensor, pytree.tree_leaves(call))).device
 
 

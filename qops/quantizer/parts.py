@@ -4,6 +4,8 @@ Each call of a module is tried unless it is inside one that has traced. So a mod
 whole is one part, and one that does not is opened level by level.
 """
 
+from dataclasses import replace
+
 import torch
 from torch import nn
 from torch.utils import _pytree as pytree
@@ -44,7 +46,7 @@ class Finder:
         stack = [(each, _type_name(self.model.get_submodule(each))) for each in around]
         options = self.options
         if path and options.sizes is not False:  # The user's sizes are of the model's inputs.
-            options = Options(options.skip, options.quantizer, None, options.inline)
+            options = replace(options, sizes=None)
         twin = unwatched(module)
         inner = list(twin.modules())
         if any(isinstance(each, torch.jit.ScriptModule) for each in inner):

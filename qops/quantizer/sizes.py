@@ -46,9 +46,8 @@ class ShortSizes(TorchFunctionMode):
             a, b = args
             if isinstance(a - b, torch.SymInt) and (sign := _sign(a - b)):
                 larger, smaller = (a, b) if sign > 0 else (b, a)
-                if (
-                    larger >= smaller
-                ):  # This becomes a condition, so the samples need prove nothing.
+                # This becomes a condition, so the samples need prove nothing.
+                if larger >= smaller:
                     return larger if func is torch.sym_max else smaller
         result = func(*args, **(kwargs or {}))
         for size in result.shape if isinstance(result, torch.Tensor) else ():
