@@ -13,10 +13,14 @@ export PYTHONPATH := $(abspath $(PTXSIM))$(if $(PYTHONPATH),:$(PYTHONPATH))
 # Compiling all of PyTorch to bytecode takes minutes, so Python caches what it imports instead.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint sanitize bench sweep native ptx gpu
+.PHONY: demo quick test lint sanitize bench sweep native ptx gpu
 
 demo: $(VENV)/demo.installed
 	$(BIN)/python examples/upscale.py $(if $(PHOTO),"$(PHOTO)")
+
+# Leaves out whole networks, C++ builds, the simulator and the interpreter.
+quick: $(VENV)/test.installed
+	OMP_NUM_THREADS=1 $(PYTEST) -q -n auto --maxprocesses 8 --dist worksteal -m "not slow"
 
 # Triton reads TRITON_INTERPRET when it is imported, so the interpreter needs a run of its own.
 test: $(VENV)/test.installed
@@ -36,7 +40,8 @@ sanitize: $(VENV)/test.installed
 	cmake --build build/sanitize -j $(shell nproc)
 	LD_PRELOAD="$(shell $(CXX) -print-file-name=libasan.so) $(shell $(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 QOPS_NATIVE_LIBRARY=build/sanitize/libqops_native.so \
-		OMP_NUM_THREADS=1 $(PYTEST) -q -n auto --maxprocesses 8 --capture sys tests/ops tests/native
+		OMP_NUM_THREADS=1 $(PYTEST) -q -n auto --maxprocesses 8 --capture sys tests/ops tests/native \
+		tests/partition/test_fuzz.py
 
 bench: $(VENV)/bench.installed
 	$(PYTEST) -q bench

@@ -1,4 +1,4 @@
-"""Builds the native library with CMake. Everything else is in pyproject.toml."""
+"""Builds the native libraries with CMake. Everything else is in pyproject.toml."""
 
 import os
 import shutil
@@ -9,7 +9,7 @@ from setuptools import Extension, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
-LIBRARY = "libqops_native"
+LIBRARIES = ("libqops_native", "libqops_torch")
 
 
 class BuildWithCMake(build_ext):
@@ -22,17 +22,17 @@ class BuildWithCMake(build_ext):
         subprocess.run(["cmake", "--build", build, "-j", str(os.cpu_count())], check=True)
         target = Path(self.get_ext_fullpath(extension.name))
         target.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(Path(build, f"{LIBRARY}.so"), target)
+        shutil.copy(Path(build, target.name), target)
 
 
 class WheelForAnyPython(bdist_wheel):
-    """The library is loaded with ctypes, so it depends on the platform alone."""
+    """The libraries use no Python interface, so they depend on the platform alone."""
 
     def get_tag(self):
         return "py3", "none", super().get_tag()[2]
 
 
 setup(
-    ext_modules=[Extension(f"qops.native.{LIBRARY}", sources=[])],
+    ext_modules=[Extension(f"qops.native.{name}", sources=[]) for name in LIBRARIES],
     cmdclass={"build_ext": BuildWithCMake, "bdist_wheel": WheelForAnyPython},
 )

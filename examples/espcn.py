@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import skimage.data
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -31,6 +32,12 @@ def load() -> ESPCN:
     model = ESPCN()
     model.load_state_dict(torch.load(WEIGHTS, weights_only=True))
     return model.eval()
+
+
+def sample(name: str) -> torch.Tensor:
+    """A corner of one of scikit-image's photos."""
+    pixels = getattr(skimage.data, name)()[:256, :256]
+    return torch.tensor(pixels).permute(2, 0, 1)[None].contiguous() / 255
 
 
 def downscale(image: torch.Tensor) -> torch.Tensor:

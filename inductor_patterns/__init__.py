@@ -3,5 +3,6 @@
 from inductor_patterns.compiler import backend
 from inductor_patterns.explaining import explain
 from inductor_patterns.export import fuse
+from inductor_patterns.profiling import profile
 
-__all__ = ["backend", "explain", "fuse"]
+__all__ = ["backend", "explain", "fuse", "profile"]

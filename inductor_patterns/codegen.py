@@ -1,4 +1,4 @@
-"""Has Inductor's code call the kernels directly, since the dispatcher would double a call."""
+"""Has Inductor's code launch Triton's kernels itself, since the dispatcher doubles a call."""
 
 import hashlib
 from collections.abc import Callable
@@ -8,6 +8,8 @@ import torch
 
 from inductor_patterns import internals
 from inductor_patterns.nodes import values
+from qops.ops.kernels import uses_triton
+from qops.ops.program import PROGRAM
 from qops.ops.schema import OPS
 
 
@@ -16,20 +18,24 @@ def _is_symbolic(value: Any) -> bool:
     return any(isinstance(leaf, torch.SymInt | torch.SymFloat) for leaf in leaves)
 
 
-def _write_call(node: Any, write: Callable[[Any], None]) -> None:
+def _site(node: Any) -> str:
     given = values(node.fx_node.args)
     # Inductor may have chosen other strides than those of the graph's example values.
     layouts, is_fixed = internals.input_layouts(node)
     facts = internals.tree_map_only(torch.Tensor, lambda _: "tensor", given), layouts
     site = repr(hashlib.sha256(repr(facts).encode()).hexdigest()[:24])
     symbolic = tuple(i for i, argument in enumerate(given) if _is_symbolic(argument))
-    if symbolic or not is_fixed:
-        site += f", {symbolic}"
-    node.python_kernel_name += f".site({site})"
+    return f".site({site}, {symbolic})" if symbolic or not is_fixed else f".site({site})"
+
+
+def _write_call(node: Any, write: Callable[[Any], None]) -> None:
+    if uses_triton(node.get_device()):
+        node.python_kernel_name += _site(node)
     write(internals.call_line(node))
 
 
 def register() -> None:
+    internals.lower_as_call(PROGRAM)
     for op in OPS:
         internals.lower_as_call(op.overload)
         internals.set_python_codegen(op.overload, _write_call)

@@ -1,58 +1,74 @@
-"""The torch.compile backend: Inductor, with the rewrites as its pre-grad pass."""
+"""The torch.compile backend: Inductor, with the rewrites as its pre-grad pass.
 
+Its last post-grad pass groups the CPU's ops into native programs.
+"""
+
+import hashlib
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.fx import Graph, GraphModule
+from torch.fx import Graph, GraphModule, Node
 
 import qops
-from inductor_patterns import codegen, float_gemms, internals
+from inductor_patterns import codegen, float_gemms, internals, regions
 from inductor_patterns.freezing import prepare_weights
+from inductor_patterns.nodes import module_name
 from inductor_patterns.rewrite import rewrite
 from qops.ops.kernels import autotuning, uses_triton
 
-_PASS = "pre_grad_custom_pass"
-# PyTorch 2.11 never asks that pass for its identity, but this setting is part of every cache key.
+_PASS, _LAST_PASS = "pre_grad_custom_pass", "post_grad_custom_post_pass"
+# PyTorch 2.11 never asks the first for its identity, but this setting is part of every cache key.
 _KEYS = "unsafe_marked_cacheable_functions"
 
 codegen.register()
 
 
 def _source_hash() -> bytes:
-    # Cached code holds the rewrites' choices and the shape functions' strides, but no kernel.
-    folders = Path(__file__).parent, Path(qops.__file__).parent / "ops"
+    # Cached code holds blobs, the rewrites' choices and the ops' strides, but no kernel.
+    folders = Path(__file__).parent, *(Path(qops.__file__).parent / f for f in ("ops", "native"))
     paths = sorted(str(path) for folder in folders for path in folder.rglob("*.py"))
     return internals.get_hash_for_files(tuple(paths))
 
 
 class _Pass(internals.CustomGraphPass):
-    """Runs the passes that were already set, then the rewrites."""
+    """Runs the passes that were already set, then `own`."""
 
-    def __init__(self, earlier: Any, floats: bool, frozen: bool) -> None:
+    def __init__(self, earlier: Any, own: Callable[[Graph], None], identity: str) -> None:
         passes = earlier if isinstance(earlier, list | tuple) else [earlier]
         self._earlier = [each for each in passes if each is not None]
-        self._floats, self._frozen = floats, frozen
+        self._own, self._identity = own, identity
 
     def __call__(self, graph: Graph) -> None:
         for each in self._earlier:
             each(graph)
-        rewrite(graph)
-        if self._floats:
-            float_gemms.rewrite_float_gemms(graph)
-        if self._frozen:
-            prepare_weights(graph)
+        self._own(graph)
 
     def uuid(self) -> Any:
         earlier = [getattr(each, "uuid", lambda: None)() for each in self._earlier]
         # With no identity, Inductor runs the pass first and looks its result up instead.
-        return None if None in earlier else (self.identity(), *earlier)
+        return None if None in earlier else (self._identity, *earlier)
 
-    def identity(self) -> str:
-        """Of the rewrites alone, which treat the CPU as CUDA in Triton's interpreter."""
-        choices = self._floats, self._frozen, uses_triton(torch.device("cpu"))
-        return f"{_source_hash().hex()} {choices}"
+
+def _rewrite(floats: bool, frozen: bool, graph: Graph) -> None:
+    rewrite(graph)
+    if floats:
+        float_gemms.rewrite_float_gemms(graph)
+    if frozen:
+        prepare_weights(graph)
+
+
+def _hold_as_attribute(blob: torch.Tensor, before: Node) -> Node:
+    graph: Any = before.graph
+    name = f"_qops_program{len(graph.find_nodes(op='get_attr'))}"
+    graph.owning_module.register_buffer(name, blob)
+    with graph.inserting_before(before):
+        node = graph.get_attr(name)
+    node.meta["val"] = internals.fake_like(blob, graph)
+    internals.admit_constants()
+    return node
 
 
 def backend(
@@ -74,8 +90,16 @@ def backend(
         return settings.get(name, getattr(internals.inductor_config, name))
 
     runs_passes, frozen = setting("use_pre_grad_passes"), setting("freezing")
-    own = _Pass(setting(_PASS) if runs_passes else None, floats, frozen)
-    patches = {**settings, _PASS: own, _KEYS: {**setting(_KEYS), __name__: own.identity()}}
+    # The rewrites treat the CPU as CUDA in Triton's interpreter.
+    identity = f"{_source_hash().hex()} {floats} {frozen} {uses_triton(torch.device('cpu'))}"
+    # A blob names its layers for the profile, and Inductor's own key ignores those names.
+    names = repr([module_name(node) for node in graph_module.graph.nodes])
+    identity += hashlib.sha256(names.encode()).hexdigest()
+    earlier = setting(_PASS) if runs_passes else None
+    own = _Pass(earlier, partial(_rewrite, floats, frozen), identity)
+    group = partial(regions.group, hold=_hold_as_attribute, frozen=frozen)
+    patches = {**settings, _PASS: own, _LAST_PASS: _Pass(setting(_LAST_PASS), group, identity)}
+    patches[_KEYS] = {**setting(_KEYS), __name__: identity}
     # The mode "lite" runs no pass, and freezing may first strip the graph of its example values.
     if frozen or not runs_passes:
         patches[_PASS] = None

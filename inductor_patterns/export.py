@@ -1,16 +1,21 @@
 """The rewrites on an exported program."""
 
 import copy
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from inductor_patterns import internals
+from inductor_patterns import internals, regions
 from inductor_patterns.chain import Accept
-from inductor_patterns.nodes import value
+from inductor_patterns.mutation import Writes
+from inductor_patterns.nodes import erase_unused, value
+from inductor_patterns.regions.encoder import is_constant
 from inductor_patterns.registry import PATTERNS, Pattern
 from inductor_patterns.rewrite import rewrite
 
@@ -57,11 +62,55 @@ def rewrite_program(
             module.recompile()
 
 
-def fuse(program: ExportedProgram) -> ExportedProgram:
-    """A copy of `program` for inference, in which qops ops stand for the chains that fit."""
+def constant_inputs(program: ExportedProgram) -> dict[str, Tensor]:
+    """The placeholders whose values are fixed when the program is lowered, by name."""
+    signature, held = program.graph_signature, {**program.state_dict, **program.constants}
+    written = {*signature.buffers_to_mutate.values(), *signature.parameters_to_mutate.values()}
+    fixed = [spec for spec in signature.input_specs if spec.target not in written]
+    return {s.arg.name: held[s.target] for s in fixed if torch.is_tensor(held.get(s.target))}
+
+
+def _hold_as_constant(program: ExportedProgram, blob: Tensor, _: Node) -> Node:
+    specs, graph = program.graph_signature.input_specs, program.graph
+    place = next((i for i, s in enumerate(specs) if s.kind is InputKind.USER_INPUT), len(specs))
+    with graph.inserting_before(list(graph.nodes)[place]):
+        node = graph.placeholder("qops_program")
+    node.target, node.meta["val"] = node.name, internals.fake_like(blob, graph)
+    specs.insert(place, InputSpec(InputKind.CONSTANT_TENSOR, TensorArgument(node.name), node.name))
+    program.constants[node.name] = blob
+    return node
+
+
+def _freeze(program: ExportedProgram) -> None:
+    graph, specs = program.graph, program.graph_signature.input_specs
+    writes, constants = Writes(graph), constant_inputs(program)
+    inputs = [node for node in graph.find_nodes(op="placeholder") if node.users]
+    fixed = {
+        n.name: constants[n.name]
+        for n in inputs
+        if n.name in constants and not writes.is_written(n)
+    }
+    with internals.renaming_outputs(program, program.graph_module):
+        regions.group(graph, partial(_hold_as_constant, program), fixed)
+    erase_unused(node for node in graph.nodes if is_constant(node, fixed))
+    for spec in [spec for spec in specs if spec.arg.name in fixed]:
+        if not graph.find_nodes(op="placeholder", target=spec.arg.name):
+            specs.remove(spec)
+            program.state_dict.pop(spec.target, None)
+            program.constants.pop(spec.target, None)
+    program.graph_module.recompile()
+
+
+def fuse(program: ExportedProgram, *, freeze: bool = False) -> ExportedProgram:
+    """A copy of `program` for inference, in which qops ops stand for the chains that fit.
+
+    With `freeze`, each region of them on the CPU becomes one native program that holds its weights.
+    """
     if not isinstance(program, ExportedProgram):
         raise TypeError(f"program must come from torch.export, got {type(program).__name__}")
     fused = copy_program(program)
     rewrite_program(fused)
+    if freeze:
+        _freeze(fused)
     fused.validate()
     return fused

@@ -115,6 +115,12 @@ def schema_of(target: OpOverload) -> torch.FunctionSchema:
     return target._schema
 
 
+def unwrapped(target: Any) -> Any:
+    """The op inside one of ExecuTorch's edge ops. Any other target is left as it is."""
+    inner = getattr(target, "__dict__", {}).get("_op")
+    return inner if isinstance(inner, OpOverload) else target
+
+
 def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
@@ -175,6 +181,18 @@ def renaming_outputs(program: ExportedProgram, module: GraphModule) -> AbstractC
 
 def code_being_compiled() -> CodeType:
     return TracingContext.get().traced_code[0]
+
+
+def admit_constants() -> None:
+    """For this compilation, in which Inductor hands constants to shape functions as they are."""
+    V.fake_mode.allow_non_fake_inputs = True
+
+
+def fake_like(tensor: torch.Tensor, graph: torch.fx.Graph) -> torch.Tensor:
+    """An example value for `graph`."""
+    leaves = (leaf for node in graph.nodes for leaf in tree_leaves(node.meta.get("val")))
+    mode = next(leaf.fake_mode for leaf in leaves if isinstance(leaf, FakeTensor))
+    return mode.from_tensor(tensor, static_shapes=True)
 
 
 @contextmanager

@@ -68,8 +68,8 @@ class Codes:
     path: list[Node]
 
 
-def _axis_after(view: Node, axis: int) -> int:
-    require(view.target in TRANSPOSES, "it is reshaped after a per-channel dequantize")
+def permutation(view: Node) -> list[int]:
+    """Of one of `TRANSPOSES`."""
     rank = value(view).dim()
     _, *dims = arguments(view)
     order = list(range(rank))
@@ -80,7 +80,7 @@ def _axis_after(view: Node, axis: int) -> int:
     elif rank > 1:
         first, second = dims or (-2, -1)
         order[first], order[second] = order[second], order[first]
-    return order.index(axis)
+    return order
 
 
 def codes_behind(node: Any, name: str) -> Codes:
@@ -97,6 +97,7 @@ def codes_behind(node: Any, name: str) -> Codes:
     if dequantize.target == decomposed.dequantize_per_channel.default:
         axis = constant(rest[0], "axis") % value(source).dim()
         for view in views:
-            axis = _axis_after(view, axis)
+            require(view.target in TRANSPOSES, "it is reshaped after a per-channel dequantize")
+            axis = permutation(view).index(axis)
     data, copies = skip_copies(source)
     return Codes(data, _qparams(scale, zero_point, value(data).dtype), axis, views, copies + path)

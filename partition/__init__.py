@@ -3,10 +3,14 @@
 from inductor_patterns.nodes import Declined
 from partition.checking import check
 from partition.configs import (
+    AdaptiveAvgPool2dConfig,
+    CatConfig,
     Conv2dConfig,
     GemmConfig,
     PixelShuffleConfig,
     PixelUnshuffleConfig,
+    PointwiseConfig,
+    Pool2dConfig,
     UpsampleConfig,
     default_configs,
 )
@@ -14,11 +18,15 @@ from partition.partitioner import QopsPartitioner
 from partition.runtime import load_runtime
 
 __all__ = [
+    "AdaptiveAvgPool2dConfig",
+    "CatConfig",
     "Conv2dConfig",
     "Declined",
     "GemmConfig",
     "PixelShuffleConfig",
     "PixelUnshuffleConfig",
+    "PointwiseConfig",
+    "Pool2dConfig",
     "QopsPartitioner",
     "UpsampleConfig",
     "check",

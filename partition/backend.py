@@ -1,11 +1,16 @@
 """The ahead-of-time half of the delegate."""
 
+from collections import defaultdict
+
 from executorch.exir.backend.backend_details import BackendDetails, PreprocessResult
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 from torch.export import ExportedProgram
 
-from partition.graphs import aten_copy, constant_inputs
-from partition.layer import Layer
+from inductor_patterns.export import constant_inputs
+from inductor_patterns.nodes import op_name
+from inductor_patterns.regions.encoder import layer_name
+from partition.graphs import aten_copy
+from partition.program import encode
 
 
 class QopsBackend(BackendDetails):
@@ -17,5 +22,13 @@ class QopsBackend(BackendDetails):
     ) -> PreprocessResult:
         *nodes, output = edge_program.graph.nodes
         constants = constant_inputs(edge_program)
-        layer = Layer.of(aten_copy(nodes, output.all_input_nodes, constants), constants)
-        return PreprocessResult(layer.encode(constants), debug_handle_map={})
+        graph = aten_copy(nodes, output.args[0], constants)
+        # ExecuTorch's inspector finds the nodes behind each of the delegate's events by this.
+        handles = defaultdict(list)
+        for node in graph.nodes:
+            if node.op == "call_function" and "debug_handle" in node.meta:
+                handles[layer_name(node) or f"qops::{op_name(node)}"].append(
+                    node.meta["debug_handle"]
+                )
+        events = {name: tuple(each) for name, each in handles.items()}
+        return PreprocessResult(encode(graph, constants), debug_handle_map=events)

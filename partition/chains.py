@@ -22,6 +22,8 @@ def _boundary(copy: Node) -> set[Node]:
 def chain_of(fused: Node, constants: Collection[str], taken: Collection[Node]) -> list[Node]:
     """The original nodes that `fused` replaced in a copy of their graph, or else `Declined`."""
     boundary, end = _boundary(fused), fused
+    while not origin(end):  # A view gives the op's result its shape.
+        (end,) = end.users
     # The op can write any layout, so a copy of its result is free.
     while (user := sole_user(end)) is not None and is_copy(user) and origin(user):
         end = user

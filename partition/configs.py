@@ -1,22 +1,32 @@
 """One config for each op that the delegate runs: which chains become that op, and when."""
 
-from collections.abc import Sequence
+import platform
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, final
 
 from executorch.exir.backend.canonical_partitioners.config_partitioner import PartitionerConfig
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from inductor_patterns.epilogue import ACTIVATIONS, ADDS, MULTIPLIES
+from inductor_patterns.export import constant_inputs
+from inductor_patterns.internals import unwrapped
 from inductor_patterns.nodes import Declined, require, values
-from inductor_patterns.targets import RESIZES, aten
-from partition import blob
-from partition.graphs import constant_ancestors, constant_inputs, unwrapped
+from inductor_patterns.registry import PATTERNS, Pattern
+from inductor_patterns.targets import CATS, DEQUANTIZE, QUANTIZE, RESIZES, aten
+from partition.graphs import constant_ancestors
+from qops.ops.cat import CAT
 from qops.ops.conv import CONV2D
 from qops.ops.gemm import GEMM
+from qops.ops.pointwise import POINTWISE
+from qops.ops.pool import ADAPTIVE_AVG_POOL2D, POOL2D
 from qops.ops.schema import Op
 from qops.ops.shuffle import PIXEL_SHUFFLE, PIXEL_UNSHUFFLE
 from qops.ops.upsample import UPSAMPLE
-from qops.ops.values import Epilogue, QParams, QTensor
+from qops.ops.values import NO_EPILOGUE, Epilogue, QParams, QTensor
+
+# What `platform.machine()` calls each target.
+_TARGETS = {"x86_64": "x86_64", "amd64": "x86_64", "arm64": "arm64", "aarch64": "arm64"}
 
 
 class QopsConfig(PartitionerConfig):
@@ -34,8 +44,18 @@ class QopsConfig(PartitionerConfig):
 
     @final
     def accept(self, arguments: list[Any]) -> None:
-        blob.check(self.op, arguments)
-        self.check(**dict(zip(self.op.parameters, arguments, strict=True)))
+        named = dict(zip(self.op.parameters, arguments, strict=True))
+        residual = named.get("epilogue", NO_EPILOGUE).residual
+        given = [named.get("x"), named.get("factor"), residual, *named.get("parts", ())]
+        operands = [each for each in given if isinstance(each, QTensor)]
+        require(operands[0].data.device.type == "cpu", "its input is not on the CPU")
+        # XNNPACK finds a dynamic range itself, whereas we would need a portable kernel for it.
+        for each in (*(operand.qparams for operand in operands), named["out"]):
+            require(
+                isinstance(each.scale, int | float) and isinstance(each.zero_point, int),
+                "a scale or zero point is computed at run time",
+            )
+        self.check(**named)
 
     @final  # By now the chain is fused. `check` is asked while it can still be left whole.
     def check_constraints(self, node: Node, ep: ExportedProgram) -> bool:
@@ -75,6 +95,26 @@ class GemmConfig(QopsConfig):
     replaces = (aten.linear.default, aten.matmul.default, aten.addmm.default)
 
 
+class PointwiseConfig(QopsConfig):
+    op = POINTWISE
+    replaces = (*ACTIVATIONS, *ADDS, *MULTIPLIES, *QUANTIZE, *DEQUANTIZE)
+
+
+class CatConfig(QopsConfig):
+    op = CAT
+    replaces = CATS
+
+
+class Pool2dConfig(QopsConfig):
+    op = POOL2D
+    replaces = (aten.max_pool2d.default, aten.avg_pool2d.default)
+
+
+class AdaptiveAvgPool2dConfig(QopsConfig):
+    op = ADAPTIVE_AVG_POOL2D
+    replaces = (aten.adaptive_avg_pool2d.default, aten.mean.dim)
+
+
 def _xnnpack_runs_in_int8(epilogue: Epilogue, out: QParams) -> bool:
     """It needs a q straight after the product, or after a clamp that follows it."""
     plain = epilogue.residual is None and epilogue.gain == 1
@@ -104,11 +144,18 @@ class Conv2dConfig(QopsConfig):
         )
 
 
-def default_configs() -> list[QopsConfig]:
-    return [
-        PixelShuffleConfig(),
-        PixelUnshuffleConfig(),
-        UpsampleConfig(),
-        GemmConfig(),
-        Conv2dConfig(),
-    ]
+def default_configs(target: str | None = None) -> list[QopsConfig]:
+    """What qops runs faster than XNNPACK on "x86_64" or "arm64", by default on this machine."""
+    if target is not None and target not in _TARGETS:
+        raise ValueError(f"target must be 'x86_64' or 'arm64', got {target!r}")
+    movers = [PixelShuffleConfig(), PixelUnshuffleConfig(), UpsampleConfig()]
+    if _TARGETS.get(target or platform.machine().lower()) != "x86_64":
+        return movers
+    # The small ops keep a network in one program.
+    small = [PointwiseConfig(), CatConfig(), Pool2dConfig(), AdaptiveAvgPool2dConfig()]
+    return [*movers, GemmConfig(), Conv2dConfig(general=True), *small]
+
+
+def patterns_of(configs: Iterable[QopsConfig]) -> list[Pattern]:
+    wanted = {target for config in configs for target in config.replaces}
+    return [pattern for pattern in PATTERNS if wanted.intersection(pattern.targets)]

@@ -1,54 +1,25 @@
 """Reads edge programs, and copies parts of them into graphs that the rewrites can work on."""
 
-from collections.abc import Collection, Iterable
-from typing import Any
+from collections.abc import Callable, Collection, Iterable
 
 import torch
-from executorch.backends.transforms.utils import get_param_tensor
-from executorch.exir.backend.canonical_partitioners.config_partitioner import is_constant_data
-from executorch.exir.dialects.edge._ops import EdgeOpOverload
 from torch import Tensor
-from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 
 from inductor_patterns.chain import Accept, Chain
-from inductor_patterns.internals import OpOverload
+from inductor_patterns.internals import unwrapped
 from inductor_patterns.mutation import Writes
 from inductor_patterns.nodes import is_float32, value
 from inductor_patterns.recompose import recompose
+from inductor_patterns.regions.encoder import is_constant
+from inductor_patterns.regions.links import is_link, source_of
 from inductor_patterns.registry import Pattern, apply_patterns
 from inductor_patterns.targets import aten, is_fused
+from qops.ops.values import CODE_RANGES
 
 # A key in `meta["custom"]`, which a node hands on to the one that replaces it.
 _ORIGIN = "qops_origin"
 _ARITHMETIC = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor)
-
-
-def unwrapped(target: Any) -> Any:
-    return target._op if isinstance(target, EdgeOpOverload) else target
-
-
-def constant_inputs(program: ExportedProgram) -> dict[str, Tensor]:
-    """The placeholders whose values are fixed when the program is lowered, by name."""
-    signature = program.graph_signature
-    written = {*signature.buffers_to_mutate.values(), *signature.parameters_to_mutate.values()}
-    targets = {spec.arg.name: spec.target for spec in signature.input_specs}
-    nodes = program.graph.find_nodes(op="placeholder")
-    fixed = [n for n in nodes if is_constant_data(program, n) and targets[n.name] not in written]
-    return {node.name: get_param_tensor(program, node) for node in fixed}
-
-
-def is_constant(node: Node, constants: Collection[str]) -> bool:
-    """Whether `node` can be worked out from the placeholders named in `constants`."""
-    if node.op == "placeholder":
-        return node.name in constants
-    target = unwrapped(node.target)
-    return (
-        isinstance(target, OpOverload)
-        and target.namespace != "qops"
-        and torch.Tag.nondeterministic_seeded not in target.tags
-        and all(is_constant(source, constants) for source in node.all_input_nodes)
-    )
 
 
 def constant_ancestors(nodes: Collection[Node], constants: Collection[str]) -> list[Node]:
@@ -96,7 +67,7 @@ def aten_copy(
     return graph
 
 
-def fuse_copy(graph: Graph, patterns: list[Pattern], accept: Accept) -> None:
+def fuse_copy(graph: Graph, patterns: list[Pattern], accept: Accept | None) -> None:
     """`rewrite`, less its steps that add a q, a dq or a copy, which the original would lack."""
     writes = Writes(graph)
     recompose(graph, {target for pattern in patterns for target in pattern.targets}, writes)
@@ -111,6 +82,19 @@ def origin(copy: Node) -> Node | None:
 
 def is_tensor(node: Node) -> bool:
     return isinstance(value(node), Tensor)
+
+
+def feeds_only(
+    node: Node, is_taken: Callable[[Node], bool], constants: Collection[str] = ()
+) -> bool:
+    """Whether `node` is a view that only taken ops read, and so costs nothing in their program."""
+    held = value(source_of(node)) if node.all_input_nodes else None
+    return (
+        getattr(held, "dtype", None) in (*CODE_RANGES, torch.float32)
+        and is_link(node)
+        and not is_constant(node, constants)
+        and all(is_taken(user) or feeds_only(user, is_taken) for user in node.users)
+    )
 
 
 def fused_nodes(graph: Graph) -> list[Node]:

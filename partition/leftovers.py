@@ -13,10 +13,10 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import Graph, Node
 
+from inductor_patterns.export import constant_inputs
 from inductor_patterns.internals import fake_mode_of
 from inductor_patterns.nodes import arguments, insert, sole_user, value
 from inductor_patterns.targets import DEQUANTIZE, QUANTIZE, aten, decomposed
-from partition.graphs import constant_inputs
 
 _TRANSPOSED = (aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d)
 _CONVOLUTIONS = (aten.conv1d, aten.conv2d, aten.conv3d, aten.convolution, *_TRANSPOSED)
@@ -45,6 +45,18 @@ def _quantize_behind(layer: Node) -> Node | None:
     user = sole_user(layer)
     user = sole_user(user) if user and user.target in _CLAMPS else user
     return user if _is(user, QUANTIZE[0]) else None
+
+
+def ends_a_quantized_layer(quantize: Node) -> bool:
+    """Whether XNNPACK needs this q to run the layer before it in int8."""
+    layer = quantize.all_input_nodes[0]
+    layer = layer.all_input_nodes[0] if layer.target in _CLAMPS else layer
+    is_layer = getattr(layer.target, "overloadpacket", None) in _LAYERS
+    return (
+        is_layer
+        and _quantize_behind(layer) is quantize
+        and any(_is(n, *DEQUANTIZE) for n in layer.all_input_nodes)
+    )
 
 
 class _Constants:

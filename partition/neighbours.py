@@ -8,15 +8,24 @@ would fail where nobody takes them, and no hook says who else is there, so this 
 import inspect
 from typing import Any
 
+from executorch.exir.program import _program
 from torch.export import ExportedProgram
+
+_FUNCTION, _VARIABLE = "_gen_edge_manager_for_partitioners", "partitioners_for_program"
 
 
 def partitioners_being_asked() -> list[Any]:
     """All partitioners of the method that is being decomposed, or none at any other time."""
+    code = getattr(inspect.unwrap(getattr(_program, _FUNCTION, None)), "__code__", None)  # type: ignore[arg-type]
+    if code is None or _VARIABLE not in (*code.co_varnames, *code.co_cellvars):
+        raise RuntimeError(
+            f"qops does not support this ExecuTorch: it has no {_FUNCTION} with the variable "
+            f"{_VARIABLE}, from which qops learns which ops the other partitioners want whole"
+        )
     frame = inspect.currentframe()
-    while frame and frame.f_code.co_name != "_gen_edge_manager_for_partitioners":
+    while frame and frame.f_code is not code:
         frame = frame.f_back
-    return frame.f_locals["partitioners_for_program"] if frame else []
+    return frame.f_locals[_VARIABLE] if frame else []
 
 
 def wanted_by_others(program: ExportedProgram, ours: type) -> list[Any]:

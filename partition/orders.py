@@ -16,6 +16,7 @@ from inductor_patterns.targets import (
     CATS,
     DEQUANTIZE,
     QUANTIZE,
+    SPLITS,
     STRICT_VIEWS,
     aten,
     decomposed,
@@ -23,6 +24,7 @@ from inductor_patterns.targets import (
     is_fused,
     is_view,
 )
+from partition.graphs import feeds_only
 from partition.neighbours import partitioners_being_asked
 
 # These take any order that their operands share, as do XNNPACK's versions of them.
@@ -59,6 +61,8 @@ def _operands(node: Node) -> list[Node]:
 def _accepts_its_operands(node: Node) -> bool:
     if is_fused(node) or is_copy(node):
         return True
+    if node.target in (*SPLITS, aten.slice.Tensor) and feeds_only(node, is_fused):
+        return True  # The delegate takes it.
     # ExecuTorch converts the input of an average itself, but too late for the result's readers.
     if node.target in _AVERAGES and all(known(size == 1) for size in value(node).shape[2:]):
         return True

@@ -1,6 +1,8 @@
-"""Chooses the nodes that the delegate runs. Each partition is one fused op."""
+"""Chooses the nodes that the delegate runs. Each partition is a region of fused ops."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import executorch.kernels.quantized  # noqa: F401 (the out variants of a q or dq that is left)
@@ -15,23 +17,28 @@ from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 from torch.fx.passes.infra.partitioner import Partition
 
-from inductor_patterns.chain import DECLINED, FUSED
-from inductor_patterns.export import copy_program, rewrite_program
-from inductor_patterns.internals import renaming_outputs
+from inductor_patterns.chain import DECLINED, FUSED, Chain
+from inductor_patterns.export import constant_inputs, copy_program, rewrite_program
+from inductor_patterns.internals import renaming_outputs, unwrapped
 from inductor_patterns.mutation import Writes
 from inductor_patterns.nodes import Declined, module_name, op_name, require, values
+from inductor_patterns.regions.convex import find_regions
+from inductor_patterns.regions.sizes import Sizes
+from inductor_patterns.registry import Pattern, Stage
 from inductor_patterns.report import Fused, Report, Skipped, add_to_report
-from inductor_patterns.targets import aten, is_fused
+from inductor_patterns.targets import QUANTIZE, aten, is_copy, is_fused
 from partition.backend import QopsBackend
 from partition.cats import match_cat_scales
 from partition.chains import chain_of
-from partition.configs import QopsConfig, default_configs
-from partition.graphs import aten_copy, constant_inputs, fuse_copy, fused_nodes, origin, unwrapped
-from partition.layer import OPS, Layer, patterns_of
-from partition.leftovers import ready_for_xnnpack
+from partition.configs import QopsConfig, default_configs, patterns_of
+from partition.graphs import aten_copy, feeds_only, fuse_copy, fused_nodes, origin
+from partition.leftovers import ends_a_quantized_layer, ready_for_xnnpack
 from partition.neighbours import wanted_by_others
 from partition.orders import order_for_portable_kernels
+from partition.program import fuse_partition
 from qops.ops.schema import Op
+
+_OPS = {config.op.overload: config.op for config in default_configs("x86_64")}
 
 
 def _write_in_place_of_copies(graph: Graph) -> None:
@@ -52,23 +59,42 @@ def _write_in_place_of_copies(graph: Graph) -> None:
 
 
 def _check_claims(group: list[Node]) -> None:
-    """The base class joins partitions that overlap, but a blob holds one op."""
-    ops = [node for node in sorted(group) if unwrapped(node.target) in OPS]
+    """The base class joins the claims of configs that overlap."""
+    ops = [node for node in sorted(group) if unwrapped(node.target) in _OPS]
     for node in [*ops[1:], *(node for node in group if "delegation_tag" in node.meta)]:
         raise RuntimeError(f"the node {node} is claimed by two partitions")
 
 
-class QopsPartitioner(ConfigerationBasedPartitioner):
-    """Delegates what `configs` accept. `report` lists what it took, and why it left the rest."""
+def _unless_xnnpack_needs_it(pattern: Pattern, chain: Chain, *arguments: Any) -> None:
+    require(not ends_a_quantized_layer(chain.core), "it belongs to a layer that is left to XNNPACK")
+    pattern.handler(chain, *arguments)
 
-    def __init__(self, configs: Iterable[QopsConfig] | None = None) -> None:
-        configs = default_configs() if configs is None else list(configs)
+
+class QopsPartitioner(ConfigerationBasedPartitioner):
+    """Delegates what qops runs faster on `target`, or else what `configs` accept.
+
+    `target` is "x86_64" or "arm64", by default this machine's. `report` lists what was taken, and
+    why the rest was left.
+    """
+
+    def __init__(
+        self, configs: Iterable[QopsConfig] | None = None, *, target: str | None = None
+    ) -> None:
+        if configs is not None and target is not None:
+            raise ValueError("target only chooses the default configs, so give one or the other")
+        self._why_left = "no config takes it" + " for this target" * (configs is None)
+        configs = default_configs(target) if configs is None else list(configs)
         for config in configs:
             if not isinstance(config, QopsConfig):
                 raise TypeError(f"configs must hold instances of qops's configs, got {config!r}")
         super().__init__(DelegationSpec(QopsBackend.__name__, []), configs)
         self.report = Report()
-        self._patterns = patterns_of(configs)
+        self._patterns = [
+            replace(each, handler=partial(_unless_xnnpack_needs_it, each))
+            if each.targets == QUANTIZE
+            else each
+            for each in patterns_of(configs)
+        ]
 
     def _accept(self, op: Op, arguments: list[Any]) -> None:
         config = self.target_partitioner_configs.get(f"{op.name}.default")
@@ -78,8 +104,12 @@ class QopsPartitioner(ConfigerationBasedPartitioner):
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
         """Fuses now, while shuffles and interpolations are whole."""
         program = copy_program(exported_program)
-        match_cat_scales(program.graph, "pixel_shuffle.default" in self.target_partitioner_configs)
+        configs = self.target_partitioner_configs
+        if "cat.default" not in configs:
+            match_cat_scales(program.graph, "pixel_shuffle.default" in configs)
         rewrite_program(program, self._patterns, self._accept)
+        match_cat_scales(program.graph, False)
+        Sizes(program.graph).read_from_inputs()
         # Only the outer graph is partitioned, so the branches of control flow stay unfused.
         for name, branch in exported_program.graph_module.named_children():
             setattr(program.graph_module, name, branch)
@@ -98,38 +128,57 @@ class QopsPartitioner(ConfigerationBasedPartitioner):
         return [*own, *wanted_by_others(ep, QopsPartitioner)], None
 
     def generate_partitions(self, ep: ExportedProgram) -> list[Partition]:
-        groups = self.get_matched_nodes_from_configs(ep)
-        taken = {node for group in groups for node in group}
+        claims = self.get_matched_nodes_from_configs(ep)
+        for claim in claims:
+            _check_claims(claim)
+        claimed = {node: claim for claim in claims for node in claim}
         *nodes, output = ep.graph.nodes
         constants = constant_inputs(ep)
         graph = aten_copy(nodes, output.all_input_nodes, constants)
         for node in graph.nodes:
             node.meta.pop(FUSED, None)
             node.meta.pop(DECLINED, None)
-        fuse_copy(graph, self._patterns, self._accept)
+        # That stage may drop a q and a dq, which here would stay between two layers.
+        patterns = [each for each in self._patterns if each.stage is not Stage.REQUANTIZE]
+        fuse_copy(graph, patterns, self._accept)
         for node in graph.nodes:
-            node.meta.setdefault(DECLINED, "no config takes it")
+            node.meta.setdefault(DECLINED, self._why_left)
+
+        # The original nodes behind each node of the copy that is taken.
+        chains: dict[Node, list[Node]] = {}
         for node in fused_nodes(graph):
             earlier = node.meta["custom"].get(FUSED, (module_name(node), ()))
             module, replaces = node.meta.pop(FUSED, earlier)
             try:
-                if origin(node) not in taken:
-                    groups.append(self._chain(node, constants, taken))
-                    taken.update(groups[-1])
+                chains[node] = claimed.get(origin(node)) or self._chain(node, constants, claimed)
+                claimed.update(dict.fromkeys(chains[node], chains[node]))
                 self.report.fused.append(Fused(module, op_name(node), tuple(replaces)))
             except Declined as reason:
                 self.report.skipped.append(Skipped(module, op_name(node), str(reason)))
         add_to_report(self.report, graph)
-        for group in groups:
-            _check_claims(group)
-        return [Partition(number, group) for number, group in enumerate(groups)]
 
-    def _chain(self, fused: Node, constants: dict[str, Tensor], taken: set[Node]) -> list[Node]:
-        require(fused.target in OPS, "the delegate has no such op; lower the unfused program")
-        self._accept(OPS[fused.target], OPS[fused.target].unpack(values(fused.args)))
+        def takes(node: Node) -> bool:
+            if node.op != "call_function" or not origin(node) or origin(node) in claimed:
+                return node in chains
+            # ExecuTorch's own copies are slow.
+            if is_copy(node) and node.all_input_nodes[0] in chains:
+                return True
+            return feeds_only(node, chains.__contains__, constants)
+
+        partitions = []
+        for number, region in enumerate(find_regions(graph, takes)):
+            members: Any = (chains.get(n, [origin(n)]) for n in (*region.layers, *region.links))
+            partitions.append(Partition(number, {n for each in members for n in each if n}))
+        return partitions
+
+    def _chain(
+        self, fused: Node, constants: dict[str, Tensor], taken: Collection[Node]
+    ) -> list[Node]:
+        require(fused.target in _OPS, "the delegate has no such op; lower the unfused program")
+        self._accept(_OPS[fused.target], _OPS[fused.target].unpack(values(fused.args)))
         chain = chain_of(fused, constants, taken)
         # What `preprocess` will do, so that it cannot fail.
-        Layer.of(aten_copy(chain, [max(chain)], constants), constants, self._accept)
+        fuse_partition(aten_copy(chain, [max(chain)], constants), constants)
         return chain
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:

@@ -57,7 +57,8 @@ def load_runtime() -> None:
     runtime = importlib.import_module("executorch.runtime")
     runtime.Runtime.get()
     importlib.import_module("executorch.kernels.quantized")
-    command = _command(Path(str(runtime.__file__)).parents[1], library.load()._name)
+    library.load()
+    command = _command(Path(str(runtime.__file__)).parents[1], str(library.path()))
     identity = hashlib.sha256(repr((command, importlib.metadata.version("executorch"))).encode())
     for source in (NATIVE_HEADER, *sorted(SOURCES.iterdir())):
         identity.update(source.read_bytes())

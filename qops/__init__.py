@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from qops import quantizer
+from qops.ops import program as _program  # noqa: F401  Saved programs call this op.
 from qops.ops.cat import cat
 from qops.ops.conv import conv2d
 from qops.ops.dynamic import dynamic_gemm

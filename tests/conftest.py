@@ -35,6 +35,7 @@ def pytest_configure(config):
         "cuda: runs on the GPU and needs no native build",
         "native: runs on the native kernels alone",
         "compiled: is left out in the interpreter, for time",
+        "slow: is left out of `make quick`",
         "huge: needs --huge and about 10 GB of memory",
     ):
         config.addinivalue_line("markers", marker)
@@ -129,10 +130,11 @@ def provider(request, monkeypatch):
     """Selects one set of kernels, and is the device whose tensors reach them."""
     if request.param in library.ISAS:
         monkeypatch.setenv("QOPS_MAX_ISA", request.param)
-    library.context.cache_clear()
+        library.serve()
     with _placed(request.param, monkeypatch) as device:
         yield device
-    library.context.cache_clear()
+    if library.is_serving:
+        library.serve(False)  # The next call then reads the environment again.
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 from unittest import mock
 
+from qops.native import library
 from qops.ops import kernels, replay
 
 TARGETS = ("sm_80", "sm_90")
@@ -20,9 +21,10 @@ def simulating(target):
 
     gpu = {"sm_80": devices.A100, "sm_90": devices.H100}[target]
     with contextlib.ExitStack() as stack:
-        for forget in (kernels.kernels_for.cache_clear, replay.forget):
-            forget()
-            stack.callback(forget)
+        if library.is_serving:
+            library.serve(False)
+        replay.forget()
+        stack.callback(replay.forget)
         stack.enter_context(mock.patch.object(kernels, "_TRITON_DEVICES", ("cuda", "cpu")))
         stack.enter_context(mock.patch.object(devices, "describe", return_value=gpu))
         yield stack.enter_context(ptxsim.simulating(gpu.architecture))

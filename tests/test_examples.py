@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 
 pytest.importorskip("torchao")
-pytestmark = pytest.mark.native
+pytestmark = [pytest.mark.native, pytest.mark.slow]
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 

@@ -13,6 +13,9 @@ from examples.espcn import downscale, psnr
 from inductor_patterns.rewrite import rewrite
 from qops.ops.kernels import uses_triton
 from tests import models, pt2e, simulator
+from tests.inductor_patterns.harness import before_grouping
+
+pytestmark = pytest.mark.slow
 
 needs_torchao = pytest.mark.skipif(not HAS_TORCHAO, reason="needs torchao")
 
@@ -49,6 +52,9 @@ def _check(name, small, quantizer, device, backend, size=None):
     )
     model, quantized = model.to(device), quantized.to(device)
     images = [image.to(device) for image in models.inputs(name, small, size=size)]
+    if backend is _rewrites_alone:
+        # From the twenty logits of two images, a SQNR is uncertain by more than a decibel.
+        images = [image.roll(shift, 3) for image in images for shift in range(0, 40, 5)]
     compiled = torch.compile(quantized, backend=functools.partial(backend, graphs), fullgraph=True)
     truth, unfused, fused = (
         torch.cat([models.flatten(run(image)) for image in images])
@@ -65,7 +71,7 @@ def _check(name, small, quantizer, device, backend, size=None):
 
 
 def _through_inductor(graphs, graph_module, inputs):
-    options = {"post_grad_custom_post_pass": lambda graph: graphs.append(graph)}
+    options = {"post_grad_custom_post_pass": lambda graph: graphs.append(before_grouping(graph))}
     return inductor_patterns.backend(graph_module, inputs, options=options)
 
 

@@ -14,7 +14,6 @@ from torch.utils.data import DataLoader
 import inductor_patterns
 import qops
 from qops import QParams, QTensor
-from qops.ops import replay
 from tests import contract
 
 pytestmark = pytest.mark.native
@@ -45,8 +44,7 @@ def _five_calls(x, weight):
 
 
 def _resident_bytes():
-    # Plans are capped, which another test shows, and freed memory is not a leak.
-    replay.forget()
+    # Freed memory is not a leak.
     ctypes.CDLL(None).malloc_trim(0)
     return 1024 * int(re.search(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 

@@ -1,78 +1,104 @@
-// The ExecuTorch backend "QopsBackend". Linking this file registers it.
+// The ExecuTorch backend "QopsBackend", which runs one program. Linking this file registers it.
 #include <executorch/runtime/backend/interface.h>
+#include <executorch/runtime/core/event_tracer_hooks_delegate.h>
 #include <executorch/runtime/core/exec_aten/util/tensor_util.h>
 #include <executorch/runtime/kernel/thread_parallel_interface.h>
 
+#include <algorithm>
+#include <memory>
 #include <new>
 
-#include "layer.h"
+#include "qops.h"
 
 namespace qops::delegate {
-
 namespace {
 
 namespace et = executorch::runtime;
 using executorch::aten::ScalarType;
-using executorch::aten::SizesType;
+
+constexpr int kMostDimensions = et::kTensorDimensionLimit;
 
 // In the order of `qops_dtype`.
 constexpr ScalarType kScalarTypes[] = {ScalarType::Char,   ScalarType::Byte,  ScalarType::Float,
                                        ScalarType::Double, ScalarType::Short, ScalarType::Int,
                                        ScalarType::Long};
 
-Value value_of(const et::EValue& argument) {
-  if (argument.isInt()) return {Value::kInteger, argument.toInt()};
-  if (!argument.isTensor()) return {};
+// In the order of `qops_status`.
+constexpr et::Error kErrors[] = {et::Error::Ok, et::Error::InvalidProgram,
+                                 et::Error::DelegateInvalidCompatibility,
+                                 et::Error::InvalidArgument, et::Error::MemoryAllocationFailed};
+
+struct Layout {
+  int64_t sizes[kMostDimensions], strides[kMostDimensions];
+};
+
+// It lies in the method's own memory, as do its arrays.
+struct Handle {
+  qops_program* program;
+  qops_value* inputs;
+  Layout* layouts;
+  void** outputs;
+};
+
+et::Error report(qops_status status, const char* message = qops_error()) {
+  if (status) ET_LOG(Error, "qops: %s", message);
+  return kErrors[status];
+}
+
+qops_value value_of(const et::EValue& argument, Layout& layout) {
+  qops_value value{nullptr, layout.sizes, layout.strides, -1, QOPS_OTHER_DTYPE, 0, nullptr};
+  if (argument.isInt()) value.integer = argument.toInt();
+  if (!argument.isTensor() || argument.toTensor().dim() > kMostDimensions) return value;
   const auto& tensor = argument.toTensor();
-  Value value{Value::kTensor, 0, tensor.mutable_data_ptr(), -1, int(tensor.dim())};
-  for (int dtype = 0; dtype <= QOPS_INT64; ++dtype) {
-    if (kScalarTypes[dtype] == tensor.scalar_type()) value.dtype = dtype;
-  }
-  for (int dim = 0; dim < value.rank && dim < kMaxRank; ++dim) {
-    value.sizes[dim] = tensor.size(dim);
-    value.strides[dim] = tensor.strides()[dim];
-  }
+  value.data = tensor.mutable_data_ptr(), value.rank = int32_t(tensor.dim());
+  value.dtype = qops_dtype(std::find(kScalarTypes, std::end(kScalarTypes), tensor.scalar_type()) -
+                           kScalarTypes);
+  std::copy_n(tensor.sizes().begin(), value.rank, layout.sizes);
+  std::copy_n(tensor.strides().begin(), value.rank, layout.strides);
   return value;
 }
 
-void run_on_pool(void (*work)(void*), void* argument, unsigned threads, unsigned) {
-  // Each call of `work` takes ranges until none is left.
-  executorch::extension::parallel_for(0, threads, 1, [&](int64_t, int64_t) { work(argument); });
-}
-
-et::Error report(const Fault& fault) {
-  if (!fault) return et::Error::Ok;
-  ET_LOG(Error, "qops: %s %s", fault.subject, fault.problem);
-  switch (fault.kind) {
-    case Fault::kBadBlob:
-      return et::Error::InvalidProgram;
-    case Fault::kNewerBlob:
-      return et::Error::DelegateInvalidCompatibility;
-    case Fault::kOutOfMemory:
-      return et::Error::MemoryAllocationFailed;
-    default:
-      return et::Error::InvalidArgument;
+// Gives `out` the shape that the program writes, or says why it cannot take the result.
+const char* fit(et::EValue& out, const qops_value& wanted, void*& data) {
+  if (!out.isTensor() || wanted.rank > kMostDimensions) return "out is not a tensor";
+  executorch::aten::SizesType sizes[kMostDimensions];
+  std::copy_n(wanted.sizes, wanted.rank, sizes);
+  if (!std::equal(sizes, sizes + wanted.rank, wanted.sizes) ||
+      et::resize_tensor(out.toTensor(), {sizes, size_t(wanted.rank)}) != et::Error::Ok) {
+    return "out cannot take the result's shape";
   }
+  Layout layout;
+  const qops_value given = value_of(out, layout);
+  data = given.data;
+  if (given.dtype != wanted.dtype) return "out has the wrong dtype";
+  for (int dim = 0; dim < wanted.rank && out.toTensor().numel(); ++dim) {
+    if (sizes[dim] > 1 && given.strides[dim] != wanted.strides[dim])
+      return "out has the wrong dim order";
+  }
+  return nullptr;
 }
 
-Fault call(const Layer& layer, et::Span<et::EValue*> arguments) {
-  const size_t count = layer.blob().arguments;
-  QOPS_TRY(expect(arguments.size() == count, "the call", "has the wrong number of arguments"));
-  Value inputs[kMaxArguments];
-  for (size_t i = 0; i + 1 < count; ++i) inputs[i] = value_of(*arguments[i]);
-  Operands operands;
-  QOPS_TRY(layer.prepare(inputs, operands));
-
-  const et::EValue& out = *arguments[count - 1];
-  QOPS_TRY(expect(out.isTensor(), "out", "is not a tensor"));
-  SizesType sizes[kMaxRank];
-  const Value& result = operands[kOut];
-  for (int dim = 0; dim < result.rank; ++dim) sizes[dim] = SizesType(result.sizes[dim]);
-  QOPS_TRY(expect(et::resize_tensor(out.toTensor(), {sizes, size_t(result.rank)}) == et::Error::Ok,
-                  "out", "cannot take the result's shape"));
-  const auto threads = int32_t(executorch::extension::get_thread_count());
-  return layer.run({run_on_pool, threads, qops_best_isa()}, operands, value_of(out));
+void run_on_pool(void (*task)(void*, int32_t), void* argument, int32_t count) {
+  executorch::extension::parallel_for(0, count, 1, [&](int64_t begin, int64_t end) {
+    while (begin < end) task(argument, int32_t(begin++));
+  });
 }
+
+// Each layer is an event under its module's name.
+struct Tracing {
+  static void start(void* self, const char* op, const char* module) {
+    Tracing& t = *static_cast<Tracing*>(self);
+    t.event = et::event_tracer_start_profiling_delegate(t.tracer, *module ? module : op,
+                                                        et::kUnsetDelegateDebugIntId);
+  }
+  static void end(void* self) {
+    const Tracing& t = *static_cast<Tracing*>(self);
+    et::event_tracer_end_profiling_delegate(t.tracer, t.event);
+  }
+
+  et::EventTracer* tracer;
+  et::EventTracerEntry event;
+};
 
 class Backend final : public et::BackendInterface {
  public:
@@ -81,24 +107,52 @@ class Backend final : public et::BackendInterface {
   et::Result<et::DelegateHandle*> init(et::BackendInitContext& context,
                                        et::FreeableBuffer* processed,
                                        et::ArrayRef<et::CompileSpec>) const override {
-    void* memory = context.get_runtime_allocator()->allocateInstance<Layer>();
-    if (!memory) return et::Error::MemoryAllocationFailed;
-    Layer* layer = new (memory) Layer;
-    // The method keeps `processed` for as long as the layer lives.
-    if (const Fault fault = layer->load(processed->data(), processed->size())) {
-      layer->~Layer();
-      return report(fault);
+    // The method keeps `processed` for as long as the program lives.
+    qops_program* program;
+    if (const qops_status status = qops_create(processed->data(), processed->size(), &program)) {
+      return report(status);
     }
-    return layer;
+    et::MemoryAllocator& memory = *context.get_runtime_allocator();
+    const size_t inputs = qops_input_count(program) + 1, outputs = qops_output_count(program) + 1;
+    const Handle handle{program, memory.allocateList<qops_value>(inputs),
+                        memory.allocateList<Layout>(inputs), memory.allocateList<void*>(outputs)};
+    void* const place = memory.allocateInstance<Handle>();
+    if (place && handle.inputs && handle.layouts && handle.outputs)
+      return new (place) Handle(handle);
+    qops_delete(program);
+    return et::Error::MemoryAllocationFailed;
   }
 
-  et::Error execute(et::BackendExecutionContext&, et::DelegateHandle* handle,
+  et::Error execute(et::BackendExecutionContext& context, et::DelegateHandle* given,
                     et::Span<et::EValue*> arguments) const override {
-    return report(call(*static_cast<Layer*>(handle), arguments));
+    const Handle& handle = *static_cast<Handle*>(given);
+    const int32_t inputs = qops_input_count(handle.program),
+                  outputs = qops_output_count(handle.program);
+    if (arguments.size() != size_t(inputs + outputs)) {
+      return report(QOPS_BAD_ARGUMENT, "the call has the wrong number of arguments");
+    }
+    for (int32_t i = 0; i < inputs; ++i)
+      handle.inputs[i] = value_of(*arguments[i], handle.layouts[i]);
+    const auto threads = int32_t(executorch::extension::get_thread_count());
+    const qops_options options{run_on_pool, threads, qops_best_isa(), 0};
+    const qops_plan* plan;
+    if (const qops_status status =
+            qops_reshape(handle.program, &options, handle.inputs, inputs, &plan)) {
+      return report(status);
+    }
+    const std::unique_ptr<const qops_plan, void (*)(const qops_plan*)> holder(plan, qops_release);
+    for (int32_t i = 0; i < outputs; ++i) {
+      const char* problem = fit(*arguments[inputs + i], qops_outputs(plan)[i], handle.outputs[i]);
+      if (problem) return report(QOPS_BAD_ARGUMENT, problem);
+    }
+    Tracing tracing{context.event_tracer(), {}};
+    const qops_observer observer{Tracing::start, Tracing::end, &tracing};
+    return report(
+        qops_run(plan, handle.inputs, handle.outputs, tracing.tracer ? &observer : nullptr));
   }
 
   void destroy(et::DelegateHandle* handle) const override {
-    if (handle) static_cast<Layer*>(handle)->~Layer();
+    if (handle) qops_delete(static_cast<Handle*>(handle)->program);
   }
 };
 
@@ -106,5 +160,4 @@ Backend backend;
 [[maybe_unused]] const et::Error registered = et::register_backend({"QopsBackend", &backend});
 
 }  // namespace
-
 }  // namespace qops::delegate

@@ -1,32 +1,35 @@
-"""Loads the native library and calls its kernels on PyTorch's thread pool."""
+"""Loads the native library, which then serves the ops on the CPU with no Python in between."""
 
 import ctypes
 import functools
 import os
-from collections.abc import Callable, Iterator
+import threading
+import weakref
+from collections.abc import Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from pathlib import Path
 
 import torch
+from torch import Tensor, UntypedStorage
 
 ISAS = ("portable", "avx2", "avx512", "avx512_vnni")
 
-_OUT_OF_MEMORY = 1
+is_serving = False
+_lock = threading.Lock()
+# The address and the size of each tensor of a storage for which the library keeps something.
+_watched: weakref.WeakKeyDictionary[UntypedStorage, dict[int, int]] = weakref.WeakKeyDictionary()
 
-Calls = list[tuple[str, ctypes.Structure]]
-_recorded: ContextVar[Calls] = ContextVar("recorded")
 
-
-class _Context(ctypes.Structure):
-    _fields_ = (("pool", ctypes.c_void_p), ("threads", ctypes.c_int32), ("isa", ctypes.c_int32))
+def path(name: str = "native") -> Path:
+    """Of the kernels, or with "torch" of the ops that call them."""
+    kernels = os.environ.get("QOPS_NATIVE_LIBRARY") or __file__
+    return Path(kernels).resolve().with_name(f"libqops_{name}.so")
 
 
 @functools.cache
 def load() -> ctypes.CDLL:
-    path = os.environ.get("QOPS_NATIVE_LIBRARY") or Path(__file__).with_name("libqops_native.so")
     try:
-        return ctypes.CDLL(str(path))
+        return ctypes.CDLL(str(path("torch")))
     except OSError as error:
         raise RuntimeError(
             f"qops cannot load its CPU kernels: {error}. In a checkout, `make native` builds them."
@@ -37,43 +40,54 @@ def supported_isas() -> tuple[str, ...]:
     return ISAS[: load().qops_best_isa() + 1]
 
 
-@functools.cache
-def context(threads: int) -> _Context:
+def serve(serves: bool = True) -> None:
+    """Makes the library's kernels those of the CPU, with the settings in the environment."""
+    global is_serving
     max_isa = os.environ.get("QOPS_MAX_ISA", ISAS[-1])
     if max_isa not in ISAS:
         raise ValueError(f"QOPS_MAX_ISA must be one of {ISAS}, got {max_isa!r}")
-    # PyTorch's own OpenMP runtime: a second pool would fight its spinning threads for the cores.
-    # As for PyTorch's calls, a preloaded runtime comes before the one that it was linked with.
-    start = getattr(ctypes.CDLL(None), "GOMP_parallel", None)
-    pool = ctypes.cast(start or ctypes.CDLL(torch._C.__file__).GOMP_parallel, ctypes.c_void_p)
-    return _Context(pool, threads, min(ISAS.index(max_isa), load().qops_best_isa()))
-
-
-@functools.cache
-def _kernel(name: str) -> Callable[[_Context, int], int]:
-    signature = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(_Context), ctypes.c_void_p)
-    return signature((f"qops_{name}", load()))
-
-
-def call_at(kernel: str, address: int) -> None:
-    """Runs `kernel` on the struct of arguments at `address`."""
-    status = _kernel(kernel)(context(torch.get_num_threads()), address)
-    if status == _OUT_OF_MEMORY:
-        raise MemoryError(f"qops ran out of memory in {kernel}")
-    if status:
-        raise RuntimeError(f"qops's {kernel} kernel failed with status {status}")
-
-
-def call(kernel: str, arguments: ctypes.Structure) -> None:
-    _recorded.get([]).append((kernel, arguments))
-    call_at(kernel, ctypes.addressof(arguments))
+    band_bytes = ctypes.c_int64(int(os.environ.get("QOPS_BAND_BYTES", "0")))
+    with _lock:
+        load().qops_torch_configure(ISAS.index(max_isa), band_bytes)
+        load().qops_torch_serve(serves)
+        is_serving = serves
 
 
 @contextmanager
-def recording() -> Iterator[Calls]:
-    """Lists the calls that this thread makes."""
-    token = _recorded.set([])
+def timing() -> Iterator[list[tuple[str, str, float]]]:
+    """Once it ends, the list holds the op, module and seconds of each layer run on this thread."""
+    layers: list[tuple[str, str, float]] = []
+
+    @ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_double)
+    def report(name: bytes, seconds: float) -> None:
+        op, _, module = name.decode().partition(" ")
+        layers.append((op.removeprefix("qops::"), module, seconds))
+
+    load().qops_torch_start_timing()
     try:
-        yield _recorded.get()
+        yield layers
     finally:
-        _recorded.reset(token)
+        load().qops_torch_stop_timing(report)
+
+
+def _forget(held: dict[int, int], room: int = -1) -> None:
+    """Frees what is kept for the oldest tensors, until the sizes of the rest fit `room`."""
+    for address in list(held):
+        if room < 0 or sum(held.values()) > room:
+            held.pop(address, None)
+            load().qops_torch_forget(ctypes.c_void_p(address))
+
+
+def _watch(tensor: Tensor) -> None:
+    """The library calls this before it keeps a program or packed weights for `tensor`."""
+    storage = tensor.untyped_storage()
+    if storage not in _watched:
+        finalizer = weakref.finalize(storage, _forget, _watched.setdefault(storage, {}))
+        finalizer.atexit = False  # A daemon thread may still be in a kernel.
+    # Weights side by side in one buffer are all kept, but of views that overlap only a few.
+    _forget(_watched[storage], storage.nbytes())
+    _watched[storage][tensor.data_ptr()] = min(tensor.nbytes, storage.nbytes())
+
+
+_LIBRARY = torch.library.Library("qops", "FRAGMENT")
+_LIBRARY.impl(_LIBRARY.define("_watch(Tensor tensor) -> ()"), _watch, "CPU")

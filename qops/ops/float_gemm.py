@@ -7,7 +7,7 @@ from torch import Tensor
 
 from qops.ops.checks import MAX_REDUCTION, check_activation, check_broadcasts, check_vector
 from qops.ops.gemm import _result_shape as result_shape
-from qops.ops.kernels import kernels_for, uses_triton
+from qops.ops.kernels import triton_kernels, uses_triton
 from qops.ops.schema import register
 from qops.ops.values import Epilogue, QParams, QTensor
 
@@ -106,7 +106,7 @@ def _run(
         weight = weight.expand(*out.shape[:-2], n, k).reshape(batches, n, k)
     addend = None if residual is None else matrices(residual, n)
     slopes = None if slope is None else slope.reshape(-1).expand(n)
-    kernels_for(x.device).gemm(
+    triton_kernels().gemm(
         matrices(x, k),
         QTensor(weight.expand(batches, n, k), unscaled),
         bias,
@@ -121,4 +121,5 @@ FLOAT_GEMM = register(
     " str activation, float gain, float alpha, float beta, bool planar) -> Tensor",
     shape_function,
     _run,
+    is_native=False,
 )

@@ -1,6 +1,6 @@
-"""What a provider of kernels implements, and which one serves a device.
+"""What each kernel computes, in Triton and in the native library, and which serves a device.
 
-Providers get checked arguments and a non-empty `out` that overlaps no input. Any tensor may have
+Kernels get checked arguments and a non-empty `out` that overlaps no input. Any tensor may have
 any strides. `out` is int8, uint8 or float32, and so are the inputs where noted.
 
 A code is `clamp(round(value * fp32(1 / fp64(scale))) + zero_point)`, rounding half to even, and
@@ -178,9 +178,8 @@ def uses_triton(device: torch.device) -> bool:
 
 
 @functools.cache
-def kernels_for(device: torch.device) -> Kernels:
-    provider = "qops.triton" if uses_triton(device) else "qops.native"
-    return cast(Kernels, importlib.import_module(provider))
+def triton_kernels() -> Kernels:
+    return cast(Kernels, importlib.import_module("qops.triton"))
 
 
 AUTOTUNE = ContextVar("qops_autotune", default=False)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from qops.ops.checks import check_codes, check_reduction, check_vector
-from qops.ops.kernels import Direction, kernels_for
-from qops.ops.schema import register
+from qops.ops.kernels import Direction, triton_kernels
+from qops.ops.schema import call_checked, register
 from qops.ops.values import QParams, QTensor
 
 Tensors = Sequence[Tensor]
@@ -28,7 +28,8 @@ def lstm(
     For each layer and direction in turn, `weights` holds w_ih, w_hh and, if h is narrower than c,
     w_hr. `biases` holds b_ih and b_hh likewise, or nothing. Scales are tensors.
     """
-    output, h, c = LSTM(*pack(x, state, weights, biases, bidirectional, batch_first))
+    arguments = pack(x, state, weights, biases, bidirectional, batch_first)
+    output, h, c = call_checked(LSTM, _shape_function, arguments)
     return output, (h, c)
 
 
@@ -161,7 +162,7 @@ def _run(x: Tensor, h0: Tensor, c0: Tensor, *rest: Any) -> tuple[Tensor, Tensor,
             )
             for i in range(directions)
         ]
-        kernels_for(x.device).lstm_layer(x, layer)
+        triton_kernels().lstm_layer(x, layer)
         x = result
     return output, h, c
 

@@ -1,7 +1,7 @@
-"""Repeats an op's kernel calls without the Python that led to them.
+"""Repeats an op's Triton launches without the Python that led to them.
 
 An op's checks and views depend on its arguments' shapes, strides, dtypes and numbers alone, and
-cost far more than a small kernel. So a provider records the first call, and later calls that look
+cost far more than a small kernel. So the first call is recorded, and later calls that look
 the same only give the record their own tensors.
 """
 
@@ -16,7 +16,7 @@ from torch._C import DispatchKey, _is_torch_function_mode_enabled
 from torch._C._dynamo.guards import TensorGuards
 from torch.autograd import profiler
 
-from qops.ops.kernels import Repeat, kernels_for
+from qops.ops.kernels import Repeat, triton_kernels
 
 _MAX_PLANS = 4096
 _MAX_PLANS_OF_A_KEY = 64  # A call tries them one by one.
@@ -58,7 +58,7 @@ def _record(run: Callable[[], Tensor], key: Hashable, tensors: list[Tensor]) -> 
     global _plan_count
     token = _is_recording.set(True)
     try:
-        result, repeat = kernels_for(tensors[0].device).record(run, tensors)
+        result, repeat = triton_kernels().record(run, tensors)
     finally:
         _is_recording.reset(token)
     if repeat is not None:

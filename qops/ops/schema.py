@@ -11,7 +11,8 @@ import torch.ao.quantization.fx._decomposed  # Defines q and dq, which saved pro
 from torch import Tensor
 from torch.fx import Node
 
-from qops.ops.kernels import kernels_for
+from qops.native import library
+from qops.ops.kernels import triton_kernels, uses_triton
 from qops.ops.replay import Replay
 from qops.ops.values import FLOAT, Epilogue, QParams, QTensor, Resize
 
@@ -120,21 +121,54 @@ RESIZE = Kind(
 )
 
 
-def register(schema: str, shape_function: Callable[..., Any], run: Callable[..., Any]) -> Any:
-    """Defines an op that has no gradient, and returns its overload."""
+def register(
+    schema: str,
+    shape_function: Callable[..., Any],
+    run: Callable[..., Any] | None = None,
+    *,
+    is_native: bool = True,
+) -> Any:
+    """Defines an op that has no gradient, and returns its overload. `run` launches Triton."""
     name = _LIBRARY.define(schema, tags=torch.Tag.flexible_layout)
-    _LIBRARY.impl(name, run, "CPU")
-    _LIBRARY.impl(name, run, "CUDA")
+    overload = getattr(torch.ops.qops, name).default
+
+    def before_loading(*arguments: Any) -> Any:
+        """The native library's kernel for the CPU takes this one's place."""
+        device = _first_tensor(arguments).device
+        if run and (uses_triton(device) or not is_native):
+            return run(*arguments)
+        shape_function(*arguments)
+        if device.type != "cpu":
+            raise NotImplementedError(f"qops has no kernels for {device}")
+        library.serve()
+        return overload(*arguments)
+
+    _LIBRARY.impl(name, before_loading, "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, run or shape_function, "CUDA")
     _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(f"qops::{name}", shape_function, lib=_LIBRARY)
-    return getattr(torch.ops.qops, name).default
+    return overload
+
+
+def _first_tensor(arguments: Sequence[Any]) -> Any:
+    return arguments[0][0] if isinstance(arguments[0], list) else arguments[0]
+
+
+def call_checked(op: Any, shape_function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+    """Calls `op`. Where the native library refuses, the shape function says more."""
+    try:
+        return op(*arguments)
+    except ValueError as error:
+        refusal = error
+    shape_function(*arguments)
+    raise refusal
 
 
 class Op:
     """`torch.ops.qops.<name>`, whose arguments are `parameters`, `out` and `memory_format`.
 
     `allocate` takes all of them, checks them and returns the empty result, so it is the shape
-    function too. `compute` takes the kernels, the parameters and the result, and fills it.
+    function too. `compute` takes Triton's kernels, the parameters and the result, and fills it.
     """
 
     def __init__(
@@ -143,8 +177,9 @@ class Op:
         parameters: dict[str, Kind],
         allocate: Callable[..., Tensor],
         compute: Callable[..., None],
+        is_native: bool = True,
     ) -> None:
-        self.name = name
+        self.name, self.is_native = name, is_native
         self.parameters = {**parameters, "out": RESULT, "memory_format": plain("MemoryFormat?")}
         self._allocate = allocate
         self._compute = compute
@@ -152,24 +187,31 @@ class Op:
         types, self._names = zip(*map(str.split, fields), strict=True)
         schema = f"{name}({', '.join(fields)}) -> Tensor"
         replay = Replay(name, types)
-        self.overload = register(schema, self.shape_function, replay.kernel(self._run))
+        run = replay.kernel(self._run)
+        self.overload = register(schema, self.shape_function, run, is_native=is_native)
         self._shortcut = replay.shortcut(self.overload)
         # For compiled code. Inductor's caches hold this name.
         self.overload.site = functools.cache(functools.partial(replay.site, self.overload))
         OPS.append(self)
 
     def variant(self, name: str, **kinds: Kind) -> "Op":
-        """The same op under another name, with other `kinds` for some of its parameters."""
+        """The same op for Triton alone, with another name and other `kinds` of some parameters."""
         own = dict(list(self.parameters.items())[:-2])
-        return Op(name, own | kinds, self._allocate, self._compute)
+        return Op(name, own | kinds, self._allocate, self._compute, is_native=False)
 
     def position(self, parameter: str) -> int:
         """Where the fields of `parameter` start among the schema's arguments."""
         return self._names.index(parameter)
 
     def __call__(self, *values: Any) -> Tensor:
-        call = self.overload if torch.compiler.is_compiling() else self._shortcut
-        return call(*self.pack(values))
+        arguments = self.pack(values)
+        if torch.compiler.is_compiling():
+            return self.overload(*arguments)
+        first = _first_tensor(arguments)
+        is_native = library.is_serving and getattr(first, "is_cpu", False)
+        if not is_native and isinstance(first, Tensor) and uses_triton(first.device):
+            return self._shortcut(*arguments)
+        return call_checked(self.overload, self.shape_function, arguments)
 
     def pack(self, values: Sequence[Any]) -> tuple[Any, ...]:
         """The schema's arguments. Graph nodes may stand in for tensors."""
@@ -196,5 +238,5 @@ class Op:
         *values, out, memory_format = self.unpack(arguments)
         result = self._allocate(*values, out, memory_format)
         if result.numel():
-            self._compute(kernels_for(result.device), *values, QTensor(result, out))
+            self._compute(triton_kernels(), *values, QTensor(result, out))
         return result

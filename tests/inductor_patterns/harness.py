@@ -53,6 +53,13 @@ class Run:
     graphs: list
 
 
+def before_grouping(graph):
+    """A copy, since the backend goes on to group the ops of the graph that a pass sees."""
+    copy = torch.fx.Graph()
+    copy.output(copy.graph_copy(graph, {}))
+    return copy
+
+
 def run(function, *inputs, inductor=False, rewrite=rewrite, **compile_options):
     """Through the whole backend if `inductor`, or else through the rewrites alone, to save time."""
     graphs = []
@@ -66,7 +73,9 @@ def run(function, *inputs, inductor=False, rewrite=rewrite, **compile_options):
 
     if inductor:
         # A pass with no identity also keeps Inductor's caches out of the way.
-        options = {"post_grad_custom_post_pass": lambda graph: graphs.append(graph)}
+        options = {
+            "post_grad_custom_post_pass": lambda graph: graphs.append(before_grouping(graph))
+        }
         compile_options.update(backend=inductor_patterns.backend, options=options)
     else:
         compile_options.update(backend=rewrite_only)

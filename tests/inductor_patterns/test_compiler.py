@@ -166,15 +166,6 @@ def test_repeated_calls_are_right_and_show_in_a_profile(settings):
     assert "qops::conv2d" in _called_ops(compiled, torch.randn(1, 8, 6, 6))
 
 
-@pytest.mark.native
-def test_repeated_call_skips_the_dispatcher(monkeypatch):
-    net, x = Net(), torch.randn(1, 8, 6, 6)
-    compiled = torch.compile(net, backend=backend)
-    compiled(x)
-    monkeypatch.setattr(torch.ops.qops.conv2d.default, "_op", None)
-    _check(compiled, net, x)
-
-
 def test_calls_that_differ_in_one_number_share_no_plan(device):
     def model(x):
         return [F.pixel_shuffle(dq(x, scale, zero), 2) for scale in (0.1, 0.2) for zero in (0, 1)]
@@ -257,6 +248,7 @@ print(counters["inductor"]["fxgraph_cache_hit"], result.max().item())
 
 
 @pytest.mark.native
+@pytest.mark.slow
 def test_caches_hit_in_a_new_process_and_never_go_stale(tmp_path):
     for package in (inductor_patterns, qops):
         source = Path(package.__file__).parent

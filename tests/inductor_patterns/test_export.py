@@ -11,8 +11,6 @@ from inductor_patterns import fuse
 from tests import contract
 from tests.inductor_patterns.harness import OUT, codes, dq, export, fused_ops, q
 
-RELEASED = Path(__file__).with_name("every_op_v1.pt2")
-
 
 def _pattern(*shape):
     """Codes that do not depend on a random generator's version."""
@@ -76,9 +74,10 @@ def test_fused_program_keeps_its_dynamic_shapes_and_the_original_is_untouched():
 
 
 @pytest.mark.skipif(torch.__version__ < "2.14", reason="PyTorch reads no file of a later PyTorch")
-def test_released_program_runs():
-    program = torch.export.load(RELEASED)
-    assert len(fused_ops(program.graph)) == 9
+@pytest.mark.parametrize(("name", "ops"), [("every_op_v1.pt2", 9), ("every_op_v2.pt2", 1)])
+def test_released_program_runs(name, ops):
+    program = torch.export.load(Path(__file__).with_name(name))
+    assert len(fused_ops(program.graph)) == ops
     _check(program.module())
 
 
@@ -95,10 +94,13 @@ def test_saved_program_runs_in_a_new_process(tmp_path):
     assert all(map(torch.equal, torch.load(paths[2]), fused.module()(x)))
 
 
-@pytest.mark.skipif(torch.__version__ < "2.12", reason="its AOTInductor garbles dtype arguments")
-def test_compiles_with_aot_inductor(tmp_path):
+@pytest.mark.slow
+@pytest.mark.parametrize("freeze", [False, True])
+def test_compiles_with_aot_inductor(tmp_path, freeze):
+    if not freeze and torch.__version__ < "2.12":
+        pytest.skip("its AOTInductor garbles dtype arguments")
     path = str(tmp_path / "model.pt2")
-    torch._inductor.aoti_compile_and_package(fuse(_exported()), package_path=path)
+    torch._inductor.aoti_compile_and_package(fuse(_exported(), freeze=freeze), package_path=path)
     _check(torch._inductor.aoti_load_package(path))
 
 

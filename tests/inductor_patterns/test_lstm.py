@@ -20,14 +20,14 @@ def tagger():
 def test_one_compilation_serves_every_length(device):
     model, graphs = tagger().to(device), []
     quantized = qops.quantize(model, (torch.randn(1, 5, 16, device=device),), dynamic=True)
-    options = {"post_grad_custom_post_pass": lambda graph: graphs.append(graph)}
+    options = {"post_grad_custom_post_pass": lambda graph: graphs.append(fused_ops(graph))}
     compiled = torch.compile(
         quantized, backend=inductor_patterns.backend, options=options, fullgraph=True, dynamic=True
     )
     for batch, length in [(3, 5), (3, 6), (9, 70)]:
         x = torch.randn(batch, length, 16, device=device)
         assert sqnr(model(x), compiled(x)) > 30
-    assert [fused_ops(graph) for graph in graphs] == [{"lstm": 1, "dynamic_gemm": 1}]
+    assert graphs == [{"lstm": 1, "dynamic_gemm": 1}]
 
 
 @torch.no_grad()

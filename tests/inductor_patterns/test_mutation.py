@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.inductor_patterns.harness import check_declined, check_exact, codes, dq, q, run
+from tests.inductor_patterns.harness import check_declined, check_exact, codes, dq, q
 
 
 def _add_assign(x):
@@ -33,11 +33,6 @@ WRITES = {
 }
 
 
-def _results_match(model, x):
-    """However much is fused."""
-    check_exact(model, x, fused=run(model, x.clone()).fused)
-
-
 @pytest.mark.parametrize("write", WRITES)
 def test_codes_written_after_their_dequantize(write):
     def model(x):
@@ -61,7 +56,12 @@ def test_write_inside_a_chain(write, place):
             WRITES[write](x if place == "codes" else result)
         return q(result), values
 
-    _results_match(model, codes(2, 8, 3, 5))
+    # A write that can go out of place leaves floats that are rounded before the shuffle. Any other
+    # stops it, unless it comes after all that the shuffle reads and writes.
+    goes_out_of_place = write in ("+=", "method", "inplace=True") and place != "codes"
+    fused = ["pixel_shuffle"] * (place == "result" or goes_out_of_place)
+    fused += ["pointwise"] * (goes_out_of_place and place == "copy")
+    check_exact(model, codes(2, 8, 3, 5), fused=fused)
 
 
 @pytest.mark.parametrize("write", WRITES)

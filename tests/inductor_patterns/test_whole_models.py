@@ -8,6 +8,8 @@ from tests.inductor_patterns.harness import run
 from tests.quantizer.graphs import sqnr
 from tests.random_models import random_model, seeds
 
+pytestmark = pytest.mark.slow
+
 pytest.importorskip("torchao")
 
 

@@ -1,6 +1,5 @@
 """The native kernels' own seams: many blocks, every tile width, and the bytes around a result."""
 
-import functools
 import math
 import random
 from dataclasses import replace
@@ -9,11 +8,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from qops import FLOAT, QParams, QTensor, Resize, native
-from qops.ops.kernels import Window
-from qops.ops.layout import expand_epilogue
-from qops.ops.pointwise import compute_pointwise
-from qops.ops.upsample import resampling_of
+import qops
+from qops import FLOAT, QParams, QTensor, Resize
+from qops.ops.cat import CAT
+from qops.ops.pointwise import POINTWISE
+from qops.ops.pool import ADAPTIVE_AVG_POOL2D, POOL2D
+from qops.ops.shuffle import PIXEL_SHUFFLE, PIXEL_UNSHUFFLE
+from qops.ops.upsample import UPSAMPLE
 from qops.ops.values import NO_EPILOGUE, RESIZE_MODES
 from tests.contract import apply_epilogue, assert_exact, assert_within_step, dequantize
 from tests.ops.cases import (
@@ -25,6 +26,7 @@ from tests.ops.cases import (
     interpolate,
     lay_out,
 )
+from tests.programs import Sketch, layers_run
 
 pytestmark = pytest.mark.native
 
@@ -40,7 +42,7 @@ def _with_margins(image):
 
 
 class Case:
-    """Draws operands of up to some ten blocks, and checks a kernel that fills a view."""
+    """Draws operands of up to some ten blocks, and checks an op that fills a view."""
 
     def __init__(self, seed):
         self.random, self.operands = random.Random(seed), Operands("cpu")
@@ -61,17 +63,24 @@ class Case:
         name = self.pick(self.pick([["none"], list(EPILOGUES)]))
         return self.operands.epilogue(name, like, like.shape[1])
 
-    def check(self, kernel, values, exact, place=None):
-        layout = self.pick([name for name in LAYOUTS + DENSE * 3 if name != "expanded"])
-        view = torch.full(values.shape, 90, dtype=self.out.dtype)
-        view = place(view) if place else lay_out(view, layout)
-        around = view.new_empty(0).set_(view.untyped_storage())
-        before = around.clone()
-        kernel(QTensor(view, self.out))
-        result = view.clone(memory_format=torch.contiguous_format)
-        (assert_exact if exact else assert_within_step)(result, values.contiguous(), self.out)
-        view.fill_(90)
-        assert torch.equal(around, before)
+    def check(self, op, *arguments, values, exact, order=None, dim=None):
+        """The op writes into a cat, between two parts that are there before it."""
+        order = order or self.pick([(0, 1, 2, 3), (0, 2, 3, 1)] * 3 + [(0, 1, 3, 2), (2, 3, 1, 0)])
+        dim = self.pick(range(4)) if dim is None else dim
+        plain, sketch = QParams(1.0, 0, self.out.dtype), Sketch()
+        margin = QTensor(torch.full(values.narrow(dim, 0, 1).shape, 90, dtype=plain.dtype), plain)
+        before, after = (
+            sketch.layer(POINTWISE, margin, None, NO_EPILOGUE, out=plain) for _ in "ab"
+        )
+        middle = QTensor(sketch.layer(op, *arguments, out=self.out).data, plain)
+        joined = sketch.layer(CAT, [before, middle, after], [None] * 3, dim, out=plain)
+        run, results = sketch.finish(joined.data, order=order), []
+        assert layers_run(lambda: results.extend(run())) == ["pointwise", "pointwise", op.name]
+        before, result, after = results[0].split([1, values.shape[dim], 1], dim)
+        check = assert_exact if exact else assert_within_step
+        check(result.contiguous(), values.contiguous(), self.out)
+        assert torch.equal(before, margin.data)
+        assert torch.equal(after, margin.data)
 
 
 @pytest.mark.parametrize("width", range(2, 35))
@@ -79,9 +88,8 @@ def test_layout_changes_of_every_width(provider, width):
     q = QParams(1.0)
     for layout, other in (DENSE, DENSE[::-1]):
         x = Operands("cpu").operand((1, width, 3, 29), q, layout)
-        out = lay_out(torch.zeros(x.data.shape, dtype=q.dtype), other)
-        compute_pointwise(native, x, None, NO_EPILOGUE, QTensor(out, q))
-        assert torch.equal(out, x.data)
+        memory_format = torch.contiguous_format if other == "contiguous" else torch.channels_last
+        assert torch.equal(qops.pointwise(x, out=q, memory_format=memory_format), x.data)
 
 
 def test_requantization_is_exact_for_many_scale_pairs(provider):
@@ -92,9 +100,8 @@ def test_requantization_is_exact_for_many_scale_pairs(provider):
             rng.choice([QParams(s, zero - 128), QParams(s, zero, torch.uint8)])
             for s, zero in zip(scales, rng.choices(range(256), k=2), strict=True)
         )
-        x, result = Operands("cpu").every_code((256,), q), torch.empty(256, dtype=out.dtype)
-        compute_pointwise(native, x, None, NO_EPILOGUE, QTensor(result, out))
-        assert_exact(result, dequantize(x), out)
+        x = Operands("cpu").every_code((256,), q)
+        assert_exact(qops.pointwise(x, out=out), dequantize(x), out)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -105,8 +112,8 @@ def test_shuffles(provider, seed):
     deep, wide = case.operand((n, c * r * r, h, w)), case.operand((n, c, h * r, w * r))
     shuffled = F.pixel_shuffle(dequantize(deep), r)
     unshuffled = F.pixel_unshuffle(dequantize(wide), r)
-    case.check(lambda out: native.pixel_shuffle(deep, r, out), shuffled, exact=True)
-    case.check(lambda out: native.pixel_unshuffle(wide, r, out), unshuffled, exact=True)
+    case.check(PIXEL_SHUFFLE, deep, r, values=shuffled, exact=True)
+    case.check(PIXEL_UNSHUFFLE, wide, r, values=unshuffled, exact=True)
 
 
 @pytest.mark.usefixtures("three_threads")
@@ -118,9 +125,9 @@ def test_shuffles_of_narrow_pixels(provider, channels, factor):
         case.q, case.out = QUANTIZATIONS["same" if seed < 3 else "to_uint8"]
         wide = case.operands.operand((2, channels, height * factor, width * factor), case.q)
         deep = wide.with_data(F.pixel_unshuffle(wide.data, factor))
-        for op, x, y in ((native.pixel_shuffle, deep, wide), (native.pixel_unshuffle, wide, deep)):
+        for op, x, y in ((PIXEL_SHUFFLE, deep, wide), (PIXEL_UNSHUFFLE, wide, deep)):
             x = x.with_data(_with_margins(x.data) if seed % 2 else lay_out(x.data, "channels_last"))
-            case.check(functools.partial(op, x, factor), dequantize(y), True, _with_margins)
+            case.check(op, x, factor, values=dequantize(y), exact=True, order=(0, 2, 3, 1), dim=3)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -133,11 +140,9 @@ def test_upsample(provider, seed):
         resize = replace(resize, align_corners=case.pick((False, True)))
     resized = interpolate(dequantize(x), resize)
     epilogue = case.epilogue(resized)
-    resampling = resampling_of(resize, x.data, resized)
-    expanded = expand_epilogue(epilogue, resized.shape, resized.shape[1])
     case.check(
-        lambda out: native.upsample(x, resampling, expanded, out),
-        apply_epilogue(resized, epilogue),
+        *(UPSAMPLE, x, resize, epilogue),
+        values=apply_epilogue(resized, epilogue),
         exact=resize.mode != "bilinear" and epilogue.is_identity,
     )
 
@@ -153,8 +158,8 @@ def test_pointwise(provider, seed):
         values = values * dequantize(factor)
     epilogue = case.epilogue(values)
     case.check(
-        lambda out: compute_pointwise(native, x, factor, epilogue, out),
-        apply_epilogue(values, epilogue),
+        *(POINTWISE, x, factor, epilogue),
+        values=apply_epilogue(values, epilogue),
         exact=factor is None and epilogue.is_identity,
     )
 
@@ -169,9 +174,9 @@ def test_pools(provider, seed):
     window = size, stride, tuple(case.pick((0, n // 2)) for n in size)
     for reduction, pool in (("max", F.max_pool2d), ("avg", F.avg_pool2d)):
         case.check(
-            lambda out, name=reduction: native.pool2d(x, name, Window(*window, (1, 1)), out),
-            pool(values, *window, ceil_mode=seed % 2 == 1),
+            *(POOL2D, x, reduction, *window, (1, 1), seed % 2 == 1),
+            values=pool(values, *window, ceil_mode=seed % 2 == 1),
             exact=reduction == "max",
         )
     means = F.adaptive_avg_pool2d(values, case.pick((1, 1, 3, (2, 70))))
-    case.check(lambda out: native.adaptive_avg_pool2d(x, out), means, exact=False)
+    case.check(ADAPTIVE_AVG_POOL2D, x, means.shape[2:], values=means, exact=False)

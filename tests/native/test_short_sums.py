@@ -26,11 +26,6 @@ LAYERS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
-
-
 def codes(shape, level, dtype, zero_point=0):
     """At `level` or just below it, with a few that are one more and a few of any size."""
     values = level - (torch.rand(shape) < 0.02).int() + (torch.rand(shape) < 0.001).int()

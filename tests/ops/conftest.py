@@ -1,9 +1,12 @@
+import ctypes
+
 import pytest
 import torch
 
 from qops.ops import conv, gemm, pointwise, pool, replay, shuffle, upsample
 from qops.ops.cat import CAT
 
+_M_PERTURB = -6
 OPS = (
     CAT,
     conv.CONV2D,
@@ -32,7 +35,10 @@ def _poisoned_results():
     with pytest.MonkeyPatch.context() as patch:
         for op in OPS:
             patch.setattr(op, "_compute", _after_poisoning(op._compute))
+        # The native library takes its results straight from malloc, which this has fill them.
+        ctypes.CDLL(None).mallopt(_M_PERTURB, 255 - 90)
         yield
+        ctypes.CDLL(None).mallopt(_M_PERTURB, 0)
 
 
 @pytest.fixture(autouse=True)

@@ -174,11 +174,11 @@ def test_one_by_one(provider, case):
     check(provider, batch=2, **case)
 
 
-def test_one_by_one_is_a_gemm_on_the_same_memory(provider, monkeypatch):
-    kernels, calls = schema.kernels_for(provider), []
+def test_one_by_one_is_a_gemm_on_the_same_memory(triton_device, monkeypatch):
+    kernels, calls = schema.triton_kernels(), []
     gemm = kernels.gemm
     monkeypatch.setattr(kernels, "gemm", lambda *values: (calls.append(values), gemm(*values)))
-    make = Operands(provider)
+    make = Operands(triton_device)
     x = make.operand((2, 24, 3, 5), Q, "channels_last")
     result = qops.conv2d(x, make.operand((20, 24, 1, 1), Q), out=Q)
     ((rows, *_, out),) = calls

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import qops
 from qops import QParams
-from qops.ops.kernels import kernels_for
+from qops.ops.kernels import triton_kernels, uses_triton
 from qops.ops.pool import ADAPTIVE_AVG_POOL2D, POOL2D
 from qops.ops.values import POOL_REDUCTIONS
 from tests.contract import assert_exact, assert_within_step, dequantize
@@ -209,10 +209,11 @@ def test_a_max_window_larger_than_the_image(device, stride, ceil_mode):
 
 @pytest.mark.parametrize("stride", [1, 2**19, 2**20 - 1])
 def test_the_largest_max_window_costs_no_more_than_the_image(device, stride, monkeypatch):
-    kernels, seen = kernels_for(torch.device(device)), []
+    kernels, seen = triton_kernels(), []
     pool2d = kernels.pool2d
     monkeypatch.setattr(kernels, "pool2d", lambda *a: (seen.append(a[2]), pool2d(*a)))
     x = Operands(device).operand((1, 16, 4, 4), Q, "channels_last")
     result = qops.pool2d(x, "max", 2**20 - 1, stride, 2**19 - 1, ceil_mode=True, out=Q)
     assert torch.equal(result[..., 0, 0], x.data.amax((2, 3)))
-    assert max(*seen[0].size, *seen[0].padding) <= 16
+    # The native kernel would take hours over the whole window.
+    assert not uses_triton(device) or max(*seen[0].size, *seen[0].padding) <= 16

@@ -119,4 +119,9 @@ CASES = {
     "conv and shuffle": Case("conv2d", lambda x: F.pixel_shuffle(_subpixels(dq(x)), 2), FLOAT),
     "strided groups": Case("conv2d", lambda x: F.leaky_relu(_strided(dq(x)), 0.1)),
     "depthwise": Case("conv2d", lambda x: F.hardswish(_depthwise(dq(x)))),
+    "add": Case("pointwise", lambda x: (dq(x) + dq(x, 0.02)).relu()),
+    "cat": Case("cat", lambda x: torch.cat([dq(x), dq(x, 0.02)], 1), exact=True),
+    "max pool": Case("pool2d", lambda x: F.max_pool2d(dq(x), 3, 2, 1), exact=True),
+    "average pool": Case("pool2d", lambda x: F.avg_pool2d(dq(x), 2), FLOAT),
+    "mean": Case("adaptive_avg_pool2d", lambda x: dq(x).mean((2, 3))),
 }

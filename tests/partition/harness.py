@@ -1,6 +1,5 @@
 """Lowers programs, and runs them in the real ExecuTorch runtime."""
 
-import struct
 from collections import Counter
 from pathlib import Path
 
@@ -10,11 +9,12 @@ from executorch.exir import to_edge, to_edge_transform_and_lower
 from executorch.exir._serialize import _deserialize_pte_binary
 from executorch.runtime import Runtime
 
-from partition import QopsPartitioner, blob, load_runtime
+from partition import QopsPartitioner, load_runtime
 from tests import pt2e
 from tests.inductor_patterns.harness import AsModule
+from tests.programs import layers_in
 
-FIXTURE = Path(__file__).with_name("every_op_v1.pte")
+FIXTURES = {n: Path(__file__).with_name(f"every_op_v{n}.pte") for n in (1, 2)}
 
 ROUTES = {
     "alone": lambda program, ours: to_edge_transform_and_lower(program, partitioner=[ours]),
@@ -39,7 +39,7 @@ class Pte:
             for delegate in plan.delegates
             if delegate.id == "QopsBackend"
         ]
-        self.ops = Counter(blob.OPS[struct.unpack_from("<i", each, 16)[0]] for each in self.blobs)
+        self.ops = sum(map(layers_in, self.blobs), Counter())
 
     def __call__(self, *inputs):
         self._method = self._method or load(self.data)
@@ -51,9 +51,9 @@ def load(data):
     return Runtime.get().load_program(data).load_method("forward")
 
 
-def lower(program, route="alone", configs=None):
+def lower(program, route="alone", configs=None, target="x86_64"):
     """The serialized program, and the partitioner's report."""
-    ours = QopsPartitioner(configs)
+    ours = QopsPartitioner(configs) if configs else QopsPartitioner(target=target)
     return Pte(ROUTES[route](program, ours).to_executorch().buffer), ours.report
 
 

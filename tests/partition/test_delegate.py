@@ -1,18 +1,26 @@
-"""The committed version-1 program, whole and damaged."""
+"""The committed programs of each version, whole and damaged."""
 
 import struct
 import zlib
 
 import pytest
 import torch
+from executorch.devtools import Inspector
+from executorch.runtime import Runtime
 
-from partition import blob
+from partition import load_runtime
 from qops import QParams
+from qops.native import blob
+from tests.inductor_patterns.harness import codes
+from tests.inductor_patterns.test_regions import Net
 from tests.partition.cases import check
-from tests.partition.harness import FIXTURE, Pte, load
+from tests.partition.harness import FIXTURES, Pte, load, lower
+from tests.programs import LINKS, VERSION_1_OPS, nodes_in
+
+FIXTURE = FIXTURES[1]
 
 INVALID_ARGUMENT, INVALID_PROGRAM, INCOMPATIBLE = "12", "23", "30"
-# Offsets in the manual's tables.
+# Offsets in the manual's tables for version 1.
 VERSION, LENGTH, OP, FACTOR, X, OUT = 4, 12, 16, 48, 128, 520
 SCALE, DTYPE, SIZES, RANK, DIM_ORDER = 0, 12, 24, 48, 49
 
@@ -41,9 +49,31 @@ def damaged(pte, offset, layout, values, sign=True):
 
 def test_version_1_still_runs(pte, recorded):
     assert {struct.unpack_from("<I", each, VERSION) for each in pte.blobs} == {(1,)}
-    assert set(pte.ops) == set(blob.OPS[:5])
+    assert set(pte.ops) == set(VERSION_1_OPS)
     for result, expected in zip(pte(*recorded["inputs"]), recorded["results"], strict=True):
         check(result=result, **{**expected, "out": QParams(**expected["out"])})
+
+
+def test_version_2_still_runs():
+    pte = Pte(FIXTURES[2].read_bytes())
+    recorded = torch.load(FIXTURES[2].with_suffix(".pt"), weights_only=True)
+    assert len(pte.ops) == 9
+    assert {node[0] for node in nodes_in(pte.blobs[0])} > set(LINKS)
+    for result, expected in zip(pte(*recorded["inputs"]), recorded["results"], strict=True):
+        check(result=result, **{**expected, "out": QParams(**expected["out"])})
+
+
+def test_the_tracer_gets_each_layer_under_its_module(tmp_path):
+    net, x = torch.nn.Sequential(Net()), codes(2, 8, 21, 18)
+    pte, _ = lower(torch.export.export(net, (x,)))
+    load_runtime()
+    program = Runtime.get().load_program(pte.data, enable_etdump=True, debug_buffer_size=1 << 20)
+    program.load_method("forward").execute([x])
+    program.write_etdump_result_to_file(str(tmp_path / "dump"), str(tmp_path / "debug"))
+    blocks = Inspector(etdump_path=str(tmp_path / "dump")).event_blocks
+    events = [event for block in blocks for event in block.events if event.is_delegated_op]
+    assert [event.name for event in events[:3]] == ["0.stem", "0.branch", "0.down"]
+    assert all(event.perf_data.avg > 0 for event in events)
 
 
 @pytest.mark.parametrize(
@@ -70,10 +100,10 @@ def test_a_bad_blob_does_not_load(pte, capfd, offset, layout, values, sign, code
 @pytest.mark.parametrize(
     ("offset", "layout", "values", "message"),
     [
-        (X + DTYPE, "<i", [1], "x has the wrong dtype"),
-        (X + SIZES, "<i", [3], "x has the wrong shape"),
-        (X + RANK, "B", [3], "x has the wrong number of dimensions"),
-        (X + DIM_ORDER, "4B", [0, 2, 3, 1], "x has the wrong dim order"),
+        (X + DTYPE, "<i", [1], "an input has the wrong dtype"),
+        (X + SIZES, "<i", [3], "an input has the wrong shape"),
+        (X + RANK, "5B", [3, 0, 1, 2, 0], "an input has the wrong number of dimensions"),
+        (X + DIM_ORDER, "4B", [0, 2, 3, 1], "an input has the wrong dim order"),
         (OUT + SIZES, "<i", [3], "the result has the wrong shape"),
         (OUT + DIM_ORDER, "4B", [3, 2, 1, 0], "out has the wrong dim order"),
     ],
@@ -89,7 +119,7 @@ def test_a_wrong_tensor_is_refused(pte, recorded, capfd, offset, layout, values,
 @pytest.mark.parametrize(
     ("shape", "message"),
     [
-        ((1, 8, 4, 6), "x has the wrong shape"),
+        ((1, 8, 4, 6), "an input has the wrong shape"),
         ((2, 8, 3, 6), "factor must divide the size of x"),
         ((2, 8, 2, 8192), "out cannot take the result's shape"),
     ],

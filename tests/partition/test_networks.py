@@ -13,10 +13,13 @@ from examples import espcn
 from tests import models
 from tests.partition.harness import Pte, lower, quantize_for_xnnpack
 
+pytestmark = pytest.mark.slow
+
 NCHW, NHWC = torch.contiguous_format, torch.channels_last
 QUANTIZERS = {"qops": qops.quantize, "xnnpack": quantize_for_xnnpack}
 SIZE = (24, 32)
-DECODER = {"upsample": 1, "conv2d": 1}
+ESPCN = {"pointwise": 1, "conv2d": 3, "pixel_shuffle": 1}
+UNET = {"pointwise": 2, "conv2d": 7, "pool2d": 1, "cat": 1}
 FREE_SIZES = {2: 2 * Dim("height", min=4, max=32), 3: 2 * Dim("width", min=4, max=32)}
 
 
@@ -25,18 +28,27 @@ def sqnr(result, truth):
 
 
 @pytest.mark.parametrize(
-    ("name", "quantizer", "route", "layout", "dynamic", "ops"),
+    ("name", "quantizer", "route", "layout", "dynamic", "target", "ops"),
     [
-        ("espcn", "qops", "decomposed", NCHW, False, {"pixel_shuffle": 1}),
-        ("espcn", "xnnpack", "before xnnpack", NHWC, False, {"pixel_shuffle": 1}),
+        ("espcn", "qops", "decomposed", NCHW, False, "arm64", {"pixel_shuffle": 1}),
+        ("espcn", "xnnpack", "before xnnpack", NHWC, False, "x86_64", ESPCN),
         # The shuffle, by 1, gives the skip the scale of its cat.
-        ("unet", "qops", "before xnnpack", NCHW, True, {**DECODER, "pixel_shuffle": 1}),
-        ("unet", "xnnpack", "alone", NCHW, False, DECODER),
+        (
+            "unet",
+            "qops",
+            "before xnnpack",
+            NCHW,
+            True,
+            "arm64",
+            {"upsample": 1, "pixel_shuffle": 1},
+        ),
+        ("unet", "qops", "before xnnpack", NCHW, True, "x86_64", UNET),
+        ("unet", "xnnpack", "alone", NCHW, False, "x86_64", UNET),
     ],
-    ids=["espcn-qops", "espcn-xnnpack", "unet-qops", "unet-xnnpack"],
+    ids=["espcn-qops", "espcn-xnnpack", "unet-qops-arm", "unet-qops", "unet-xnnpack"],
 )
 @torch.no_grad()
-def test_network(name, quantizer, route, layout, dynamic, ops):
+def test_network(name, quantizer, route, layout, dynamic, target, ops):
     def images(batches):
         return [batch.contiguous(memory_format=layout) for batch in batches]
 
@@ -44,10 +56,11 @@ def test_network(name, quantizer, route, layout, dynamic, ops):
     quantized = QUANTIZERS[quantizer](models.build(name, True), calibration)
     shapes = (FREE_SIZES,) if dynamic else None
     program = torch.export.export(quantized, (calibration[0],), dynamic_shapes=shapes)
-    pte, report = lower(program, route)
+    pte, report = lower(program, route, target=target)
     assert pte.ops == ops, report
     assert all(entry.replaces for entry in report.fused)
-    assert ("XnnpackBackend" in pte.backends) == (route == "before xnnpack")
+    assert ("XnnpackBackend" in pte.backends) == (route == "before xnnpack" and target == "arm64")
+    assert target == "arm64" or pte.backends == {"QopsBackend": 1}
     assert not [kernel for kernel in pte.kernels if "shuffle" in kernel or "upsample" in kernel]
 
     for size in [SIZE, (64, 18)] if dynamic else [SIZE]:
@@ -63,7 +76,7 @@ def test_network(name, quantizer, route, layout, dynamic, ops):
 def test_the_example(tmp_path, monkeypatch, capsys):
     folder, path = Path(espcn.__file__).parent, tmp_path / "espcn.pte"
     monkeypatch.syspath_prepend(folder)
-    monkeypatch.setattr("sys.argv", ["example", str(path)])
+    monkeypatch.setattr("sys.argv", ["example", str(path), "--target", "arm64"])
     runpy.run_path(str(folder / "export_executorch.py"), run_name="__main__")
     pte = Pte(path.read_bytes())
     assert pte.ops == {"pixel_shuffle": 1}

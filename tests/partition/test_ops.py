@@ -8,8 +8,9 @@ import torch
 from tests.partition.cases import CASES, FREE_SIZES, check_all, inputs, together
 from tests.partition.harness import export, lower
 
-# `to_edge` takes these activations apart, so that they run outside the delegate.
-SURVIVE_DECOMPOSITION = [name for name in CASES if name not in ("1×1 with prelu", "depthwise")]
+# `to_edge` takes these apart, so that they run outside the delegate.
+TAKEN_APART = ("1×1 with prelu", "depthwise", "max pool")
+SURVIVE_DECOMPOSITION = [name for name in CASES if name not in TAKEN_APART]
 # Symbolic sizes make lowering slow, so these stand for the rest.
 COMPUTE_SIZES = ["shuffle", "unshuffle", "bilinear to a computed size", "linear"]
 
@@ -20,7 +21,7 @@ def lowered(names, route, batch, free_sizes=None):
     assert pte.ops == Counter(case.op for case in cases.values()), report
     assert Counter(entry.op for entry in report.fused) == pte.ops
     assert not report.skipped
-    assert set(pte.backends) == {"QopsBackend"}
+    assert pte.backends == {"QopsBackend": 1}
     assert not pte.kernels & {"quantize_per_tensor", "dequantize_per_tensor"}
     check_all(cases, pte(*batch), *batch)
     return cases, pte

@@ -1,11 +1,16 @@
 """What the partitioner takes and leaves, and the graphs around its ops."""
 
+import platform
+
 import pytest
 import torch
 import torch.nn.functional as F
 from executorch.exir import to_edge
+from torch import nn
 
 import inductor_patterns
+import partition
+import qops
 from partition import (
     Conv2dConfig,
     Declined,
@@ -13,12 +18,17 @@ from partition import (
     PixelShuffleConfig,
     QopsPartitioner,
     UpsampleConfig,
+    default_configs,
+    neighbours,
 )
 from qops import FLOAT
 from tests import contract
 from tests.inductor_patterns.harness import OUT, codes, decomposed, dq, q
+from tests.inductor_patterns.test_regions import Net
 from tests.partition.cases import conv, floats, linear, weight
-from tests.partition.harness import export, lower
+from tests.partition.harness import ROUTES, export, lower
+
+NCHW, NHWC = torch.contiguous_format, torch.channels_last
 
 
 def shuffle(x):
@@ -39,30 +49,23 @@ def assert_reasons(report, *expected):
 def test_what_is_refused_has_a_reason_and_still_runs():
     general, filters = conv(8, 3), floats(4, 8, 1, 1)
 
-    def function(x, seven, scale, zero_point):
+    def function(x, scale, zero_point):
         run_time = decomposed.dequantize_per_tensor(x, scale, zero_point, -128, 127, torch.int8)
         return (
             q(general(dq(x))),
             F.conv2d(dq(x), filters),
             F.interpolate(run_time, scale_factor=2),
-            F.pixel_shuffle(dq(seven), 2),
             F.max_pool2d(dq(x), 2),
         )
 
-    inputs = (
-        codes(1, 8, 4, 6),
-        codes(1, 1, 1, 2, 4, 2, 3),
-        floats(1).double() + 1,
-        torch.tensor([3]),
-    )
-    pte, report = lower(export(function, *inputs))
+    inputs = codes(1, 8, 4, 6), floats(1).double() + 1, torch.tensor([3])
+    pte, report = lower(export(function, *inputs), configs=[Conv2dConfig(), UpsampleConfig()])
     assert not pte.ops
     assert_reasons(
         report,
         ("convolution", "general convolutions are left to XNNPACK"),
         ("convolution", "its weight is not quantized"),
         ("upsample_nearest2d", "computed at run time"),
-        ("pixel_shuffle", "more than 6 dimensions"),
         ("max_pool2d_with_indices", "no config takes it"),
     )
     first, *rest = pte(*inputs)
@@ -95,7 +98,80 @@ def test_a_user_s_configs_decide(route):
     torch.testing.assert_close(rest, list(function(x)[1:]))
 
 
+@pytest.mark.parametrize(
+    ("target", "ops", "backends"),
+    [
+        ("x86_64", {"pointwise": 2, "conv2d": 2, "upsample": 1, "gemm": 1}, {"QopsBackend": 1}),
+        ("arm64", {"upsample": 1}, {"QopsBackend": 1, "XnnpackBackend": 2}),
+    ],
+)
+@torch.no_grad()
+def test_the_target_decides(target, ops, backends):
+    layers = nn.Conv2d(3, 8, 3), nn.Upsample(scale_factor=2), nn.Conv2d(8, 8, 1), nn.Linear(8, 4)
+    model, x = nn.Sequential(*layers).eval(), torch.rand(1, 3, 6, 6)
+    program = torch.export.export(qops.quantize(model, [x]), (x,))
+    pte, report = lower(program, "before xnnpack", target=target)
+    assert pte.ops == ops
+    assert pte.backends == backends
+    assert all("for this target" in entry.reason for entry in report.skipped)
+    assert bool(report.skipped) == (target == "arm64")
+    assert partition.check(pte.data, model, x) > 30
+
+
+@pytest.mark.parametrize(("machine", "target"), [("AMD64", "x86_64"), ("riscv64", "arm64")])
+def test_the_default_target_is_this_machine(monkeypatch, machine, target):
+    monkeypatch.setattr(platform, "machine", lambda: machine)
+    assert list(map(type, default_configs())) == list(map(type, default_configs(target)))
+
+
+@torch.no_grad()
+def test_a_layer_that_is_left_keeps_its_quantize():
+    layers = nn.Conv2d(3, 8, 3), nn.ConvTranspose2d(8, 8, 2, 2), nn.ReLU(), nn.Conv2d(8, 4, 3)
+    model, x = nn.Sequential(*layers).eval(), torch.rand(1, 3, 8, 8)
+    pte, report = lower(torch.export.export(qops.quantize(model, [x]), (x,)), "before xnnpack")
+    assert pte.backends == {"QopsBackend": 2, "XnnpackBackend": 1}
+    assert [entry.replaces for entry in report.fused].count(("quantize_per_tensor",)) == 1
+    assert partition.check(pte.data, model, x) > 30
+
+
+@pytest.mark.parametrize(
+    ("route", "layout"),
+    [("before xnnpack", NCHW), ("before xnnpack", NHWC), ("decomposed", NCHW)],
+    ids=str,
+)
+def test_views_stay_inside_a_region(route, layout):
+    net, x = Net(), codes(2, 8, 21, 18).contiguous(memory_format=layout)
+    program = torch.export.export(net, (x,))
+    pte, report = lower(program, route)
+    assert not report.skipped
+    assert pte.backends == {"QopsBackend": 1}
+    assert not pte.kernels
+    torch.testing.assert_close(
+        pte(x), list(inductor_patterns.fuse(program).module()(x)), rtol=0, atol=0
+    )
+
+
+def test_the_other_partitioners_are_found_or_it_says_so(monkeypatch):
+    class Watcher(QopsPartitioner):
+        def transform_for_pre_decomposition(self, program):
+            seen.append(neighbours.partitioners_being_asked())
+            return super().transform_for_pre_decomposition(program)
+
+    seen, program = [], export(shuffle, codes(1, 8, 4, 6))
+    ROUTES["before xnnpack"](program, Watcher())
+    assert [type(each).__name__ for each in seen[0]] == ["Watcher", "XnnpackPartitioner"]
+    for name in ("_FUNCTION", "_VARIABLE"):
+        with monkeypatch.context() as patch:
+            patch.setattr(neighbours, name, "renamed")
+            with pytest.raises(RuntimeError, match="does not support this ExecuTorch"):
+                lower(program)
+
+
 def test_bad_lists_of_configs():
+    with pytest.raises(ValueError, match="target must be 'x86_64' or 'arm64', got 'phone'"):
+        QopsPartitioner(target="phone")
+    with pytest.raises(ValueError, match="one or the other"):
+        QopsPartitioner([GemmConfig()], target="arm64")
     with pytest.raises(RuntimeError, match=r"same target_name: upsample\.default"):
         QopsPartitioner([UpsampleConfig(), NearestOnly()])
     with pytest.raises(TypeError, match="instances of qops's configs"):
@@ -111,7 +187,7 @@ def test_a_node_is_never_tagged_twice():
     program = to_edge(fused).exported_program()
     with pytest.raises(RuntimeError, match=r"pixel_shuffle.* is claimed by two partitions"):
         QopsPartitioner([Greedy()]).partition(program)
-    assert len(QopsPartitioner().partition(program).partition_tags) == 2
+    assert len(QopsPartitioner().partition(program).partition_tags) == 1
     with pytest.raises(RuntimeError, match=r"pixel_shuffle.* is claimed by two partitions"):
         QopsPartitioner().partition(program)
 
@@ -163,9 +239,10 @@ def test_a_copy_that_decides_which_pixels_are_read_is_not_dropped():
         wide = dq(x).clone(memory_format=torch.channels_last)
         return F.interpolate(wide, scale_factor=(1.4, 1))
 
-    pte, report = lower(export(function, codes(1, 8, 2, 130)), "decomposed")
-    assert not pte.ops
-    assert_reasons(report, ("upsample", "changes layout inside the chain"))
+    x = codes(1, 8, 2, 130)
+    pte, _ = lower(export(function, x), "decomposed")
+    assert pte.ops == {"pointwise": 1, "upsample": 1}
+    assert_all_exact(pte(x), [function(x)])
 
 
 def test_look_alikes_are_left_alone():

@@ -10,7 +10,7 @@ from tests.partition.harness import lower
 from tests.quantizer.graphs import Net, sqnr
 from tests.random_models import random_model, seeds
 
-pytestmark = pytest.mark.native
+pytestmark = [pytest.mark.native, pytest.mark.slow]
 
 
 @torch.no_grad()

@@ -12,7 +12,7 @@ from qops.native import library
 from tests.quantizer import stored
 from tests.quantizer.graphs import sqnr
 
-pytestmark = pytest.mark.filterwarnings("ignore:these modules do not trace")
+pytestmark = [pytest.mark.filterwarnings("ignore:these modules do not trace"), pytest.mark.slow]
 
 
 @pytest.fixture(autouse=True)

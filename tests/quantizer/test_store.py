@@ -20,7 +20,7 @@ from tests.quantizer.graphs import conv, sqnr
 
 HERE = Path(__file__).parent
 
-pytestmark = pytest.mark.filterwarnings("ignore:these modules do not trace")
+pytestmark = [pytest.mark.filterwarnings("ignore:these modules do not trace"), pytest.mark.slow]
 
 
 def same(a, b):

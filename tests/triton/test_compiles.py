@@ -24,6 +24,7 @@ from qops.triton.tools.machine_code import compile_call
 from tests.triton.calls import CALLS, INT8, NHWC, SINGLE_ELEMENTS, Tensors
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.skipif(INTERPRETED, reason="the interpreter compiles nothing"),
     pytest.mark.usefixtures("walks"),
 ]

@@ -14,7 +14,10 @@ from qops.triton.launch import INTERPRETED
 from qops.triton.tools import report
 from qops.triton.tools.cases import CASES, kernel_names
 
-pytestmark = pytest.mark.skipif(INTERPRETED, reason="the interpreter compiles nothing")
+pytestmark = [
+    pytest.mark.skipif(INTERPRETED, reason="the interpreter compiles nothing"),
+    pytest.mark.slow,
+]
 
 BASELINE = Path(__file__).with_name("baseline.jsonl")
 

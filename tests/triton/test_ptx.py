@@ -18,6 +18,8 @@ from tests.ops import test_shuffle as shuffle
 from tests.ops import test_upsample as upsample
 from tests.ops.cases import Operands
 
+pytestmark = pytest.mark.slow
+
 NHWC, PADDED = "channels_last", {"padding": 1}
 
 

@@ -1,4 +1,4 @@
-// The delegate's kernels against scalar references, for targets that have no PyTorch.
+// The kernels against scalar references, for targets that have no PyTorch.
 // `kernel_test NAME` runs one group, and `kernel_test` runs all of them.
 #include <algorithm>
 #include <array>
@@ -11,10 +11,12 @@
 #include <thread>
 #include <vector>
 
-#include "qops.h"
+#include "kernels.h"
+#include "weight_cache.h"
 
 namespace {
 
+using qops::Args, qops::Kernel;
 using Index = std::array<int64_t, 4>;
 
 std::mt19937 generator;
@@ -172,21 +174,31 @@ struct Weight : Tensor {
   }
 
   std::vector<float> scales, biases;
-  std::unique_ptr<qops_weight_cache, void (*)(qops_weight_cache*)> cache{qops_weight_cache_new(),
-                                                                         qops_weight_cache_delete};
+  qops_weight_cache cache;
+  uint64_t fingerprint = 0;
 };
 
-void two_threads(void (*work)(void*), void* argument, unsigned, unsigned) {
-  std::thread other(work, argument);
-  work(argument);
+Args args_of(const Tensor& x, const Tensor& out, const qops_epilogue& epilogue = {},
+             Weight* weight = nullptr) {
+  Args args;
+  args.x = x, args.out = out, args.epilogue = epilogue;
+  if (weight) {
+    args.weight = *weight, args.bias = vector_of(weight->biases), args.is_constant = between(0, 1);
+    args.cache = &weight->cache, args.fingerprint = &weight->fingerprint;
+  }
+  return args;
+}
+
+void two_threads(void (*task)(void*, int32_t), void* argument, int32_t) {
+  std::thread other(task, argument, 1);
+  task(argument, 0);
   other.join();
 }
 
-template <typename Args, typename Check>
-bool passes(qops_status (*kernel)(const qops_context*, const Args*), const Args& args, Tensor& out,
-            const Check& is_right) {
-  const qops_context context{two_threads, between(1, 2), qops_best_isa()};
-  bool right = kernel(&context, &args) == QOPS_OK;
+template <typename Check>
+bool passes(Kernel kernel, const Args& args, Tensor& out, const Check& is_right) {
+  qops::launch(kernel, qops_best_isa(), {two_threads, between(1, 2)}, args);
+  bool right = true;
   for_each(out.sizes, [&](Index i) { right = right && is_right(i); });
   return right && out.guards_are_whole();
 }
@@ -198,8 +210,9 @@ bool shuffles(bool inverse) {
   Tensor x(inverse ? wide : deep, code_type(), 0.3);
   Tensor out(inverse ? deep : wide, any_type(), one_of({0.3, 0.6, 0.37}));
   if (out.dtype == x.dtype && between(0, 1)) out.scale = x.scale, out.zero_point = x.zero_point;
-  const auto kernel = inverse ? qops_pixel_unshuffle : qops_pixel_shuffle;
-  return passes(kernel, {x, out, r}, out, [&](Index i) {
+  Args args = args_of(x, out);
+  (inverse ? args.window.stride[0] : args.shuffle) = r;
+  return passes(inverse ? Kernel::pixel_unshuffle : Kernel::pixel_shuffle, args, out, [&](Index i) {
     const auto [b, k, y, z] = i;
     const Index from = inverse ? Index{b, k / (r * r), y * r + k / r % r, z * r + k % r}
                                : Index{b, (k * r + y % r) * r + z % r, y / r, z / r};
@@ -216,12 +229,13 @@ bool resizes(qops_resize_mode mode) {
   const bool blends = mode == QOPS_BILINEAR, corners = blends && between(0, 1);
   const bool identity = between(0, 2);
   const Epilogue epilogue(out, size[1], identity);
-  qops_upsample_args args{x, out, epilogue, mode, corners, {}};
+  Args args = args_of(x, out, epilogue);
+  args.mode = mode, args.align_corners = corners;
   for (int axis = 0; axis < 2; ++axis) {
     const float source = shape[2 + axis] - corners, target = size[2 + axis] - corners;
     args.steps[axis] = target ? source / target : 0;
   }
-  return passes(qops_upsample, args, out, [&](Index i) {
+  return passes(Kernel::upsample, args, out, [&](Index i) {
     const float centre = mode == QOPS_NEAREST || corners ? 0 : 0.5f;
     float at[2];
     for (int axis = 0; axis < 2; ++axis) {
@@ -246,8 +260,7 @@ bool multiplies() {
   Weight weight({b, n, k, 1}, n, k);
   if (between(0, 1)) weight.strides[0] = 0;
   const Epilogue epilogue(out, n, between(0, 1));
-  const qops_gemm_args args{x, weight, out, vector_of(weight.biases), epilogue, weight.cache.get()};
-  return passes(qops_gemm, args, out, [&](Index i) {
+  return passes(Kernel::gemm, args_of(x, out, epilogue, &weight), out, [&](Index i) {
     double sum = weight.biases[i[2]];
     for (int64_t j = 0; j < k; ++j) {
       sum += x.real({i[0], i[1], j, 0}) * weight.real({i[0], i[2], j, 0}, i[2]);
@@ -277,9 +290,9 @@ bool convolves() {
   Tensor x(shape, code_type(), 0.02), out(size, any_type(), 0.031);
   Weight weight({channels, inputs, w.size[0], w.size[1]}, channels, inputs * w.size[0] * w.size[1]);
   const Epilogue epilogue(out, channels, between(0, 1));
-  const qops_conv2d_args args{x, weight, out, vector_of(weight.biases), epilogue,
-                              w, groups, r,   weight.cache.get()};
-  return passes(qops_conv2d, args, out, [&](Index i) {
+  Args args = args_of(x, out, epilogue, &weight);
+  args.window = w, args.groups = groups, args.shuffle = r;
+  return passes(Kernel::conv2d, args, out, [&](Index i) {
     const int64_t channel = (i[1] * r + i[2] % r) * r + i[3] % r;
     double sum = weight.biases[channel];
     for_each(Index{1, inputs, w.size[0], w.size[1]}.data(), [&](Index tap) {
@@ -300,7 +313,10 @@ const struct {
 } kGroups[] = {
     {"shuffle", 200, [] { return shuffles(false); }},
     {"unshuffle", 200, [] { return shuffles(true); }},
-    {"nearest", 200, [] { return resizes(one_of({QOPS_NEAREST, QOPS_NEAREST_EXACT})); }},
+    {"nearest", 200,
+     [] {
+       return resizes(one_of({QOPS_NEAREST, QOPS_NEAREST_EXACT}));
+     }},
     {"bilinear", 150, [] { return resizes(QOPS_BILINEAR); }},
     {"gemm", 200, multiplies},
     {"conv2d", 100, convolves},

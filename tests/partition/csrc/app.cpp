@@ -36,14 +36,19 @@ int main(int, char** arguments) {
   executorch::runtime::Method& method = **loaded;
 
   std::vector<et::TensorPtr> inputs;
+  std::vector<std::string> original;
   for (size_t i = 0; i < method.inputs_size(); ++i) {
     const auto sizes = method.method_meta().input_tensor_meta(i)->sizes();
     inputs.push_back(et::empty({sizes.begin(), sizes.end()}, executorch::aten::ScalarType::Char));
     std::ifstream(folder + "/input" + std::to_string(i))
-        .read(inputs[i]->mutable_data_ptr<char>(), inputs[i]->nbytes());
+        .read(original.emplace_back(inputs[i]->nbytes(), 0).data(), inputs[i]->nbytes());
   }
   for (int call = 0; call < 20; ++call) {
     for (size_t i = 0; i < inputs.size(); ++i) {
+      // Calls take turns with small codes, for which x86 without VNNI has other kernels.
+      char* codes = inputs[i]->mutable_data_ptr<char>();
+      call % 2 ? void(original[i].copy(codes, original[i].size()))
+               : void(std::fill_n(codes, original[i].size(), -128));
       if (method.set_input(*inputs[i], i) != kOk) return 1;
     }
     const long before = allocations;

@@ -3,14 +3,13 @@
 #pragma once
 
 #include "axes.h"
-#include "qops.h"
+#include "kernels.h"
 
 namespace qops::QOPS_ISA {
 
 enum Operand { kX, kOut, kFactor, kResidual, kSlope, kOperands };
 
 // `axes` takes the place of the tensors' own sizes and strides.
-void elementwise(const qops_context& context, const qops_pointwise_args& args,
-                 const Axes<kOperands>& axes);
+void elementwise(const Context& context, const Args& args, const Axes<kOperands>& axes);
 
 }  // namespace qops::QOPS_ISA

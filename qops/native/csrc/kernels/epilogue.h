@@ -3,7 +3,7 @@
 
 #include <initializer_list>
 
-#include "qops.h"
+#include "kernels.h"
 #include "simd.h"
 
 namespace qops::QOPS_ISA {

@@ -11,7 +11,7 @@
 
 namespace qops::QOPS_ISA {
 
-inline constexpr qops_epilogue kNoEpilogue{{}, {}, QOPS_NONE, 1, 0, 0};
+inline constexpr qops_epilogue kNoEpilogue;
 
 // About the least work that repays handing it to another thread.
 inline constexpr int64_t kGrainElements = 1 << 16;

@@ -6,7 +6,7 @@
 
 namespace qops::QOPS_ISA {
 
-// Declare one `thread_local`. It overruns both rows by up to `kVectorBytes`.
+// It overruns both rows by up to `kVectorBytes`.
 class Gather {
  public:
   // Pixel `i` of the result is pixel `index(i)` of the source. A pixel has `bytes` bytes.

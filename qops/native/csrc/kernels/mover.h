@@ -1,4 +1,4 @@
-// Copying a block of elements between any two layouts. Declare these classes `thread_local`.
+// Copying a block of elements between any two layouts.
 #pragma once
 
 #include "axes.h"

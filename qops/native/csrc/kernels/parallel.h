@@ -5,6 +5,7 @@
 #include <atomic>
 #include <new>
 
+#include "scratch.h"
 #include "tensor.h"
 
 namespace qops::QOPS_ISA {
@@ -44,16 +45,10 @@ class Ranges {
   int64_t step_;
 };
 
-inline unsigned thread_number() {
-  static std::atomic<unsigned> threads_seen{0};
-  thread_local const unsigned number = threads_seen++;
-  return number;
-}
-
 // Calls `worker(ranges)` on each thread, and the ranges cover 0..count in steps of `step`. A count
 // below twice `grain` does not repay waking the pool, and runs on the calling thread.
 template <typename Worker>
-void run_workers(const qops_context& context, int64_t count, int64_t grain, int64_t step,
+void run_workers(const Context& context, int64_t count, int64_t grain, int64_t step,
                  const Worker& worker) {
   constexpr int kMostShares = 64;
   const bool alone = context.threads <= 1 || count < 2 * std::max<int64_t>(grain, 1);
@@ -70,32 +65,34 @@ void run_workers(const qops_context& context, int64_t count, int64_t grain, int6
     shares[i].end = count * (i + 1) / job.count;
   }
 
-  const auto work = [](void* argument) {
+  const auto work = [](void* argument, int32_t member) {
     Job& job = *static_cast<Job*>(argument);
     try {
-      job.worker(Ranges(job.shares, job.count, int(thread_number() % job.count), job.step));
+      const ScratchScope scope;
+      job.worker(Ranges(job.shares, job.count, member % job.count, job.step));
     } catch (const std::bad_alloc&) {
       job.out_of_memory = true;
     }
   };
-  // Always the whole pool: OpenMP ends and restarts threads when the team's size changes.
-  alone ? work(&job) : context.pool(work, &job, unsigned(context.threads), 0);
+  alone ? work(&job, 0) : share(context, work, &job);
   if (job.out_of_memory) throw std::bad_alloc();
 }
 
 // For workers that keep something from one item to the next, and take them by `Ranges::next`.
 template <typename Worker>
-void parallel_tasks(const qops_context& context, int64_t count, int64_t grain,
-                    const Worker& worker) {
+void parallel_tasks(const Context& context, int64_t count, int64_t grain, const Worker& worker) {
   run_workers(context, count, grain, std::max<int64_t>(grain, 1), worker);
 }
 
 // Calls `body(begin, end)` on a few ranges for each thread, which cover 0..count.
 template <typename Body>
-void parallel_for(const qops_context& context, int64_t count, int64_t grain, const Body& body) {
+void parallel_for(const Context& context, int64_t count, int64_t grain, const Body& body) {
   const int64_t step = std::max(grain, ceil_div(count, 4 * int64_t{std::max(context.threads, 1)}));
   run_workers(context, count, grain, step, [&](Ranges ranges) {
-    while (ranges.take()) body(ranges.begin, ranges.end);
+    while (ranges.take()) {
+      const ScratchScope scope;
+      body(ranges.begin, ranges.end);
+    }
   });
 }
 

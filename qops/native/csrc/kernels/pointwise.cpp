@@ -68,11 +68,11 @@ struct Blocks {
   template <typename Body>
   void for_each(int64_t begin, int64_t end, const Operands& operands, int64_t steps,
                 const Body& body) const {
-    thread_local Prefetcher thread_prefetcher;
+    Prefetcher planned{};
     Prefetcher* prefetcher =
         steps && axes.count() * (element_size(*operands[kX]) + element_size(*operands[kOut])) >
                      kCachedBytes
-            ? &thread_prefetcher
+            ? &planned
             : nullptr;
     for (int t = 0; prefetcher && t < Prefetcher::kTensors; ++t) {
       Axes<1> own;
@@ -113,8 +113,7 @@ struct Blocks {
 };
 
 // The operand whose order the rows follow.
-Operand choose_lead(const qops_pointwise_args& a, const Axes<kOperands>& axes,
-                    const Converter& convert) {
+Operand choose_lead(const Args& a, const Axes<kOperands>& axes, const Converter& convert) {
   const bool is_table = convert.is_table() && !a.factor.data;
   // A table is best applied before its input is repeated.
   if (reuse_of(axes, kX) > 1) return is_table ? kX : kOut;
@@ -125,8 +124,7 @@ Operand choose_lead(const qops_pointwise_args& a, const Axes<kOperands>& axes,
 }
 
 void copy_blocks(const Blocks& blocks, int64_t begin, int64_t end, const Operands& operands) {
-  thread_local Mover thread_mover;
-  Mover& mover = thread_mover;
+  Mover mover;
   Axes<2> block;
   for (auto& axis : blocks.block)
     block.push_back({axis.size, {axis.strides[kX], axis.strides[kOut]}});
@@ -141,8 +139,7 @@ void copy_blocks(const Blocks& blocks, int64_t begin, int64_t end, const Operand
 template <typename Compute>
 void compute_blocks(const Blocks& blocks, int64_t begin, int64_t end, const Operands& operands,
                     const Compute& compute) {
-  thread_local Stage thread_stages[kOperands];
-  Stage* stages = thread_stages;
+  Stage stages[kOperands];
   int64_t steps = 0;
   for (int t = 0; t < kOperands; ++t) {
     if (!operands[t]->data) continue;
@@ -183,8 +180,7 @@ void compute_blocks(const Blocks& blocks, int64_t begin, int64_t end, const Oper
 
 }  // namespace
 
-void elementwise(const qops_context& context, const qops_pointwise_args& a,
-                 const Axes<kOperands>& axes) {
+void elementwise(const Context& context, const Args& a, const Axes<kOperands>& axes) {
   const Operands operands = {&a.x, &a.out, &a.factor, &a.epilogue.residual, &a.slope};
   const Converter convert(a.x, a.epilogue, a.out);
   if (weave(context, a, axes, convert)) return;
@@ -206,14 +202,14 @@ void elementwise(const qops_context& context, const qops_pointwise_args& a,
   });
 }
 
-void pointwise(const qops_context& context, const qops_pointwise_args& a) {
+void pointwise(const Context& context, const Args& a) {
   Axes<kOperands> axes;
   for (int i = 0; i < 4; ++i) {
     axes.push_back({a.out.sizes[i],
                     {a.x.strides[i], a.out.strides[i], a.factor.strides[i],
                      a.epilogue.residual.strides[i], a.slope.strides[i]}});
   }
-  elementwise(context, a, axes);
+  elementwise(context, a, axes.simplified(kOut));
 }
 
 }  // namespace qops::QOPS_ISA

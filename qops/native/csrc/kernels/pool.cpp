@@ -28,22 +28,22 @@ struct Windows {
     const int64_t first = start < 0 ? start + round_up(-start, gap) : start;
     const int64_t length = std::max<int64_t>(std::min(stop, size) - first, 0);
     const int64_t count = gap == 1 ? length : ceil_div(length, gap);
-    return {first, count, gap, counts_padding ? std::min(stop, size + padding) - start : count};
+    return {first, count, gap, counts_padding ? std::min(stop, size + end_padding) - start : count};
   }
 
   const qops_window* window;
   int axis;
-  int64_t size, results;
+  int64_t size, results, end_padding;
   bool counts_padding;
 };
 
 // What all the threads share. Rows follow the layout of `x`.
 struct Pool {
-  Pool(const qops_tensor& x, const qops_tensor& out, const qops_window* window, bool counts_padding)
-      : x(x),
-        out(out),
-        rows{window, 0, x.sizes[2], out.sizes[2], counts_padding},
-        columns{window, 1, x.sizes[3], out.sizes[3], counts_padding},
+  Pool(const Args& a, const qops_window* window)
+      : x(a.x),
+        out(a.out),
+        rows{window, 0, x.sizes[2], out.sizes[2], a.bottom_padding, a.reduction == QOPS_AVG},
+        columns{window, 1, x.sizes[3], out.sizes[3], a.window.padding[1], a.reduction == QOPS_AVG},
         depth(is_channels_last(x) ? x.sizes[1] : 1),
         length(x.sizes[3] * depth),
         out_length(out.sizes[3] * depth),
@@ -229,17 +229,14 @@ class Average {
 };
 
 template <typename Reduction>
-void reduce(const qops_context& context, const Pool& p, const typename Reduction::Shared& shared) {
+void reduce(const Context& context, const Pool& p, const typename Reduction::Shared& shared) {
   // More rows at once than this would defeat the processor's prefetcher.
   constexpr int64_t kRowsAtOnce = 8;
   const int64_t planes = p.x.sizes[1] / p.depth, height = p.out.sizes[2];
   const int64_t grain = kGrainElements / (p.length * std::max<int64_t>(p.rows(0).count, 1));
   parallel_for(context, p.x.sizes[0] * planes * height, grain, [&](int64_t begin, int64_t end) {
-    thread_local struct {
-      Reduction reduction;
-      Stage source, out;
-    } buffers;
-    auto& [reduction, source, out] = buffers;
+    Reduction reduction;
+    Stage source, out;
     reduction.prepare(p, shared);
     if (!p.is_dense) source.plan(Stage::kRead, row_axes(p.x, p.depth, p.x.sizes[3]), 2, 1);
     out.plan(Stage::kWrite, row_axes(p.out, p.depth, p.out.sizes[3]), 2, element_size(p.out));
@@ -260,21 +257,21 @@ void reduce(const qops_context& context, const Pool& p, const typename Reduction
   });
 }
 
-void average(const qops_context& context, const Pool& p) {
+void average(const Context& context, const Pool& p) {
   const Reader read(p.x);
   reduce<Average>(context, p, Finisher(read.scale, read.bound, kNoEpilogue, p.out));
 }
 
 }  // namespace
 
-void pool2d(const qops_context& context, const qops_pool2d_args& a) {
-  const Pool p(a.x, a.out, &a.window, a.reduction == QOPS_AVG);
+void pool2d(const Context& context, const Args& a) {
+  const Pool p(a, &a.window);
   if (a.reduction != QOPS_MAX) return average(context, p);
   reduce<Maximum>(context, p, Converter(a.x, kNoEpilogue, a.out));
 }
 
-void adaptive_avg_pool2d(const qops_context& context, const qops_adaptive_avg_pool2d_args& a) {
-  average(context, Pool(a.x, a.out, nullptr, false));
+void adaptive_avg_pool2d(const Context& context, const Args& a) {
+  average(context, Pool(a, nullptr));
 }
 
 }  // namespace qops::QOPS_ISA

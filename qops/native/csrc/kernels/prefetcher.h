@@ -8,7 +8,7 @@ namespace qops::QOPS_ISA {
 
 constexpr int64_t kLineBytes = 64;
 
-// Declare one `thread_local`. Processors follow a few long runs by themselves, but not a block of
+// Processors follow a few long runs by themselves, but not a block of
 // many short ones, nor passes that take turns at reading and writing.
 class Prefetcher {
  public:
@@ -24,7 +24,7 @@ class Prefetcher {
     }
     Stream& stream = streams_[tensor];
     stream.per_step = round_up(ceil_div(lines.count(), steps), kUnroll);
-    stream.first = stream.scratch.get<int64_t>(lines.count() + stream.per_step);
+    stream.first = scratch<int64_t>(lines.count() + stream.per_step);
     stream.end = stream.first + lines.count();
     lines.list_offsets(0, stream.first);
     std::fill_n(stream.end, stream.per_step, 0);
@@ -52,7 +52,6 @@ class Prefetcher {
     const uint8_t* block;
     int64_t *first, *next, *end;
     int64_t per_step;
-    Scratch scratch;
   };
 
   Stream streams_[kTensors];

@@ -1,32 +1,54 @@
-// Working memory that a thread keeps, so that a repeated call allocates nothing.
+// A kernel's working memory, taken from a stack that outlives it, so that it allocates nothing.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
-#include <memory>
-#include <new>
 
-namespace qops::QOPS_ISA {
+namespace qops {
 
-// Declare one `thread_local`. It never shrinks, so ask for a tile or a row, not for a tensor.
+// Aligned to a cache line. The contents are unspecified.
+void* take_scratch(size_t bytes);
+
+// Gives back all the scratch that this thread takes while it lives.
+class ScratchScope {
+ public:
+  ScratchScope();
+  ~ScratchScope();
+  ScratchScope(const ScratchScope&) = delete;
+
+ private:
+  size_t block_, used_;
+};
+
+// Ask for a tile or a row, not for a tensor.
+template <typename T>
+T* scratch(int64_t count) {
+  return static_cast<T*>(take_scratch(size_t(count) * sizeof(T)));
+}
+
+// For memory that is asked for again and again within one scope.
 class Scratch {
  public:
-  // Aligned to a cache line. The contents are unspecified.
   template <typename T>
   T* get(int64_t count) {
     const size_t bytes = size_t(count) * sizeof(T);
-    if (bytes > capacity_ || !lines_) {
-      lines_.reset(new Line[bytes / sizeof(Line) + 1]);
-      capacity_ = bytes;
-    }
-    return reinterpret_cast<T*>(lines_.get());
+    if (bytes > capacity_ || !data_) data_ = take_scratch(capacity_ = bytes);
+    return static_cast<T*>(data_);
   }
 
  private:
-  struct alignas(64) Line {
-    uint8_t bytes[64];
-  };
-  std::unique_ptr<Line[]> lines_;
+  void* data_ = nullptr;
   size_t capacity_ = 0;
 };
 
-}  // namespace qops::QOPS_ISA
+// For a `std::vector` that ends before its scope does.
+template <typename T>
+struct ScratchAllocator {
+  using value_type = T;
+  T* allocate(size_t count) { return scratch<T>(int64_t(count)); }
+  void deallocate(T*, size_t) {}
+  bool operator==(const ScratchAllocator&) const { return true; }
+  bool operator!=(const ScratchAllocator&) const { return false; }
+};
+
+}  // namespace qops

@@ -1,13 +1,11 @@
 // A pixel shuffle is an elementwise op between two six-dimensional views.
 #include "elementwise.h"
-#include "finisher.h"
 
 namespace qops::QOPS_ISA {
 namespace {
 
 // `deep` is whichever of `x` and `out` has the more channels.
-void shuffle(const qops_context& context, const qops_pixel_shuffle_args& a, Operand deep) {
-  const int64_t r = a.factor;
+void shuffle(const Context& context, const Args& a, int64_t r, Operand deep) {
   const qops_tensor& deep_tensor = deep == kX ? a.x : a.out;
   const int64_t *sizes = deep_tensor.sizes, *d = deep_tensor.strides;
   const int64_t* w = (deep == kX ? a.out : a.x).strides;
@@ -17,17 +15,17 @@ void shuffle(const qops_context& context, const qops_pixel_shuffle_args& a, Oper
   if (deep == kOut) {
     for (auto& axis : axes) std::swap(axis.strides[kX], axis.strides[kOut]);
   }
-  elementwise(context, {a.x, {}, a.out, {}, kNoEpilogue}, axes);
+  elementwise(context, a, axes);
 }
 
 }  // namespace
 
-void pixel_shuffle(const qops_context& context, const qops_pixel_shuffle_args& args) {
-  shuffle(context, args, kX);
+void pixel_shuffle(const Context& context, const Args& args) {
+  shuffle(context, args, args.shuffle, kX);
 }
 
-void pixel_unshuffle(const qops_context& context, const qops_pixel_unshuffle_args& args) {
-  shuffle(context, args, kOut);
+void pixel_unshuffle(const Context& context, const Args& args) {
+  shuffle(context, args, args.window.stride[0], kOut);
 }
 
 }  // namespace qops::QOPS_ISA

@@ -1,9 +1,9 @@
-// Reading the C interface's tensors and vectors.
+// Reading a kernel's tensors and vectors.
 #pragma once
 
 #include <cstdint>
 
-#include "qops.h"
+#include "kernels.h"
 
 namespace qops::QOPS_ISA {
 
@@ -40,8 +40,9 @@ inline double element(const qops_vector& vector, int64_t channel = 0) {
       return static_cast<const float*>(vector.data)[i];
     case QOPS_FLOAT64:
       return static_cast<const double*>(vector.data)[i];
+    default:
+      return 0;
   }
-  return 0;
 }
 
 }  // namespace qops::QOPS_ISA

@@ -19,11 +19,13 @@ struct Tap {
 // The height or the width, cut into pieces that each read `span` source indices at most.
 class Dimension {
  public:
-  Dimension(const qops_upsample_args& a, int axis, double wanted)
+  Dimension(const Args& a, int axis, double wanted)
       : split(a.out.sizes[2 + axis], int64_t(std::min(wanted, double(a.out.sizes[2 + axis])))),
         size_(a.x.sizes[2 + axis]),
-        step_(a.steps[axis]),
-        centre_(a.mode == QOPS_NEAREST || a.align_corners ? 0.0f : 0.5f),
+        args_(a),
+        axis_(axis),
+        first_source_(axis ? 0 : a.first_x_row),
+        first_result_(axis ? 0 : a.first_out_row),
         blends_(a.mode == QOPS_BILINEAR) {
     for (int64_t piece = 0; piece < split.count; ++piece) {
       const int64_t start = split.start(piece);
@@ -32,10 +34,10 @@ class Dimension {
   }
 
   Tap tap(int64_t i) const {
-    float position = (float(i) + centre_) * step_;
-    if (blends_) position = std::max(position - centre_, 0.0f);
-    const int64_t first = std::min(int64_t(position), size_ - 1);
-    return {first, std::min(first + blends_, size_ - 1), std::min(position - float(first), 1.0f)};
+    const float position = source_position(args_, axis_, first_result_ + i);
+    const int64_t first = std::min(int64_t(position) - first_source_, size_ - 1);
+    const float weight = std::min(position - float(first_source_ + first), 1.0f);
+    return {first, std::min(first + blends_, size_ - 1), weight};
   }
 
   // Whether each source index is read by the same number of results in turn.
@@ -57,13 +59,15 @@ class Dimension {
 
  private:
   int64_t size_;
-  float step_, centre_;
+  const Args& args_;
+  int axis_;
+  int64_t first_source_, first_result_;
   bool blends_;
 };
 
 // What all the threads share.
 struct Tiling {
-  explicit Tiling(const qops_upsample_args& a)
+  explicit Tiling(const Args& a)
       : args(a),
         blends(a.mode == QOPS_BILINEAR),
         depth(is_channels_last(a.out) ? a.out.sizes[1] : 1),
@@ -83,7 +87,7 @@ struct Tiling {
     return std::max(width, (is_channels_last(args.x) ? 4 : 32) / step);
   }
 
-  const qops_upsample_args& args;
+  const Args& args;
   const bool blends;
   const int64_t depth;
   const Dimension columns, rows;
@@ -231,7 +235,7 @@ class Resizer {
 };
 
 // A whole factor is an elementwise op on a view of `x` that stands still along two more axes.
-void repeat(const qops_context& context, const qops_upsample_args& a) {
+void repeat(const Context& context, const Args& a) {
   const int64_t *sizes = a.x.sizes, *from = a.x.strides, *to = a.out.strides;
   const int64_t* added = a.epilogue.residual.strides;
   Axes<kOperands> axes;
@@ -240,12 +244,12 @@ void repeat(const qops_context& context, const qops_upsample_args& a) {
     axes.push_back({sizes[i], {from[i], to[i] * factor, 0, added[i] * factor}});
     if (i >= 2) axes.push_back({factor, {0, to[i], 0, added[i]}});
   }
-  elementwise(context, {a.x, {}, a.out, {}, a.epilogue}, axes);
+  elementwise(context, a, axes);
 }
 
 }  // namespace
 
-void upsample(const qops_context& context, const qops_upsample_args& args) {
+void upsample(const Context& context, const Args& args) {
   const Tiling t(args);
   const bool is_elementwise = !is_float(args.x) && args.epilogue.activation != QOPS_PRELU;
   if (is_elementwise && t.rows.only_repeats() && t.columns.only_repeats()) {
@@ -254,10 +258,8 @@ void upsample(const qops_context& context, const qops_upsample_args& args) {
   const int64_t tiles =
       t.columns.split.count * args.out.sizes[0] * t.rows.split.count * t.planes.count;
   const int64_t grain = kGrainElements / (t.row_length * t.rows.split.length * t.planes.length);
-  parallel_for(context, tiles, grain, [&](int64_t begin, int64_t end) {
-    thread_local Resizer resizer;
-    resizer.run(t, begin, end);
-  });
+  parallel_for(context, tiles, grain,
+               [&](int64_t begin, int64_t end) { Resizer().run(t, begin, end); });
 }
 
 }  // namespace qops::QOPS_ISA

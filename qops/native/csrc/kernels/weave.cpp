@@ -182,7 +182,7 @@ class Weaver {
 
 }  // namespace
 
-bool weave(const qops_context& context, const qops_pointwise_args& a, const Axes<kOperands>& axes,
+bool weave(const Context& context, const Args& a, const Axes<kOperands>& axes,
            const Converter& convert) {
   if (!convert.is_table() || a.factor.data || axes.count() < kLeastBytes) return false;
   std::optional<Pattern> found = Pattern::of(axes.simplified(kOut));
@@ -222,8 +222,7 @@ bool weave(const qops_context& context, const qops_pointwise_args& a, const Axes
   const int64_t tasks = p.outer.count() * chunks;
   const int64_t grain = kGrainElements / (axes.count() / tasks);
   parallel_for(context, tasks, grain, [&](int64_t begin, int64_t end) {
-    thread_local Scratch scratch;
-    uint8_t* converted = scratch.get<uint8_t>(row_count * room);
+    uint8_t* converted = scratch<uint8_t>(row_count * room);
     for (Chunk next = locate(begin); begin < end;) {
       const auto [source, target, count] = std::exchange(next, locate(++begin));
       for (int64_t row = 0; row < row_count; ++row) {
@@ -237,10 +236,7 @@ bool weave(const qops_context& context, const qops_pointwise_args& a, const Axes
 
 #else
 
-bool weave(const qops_context&, const qops_pointwise_args&, const Axes<kOperands>&,
-           const Converter&) {
-  return false;
-}
+bool weave(const Context&, const Args&, const Axes<kOperands>&, const Converter&) { return false; }
 
 #endif
 

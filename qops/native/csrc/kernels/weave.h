@@ -7,7 +7,7 @@
 namespace qops::QOPS_ISA {
 
 // Does nothing and returns false unless it applies and beats the transposes of `Mover`.
-bool weave(const qops_context& context, const qops_pointwise_args& args,
-           const Axes<kOperands>& axes, const Converter& convert);
+bool weave(const Context& context, const Args& args, const Axes<kOperands>& axes,
+           const Converter& convert);
 
 }  // namespace qops::QOPS_ISA

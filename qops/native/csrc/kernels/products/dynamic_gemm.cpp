@@ -1,5 +1,4 @@
 // A GEMM of floats, which it rounds to codes that span their range.
-#include <memory>
 #include <mutex>
 
 #include "float_row.h"
@@ -7,7 +6,7 @@
 
 namespace qops::QOPS_ISA {
 
-void gemm(const qops_context& context, const qops_gemm_args& args);
+void gemm(const Context& context, const Args& args);
 
 using namespace products;
 
@@ -18,7 +17,7 @@ constexpr int64_t kGrainFloats = 1 << 16;
 // Calls `body(visit_rows)` on each thread's share of `x`, where `visit_rows(visit)` calls
 // `visit(row, place)` with the place of the row's first element in a dense copy.
 template <typename Body>
-void share_rows(const qops_context& context, const qops_tensor& x, const Body& body) {
+void share_rows(const Context& context, const qops_tensor& x, const Body& body) {
   const int64_t depth = x.sizes[2], stride = x.strides[2];
   parallel_for(context, x.sizes[1], ceil_div(kGrainFloats, depth), [&](int64_t begin, int64_t end) {
     body([&](const auto& visit) {
@@ -31,7 +30,7 @@ void share_rows(const qops_context& context, const qops_tensor& x, const Body& b
   });
 }
 
-Range range_of(const qops_context& context, const qops_tensor& x) {
+Range range_of(const Context& context, const qops_tensor& x) {
   Range whole;
   std::mutex mutex;
   share_rows(context, x, [&](const auto& visit_rows) {
@@ -43,7 +42,7 @@ Range range_of(const qops_context& context, const qops_tensor& x) {
   return whole;
 }
 
-void choose_parameters(const qops_dynamic_gemm_args& args, const Range& range, qops_tensor& codes) {
+void choose_parameters(const Args& args, const Range& range, qops_tensor& codes) {
   const float qmin = float(codes.qmin), qmax = float(codes.qmax), low = range.low();
   float scale =
       args.symmetric ? range.reach() / ((qmax - qmin) / 2) : (range.high() - low) / (qmax - qmin);
@@ -65,14 +64,12 @@ void round_row(const Quantizer quantize, FloatRow row, uint8_t* target) {
 
 }  // namespace
 
-void dynamic_gemm(const qops_context& context, const qops_dynamic_gemm_args& args) {
-  const qops_tensor& x = args.gemm.x;
-  const int64_t depth = x.sizes[2];
-  const std::unique_ptr<uint8_t[]> bytes(new uint8_t[x.sizes[1] * depth]);
-  qops_gemm_args product = args.gemm;
+void dynamic_gemm(const Context& context, const Args& args) {
+  if (context.purpose != Purpose::kRun) return gemm(context, args);
+  const qops_tensor& x = args.factor;
+  Args product = args;
   qops_tensor& codes = product.x;
-  codes.data = bytes.get(), codes.dtype = args.dtype;
-  codes.strides[0] = 0, codes.strides[1] = depth, codes.strides[2] = 1;
+  auto* const bytes = static_cast<uint8_t*>(codes.data);
   choose_parameters(args, range_of(context, x), codes);
   const Quantizer quantize(codes);
   share_rows(context, x, [&](const auto& visit_rows) {

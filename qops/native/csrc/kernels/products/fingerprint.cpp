@@ -64,7 +64,7 @@ bool is_dense(const qops_tensor& t) {
   return filled == t.sizes[0] * t.sizes[1] * t.sizes[2] * t.sizes[3];
 }
 
-uint64_t fingerprint(const qops_context& context, const uint8_t* bytes, int64_t count) {
+uint64_t fingerprint(const Context& context, const uint8_t* bytes, int64_t count) {
   std::atomic<uint64_t> total{0};
   parallel_for(context, ceil_div(count, kChunkBytes), 2, [&](int64_t begin, int64_t end) {
     for (int64_t chunk = begin; chunk < end; ++chunk) {
@@ -78,25 +78,34 @@ uint64_t fingerprint(const qops_context& context, const uint8_t* bytes, int64_t 
 }  // namespace
 
 bool is_cacheable(const Product& product) {
-  return product.cache && !product.weight_image_stride && is_dense(product.weight);
+  return product.cache && !product.weight_image_stride &&
+         (product.is_constant || is_dense(product.weight));
 }
 
-PackedKey key_of(const qops_context& context, const Product& product, const Panels& panels,
-                 int format) {
+std::shared_ptr<void> find_packed(const Context& context, const Product& product,
+                                  const Panels& panels, int format, int64_t bytes,
+                                  const std::function<void(void*)>& fill) {
   const qops_tensor& weight = product.weight;
-  PackedKey key{0,
-                fingerprint(context, product.filter(0, 0), product.channels() * product.depth())};
+  uint64_t layout = 0;
   for (int64_t fact : {int64_t{format}, int64_t{kLanes}, int64_t{kLaneDepth}, int64_t{weight.dtype},
-                       panels.phases(), product.groups}) {
-    key.layout = mix(key.layout, fact);
+                       panels.phases(), product.groups, weight.place.offset}) {
+    layout = mix(layout, fact);
   }
-  for (int i = 0; i < 4; ++i) key.layout = mix(mix(key.layout, weight.sizes[i]), weight.strides[i]);
+  for (int i = 0; i < 4; ++i) layout = mix(mix(layout, weight.sizes[i]), weight.strides[i]);
+
+  uint64_t& known = *product.fingerprint;
+  if (!known) {
+    known = product.is_constant
+                ? mix(0, reinterpret_cast<uintptr_t>(weight.data))
+                : fingerprint(context, product.filter(0, 0), product.channels() * product.depth());
+  }
   // Wide operands are packed less their zero points.
-  for (int64_t c = 0; !kByteOperands && c < (weight.zero_point.stride ? product.channels() : 1);
-       ++c) {
-    key.content = mix(key.content, zero_point(weight, c));
-  }
-  return key;
+  uint64_t content = known;
+  const int64_t zeros = weight.zero_point.stride && !product.is_constant ? product.channels() : 1;
+  for (int64_t c = 0; !kByteOperands && c < zeros; ++c)
+    content = mix(content, zero_point(weight, c));
+  return product.cache->get(layout, context.purpose == Purpose::kReserve ? 0 : content | 1, bytes,
+                            fill);
 }
 
 }  // namespace qops::QOPS_ISA::products

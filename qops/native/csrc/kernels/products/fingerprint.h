@@ -6,11 +6,21 @@
 
 namespace qops::QOPS_ISA::products {
 
-// Whether there is a cache, and one weight that fills a range of memory.
+// Whether there is a cache, and one weight that is constant or fills a range of memory.
 bool is_cacheable(const Product& product);
 
 // `format` tells apart the ways of packing. The fingerprint guards against accidents, not attacks.
-PackedKey key_of(const qops_context& context, const Product& product, const Panels& panels,
-                 int format);
+std::shared_ptr<void> find_packed(const Context& context, const Product& product,
+                                  const Panels& panels, int format, int64_t bytes,
+                                  const std::function<void(void*)>& fill);
+
+// The weight's copy in its cache, which `fill` writes if it is missing or stale. It is null if the
+// context only reserves memory.
+template <typename Fill>
+std::shared_ptr<void> packed_copy(const Context& context, const Product& product,
+                                  const Panels& panels, int format, int64_t bytes,
+                                  const Fill& fill) {
+  return find_packed(context, product, panels, format, bytes, std::cref(fill));  // No allocation.
+}
 
 }  // namespace qops::QOPS_ISA::products

@@ -2,7 +2,7 @@
 #include "short_sums.h"
 
 namespace qops::avx512 {
-void gemm(const qops_context& context, const qops_gemm_args& args);
+void gemm(const Context& context, const Args& args);
 }
 
 namespace qops::QOPS_ISA {
@@ -22,31 +22,34 @@ qops_tensor rearranged(const qops_tensor& t, std::initializer_list<int> order) {
   return result;
 }
 
-Product as_convolution(const qops_gemm_args& args) {
+Product as_convolution(const Args& args) {
   const auto image = [](const qops_tensor& t) { return rearranged(t, {0, 2, 3, 1}); };
-  const qops_window window{{1, 1}, {1, 1}, {0, 0}, {1, 1}};
-  Product product{{image(args.x), rearranged(args.weight, {1, 2, 3, 3}), image(args.out), args.bias,
-                   args.epilogue, window, 1, 1, args.cache},
-                  args.weight.sizes[0] > 1 ? args.weight.strides[0] : 0};
+  Product product{args, args.weight.sizes[0] > 1 ? args.weight.strides[0] : 0};
+  product.x = image(args.x), product.out = image(args.out);
+  product.weight = rearranged(args.weight, {1, 2, 3, 3});
   product.epilogue.residual = image(args.epilogue.residual);
   return product;
 }
 
 }  // namespace
 
-void gemm(const qops_context& context, const qops_gemm_args& args) {
+void gemm(const Context& context, const Args& args) {
   const Product product = as_convolution(args);
+  // Only the general kernel packs its weights.
+  const auto unless_packing = [&](auto multiply) {
+    if (context.purpose == Purpose::kRun) multiply(context, product);
+  };
   if (product.channels() == 1 && product.x.strides[1] == 1) {
-    return multiply_one_column(context, product);
+    return unless_packing(multiply_one_column);
   }
   if (product.width() <= kFewRows && product.weight.strides[1] == 1) {
-    return multiply_few_rows(context, product);
+    return unless_packing(multiply_few_rows);
   }
   if constexpr (kByteOperands) {
     if (!fits_byte_operands(product)) return avx512::gemm(context, args);
   }
-  has_short_rows(product) ? multiply_short_rows(context, product)
-                          : ShortSums(product).multiply(context, product);
+  has_short_rows(product) ? unless_packing(multiply_short_rows)
+                          : ShortSums(context, product).multiply(context, product);
 }
 
 }  // namespace qops::QOPS_ISA

@@ -18,7 +18,7 @@ struct Weights {
   PackedMatrix input, state;
   std::optional<PackedMatrix> projection;
 
-  Weights(const qops_context& context, const qops_direction& direction)
+  Weights(const Context& context, const Direction& direction)
       : input(context, direction.input, true), state(context, direction.state, true) {
     if (direction.projection.weight.data) projection.emplace(context, direction.projection, false);
   }
@@ -32,7 +32,9 @@ float* floats_at(const qops_tensor& t, int64_t i, int64_t j = 0) {
 class Buffer {
  public:
   Buffer(int64_t rows, int64_t length)
-      : length_(length), pitch_(round_up(length, kPanel)), floats_(new float[rows * pitch_]()) {}
+      : length_(length), pitch_(round_up(length, kPanel)), floats_(scratch<float>(rows * pitch_)) {
+    std::fill_n(floats_, rows * pitch_, 0.0f);
+  }
 
   float* operator[](int64_t row) const { return &floats_[row * pitch_]; }
   FloatRow row(int64_t row) const { return {(*this)[row], length_}; }
@@ -41,7 +43,7 @@ class Buffer {
 
  private:
   int64_t length_, pitch_;
-  std::unique_ptr<float[]> floats_;
+  float* floats_;
 };
 
 void multiply_into(const PackedMatrix& matrix, const RoundedRows& rows, int64_t count,
@@ -52,9 +54,10 @@ void multiply_into(const PackedMatrix& matrix, const RoundedRows& rows, int64_t 
 }
 
 // Sequences `first..first + count`, which are at most a block.
-void run_sequences(const qops_tensor& x, const qops_direction& direction, const Weights& weights,
+void run_sequences(const qops_tensor& x, const Direction& direction, const Weights& weights,
                    bool backwards, int64_t first, int64_t count) {
   const int64_t length = x.sizes[0], cells = direction.c.sizes[1], outputs = direction.h.sizes[1];
+  const ScratchScope scope;
   // The input's share of the gates is known ahead, so a few steps of it are multiplied at once.
   const int64_t chunk = std::min(length, RoundedRows::kMost / count);
   RoundedRows inputs(chunk * count, x.sizes[2]), states(count, cells);
@@ -107,10 +110,11 @@ void run_sequences(const qops_tensor& x, const qops_direction& direction, const 
 
 }  // namespace
 
-void lstm_layer(const qops_context& context, const qops_lstm_layer_args& args) {
+void lstm_layer(const Context& context, const Args& args) {
   const int64_t directions = args.direction_count, batch = args.x.sizes[1];
   std::optional<Weights> weights[2];
   for (int i = 0; i < directions; ++i) weights[i].emplace(context, args.directions[i]);
+  if (context.purpose != Purpose::kRun) return;
 
   // Each group reads all of the weights at every step, so there are no more than the threads need.
   const int64_t shares = ceil_div(context.threads, directions);

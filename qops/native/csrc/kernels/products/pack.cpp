@@ -189,8 +189,8 @@ double Steps::cost(int64_t channels) const {
   return double(count_) * step_cost(vectors) + double(adding_lanes);
 }
 
-PackedWeights::PackedWeights(const qops_context& context, const Product& product,
-                             const Panels& panels, const Steps& steps)
+PackedWeights::PackedWeights(const Context& context, const Product& product, const Panels& panels,
+                             const Steps& steps)
     : product_(product),
       panels_(panels),
       steps_(steps),
@@ -198,18 +198,17 @@ PackedWeights::PackedWeights(const qops_context& context, const Product& product
   const qops_tensor& weight = product.weight;
   // Transposing a matrix's rows costs no more than taking their fingerprint and reading a copy.
   const bool packs_quickly = is_matrix(product, panels, steps) && weight.strides[1] == 1;
-  if (packs_quickly || !is_cacheable(product)) return;
+  if ((packs_quickly && !product.is_constant) || !is_cacheable(product)) return;
 
-  const PackedKey key =
-      key_of(context, product, panels, 2 * int(steps.reading()) + steps.joins_taps());
-  if ((cached_ = find_packed(*product.cache, key))) return;
-  cached_ = allocate_packed(panels.count() * panel_bytes());
-  parallel_for(context, panels.count(), 1, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) {
-      pack(0, i, static_cast<Sums*>(cached_.get()) + i * panel_vectors_);
-    }
-  });
-  keep_packed(*product.cache, key, cached_);
+  const auto fill = [&](void* target) {
+    parallel_for(context, panels.count(), 1, [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i) {
+        pack(0, i, static_cast<Sums*>(target) + i * panel_vectors_);
+      }
+    });
+  };
+  const int format = 2 * int(steps.reading()) + steps.joins_taps();
+  cached_ = packed_copy(context, product, panels, format, panels.count() * panel_bytes(), fill);
 }
 
 void PackedWeights::pack(int64_t image, int64_t index, Sums* target) const {
@@ -237,8 +236,7 @@ PackedWeights::Reader::Reader(const PackedWeights& weights) : weights_(weights) 
   if (weights.cached_) return;
   const int64_t count = weights.panels_.count();
   capacity_ = count <= kMostKept && weights.stay_close() ? count : 1;
-  thread_local Scratch scratch;
-  kept_ = scratch.get<Sums>(capacity_ * weights.panel_vectors_);
+  kept_ = scratch<Sums>(capacity_ * weights.panel_vectors_);
   std::fill_n(held_, capacity_, -1);
 }
 

@@ -38,7 +38,7 @@ class Steps {
 class PackedWeights {
  public:
   // Finds the weights in the product's cache or puts them there, unless packing is as cheap.
-  PackedWeights(const qops_context& context, const Product& product, const Panels& panels,
+  PackedWeights(const Context& context, const Product& product, const Panels& panels,
                 const Steps& steps);
 
   // Whether all of the panels fit the second-level cache with ease.

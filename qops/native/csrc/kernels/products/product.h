@@ -8,7 +8,7 @@
 #include <algorithm>
 
 #include "dot.h"
-#include "qops.h"
+#include "kernels.h"
 
 namespace qops::QOPS_ISA::products {
 
@@ -29,7 +29,7 @@ struct Block {
   uint32_t* sums() { return reinterpret_cast<uint32_t*>(vectors); }
 };
 
-struct Product : qops_conv2d_args {
+struct Product : Args {
   int64_t weight_image_stride;  // Not 0 when each image has weights of its own.
 
   int64_t images() const { return out.sizes[0]; }
@@ -129,22 +129,22 @@ inline bool fits_byte_operands(const Product& product) {
 }
 
 // Any product. `span` is for the copy with short sums.
-void multiply_tiles(const qops_context& context, const Product& product, int span = 0);
+void multiply_tiles(const Context& context, const Product& product, int span = 0);
 
 // Does nothing and returns false unless Winograd's method applies, is exact and saves time. The
 // other way would take `direct_cost` times as long as `multiply_tiles`.
-bool multiply_winograd(const qops_context& context, const Product& product, double direct_cost);
+bool multiply_winograd(const Context& context, const Product& product, double direct_cost);
 
 // One input channel to each output channel, and no shuffle.
-void multiply_depthwise(const qops_context& context, const Product& product);
+void multiply_depthwise(const Context& context, const Product& product);
 
 // GEMMs whose rows of x and of sums are both shorter than a vector.
 bool has_short_rows(const Product& product);
-void multiply_short_rows(const qops_context& context, const Product& product);
+void multiply_short_rows(const Context& context, const Product& product);
 
 // GEMMs of one column, and of a few rows. Both take any zero points on every ISA.
-void multiply_one_column(const qops_context& context, const Product& product);
-void multiply_few_rows(const qops_context& context, const Product& product);
+void multiply_one_column(const Context& context, const Product& product);
+void multiply_few_rows(const Context& context, const Product& product);
 constexpr int kFewRows = 3;
 
 }  // namespace qops::QOPS_ISA::products

@@ -47,10 +47,11 @@ void interleave(const Operand* first, int64_t stride, int64_t rows, int64_t coun
 
 }  // namespace
 
-void multiply_depthwise(const qops_context& context, const Product& product) {
+void multiply_depthwise(const Context& context, const Product& product) {
   const Steps steps(product, Reading::kOwnLane);
   const Panels panels(product, 1);
   const PackedWeights weights(context, product, panels, steps);
+  if (context.purpose != Purpose::kRun) return;
   const ResultWriter write(product, panels);
   const int64_t least_band = 16 * product.depth();
   const int64_t band_pixels =
@@ -64,11 +65,10 @@ void multiply_depthwise(const qops_context& context, const Product& product) {
   const int64_t task_work =
       rows.tile * columns.tile * panels[0].vectors() * (steps.count() + 12) * kVectorDepth;
   parallel_for(context, tasks, ceil_div(kThreadWork, task_work), [&](int64_t begin, int64_t end) {
-    thread_local Scratch band_scratch, line_scratch, step_scratch;
-    Operand* band = band_scratch.get<Operand>(tiling.band_size(panels[0].pitch));
+    Operand* band = scratch<Operand>(tiling.band_size(panels[0].pitch));
     const int64_t line_vectors = ceil_div(columns.extent() * panels[0].pitch, kLanes);
-    Sums* interleaved = line_scratch.get<Sums>(lines * line_vectors + kPanelVectors);
-    int32_t* step_offsets = step_scratch.get<int32_t>(steps.count());
+    Sums* interleaved = scratch<Sums>(lines * line_vectors + kPanelVectors);
+    int32_t* step_offsets = scratch<int32_t>(steps.count());
     PackedWeights::Reader reader(weights);
     int32_t pixels[kTilePixels];
     Block block;

@@ -71,7 +71,7 @@ bool has_short_rows(const Product& product) {
          product.width() >= 64;
 }
 
-void multiply_short_rows(const qops_context& context, const Product& product) {
+void multiply_short_rows(const Context& context, const Product& product) {
   const Panels panels(product, 1);
   const ResultWriter write(product, panels);
   const Encoding encode = Encoding::of_codes(product.x);

@@ -11,7 +11,7 @@ namespace {
 
 constexpr int64_t kTilePixels = 1008;
 
-Tiling choose_tiling(const qops_context& context, const Product& product, const Panels& panels,
+Tiling choose_tiling(const Context& context, const Product& product, const Panels& panels,
                      const Steps& steps, const PackedWeights& weights) {
   const int64_t pixel_bytes = product.weight.sizes[1] * sizeof(Operand);
   // Weights that stay close by need no large tile to repay reading them, and a small one keeps
@@ -30,8 +30,7 @@ Tiling choose_tiling(const qops_context& context, const Product& product, const 
 
 // Each step's distance in bytes from its pixel's place in the band.
 const int32_t* list_steps(const Product& product, const Steps& steps, const Tiling& tiling) {
-  thread_local Scratch scratch;
-  int32_t* const offsets = scratch.get<int32_t>(steps.count());
+  int32_t* const offsets = scratch<int32_t>(steps.count());
   int32_t* next = offsets;
   const int64_t per_run = steps.per_run(), step_bytes = steps.depth() * sizeof(Operand);
   for (int64_t i = 0; i < tiling.rows.taps; ++i) {
@@ -57,12 +56,13 @@ void list_pixels(const Tiling& tiling, const Tile& tile, int64_t pixel_bytes, in
 
 }  // namespace
 
-void multiply_tiles(const qops_context& context, const Product& product, int span) {
+void multiply_tiles(const Context& context, const Product& product, int span) {
   const int64_t inputs = product.weight.sizes[1];
   const Steps steps = Steps::cheapest(product);
   const Panels panels(product, product.groups,
                       steps.reading() == Reading::kSplitLanes ? kSplitChannels : 1);
   const PackedWeights weights(context, product, panels, steps);
+  if (context.purpose != Purpose::kRun) return;
   const ResultWriter write(product, panels);
   const Tiling tiling = choose_tiling(context, product, panels, steps, weights);
   const int32_t* step_offsets = list_steps(product, steps, tiling);
@@ -72,10 +72,8 @@ void multiply_tiles(const qops_context& context, const Product& product, int spa
   const int64_t task_work = tiling.rows.tile * tiling.columns.tile * steps.vectors(panels[0]) *
                             (steps.count() + 8) * kVectorDepth;
   parallel_tasks(context, tasks, ceil_div(kThreadWork, task_work), [&](Ranges ranges) {
-    thread_local Scratch scratch;
-    thread_local Spills thread_spills;
-    Spills& spills = thread_spills;
-    Operand* band = scratch.get<Operand>(tiling.band_size(inputs));
+    Spills spills;
+    Operand* band = scratch<Operand>(tiling.band_size(inputs));
     PackedWeights::Reader reader(weights);
     int32_t pixels[kTilePixels];
     Block block;
@@ -131,8 +129,8 @@ void multiply_tiles(const qops_context& context, const Product& product, int spa
 #ifdef QOPS_SHORT_SUMS
 namespace qops::QOPS_ISA {
 
-void multiply_short_sums(const qops_context& context, const qops_conv2d_args& args,
-                         int64_t weight_image_stride, int span) {
+void multiply_short_sums(const Context& context, const Args& args, int64_t weight_image_stride,
+                         int span) {
   products::multiply_tiles(context, {args, weight_image_stride}, span);
 }
 

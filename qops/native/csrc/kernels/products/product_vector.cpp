@@ -8,7 +8,7 @@ namespace qops::QOPS_ISA::products {
 namespace {
 
 // Rows of contiguous codes.
-struct Matrix {
+struct Rows {
   const uint8_t* data;
   int64_t rows, stride;
   uint8_t flip;
@@ -77,7 +77,7 @@ class WideVector {
   uint32_t total() const { return total_; }
 
   // The products with the matrix's unsigned codes, zero point and all.
-  void multiply(Matrix matrix, Block& block) const {
+  void multiply(Rows matrix, Block& block) const {
     if (layout_->depth > kVectorBytes) {
       for (int64_t row = 0; row < matrix.rows; row += 4) {
         block.vectors[row / 4] = multiply_four_rows(matrix, row);
@@ -95,7 +95,7 @@ class WideVector {
   }
 
   template <bool kSpreads>
-  void multiply_short_rows(Matrix matrix, Sums* target) const {
+  void multiply_short_rows(Rows matrix, Sums* target) const {
     const Sums even = words_[0], odd = words_[1], sources = layout_->sources;
     const int64_t rows = layout_->rows, depth = layout_->depth, stride = matrix.stride * rows;
     const auto sums_of = [&](Bytes codes) __attribute__((always_inline)) {
@@ -120,7 +120,7 @@ class WideVector {
       *target++ = add_neighbours(exactly(row), exactly(row + rows));
   }
 
-  QOPS_INLINE Sums multiply_four_rows(Matrix matrix, int64_t first) const {
+  QOPS_INLINE Sums multiply_four_rows(Rows matrix, int64_t first) const {
     const int64_t depth = layout_->depth, ahead = std::max(4 * matrix.stride, kPrefetchBytes);
     const uint8_t* rows[4];
     Sums sums[4] = {};
@@ -145,14 +145,9 @@ class WideVector {
   uint32_t total_;
 };
 
-Sums* vector_storage(int64_t count) {
-  thread_local Scratch scratch;
-  return scratch.get<Sums>(count);
-}
-
 }  // namespace
 
-void multiply_one_column(const qops_context& context, const Product& product) {
+void multiply_one_column(const Context& context, const Product& product) {
   const qops_tensor &x = product.x, &weight = product.weight;
   const Panels panels(product, 1);
   const ResultWriter write(product, panels);
@@ -163,7 +158,7 @@ void multiply_one_column(const qops_context& context, const Product& product) {
 
   const int64_t grain = ceil_div(kThreadWork / 2, std::min(chunk, height) * depth + 1024);
   parallel_for(context, product.images() * chunks, grain, [&](int64_t begin, int64_t end) {
-    Sums* storage = vector_storage(WideVector::room(depth));
+    Sums* storage = scratch<Sums>(WideVector::room(depth));
     Block block;
     int64_t image = begin / chunks, row = begin % chunks * chunk;
     for (int64_t task = begin; task < end; ++image, row = 0) {
@@ -178,7 +173,7 @@ void multiply_one_column(const qops_context& context, const Product& product) {
   });
 }
 
-void multiply_few_rows(const qops_context& context, const Product& product) {
+void multiply_few_rows(const Context& context, const Product& product) {
   const qops_tensor &x = product.x, &weight = product.weight;
   const Panels panels(product, 1);
   const ResultWriter write(product, panels);
@@ -188,7 +183,7 @@ void multiply_few_rows(const qops_context& context, const Product& product) {
   const int64_t tasks = product.images() * panels.count();
   const int64_t grain = ceil_div(kThreadWork / 2, height * panels[0].width * depth + 1024);
   parallel_for(context, tasks, grain, [&](int64_t begin, int64_t end) {
-    Sums* storage = vector_storage(height * room);
+    Sums* storage = scratch<Sums>(height * room);
     WideVector rows[kFewRows];
     Block partial, block;
     for (int64_t task = begin; task < end; ++task) {
@@ -197,8 +192,8 @@ void multiply_few_rows(const qops_context& context, const Product& product) {
         rows[m] = {layout, x, address(x, image, 0, 0, m), unsigned_zero(x), storage + m * room};
       }
       const Panel panel = panels[index];
-      const Matrix matrix{product.filter(image, panel.first), panel.width, weight.strides[0],
-                          sign_flip(weight)};
+      const Rows matrix{product.filter(image, panel.first), panel.width, weight.strides[0],
+                        sign_flip(weight)};
       float zeros[kPanel] = {};
       read_elements(weight.zero_point, panel.first, panel.width, zeros);
       for (int64_t m = 0; m < height; ++m) {

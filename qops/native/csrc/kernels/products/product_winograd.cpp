@@ -23,9 +23,9 @@ struct Points {
   int64_t point_stride, square_stride;
 
   // An odd stride spreads a square's points over the sets of the cache.
-  Points(Scratch& scratch, int64_t squares, int64_t vectors)
+  Points(int64_t squares, int64_t vectors)
       : point_stride((squares * vectors) | 1), square_stride(vectors) {
-    data = scratch.get<Sums>(kPoints * point_stride);
+    data = scratch<Sums>(kPoints * point_stride);
   }
 };
 
@@ -90,8 +90,8 @@ void transform_square(const Sums* points, int64_t point_stride, Panel panel, uin
 void transform_tile(const Product& product, const Tiling& tiling, const Tile& tile,
                     const Points& codes) {
   const int64_t inputs = product.weight.sizes[1], row_size = tiling.columns.extent() * inputs;
-  thread_local Scratch scratch;
-  Operand* band = scratch.get<Operand>(tiling.band_size(inputs));
+  const ScratchScope scope;
+  Operand* band = scratch<Operand>(tiling.band_size(inputs));
   stage_tile(product.x, tiling, tile, {0, inputs, inputs}, band);
   const uint16_t zero = Encoding::of_codes(product.x).padding();
   Sums* target = codes.data;
@@ -126,7 +126,7 @@ void write_tile(const Product& product, const ResultWriter& write, int64_t index
 
 }  // namespace
 
-bool multiply_winograd(const qops_context& context, const Product& product, double direct_cost) {
+bool multiply_winograd(const Context& context, const Product& product, double direct_cost) {
   const qops_window& window = product.window;
   for (int i = 0; i < 2; ++i) {
     if (window.size[i] != 3 || window.stride[i] != 1 || window.dilation[i] != 1) return false;
@@ -138,6 +138,7 @@ bool multiply_winograd(const qops_context& context, const Product& product, doub
   const Panels panels(product, 1);
   const Weights weights(context, product, panels);
   if (!weights.are_exact()) return false;
+  if (context.purpose != Purpose::kRun) return true;
   const ResultWriter write(product, panels);
 
   // Its "pixels" are squares.
@@ -150,10 +151,9 @@ bool multiply_winograd(const qops_context& context, const Product& product, doub
   const int64_t task_work =
       squares * kPoints * weights.steps() * panels[0].vectors() * kVectorDepth;
   parallel_tasks(context, tasks, ceil_div(kThreadWork, task_work), [&](Ranges ranges) {
-    thread_local Scratch code_scratch, sum_scratch, step_scratch;
-    const Points codes(code_scratch, squares, ceil_div(product.weight.sizes[1], kWords));
-    const Points sums(sum_scratch, squares, panels[0].vectors());
-    int32_t rows[kTileSquares], *step_offsets = step_scratch.get<int32_t>(weights.steps());
+    const Points codes(squares, ceil_div(product.weight.sizes[1], kWords));
+    const Points sums(squares, panels[0].vectors());
+    int32_t rows[kTileSquares], *step_offsets = scratch<int32_t>(weights.steps());
     for (int i = 0; i < squares; ++i) rows[i] = int32_t(i * codes.square_stride * kVectorBytes);
     for (int s = 0; s < weights.steps(); ++s) step_offsets[s] = 4 * s;
     for (int64_t task, held = -1; (task = ranges.next()) >= 0;) {

@@ -37,8 +37,7 @@ ResultWriter::ResultWriter(const Product& product, const Panels& panels)
   low_ = code_of(hardtanh ? epilogue.alpha : epilogue.activation == QOPS_RELU ? 0 : -INFINITY);
   high_ = code_of(hardtanh ? epilogue.beta : INFINITY);
 
-  thread_local Scratch scratch;
-  columns_ = scratch.get<Columns>(panels.count());
+  columns_ = scratch<Columns>(panels.count());
   for (int64_t i = 0; i < panels.count(); ++i) {
     columns_[i].panel = panels[i];
     prepare(columns_[i]);

@@ -5,7 +5,6 @@
 
 namespace qops::QOPS_ISA::products {
 
-// It keeps its tables in the constructing thread's scratch, so a thread has one at a time.
 class ResultWriter {
  public:
   ResultWriter(const Product& product, const Panels& panels);

@@ -15,7 +15,7 @@ constexpr int kFormat = 1 << 16;
 }  // namespace
 
 RoundedRows::RoundedRows(int64_t capacity, int64_t depth)
-    : pitch_(round_up(depth, kLanes)), operands_(new Operand[capacity * pitch_]) {
+    : pitch_(round_up(depth, kLanes)), operands_(scratch<Operand>(capacity * pitch_)) {
   for (int64_t i = 0; i < capacity; ++i) places_[i] = int32_t(i * pitch_ * sizeof(Operand));
 }
 
@@ -36,12 +36,12 @@ void RoundedRows::set(int64_t index, FloatRow row) {
   for (int lane = 0; lane < kLanes; ++lane) totals_[index] += total[lane];
 }
 
-PackedMatrix::PackedMatrix(const qops_context& context, const qops_matrix& matrix, bool gates)
+PackedMatrix::PackedMatrix(const Context& context, const Matrix& matrix, bool gates)
     : weight_(matrix.weight),
       gates_(gates),
       panels_(ceil_div(weight_.sizes[0], kPanel)),
       steps_(ceil_div(weight_.sizes[1], kLaneDepth)),
-      columns_(new Columns[panels_]) {
+      columns_(scratch<Columns>(panels_)) {
   for (size_t step = 0; step < steps_.size(); ++step) steps_[step] = int32_t(4 * step);
   for (int64_t panel = 0; panel < panels_; ++panel) {
     for (int v = 0; v < kPanelVectors; ++v) {
@@ -56,21 +56,21 @@ PackedMatrix::PackedMatrix(const qops_context& context, const qops_matrix& matri
     }
   }
 
+  const auto fill = [&](void* target) {
+    parallel_for(context, panels_, 4, [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i)
+        pack(i, static_cast<Sums*>(target) + i * panel_vectors());
+    });
+  };
   Product product{};
-  product.weight = weight_, product.cache = matrix.cache, product.groups = product.shuffle = 1;
-  const bool cacheable = is_cacheable(product);
-  PackedKey key{};
-  if (cacheable) {
-    key = key_of(context, product, Panels(product, 1), kFormat + gates);
-    if ((packed_ = find_packed(*matrix.cache, key))) return;
+  static_cast<Matrix&>(product) = matrix;
+  const int64_t bytes = panels_ * panel_vectors() * kVectorBytes;
+  if (is_cacheable(product)) {
+    packed_ = packed_copy(context, product, Panels(product, 1), kFormat + gates, bytes, fill);
+  } else {
+    packed_ = {std::shared_ptr<void>(), take_scratch(bytes)};
+    fill(packed_.get());
   }
-  packed_ = allocate_packed(panels_ * panel_vectors() * kVectorBytes);
-  parallel_for(context, panels_, 4, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) {
-      pack(i, static_cast<Sums*>(packed_.get()) + i * panel_vectors());
-    }
-  });
-  if (cacheable) keep_packed(*matrix.cache, key, packed_);
 }
 
 PackedMatrix::Span PackedMatrix::span(int64_t panel, int vector) const {
@@ -109,7 +109,7 @@ void PackedMatrix::sum(const RoundedRows& rows, int64_t count, int64_t panel, in
   if (count > kFewRows && step) {
     lookahead.add(packed + step * panel_vectors(), panel_vectors() * kVectorBytes);
   }
-  kernel(rows.operands_.get(), rows.places_, count, block.vectors, lookahead);
+  kernel(rows.operands_, rows.places_, count, block.vectors, lookahead);
 }
 
 }  // namespace qops::QOPS_ISA::products

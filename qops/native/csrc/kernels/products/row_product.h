@@ -6,6 +6,7 @@
 
 #include "float_row.h"
 #include "microkernel.h"
+#include "scratch.h"
 
 namespace qops::QOPS_ISA::products {
 
@@ -22,7 +23,7 @@ class RoundedRows {
   friend class PackedMatrix;
 
   int64_t pitch_;
-  std::unique_ptr<Operand[]> operands_;
+  Operand* operands_;
   int32_t places_[kMost];  // In bytes.
   uint32_t totals_[kMost];
   float scales_[kMost];
@@ -33,7 +34,7 @@ class PackedMatrix {
   using Values = Floats[kPanelVectors];
 
   // With `gates`, a panel's four vectors hold the same cells of each quarter of the channels.
-  PackedMatrix(const qops_context& context, const qops_matrix& matrix, bool gates);
+  PackedMatrix(const Context& context, const Matrix& matrix, bool gates);
 
   int64_t panels() const { return panels_; }
 
@@ -82,8 +83,8 @@ class PackedMatrix {
   const qops_tensor& weight_;
   bool gates_;
   int64_t panels_;
-  std::vector<int32_t> steps_;
-  std::unique_ptr<Columns[]> columns_;
+  std::vector<int32_t, ScratchAllocator<int32_t>> steps_;
+  Columns* columns_;
   std::shared_ptr<void> packed_;  // Each panel's initial sums, followed by its strips.
 };
 

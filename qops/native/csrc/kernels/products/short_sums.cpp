@@ -3,8 +3,8 @@
 #ifdef QOPS_SHORT_ISA
 
 namespace qops::QOPS_SHORT_ISA {
-void multiply_short_sums(const qops_context& context, const qops_conv2d_args& args,
-                         int64_t weight_image_stride, int span);
+void multiply_short_sums(const Context& context, const Args& args, int64_t weight_image_stride,
+                         int span);
 }
 
 namespace qops::QOPS_ISA::products {
@@ -33,7 +33,7 @@ void sample(const qops_tensor& x, int length, uint8_t* target) {
 
 }  // namespace
 
-ShortSums::ShortSums(const Product& product) {
+ShortSums::ShortSums(const Context& context, const Product& product) {
   const qops_tensor& x = product.x;
   const int64_t inputs = product.weight.sizes[1], channels = product.channels() / product.groups;
   const double pixels = double(product.images() * product.height() * product.width());
@@ -44,7 +44,13 @@ ShortSums::ShortSums(const Product& product) {
   }
   const int longest = inputs % 16 == 0 ? 4 : inputs % 8 == 0 ? 2 : 1;
   uint8_t codes[kSampleBytes];
-  sample(x, 4 * longest, codes);
+  if (context.purpose == Purpose::kRun) {
+    sample(x, 4 * longest, codes);
+  } else {
+    // Codes lie near their zero point, so a low one promises small codes.
+    const bool small = (unsigned_zero(x) < 64) == (context.purpose == Purpose::kPack);
+    std::memset(codes, (small ? 0 : 0xff) ^ sign_flip(x), kSampleBytes);
+  }
 
   // In instructions for each lane and vector of channels. Finding a spill serves all the vectors.
   const double spill_cost = 6 + 60 / double(ceil_div(channels, kLanes));
@@ -60,7 +66,7 @@ ShortSums::ShortSums(const Product& product) {
   }
 }
 
-void ShortSums::multiply(const qops_context& context, const Product& product) const {
+void ShortSums::multiply(const Context& context, const Product& product) const {
   if (!span) return multiply_tiles(context, product);
   QOPS_SHORT_ISA::multiply_short_sums(context, product, product.weight_image_stride, span);
 }
@@ -71,9 +77,9 @@ void ShortSums::multiply(const qops_context& context, const Product& product) co
 
 namespace qops::QOPS_ISA::products {
 
-ShortSums::ShortSums(const Product&) {}
+ShortSums::ShortSums(const Context&, const Product&) {}
 
-void ShortSums::multiply(const qops_context& context, const Product& product) const {
+void ShortSums::multiply(const Context& context, const Product& product) const {
   multiply_tiles(context, product);
 }
 

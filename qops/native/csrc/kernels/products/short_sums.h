@@ -16,10 +16,10 @@ constexpr int kMostCodeSum = 256;
 
 // What a sample of the codes says. It steers only the speed, since any span is exact.
 struct ShortSums {
-  explicit ShortSums(const Product& product);
+  ShortSums(const Context& context, const Product& product);
 
   // With short sums if they save time, and else with this copy's own operands.
-  void multiply(const qops_context& context, const Product& product) const;
+  void multiply(const Context& context, const Product& product) const;
 
   int span = 0;
   double cost = 1;  // Relative to this copy's own operands.

@@ -17,7 +17,7 @@ void Spills::List::index(int64_t pixels) {
 
 void Spills::take(uint8_t* band, int64_t band_pixels, int64_t inputs, int span) {
   inputs_ = uint32_t(inputs);
-  std::vector<Spill>& spills = in_band_.spills;
+  auto& spills = in_band_.spills;
   spills.clear();
   const int64_t size = band_pixels * inputs;
   store(band + size, Bytes{});

@@ -4,10 +4,10 @@
 #include <vector>
 
 #include "microkernel.h"
+#include "scratch.h"
 
 namespace qops::QOPS_ISA::products {
 
-// Declare one `thread_local`.
 class Spills {
  public:
   // Moves them out of a band of `band_pixels` pixels of `inputs` codes, and leaves zeros.
@@ -27,8 +27,8 @@ class Spills {
 
   // In the order of their pixels. Those of pixel `p` are `starts[p]..starts[p + 1]`.
   struct List {
-    std::vector<Spill> spills;
-    std::vector<uint32_t> starts;
+    std::vector<Spill, ScratchAllocator<Spill>> spills;
+    std::vector<uint32_t, ScratchAllocator<uint32_t>> starts;
 
     void index(int64_t pixels);
   };

@@ -60,20 +60,20 @@ void pack(const Product& product, const Panels& panels, Panel panel, int64_t ste
 
 }  // namespace
 
-Weights::Weights(const qops_context& context, const Product& product, const Panels& panels)
+Weights::Weights(const Context& context, const Product& product, const Panels& panels)
     : steps_(ceil_div(product.weight.sizes[1], 2)),
       panel_vectors_(kPoints * panels[0].vectors() * steps_) {
-  const PackedKey key = key_of(context, product, panels, kPoints);
-  if ((packed_ = find_packed(*product.cache, key))) return;
-  const bool exact = stays_exact(product);
-  packed_ = allocate_packed((1 + exact * panels.count() * panel_vectors_) * kVectorBytes);
-  store(packed_.get(), splat(int32_t{exact}));
-  parallel_for(context, exact * panels.count(), 1, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) {
-      pack(product, panels, panels[i], steps_, panel_in(packed_.get(), i));
-    }
-  });
-  keep_packed(*product.cache, key, packed_);
+  const auto fill = [&](void* target) {
+    const bool exact = stays_exact(product);
+    store(target, splat(int32_t{exact}));
+    parallel_for(context, exact * panels.count(), 1, [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i) {
+        pack(product, panels, panels[i], steps_, panel_in(target, i));
+      }
+    });
+  };
+  const int64_t bytes = (1 + panels.count() * panel_vectors_) * kVectorBytes;
+  packed_ = packed_copy(context, product, panels, kPoints, bytes, fill);
 }
 
 }  // namespace qops::QOPS_ISA::products::winograd

@@ -38,10 +38,10 @@ QOPS_INLINE Sums divide_by_576(Sums sums) { return Sums(Ints(sums * 0x38e38e39u)
 // input channels.
 class Weights {
  public:
-  Weights(const qops_context& context, const Product& product, const Panels& panels);
+  Weights(const Context& context, const Product& product, const Panels& panels);
 
   // Whether the results are exact whatever the codes. If not, nothing is packed.
-  bool are_exact() const { return static_cast<const Sums*>(packed_.get())[0][0]; }
+  bool are_exact() const { return packed_ && static_cast<const Sums*>(packed_.get())[0][0]; }
 
   int64_t steps() const { return steps_; }
   const Sums* panel(int64_t index) const { return panel_in(packed_.get(), index); }

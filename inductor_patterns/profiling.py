@@ -1,0 +1,55 @@
+"""Times each layer of the native programs that a call runs."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from qops.native import library
+
+_CALLS = 5
+
+
+@dataclass(frozen=True)
+class Layer:
+    module: str
+    op: str
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Profile:
+    """`layers` are in the order in which they ran, and `seconds` is that of the whole call."""
+
+    layers: list[Layer]
+    seconds: float
+
+    def __str__(self) -> str:
+        rows = [(each.module or "(model)", f"qops.{each.op}", each.seconds) for each in self.layers]
+        rows.append(("(outside qops's layers)", "", self.seconds - sum(row[2] for row in rows)))
+        width = max(len(row[0]) for row in rows)
+        lines = [
+            f"{module:{width}}  {op:24}{1e3 * seconds:10.3f} ms{seconds / self.seconds:7.1%}"
+            for module, op, seconds in [*rows, ("(all)", "", self.seconds)]
+        ]
+        if not self.layers:
+            lines.append("No layer ran on qops's CPU kernels. Pass the compiled, quantized model.")
+        return "\n".join(lines)
+
+
+def _one_call(call: Callable[[], Any]) -> Profile:
+    with library.timing() as timed:
+        start = time.perf_counter()
+        call()
+        seconds = time.perf_counter() - start
+    totals: Any = Counter()
+    for op, module, taken in timed:
+        totals[module, op] += taken
+    return Profile([Layer(module, op, taken) for (module, op), taken in totals.items()], seconds)
+
+
+def profile(model: Callable[..., Any], *inputs: Any, **keywords: Any) -> Profile:
+    """Calls a compiled or exported model five times, and gives the times of its fastest call."""
+    calls = [_one_call(lambda: model(*inputs, **keywords)) for _ in range(_CALLS)]
+    return min(calls, key=lambda each: each.seconds)

@@ -1,0 +1,69 @@
+"""The last step on the CPU: each region of fused ops becomes one call of a native program."""
+
+import operator
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from inductor_patterns import internals
+from inductor_patterns.nodes import dim_order, erase_unused, insert, value
+from inductor_patterns.regions.convex import Region, find_regions, is_layer
+from inductor_patterns.regions.encoder import Encoder
+from inductor_patterns.regions.links import is_link
+from inductor_patterns.regions.sizes import Sizes
+from qops.ops.program import PROGRAM, layout_of
+
+# Gives a node that holds the blob, at the latest before the node that it is given.
+Hold = Callable[[Tensor, Node], Node]
+
+
+def _replace(region: Region, encoder: Encoder, sizes: Sizes, hold: Hold, frozen: bool) -> None:
+    inside = {*region.layers, *region.links}
+    # A view is never a result. Where something outside reads it, it stays and views the result.
+    kept: set[Node] = set()
+    for link in reversed(region.links):
+        if any(user in kept or user not in inside for user in link.users):
+            kept.add(link)
+    values = [node for node in sorted(inside - kept) if isinstance(value(node), Tensor)]
+    results = [n for n in values if any(user in kept or user not in inside for user in n.users)]
+
+    read = {source: None for node in sorted(inside) for source in node.all_input_nodes}
+    given = [node for node in read if node not in inside and not encoder.is_constant(node)]
+    tensors = [node for node in given if isinstance(value(node), Tensor)]
+    numbers = [node for node in given if not isinstance(value(node), Tensor)]
+    if not (tensors and results):  # AOTInductor cannot pass an empty list.
+        return
+    for node in (*tensors, *numbers):
+        encoder.add_input(node, frozen and node.op == "get_attr")
+    for node in region.layers:
+        encoder.add(node)
+    for node in results:
+        encoder.add_output(node, dim_order(value(node)))
+    with internals.real_tensors():
+        blob = torch.frombuffer(bytearray(encoder.finish()), dtype=torch.uint8).clone()
+
+    after = region.layers[-1].next
+    layouts = [sizes.node(each) for node in results for each in layout_of(value(node))]
+    arguments = hold(blob, after), tensors, numbers or None, layouts
+    call = insert(after, PROGRAM, *arguments, result=[value(node) for node in results])
+    for i, node in enumerate(results):
+        node.replace_all_uses_with(insert(after, operator.getitem, call, i, result=value(node)))
+    erase_unused(inside)
+    for node in region.readers:
+        if not internals.is_erased(node) and node < call:
+            after.prepend(node)
+
+
+def group(
+    graph: Graph, hold: Hold, constants: dict[str, Tensor] | None = None, frozen: bool = False
+) -> None:
+    """The blobs hold the placeholders named in `constants`. If `frozen`, no attribute changes."""
+    if not any(map(is_layer, graph.nodes)):
+        return
+    sizes = Sizes(graph)
+    sizes.read_from_inputs()
+    erase_unused(filter(is_link, graph.nodes))
+    for region in find_regions(graph, lambda node: is_layer(node) and sizes.knows(value(node))):
+        _replace(region, Encoder(constants or {}), sizes, hold, frozen)

@@ -1,0 +1,72 @@
+"""Writes a program's blob. docs/programs.md defines the format, and csrc/program reads it."""
+
+import struct
+import zlib
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+VERSION = 2
+
+# A blob names each of these by its position.
+DTYPES = (
+    *(torch.int8, torch.uint8, torch.float32, torch.float64),
+    *(torch.int16, torch.int32, torch.int64),
+)
+_FORMATS = (torch.contiguous_format, torch.channels_last)
+_NONE, _INTEGER, _REAL, _TEXT, _VALUE, _LIST = range(6)
+
+
+@dataclass(frozen=True)
+class Value:
+    """A tensor or a number that an earlier node defines."""
+
+    index: int
+
+
+def _item(item: Any) -> bytes:
+    if item is None:
+        return bytes([_NONE])
+    if isinstance(item, float):
+        return struct.pack("<Bd", _REAL, item)
+    if isinstance(item, str):
+        return struct.pack("<Bq", _TEXT, len(item.encode())) + item.encode()
+    if isinstance(item, Value):
+        return struct.pack("<Bq", _VALUE, item.index)
+    if isinstance(item, list | tuple):
+        return struct.pack("<Bq", _LIST, len(item)) + b"".join(map(_item, item))
+    if isinstance(item, torch.dtype | torch.memory_format):
+        item = (DTYPES if isinstance(item, torch.dtype) else _FORMATS).index(item)
+    return struct.pack("<Bq", _INTEGER, item)
+
+
+class Writer:
+    """Collects nodes, whose arguments follow the schemas of csrc/program/schemas.h."""
+
+    def __init__(self) -> None:
+        self._nodes: list[Any] = []
+        self._data = bytearray()
+        self._values = 0
+
+    def add(self, op: str, *arguments: Any, module: str = "", results: int = 1) -> Value:
+        """Gives the first of the node's results. The others follow it."""
+        self._nodes.append([op, module, *arguments])
+        self._values += results
+        return Value(self._values - results)
+
+    def constant(self, tensor: Tensor, dim_order: list[int]) -> Value:
+        self._data += bytes(-len(self._data) % 16)
+        value = self.add("constant", tensor.dtype, tensor.shape, dim_order, len(self._data))
+        self._data += tensor.detach().permute(dim_order).numpy().tobytes()
+        return value
+
+    def finish(self) -> bytes:
+        nodes = _item(self._nodes)
+        body = b"".join([nodes, bytes(-len(nodes) % 16), self._data])
+        if len(body) + 16 >= 2**32:
+            raise ValueError(f"a region's constants must take under 4 GiB, got {len(body):,} bytes")
+        length = struct.pack("<I", len(body) + 16)
+        checksum = zlib.crc32(body, zlib.crc32(length))
+        return struct.pack("<4s2I", b"QOPS", VERSION, checksum) + length + body

@@ -1,0 +1,147 @@
+// What a program asks of the kernels. qops/ops/kernels.py defines what each one computes.
+//
+// The caller checks shapes and parameters. Any tensor may have any non-negative strides, and `out`
+// is not empty and overlaps no input.
+#pragma once
+
+#include "qops.h"
+
+enum qops_activation {
+  QOPS_NONE,
+  QOPS_RELU,
+  QOPS_HARDTANH,
+  QOPS_LEAKY_RELU,
+  QOPS_PRELU,
+  QOPS_SIGMOID,
+  QOPS_HARDSIGMOID,
+  QOPS_HARDSWISH,
+  QOPS_SILU,
+  QOPS_GELU,
+  QOPS_GELU_TANH,
+  QOPS_TANH
+};
+
+enum qops_resize_mode { QOPS_NEAREST, QOPS_NEAREST_EXACT, QOPS_BILINEAR };
+
+enum qops_reduction { QOPS_MAX, QOPS_AVG, QOPS_AVG_EXCLUDE_PAD };
+
+// Where data lies before its address is known: `offset` bytes into one of a plan's buffers.
+struct qops_place {
+  int64_t buffer = -1, offset = 0;
+};
+
+// One number per channel, or `value` for all of them when `data` is null.
+struct qops_vector {
+  const void* data = nullptr;
+  int64_t stride = 0;
+  double value = 0;
+  qops_dtype dtype = QOPS_INT8;
+  qops_place place = {};
+};
+
+// An absent tensor has null `data`. One of three dimensions leaves the last size at 1.
+struct qops_tensor {
+  void* data = nullptr;
+  int64_t sizes[4] = {};
+  int64_t strides[4] = {};  // In elements.
+  qops_vector scale = {}, zero_point = {};
+  qops_dtype dtype = QOPS_INT8;
+  int32_t qmin = 0, qmax = 0;
+  qops_place place = {};
+};
+
+struct qops_epilogue {
+  qops_tensor residual = {};
+  qops_vector slope = {};
+  qops_activation activation = QOPS_NONE;
+  float gain = 1, alpha = 0, beta = 0;
+};
+
+struct qops_window {
+  int64_t size[2] = {1, 1}, stride[2] = {1, 1}, padding[2] = {}, dilation[2] = {1, 1};
+};
+
+namespace qops {
+
+// The weight of a product, and where its packed copies are kept.
+struct Matrix {
+  qops_tensor weight = {};
+  qops_vector bias = {};
+  qops_weight_cache* cache = nullptr;
+  // Of the weight's content, or 0 until a kernel needs it. The bands of a layer share it.
+  uint64_t* fingerprint = nullptr;
+  bool is_constant = false;
+};
+
+struct Direction {
+  Matrix input, state, projection;
+  qops_tensor h, c, out;
+};
+
+// One call of any kernel, which reads the fields that concern it.
+struct Args : Matrix {
+  qops_tensor x = {}, out = {};
+  qops_epilogue epilogue = {};
+
+  // pointwise. Its slope stands in for the epilogue's, since a channel is no dimension there.
+  qops_tensor factor = {}, slope = {};
+
+  // conv2d and pool2d. A shuffle's factor is `shuffle`, and an unshuffle's is the window's stride.
+  qops_window window = {};
+  int64_t groups = 1, shuffle = 1;
+  qops_reduction reduction = QOPS_MAX;
+  int64_t bottom_padding = 0;  // Of a pool, whose band may have less at its top.
+
+  // upsample. In a band, `x` and `out` start at these rows of the whole images.
+  qops_resize_mode mode = QOPS_NEAREST;
+  bool align_corners = false;
+  float steps[2] = {};
+  int64_t first_x_row = 0, first_out_row = 0;
+
+  // dynamic_gemm, which rounds the floats of `factor` into `x`.
+  float eps = 0;
+  bool symmetric = false;
+
+  // lstm_layer
+  const Direction* directions = nullptr;
+  int64_t direction_count = 0;
+};
+
+// The source position of row or column `i` of an upsample.
+inline float source_position(const Args& args, int axis, int64_t i) {
+  const float centre = args.mode == QOPS_NEAREST || args.align_corners ? 0.0f : 0.5f;
+  const float position = (float(i) + centre) * args.steps[axis];
+  if (args.mode != QOPS_BILINEAR) return position;
+  return position > centre ? position - centre : 0.0f;
+}
+
+class Team;
+
+// Before any run, a product is called twice with constant weights and nothing else. It packs them
+// for the kernel that it expects to pick, and then reserves room for the one that other codes
+// would.
+enum class Purpose { kRun, kPack, kReserve };
+
+struct Context {
+  qops_thread_pool pool = nullptr;
+  int32_t threads = 1;
+  Team* team = nullptr;  // The pool's threads, if they are held already.
+  Purpose purpose = Purpose::kRun;
+};
+
+// Calls `work(argument, member)` on the calling thread, and on any others that come in time.
+void share(const Context& context, void (*work)(void*, int32_t), void* argument);
+
+#define QOPS_FOR_EACH_MOVEMENT(X) \
+  X(pixel_shuffle) X(pixel_unshuffle) X(upsample) X(pointwise) X(pool2d) X(adaptive_avg_pool2d)
+#define QOPS_FOR_EACH_PRODUCT(X) X(gemm) X(dynamic_gemm) X(lstm_layer) X(conv2d)
+#define QOPS_FOR_EACH_KERNEL(X) QOPS_FOR_EACH_MOVEMENT(X) QOPS_FOR_EACH_PRODUCT(X)
+
+#define QOPS_LIST(name) name,
+enum class Kernel { QOPS_FOR_EACH_KERNEL(QOPS_LIST) };
+#undef QOPS_LIST
+
+// Calls the copy of `kernel` that was compiled for `isa`. It may throw `std::bad_alloc`.
+void launch(Kernel kernel, qops_isa isa, const Context& context, const Args& args);
+
+}  // namespace qops

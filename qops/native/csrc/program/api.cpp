@@ -1,0 +1,197 @@
+// The C interface.
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstdio>
+#include <utility>
+
+#include "error.h"
+#include "lock.h"
+#include "plan.h"
+#include "workspace.h"
+
+using namespace qops;
+
+struct qops_plan : Plan {
+  using Plan::Plan;
+
+  std::vector<int64_t> key;  // The layouts and options that it was made for.
+  std::vector<qops_value> output_values;
+  std::vector<bool> is_weight;
+  mutable std::atomic<int64_t> holders{1};
+};
+
+struct qops_program : Program {
+  using Program::Program;
+
+  std::array<const qops_plan*, 8> plans{};  // The last used first.
+};
+
+namespace {
+
+// Less work than this, in bytes or in multiply-adds over 16, does not repay waking any threads.
+constexpr double kTeamWork = 1 << 17;
+
+thread_local char last_error[256];
+
+template <typename Work>
+qops_status guarded(const Work& work) {
+  const auto failure = [](qops_status status, const char* message) {
+    std::snprintf(last_error, sizeof last_error, "%s", message);
+    return status;
+  };
+  try {
+    work();
+    return QOPS_OK;
+  } catch (const Error& error) {
+    return failure(error.status, error.message.c_str());
+  } catch (const std::bad_alloc&) {
+    return failure(QOPS_OUT_OF_MEMORY, "qops ran out of memory");
+  }
+}
+
+template <typename Visit>
+void for_each_fact(const qops_options& options, const qops_value* inputs, int32_t count,
+                   const Visit& visit) {
+  visit(reinterpret_cast<intptr_t>(options.pool)), visit(options.threads);
+  visit(options.max_isa), visit(options.band_bytes);
+  for (const qops_value* input = inputs; input < inputs + count; ++input) {
+    visit(input->rank), visit(input->rank < 0 ? input->integer : int64_t{input->dtype});
+    for (int32_t dim = 0; dim < input->rank; ++dim)
+      visit(input->sizes[dim]), visit(input->strides[dim]);
+  }
+}
+
+const qops_plan* find_plan(qops_program& program, const qops_options& options,
+                           const qops_value* inputs) {
+  const Lock lock;
+  for (auto plan = program.plans.begin(); plan != program.plans.end() && *plan; ++plan) {
+    const int64_t *next = (*plan)->key.data(), *end = next + (*plan)->key.size();
+    bool fits = true;
+    for_each_fact(options, inputs, program.inputs,
+                  [&](int64_t fact) { fits = fits && next < end && *next++ == fact; });
+    if (!fits) continue;
+    std::rotate(program.plans.begin(), plan, plan + 1);
+    ++program.plans[0]->holders;
+    return program.plans[0];
+  }
+  return nullptr;
+}
+
+void refuse_beyond_memory(double bytes) {
+  static const double memory = double(sysconf(_SC_PHYS_PAGES)) * double(sysconf(_SC_PAGESIZE));
+  if (bytes <= memory) return;
+  fail(QOPS_OUT_OF_MEMORY, "these shapes need ", std::to_string(int64_t(bytes / 1e9)),
+       " GB, which is more memory than this machine has");
+}
+
+void finish(qops_plan& plan) {
+  double output_bytes = 0, work = 0;
+  for (const View& out : plan.outputs) {
+    output_bytes += double(out.count() * element_size(out.dtype));
+    plan.output_values.push_back(
+        {nullptr, out.sizes.data(), out.strides.data(), out.rank(), out.dtype, 0, nullptr});
+  }
+  refuse_beyond_memory(output_bytes);
+  // Bands would make room for any height, but their schedule could take as long as the run.
+  for (const Buffer& buffer : plan.buffers) {
+    if (buffer.kind == Buffer::kArena) refuse_beyond_memory(double(buffer.bytes) / 64);
+  }
+  find_lifetimes(plan);
+  form_chains(plan);
+  lay_out_arena(plan);
+  refuse_beyond_memory(output_bytes + double(plan.arena_bytes));
+
+  plan.is_weight.resize(plan.program.inputs);
+  for (const Step& step : plan.steps) {
+    const auto note = [&](const qops_tensor& weight) {
+      if (weight.place.buffer < 0) return;
+      const Buffer& buffer = plan.buffers[weight.place.buffer];
+      const bool is_batch = step.kernel == Kernel::gemm && weight.sizes[0] > 1 && weight.strides[0];
+      if (buffer.kind == Buffer::kInput && !buffer.is_frozen && !is_batch)
+        plan.is_weight[buffer.index] = true;
+    };
+    note(step.args.weight);
+    for (const Direction& d : step.directions)
+      note(d.input.weight), note(d.state.weight), note(d.projection.weight);
+    const auto count = [](const int64_t* sizes) {
+      return double(sizes[0] * sizes[1] * sizes[2] * sizes[3]);
+    };
+    const double depth = count(step.args.weight.sizes) /
+                         double(step.args.out.sizes[step.kernel == Kernel::conv2d ? 1 : 2]);
+    work += count(step.args.x.sizes) + count(step.args.out.sizes) * (1 + depth / 16);
+  }
+  plan.needs_team = plan.options.threads > 1 && plan.steps.size() > 1 && work > kTeamWork;
+}
+
+}  // namespace
+
+const char* qops_error() { return last_error; }
+
+qops_status qops_create(const void* blob, size_t size, qops_program** program) {
+  return guarded([&] { *program = new qops_program(static_cast<const uint8_t*>(blob), size); });
+}
+
+void qops_delete(qops_program* program) {
+  if (!program) return;
+  Workspace& workspace = Workspace::of_this_thread();
+  for (const qops_plan* plan : program->plans) {
+    // The arena would otherwise keep the size that this program gave it.
+    if (plan && size_t(plan->arena_bytes) == workspace.arena.size() && !workspace.is_in_use)
+      workspace.arena = Memory();
+    qops_release(plan);
+  }
+  delete program;
+}
+
+qops_status qops_reshape(qops_program* program, const qops_options* options,
+                         const qops_value* inputs, int32_t count, const qops_plan** result) {
+  return guarded([&] {
+    expect(count == program->inputs, "the call has the wrong number of inputs");
+    if ((*result = find_plan(*program, *options, inputs))) return;
+
+    qops_options own = *options;
+    own.threads = own.pool ? std::max(own.threads, 1) : 1;
+    own.max_isa = qops_isa(std::min<unsigned>(own.max_isa, qops_best_isa()));
+    auto plan = std::make_unique<qops_plan>(*program, own, inputs);
+    for_each_fact(*options, inputs, count, [&](int64_t fact) { plan->key.push_back(fact); });
+    finish(*plan);
+    Workspace::of_this_thread().reserve(plan->arena_bytes, own.threads);
+    pack_weights(*plan, inputs);
+
+    const Lock lock;
+    std::rotate(program->plans.begin(), program->plans.end() - 1, program->plans.end());
+    ++plan->holders;
+    qops_release(std::exchange(program->plans[0], *result = plan.release()));
+  });
+}
+
+void qops_release(const qops_plan* plan) {
+  if (plan && --plan->holders == 0) delete plan;
+}
+
+int32_t qops_input_count(const qops_program* program) { return program->inputs; }
+int32_t qops_output_count(const qops_program* program) { return program->outputs; }
+int32_t qops_is_weight(const qops_plan* plan, int32_t input) { return plan->is_weight[input]; }
+const qops_value* qops_outputs(const qops_plan* plan) { return plan->output_values.data(); }
+int64_t qops_arena_bytes(const qops_plan* plan) { return plan->arena_bytes; }
+
+qops_status qops_run(const qops_plan* plan, const qops_value* inputs, void* const* outputs,
+                     const qops_observer* observer) {
+  Workspace& workspace = Workspace::of_this_thread();
+  workspace.is_in_use = true;
+  const qops_status status = guarded([&] {
+    for (const Buffer& buffer : plan->buffers) {
+      if (buffer.kind == Buffer::kArena || !buffer.bytes) continue;
+      const void* data =
+          buffer.kind == Buffer::kInput ? inputs[buffer.index].data : outputs[buffer.index];
+      expect(data && !(reinterpret_cast<uintptr_t>(data) & (element_size(buffer.whole.dtype) - 1)),
+             "a tensor has no data, or is misaligned");
+    }
+    workspace.reserve(plan->arena_bytes, plan->options.threads);
+    run(*plan, inputs, outputs, observer);
+  });
+  workspace.is_in_use = false;
+  return status;
+}

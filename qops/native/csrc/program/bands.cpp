@@ -1,0 +1,271 @@
+// Finds the runs of steps whose images are too large for the cache, and schedules them in bands.
+//
+// In each band the last step computes some more rows, and every step before it as many as its
+// readers then need. So early layers run ahead of late ones, and no row is computed twice.
+#include <algorithm>
+#include <cmath>
+#include <map>
+
+#include "plan.h"
+
+namespace qops {
+namespace {
+
+constexpr int64_t kBandBytes = 1 << 20;  // For each thread, up to kMostThreads.
+constexpr int64_t kMostThreads = 8;
+constexpr int64_t kLeastBands = 4;   // An image of fewer is not worth cutting.
+constexpr int64_t kRowMultiple = 4;  // Winograd's squares are this high.
+
+int64_t floor_div(int64_t a, int64_t b) { return a / b - (a % b < 0); }
+int64_t height(const Step& step) { return step.args.out.sizes[2]; }
+
+int64_t bytes_of(const qops_tensor& t) {
+  return t.sizes[0] * t.sizes[1] * t.sizes[2] * t.sizes[3] * element_size(t.dtype);
+}
+
+// Whether `t` is some of the channels of `whole`, with all of their pixels.
+bool shares_rows(const qops_tensor& t, const View& whole) {
+  if (whole.rank() != 4) return false;
+  for (int dim = 0; dim < 4; ++dim) {
+    if (dim != 1 && t.sizes[dim] != whole.sizes[dim]) return false;
+    if (t.sizes[dim] > 1 && t.strides[dim] != whole.strides[dim]) return false;
+  }
+  const int64_t channel = std::max<int64_t>(whole.strides[1], 1) * element_size(t.dtype);
+  return t.place.offset % channel == 0 && t.place.offset / channel + t.sizes[1] <= whole.sizes[1];
+}
+
+// A step computes its rows in whole multiples of this.
+int64_t granule(const Step& step) {
+  if (step.kernel != Kernel::upsample) return step.args.shuffle;
+  const int64_t rows = step.args.x.sizes[2];
+  return height(step) % rows ? 1 : height(step) / rows;
+}
+
+class Scheduler {
+ public:
+  explicit Scheduler(Plan& plan)
+      : plan_(plan),
+        band_bytes_(plan.options.band_bytes > 0
+                        ? plan.options.band_bytes
+                        : kBandBytes * std::min<int64_t>(plan.options.threads, kMostThreads)) {}
+
+  void form_chains() {
+    for (int64_t begin = 0, end; begin < int64_t(plan_.steps.size());
+         begin = std::max(end, begin + 1)) {
+      for (end = begin; end < int64_t(plan_.steps.size()) && joins(begin, end);) ++end;
+      add_chains(begin, end);
+    }
+  }
+
+ private:
+  // Whether step `i` can go on with the steps from `begin`.
+  bool joins(int64_t begin, int64_t i) const {
+    Step& step = plan_.steps[i];
+    const Args& args = step.args;
+    // Each band must read some of `x`, and not padding alone.
+    const bool reads_x = step.is_local && rows_read(step, {0, 1}).end > 0 &&
+                         rows_read(step, {height(step) - 1, height(step)}).begin < args.x.sizes[2];
+    bool joins = reads_x && std::max(bytes_of(args.x), bytes_of(args.out)) >= band_bytes_ &&
+                 args.out.sizes[0] == plan_.steps[begin].args.out.sizes[0];
+    const auto images = tensors_of(args);
+    for_each_place(step.args, step.directions.data(), [&](const auto& used) {
+      if (!joins || used.place.buffer < 0 || !is_written(used.place.buffer, begin, i + 1)) return;
+      const auto image = std::find(images.begin(), images.end(), static_cast<const void*>(&used));
+      joins = image != images.end() && shares_rows(**image, plan_.buffers[used.place.buffer].whole);
+    });
+    return joins;
+  }
+
+  bool is_written(int64_t buffer, int64_t begin, int64_t end) const {
+    begin = std::max(begin, plan_.buffers[buffer].first);
+    return plan_.buffers[buffer].kind != Buffer::kInput &&
+           std::any_of(plan_.steps.begin() + begin, plan_.steps.begin() + end,
+                       [=](const Step& step) { return step.args.out.place.buffer == buffer; });
+  }
+
+  // Calls `visit(buffer, rows)` with what a step reads for these rows of its result.
+  template <typename Visit>
+  static void for_each_read(const Step& step, Rows rows, const Visit& visit) {
+    for (const qops_tensor* t : tensors_of(step.args)) {
+      if (t == &step.args.out || t->place.buffer < 0) continue;
+      visit(t->place.buffer, t == &step.args.x ? rows_read(step, rows) : rows);
+    }
+  }
+
+  bool is_window(const Chain& chain, int64_t index) const {
+    const Buffer& buffer = plan_.buffers[index];
+    return buffer.kind == Buffer::kArena && chain.begin <= buffer.first && buffer.last < chain.end;
+  }
+
+  // How far each step has got when the last one has done `done` rows, which may be negative.
+  std::vector<int64_t> progress(const Chain& chain, int64_t done) const {
+    const int64_t all = height(plan_.steps[chain.end - 1]);
+    std::vector<int64_t> ends(chain.end - chain.begin);
+    std::map<int64_t, int64_t> needed;
+    for (int64_t i = chain.end - 1; i >= chain.begin; --i) {
+      const Step& step = plan_.steps[i];
+      const int64_t buffer = step.args.out.place.buffer, unit = granule(step);
+      const auto need = needed.find(buffer);
+      // What leaves the chain keeps pace with the last step.
+      auto end = int64_t(std::clamp(std::floor(double(done) * double(height(step)) / double(all)),
+                                    -0x1p40, 0x1p41));
+      if (need != needed.end())
+        end = is_window(chain, buffer) ? need->second : std::max(end, need->second);
+      end = std::clamp(-floor_div(-end, unit) * unit, -(int64_t{1} << 40), height(step));
+      ends[i - chain.begin] = std::max<int64_t>(end, 0);
+      for_each_read(step, {end - 1, end}, [&](int64_t source, Rows rows) {
+        int64_t& most = needed.try_emplace(source, rows.end).first->second;
+        most = std::max(most, rows.end);
+      });
+    }
+    return ends;
+  }
+
+  // The first bands may be empty for the late steps, while the early ones get their lead.
+  void cut_bands(Chain& chain, int64_t rows) const {
+    const int64_t all = height(plan_.steps[chain.end - 1]);
+    const std::vector<int64_t> nothing(chain.end - chain.begin);
+    int64_t done = 0;
+    while (done > -all && progress(chain, done) != nothing) done -= rows;
+    for (std::vector<int64_t> before = nothing; done < all;) {
+      const std::vector<int64_t> ends = progress(chain, done += rows);
+      std::vector<Rows>& band = chain.bands.emplace_back();
+      for (size_t i = 0; i < ends.size(); ++i) band.push_back({before[i], ends[i]});
+      before = ends;
+    }
+  }
+
+  void find_windows(Chain& chain) const {
+    std::map<int64_t, Chain::Window> windows;
+    for (size_t band = 0; band < chain.bands.size(); ++band) {
+      const auto hold = [&](int64_t index, Rows rows) {
+        if (!is_window(chain, index)) return;
+        const Buffer& buffer = plan_.buffers[index];
+        const int64_t row_bytes = buffer.bytes / buffer.whole.size(0) / buffer.whole.size(2);
+        auto& held =
+            windows
+                .try_emplace(index,
+                             Chain::Window{index, -1, row_bytes, buffer.first, buffer.last, {}})
+                .first->second.held;
+        held.resize(band + 1, {INT64_MAX, 0});
+        held[band] = {std::min(held[band].begin, std::max<int64_t>(rows.begin, 0)),
+                      std::max(held[band].end, rows.end)};
+      };
+      for (int64_t i = chain.begin; i < chain.end; ++i) {
+        const Step& step = plan_.steps[i];
+        const Rows rows = chain.bands[band][i - chain.begin];
+        hold(step.args.out.place.buffer, rows);
+        if (rows.begin == height(step)) continue;
+        for_each_read(step, {rows.begin, rows.begin + 1}, [&](int64_t source, Rows read) {
+          hold(source, {read.begin, 0});
+        });
+      }
+    }
+    for (auto& [_, window] : windows) chain.windows.push_back(std::move(window));
+  }
+
+  static int64_t most_rows(const Chain::Window& window, bool of_halo) {
+    int64_t most = 0;
+    for (size_t band = of_halo; band < window.held.size(); ++band) {
+      most = std::max(most, window.held[band - of_halo].end - window.held[band].begin);
+    }
+    return most;
+  }
+
+  void add_chains(int64_t begin, int64_t end) {
+    if (end - begin < 2) return;
+    Chain chain{begin, end};
+    int64_t largest = 0, lowest = INT64_MAX;
+    for (int64_t i = begin; i < end; ++i) {
+      const int64_t buffer = plan_.steps[i].args.out.place.buffer;
+      if (is_window(chain, buffer)) largest = std::max(largest, plan_.buffers[buffer].bytes);
+      lowest = std::min(lowest, height(plan_.steps[i]) / granule(plan_.steps[i]));
+    }
+    if (largest / kLeastBands < band_bytes_) return;
+
+    const int64_t images = plan_.steps[begin].args.out.sizes[0], all = height(plan_.steps[end - 1]);
+    const int64_t image_bytes = largest / images;
+    if (image_bytes / 2 < band_bytes_) {
+      chain.images = std::max<int64_t>(band_bytes_ / image_bytes, 1);
+      chain.bands.emplace_back();
+      for (int64_t i = begin; i < end; ++i) chain.bands[0].push_back({0, height(plan_.steps[i])});
+    } else {
+      // Even the lowest image gets whole squares, and enough rows to repay staging its halo.
+      const int64_t unit = kRowMultiple * std::max<int64_t>((all + lowest / 2) / lowest, 1);
+      cut_bands(chain, std::max<int64_t>(all / (image_bytes / band_bytes_) / unit, 2) * unit);
+    }
+    find_windows(chain);
+
+    // All the halos stay at once, so a very deep chain on a low image is better off in halves.
+    double halos = 0;
+    for (const auto& window : chain.windows)
+      halos += double(most_rows(window, true) * window.row_bytes);
+    if (halos > double(largest)) {
+      add_chains(begin, (begin + end) / 2);
+      return add_chains((begin + end) / 2, end);
+    }
+    shrink_buffers(chain);
+    plan_.chains.push_back(std::move(chain));
+  }
+
+  // In a window each row is one run of memory. All other buffers must last through every band.
+  void shrink_buffers(Chain& chain) {
+    for (size_t i = 0; i < chain.windows.size(); ++i) {
+      Chain::Window& window = chain.windows[i];
+      const Buffer halo{
+          Buffer::kArena, 0,           {},           most_rows(window, true) * window.row_bytes,
+          false,          chain.begin, chain.end - 1};
+      window.halo = int64_t(plan_.buffers.size());
+      plan_.buffers.push_back(halo);
+      Buffer& buffer = plan_.buffers[window.buffer];
+      buffer.window = int64_t(i);
+      buffer.bytes = chain.images * most_rows(window, false) * window.row_bytes;
+    }
+    for (int64_t i = chain.begin; i < chain.end; ++i) {
+      for_each_place(plan_.steps[i].args, nullptr, [&](const auto& used) {
+        if (used.place.buffer < 0 || plan_.buffers[used.place.buffer].window >= 0) return;
+        Buffer& buffer = plan_.buffers[used.place.buffer];
+        buffer.first = std::min(buffer.first, chain.begin),
+        buffer.last = std::max(buffer.last, chain.end - 1);
+      });
+      for (qops_tensor* t : tensors_of(plan_.steps[i].args)) {
+        if (t->place.buffer < 0 || plan_.buffers[t->place.buffer].window < 0) continue;
+        const Buffer& buffer = plan_.buffers[t->place.buffer];
+        const View& whole = buffer.whole;
+        const Sizes sizes{1, whole.size(1), most_rows(chain.windows[buffer.window], false),
+                          whole.size(3)};
+        const View band = View::dense(sizes, whole.dtype,
+                                      whole.strides[1] == 1 ? kChannelsLast : Order{0, 2, 1, 3});
+        t->place.offset =
+            t->place.offset / std::max<int64_t>(whole.strides[1], 1) * band.strides[1];
+        std::copy_n(band.strides.begin(), 4, t->strides);
+      }
+    }
+  }
+
+  Plan& plan_;
+  const int64_t band_bytes_;
+};
+
+}  // namespace
+
+Rows rows_read(const Step& step, Rows rows) {
+  const Args& args = step.args;
+  if (step.kernel == Kernel::upsample) {
+    // Above the image the rows go on evenly, so that the steps before this one can get their lead.
+    const auto source = [&](int64_t row) {
+      if (row < 0) return int64_t(std::max(std::floor(double(row) * args.steps[0]), -0x1p40));
+      return std::min(int64_t(source_position(args, 0, row)), args.x.sizes[2] - 1);
+    };
+    return {source(rows.begin), source(rows.end - 1) + 1 + (args.mode == QOPS_BILINEAR)};
+  }
+  const qops_window& w = args.window;
+  const auto top = [&](int64_t row) {
+    return floor_div(row, args.shuffle) * w.stride[0] - w.padding[0];
+  };
+  return {top(rows.begin), top(rows.end - 1) + (w.size[0] - 1) * w.dilation[0] + 1};
+}
+
+void form_chains(Plan& plan) { Scheduler(plan).form_chains(); }
+
+}  // namespace qops

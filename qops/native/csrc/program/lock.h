@@ -1,0 +1,23 @@
+// One lock for all the brief look-ups of a library.
+#pragma once
+
+#include <pthread.h>
+
+#include <mutex>
+
+namespace qops {
+
+// There is only one, so that a fork can wait for it: a child would inherit a held lock for ever.
+class Lock {
+ public:
+  Lock() { mutex_.lock(); }
+  ~Lock() { mutex_.unlock(); }
+  Lock(const Lock&) = delete;
+
+ private:
+  static inline std::mutex mutex_;
+  [[maybe_unused]] static inline const int fork_handlers_ =
+      pthread_atfork([] { mutex_.lock(); }, [] { mutex_.unlock(); }, [] { mutex_.unlock(); });
+};
+
+}  // namespace qops

@@ -1,0 +1,85 @@
+// Each part is requantized, and resized if asked, into its place, unless it was written there.
+#include "resize.h"
+
+namespace qops::ops {
+namespace {
+
+struct Part {
+  Operand x;
+  std::optional<Resize> resize;
+  Sizes shape;
+  int64_t start = 0;
+};
+
+// Scales near the ends of float32 lose codes on the way through a float.
+bool keeps_codes(const Part& part, const Operand& out) {
+  const Operand& x = part.x;
+  const auto is_number = [](const qops_vector& v) { return !v.data && v.place.buffer < 0; };
+  return !part.resize && x.dtype == out.dtype && x.qmin == out.qmin && x.qmax == out.qmax &&
+         is_number(out.scale) && is_number(out.zero_point) && x.scale.value == out.scale.value &&
+         x.zero_point.value == out.zero_point.value && x.scale.value > 1e-30 &&
+         x.scale.value < 1e30;
+}
+
+// Whether the parts from `first` on are all of `whole`, as the chunks of a split are.
+bool make_up(const std::vector<Part>& parts, size_t first, const View& whole, int dim,
+             const Operand& out) {
+  if (whole.rank() != out.rank()) return false;
+  int64_t covered = 0;
+  for (size_t i = first; i < parts.size() && covered < whole.size(dim); ++i) {
+    const int64_t length = parts[i].shape[dim];
+    if (length > whole.size(dim) - covered || !keeps_codes(parts[i], out) ||
+        !parts[i].x.is(whole.sliced(dim, covered, length))) {
+      return false;
+    }
+    covered += length;
+  }
+  return covered && covered == whole.size(dim);
+}
+
+}  // namespace
+
+void cat(Builder& b, const Node& node) {
+  const Item &values = node["parts"], &scales = node["scales"], &zero_points = node["zero_points"];
+  const Item &modes = node["modes"], &factors = node["scale_factors"];
+  const int rank = b[values[0]].rank();
+  expect(node["dim"].integer >= -rank && node["dim"].integer < rank, "dim is out of range");
+  const int dim = int(node["dim"].integer + rank) % rank;
+
+  std::vector<Part> parts;
+  Sizes shape;
+  bool channels_last = true;
+  for (size_t i = 0; i < values.items.size(); ++i) {
+    Part& part = parts.emplace_back(Part{plain(b[values[i]]), {}, b[values[i]].sizes});
+    part.x.scale.value = scales[i].real, part.x.zero_point.value = double(zero_points[i].integer);
+    if (modes[i].text != "none") {
+      part.resize.emplace(Resize{values[i], modes[i], node["align_corners"][i],
+                                 &node["sizes"][2 * i],
+                                 factors[2 * i].real ? &factors[2 * i] : nullptr});
+      count_of(part.shape = part.resize->shape(b));
+    }
+    expect(part.x.rank() == rank, "parts must have the same number of dimensions");
+    part.start = i ? shape[dim] : 0;
+    if (!i) shape = part.shape;
+    shape[dim] = part.shape[dim];
+    expect(shape == part.shape, "parts must have the same sizes but for dim");
+    shape[dim] += part.start;
+    count_of(shape);
+    channels_last &= b.eager(values[i]).looks_channels_last();
+  }
+
+  const Operand out = b.out(shape, b.order(rank, channels_last));
+  for (size_t i = 0; i < parts.size(); ++i) {
+    const Part& part = parts[i];
+    const View* whole = b.movable_whole(part.x);
+    if (whole && make_up(parts, i, *whole, dim, out)) b.move_into_result(part.x, dim, part.start);
+    const Operand place = out.with(out.sliced(dim, part.start, part.shape[dim]));
+    if (part.resize) {
+      part.resize->add(b, part.x, place);
+    } else if (!part.x.is(place)) {
+      add_pointwise(b, place, part.x);
+    }
+  }
+}
+
+}  // namespace qops::ops

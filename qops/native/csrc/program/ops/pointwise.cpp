@@ -1,0 +1,89 @@
+#include <algorithm>
+
+#include "builder.h"
+
+namespace qops {
+namespace {
+
+// The dimensions of same-shaped views, joined where all of them allow. The longest come first,
+// behind the result's innermost.
+std::vector<Loop> merged(const std::array<std::optional<View>, 5>& views) {
+  const View& out = *views[0];
+  Order order = default_order(out.rank());
+  std::sort(order.begin(), order.end(),
+            [&](auto a, auto b) { return out.strides[a] < out.strides[b]; });
+  std::vector<Loop> loops;
+  for (const int64_t dim : order) {
+    Loop loop{out.sizes[dim], {}};
+    bool joins = !loops.empty();
+    for (int t = 0; t < 5; ++t) {
+      loop.strides[t] = views[t] ? views[t]->strides[dim] : 0;
+      joins = joins && loop.strides[t] == loops.back().strides[t] * loops.back().size;
+    }
+    if (joins) loops.back().size *= loop.size;
+    if (!joins && loop.size > 1) loops.push_back(loop);
+  }
+  loops.resize(std::max<size_t>(loops.size(), 4), {1, {}});
+  std::sort(loops.begin() + 1, loops.end(), [](auto& a, auto& b) { return a.size > b.size; });
+  return loops;
+}
+
+}  // namespace
+
+void add_pointwise(Builder& b, const Operand& out, const Operand& x, const qops_epilogue& epilogue,
+                   const std::optional<Operand>& factor, const std::optional<Operand>& residual,
+                   const std::optional<View>& slope) {
+  if (!out.count()) return;
+  expect(x.dtype <= QOPS_FLOAT32, "only int8, uint8 and float32 tensors can be copied");
+  Args args;
+  args.epilogue = epilogue;
+  const auto tensors = tensors_of(args);
+  const std::optional<Operand> operands[] = {
+      out, x, factor, slope ? std::optional(plain(*slope)) : std::nullopt, residual};
+  std::array<std::optional<View>, 5> views;
+  for (int t = 0; t < 5; ++t) {
+    if (!operands[t]) continue;
+    views[t] = operands[t]->expanded(out.sizes);
+    *tensors[t] = operands[t]->with(*views[t]).tensor();
+  }
+  std::vector<Loop> loops;
+  if (out.rank() > 4) {
+    loops = merged(views);
+    for (int t = 0; t < 5; ++t) {
+      for (int i = 0; i < 4; ++i)
+        tensors[t]->sizes[i] = loops[i].size, tensors[t]->strides[i] = loops[i].strides[t];
+    }
+    loops.erase(loops.begin(), loops.begin() + 4);
+  }
+  b.add(Kernel::pointwise, args, out.rank() == 4)->loops = loops;
+}
+
+void ops::pointwise(Builder& b, const Node& node) {
+  Sizes shape;
+  for (const char* name : {"x", "factor", "residual"}) {
+    const std::optional<Sizes> wider = node[name] ? broadcast(shape, b[node[name]].sizes) : shape;
+    expect(wider.has_value(), name, " must broadcast with x");
+    shape = *wider;
+  }
+  const auto dtype = qops_dtype(node["out_dtype"].integer);
+  View layout = View::dense(shape, dtype, b.order(shape.size(), false));
+  for (const char* name : {"residual", "factor", "x"}) {
+    if (!node["memory_format"] && node[name] && b[node[name]].sizes == shape) {
+      layout = b.eager(node[name]).like(dtype);
+    }
+  }
+
+  qops_epilogue epilogue = b.epilogue(shape.size() > 1 ? shape[1] : 1);
+  epilogue.slope = {};
+  std::optional<View> slope;
+  if (node["slope"]) {
+    Sizes along(shape.size(), 1);
+    if (shape.size() > 1) along[1] = b[node["slope"]].count();
+    slope = b.reshaped(b[node["slope"]], along);
+  }
+  add_pointwise(b, b.out(layout, true), b.operand("x"), epilogue,
+                node["factor"] ? std::optional(b.operand("factor")) : std::nullopt,
+                b.residual(shape), slope);
+}
+
+}  // namespace qops

@@ -1,0 +1,35 @@
+"""A whole region of CPU ops as one call of the native library."""
+
+from collections.abc import Sequence
+from itertools import islice
+from typing import Any
+
+from torch import Tensor
+
+from qops.native.blob import DTYPES
+from qops.ops.schema import register
+
+
+def layout_of(result: Tensor) -> list[Any]:
+    """How the op's argument `layouts` describes one result."""
+    return [DTYPES.index(result.dtype), result.dim(), *result.shape, *result.stride()]
+
+
+def _shape_function(
+    blob: Tensor, tensors: Sequence[Tensor], numbers: Sequence[int] | None, layouts: Sequence[int]
+) -> list[Tensor]:
+    if any(tensor.device.type != "cpu" for tensor in (blob, *tensors)):
+        raise ValueError("tensors must be on the CPU, since a program runs there alone")
+    results, rest = [], iter(layouts)
+    for dtype in rest:
+        rank = next(rest)
+        sizes, strides = list(islice(rest, rank)), list(islice(rest, rank))
+        results.append(blob.new_empty_strided(sizes, strides, dtype=DTYPES[dtype]))
+    return results
+
+
+# `numbers` is optional because AOTInductor turns an empty list into None.
+PROGRAM = register(
+    "program(Tensor blob, Tensor[] tensors, SymInt[]? numbers, SymInt[] layouts) -> Tensor[]",
+    _shape_function,
+)
