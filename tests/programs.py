@@ -8,7 +8,7 @@ import torch
 from inductor_patterns.nodes import dim_order
 from qops import QTensor
 from qops.native import library
-from qops.native.blob import Writer
+from qops.native.blob import Writer, as_tensor
 from qops.ops.program import PROGRAM, layout_of
 
 VERSION_1_OPS = ("pixel_shuffle", "pixel_unshuffle", "upsample", "gemm", "conv2d")
@@ -37,10 +37,6 @@ def layers_in(blob):
     version, *_, op = struct.unpack_from("<4i", blob, 4)
     ops = [VERSION_1_OPS[op]] if version == 1 else [node[0] for node in nodes_in(blob)]
     return Counter(op for op in ops if op not in LINKS)
-
-
-def as_tensor(blob):
-    return torch.frombuffer(bytearray(blob), dtype=torch.uint8).clone()
 
 
 def run_blob(blob, tensors, results, numbers=()):

@@ -13,6 +13,7 @@ from inductor_patterns.regions.convex import Region, find_regions, is_layer
 from inductor_patterns.regions.encoder import Encoder
 from inductor_patterns.regions.links import is_link
 from inductor_patterns.regions.sizes import Sizes
+from qops.native.blob import as_tensor
 from qops.ops.program import PROGRAM, layout_of
 
 # Gives a node that holds the blob, at the latest before the node that it is given.
@@ -42,7 +43,7 @@ def _replace(region: Region, encoder: Encoder, sizes: Sizes, hold: Hold, frozen:
     for node in results:
         encoder.add_output(node, dim_order(value(node)))
     with internals.real_tensors():
-        blob = torch.frombuffer(bytearray(encoder.finish()), dtype=torch.uint8).clone()
+        blob = as_tensor(encoder.finish())
 
     after = region.layers[-1].next
     layouts = [sizes.node(each) for node in results for each in layout_of(value(node))]

@@ -11,7 +11,7 @@ from torch.fx.node import map_arg
 
 from inductor_patterns import internals
 from inductor_patterns.chain import FUSED
-from inductor_patterns.nodes import arguments, dim_order, module_name, op_name, value
+from inductor_patterns.nodes import arguments, dim_order, module_name, value
 from inductor_patterns.regions.links import source_of, spell
 from inductor_patterns.targets import is_fused
 from qops.native.blob import DTYPES, Value, Writer
@@ -34,13 +34,6 @@ def is_constant(node: Node, constants: Collection[str]) -> bool:
 def layer_name(node: Node) -> str:
     """The module that a profile shows it under. Of a node's keys, "custom" survives longest."""
     return node.meta.get("custom", {}).get(FUSED, [module_name(node)])[0]
-
-
-def _typed(argument: Any, kind: str) -> Any:
-    """PyTorch takes an integer for a float, but a blob does not."""
-    if isinstance(argument, list | tuple):
-        return [_typed(each, kind) for each in argument]
-    return float(argument) if "float" in kind and argument is not None else argument
 
 
 class Encoder:
@@ -81,11 +74,8 @@ class Encoder:
             held = self._evaluate(node)
             return self._writer.constant(held, dim_order(held)) if torch.is_tensor(held) else held
         if is_fused(node):
-            schema = internals.schema_of(node.target)  # type: ignore[arg-type]
-            kinds = [str(each.type) for each in schema.arguments]
-            given = map(_typed, map_arg(arguments(node), self.add), kinds)
-            module, results = layer_name(node), len(schema.returns)
-            return self._writer.add(op_name(node), *given, module=module, results=results)
+            given = map_arg(arguments(node), self.add)
+            return self._writer.add_op(node.target, given, layer_name(node))
         if node.target is operator.getitem and is_fused(layer := node.all_input_nodes[0]):
             return Value(self.add(layer).index + node.args[1])
         links, result = spell(node), self.add(source_of(node))

@@ -2,6 +2,7 @@
 
 import struct
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,6 +43,17 @@ def _item(item: Any) -> bytes:
     return struct.pack("<Bq", _INTEGER, item)
 
 
+def _typed(argument: Any, kind: str) -> Any:
+    """PyTorch takes an integer for a float, but a blob does not."""
+    if isinstance(argument, list | tuple):
+        return [_typed(each, kind) for each in argument]
+    return float(argument) if "float" in kind and argument is not None else argument
+
+
+def as_tensor(blob: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(blob), dtype=torch.uint8).clone()
+
+
 class Writer:
     """Collects nodes, whose arguments follow the schemas of csrc/program/schemas.h."""
 
@@ -55,6 +67,13 @@ class Writer:
         self._nodes.append([op, module, *arguments])
         self._values += results
         return Value(self._values - results)
+
+    def add_op(self, op: Any, arguments: Sequence[Any], module: str = "") -> Value:
+        """For one of `torch.ops.qops`."""
+        schema = op._schema
+        given = map(_typed, arguments, [str(each.type) for each in schema.arguments])
+        name = schema.name.removeprefix("qops::")
+        return self.add(name, *given, module=module, results=len(schema.returns))
 
     def constant(self, tensor: Tensor, dim_order: list[int]) -> Value:
         self._data += bytes(-len(self._data) % 16)

@@ -21,8 +21,8 @@ from qops.ops.kernels import Repeat, triton_kernels
 _MAX_PLANS = 4096
 _MAX_PLANS_OF_A_KEY = 64  # A call tries them one by one.
 _MAX_TENSORS = 128  # Recording compares each pointer with each of them.
-_PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
-_PLAIN_VALUES = (int, float, bool, str, type(None), torch.dtype, torch.memory_format)
+PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+PLAIN_VALUES = (int, float, bool, str, type(None), torch.dtype, torch.memory_format)
 # The dispatcher does nothing for these on the way to an op's kernel.
 _IDLE_KEYS = [
     getattr(DispatchKey, name)
@@ -71,7 +71,7 @@ def _record(run: Callable[[], Tensor], key: Hashable, tensors: list[Tensor]) -> 
 
 def _is_plain(tensors: list[Any], values: tuple[Any, ...]) -> bool:
     """Whether the dispatcher would hand these arguments straight to the kernel."""
-    if not all(type(each) in _PLAIN_TENSORS for each in tensors):
+    if not all(type(each) in PLAIN_TENSORS for each in tensors):
         return False
     keys = torch._C._dispatch_tls_local_include_set()
     for tensor in tensors:
@@ -79,10 +79,10 @@ def _is_plain(tensors: list[Any], values: tuple[Any, ...]) -> bool:
     for key in _IDLE_KEYS:
         keys = keys.remove(key)
     is_idle = keys.highestPriorityTypeId() == DispatchKey.Undefined
-    return is_idle and all(type(each) in _PLAIN_VALUES for each in values)
+    return is_idle and all(type(each) in PLAIN_VALUES for each in values)
 
 
-def _is_watched() -> bool:
+def is_watched() -> bool:
     """Whether the op must be seen, for a reason that is no part of the dispatch state."""
     return profiler._is_profiler_enabled or _is_torch_function_mode_enabled()
 
@@ -120,10 +120,12 @@ class Replay:
 
     def __init__(self, name: str, types: Sequence[str]) -> None:
         self._name = name
-        self._tensor_lists = [i for i, t in enumerate(types) if t.startswith("Tensor") and "[" in t]
-        singles = [i for i, kind in enumerate(types) if kind in ("Tensor", "Tensor?")]
+        self.tensor_lists = [i for i, t in enumerate(types) if t.startswith("Tensor") and "[" in t]
+        self.singles = singles = [
+            i for i, kind in enumerate(types) if kind in ("Tensor", "Tensor?")
+        ]
         lists = [i for i, kind in enumerate(types) if "[" in kind]
-        self._lists = [i for i in lists if i not in self._tensor_lists]
+        self._lists = [i for i in lists if i not in self.tensor_lists]
         self._singles = itemgetter(*singles)
         self._scalars = itemgetter(*set(range(len(types))) - {*singles, *lists})
 
@@ -138,7 +140,7 @@ class Replay:
 
     def shortcut(self, op: Callable[..., Tensor]) -> Callable[..., Tensor]:
         """`op`, which is still dispatched for a profiler, a mode, a tracer or a tensor subclass."""
-        return lambda *arguments: op(*arguments) if _is_watched() else self._call(op, arguments)
+        return lambda *arguments: op(*arguments) if is_watched() else self._call(op, arguments)
 
     def site(
         self, op: Callable[..., Tensor], name: str, symbolic: tuple[int, ...] | None = None
@@ -155,7 +157,7 @@ class Replay:
         def guarded(*arguments: Any) -> Tensor:
             nonlocal tensors_of
             tensors_of = tensors_of or _picker(arguments)
-            if _is_watched():
+            if is_watched():
                 return op(*arguments)
             tensors = tensors_of(arguments)
             own: Hashable = key
@@ -173,16 +175,20 @@ class Replay:
 
         return fixed if symbolic is None else guarded
 
+    def split(self, arguments: tuple[Any, ...]) -> tuple[Any, Any, list[Tensor]]:
+        """A call's numbers, the types of all that it holds, and its tensors with lists first."""
+        values, given = self._scalars(arguments), self._singles(arguments)
+        for i in self._lists:
+            values += (None,) if arguments[i] is None else (len(arguments[i]), *arguments[i])
+        for i in self.tensor_lists:
+            given = (*arguments[i], *given)
+        # The types, since 2.0 equals 2 but is no integer. They tell which are None, too.
+        return values, tuple(map(type, values + given)), [t for t in given if t is not None]
+
     def _call(self, run: Callable[..., Tensor], arguments: tuple[Any, ...]) -> Tensor:
         try:
-            values, given = self._scalars(arguments), self._singles(arguments)
-            for i in self._lists:
-                values += (None,) if arguments[i] is None else (len(arguments[i]), *arguments[i])
-            for i in self._tensor_lists:
-                given = (*arguments[i], *given)
-            tensors = [tensor for tensor in given if tensor is not None]
-            # With the types, since 2.0 equals 2 but is no integer. They tell which are None, too.
-            key = self._name, id(run), values, tuple(map(type, values + given)), tensors[0].shape
+            values, types, tensors = self.split(arguments)
+            key = self._name, id(run), values, types, tensors[0].shape
             plans = _plans.get(key, ())
         except (TypeError, AttributeError, IndexError):  # The op says what is wrong with them.
             return run(*arguments)

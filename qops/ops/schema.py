@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from qops.native import library
+from qops.ops import direct
 from qops.ops.kernels import triton_kernels, uses_triton
 from qops.ops.replay import Replay
 from qops.ops.values import FLOAT, Epilogue, QParams, QTensor, Resize
@@ -183,6 +184,7 @@ class Op:
         self.parameters = {**parameters, "out": RESULT, "memory_format": plain("MemoryFormat?")}
         self._allocate = allocate
         self._compute = compute
+        self._packers = [(key, kind.pack) for key, kind in self.parameters.items()]
         fields = [f.format(key) for key, kind in self.parameters.items() for f in kind.fields]
         types, self._names = zip(*map(str.split, fields), strict=True)
         schema = f"{name}({', '.join(fields)}) -> Tensor"
@@ -190,6 +192,8 @@ class Op:
         run = replay.kernel(self._run)
         self.overload = register(schema, self.shape_function, run, is_native=is_native)
         self._shortcut = replay.shortcut(self.overload)
+        checked = functools.partial(call_checked, self.overload, self.shape_function)
+        self._direct = direct.shortcut(self.overload, replay, checked)
         # For compiled code. Inductor's caches hold this name.
         self.overload.site = functools.cache(functools.partial(replay.site, self.overload))
         OPS.append(self)
@@ -211,14 +215,14 @@ class Op:
         is_native = library.is_serving and getattr(first, "is_cpu", False)
         if not is_native and isinstance(first, Tensor) and uses_triton(first.device):
             return self._shortcut(*arguments)
-        return call_checked(self.overload, self.shape_function, arguments)
+        return self._direct(arguments)
 
     def pack(self, values: Sequence[Any]) -> tuple[Any, ...]:
         """The schema's arguments. Graph nodes may stand in for tensors."""
         arguments: list[Any] = []
-        for (key, kind), value in zip(self.parameters.items(), values, strict=True):
+        for i, (key, pack) in enumerate(self._packers):
             try:
-                arguments += kind.pack(value)
+                arguments += pack(values[i])
             except (TypeError, AttributeError) as error:
                 raise TypeError(f"{key}: {error}") from None
         return tuple(arguments)

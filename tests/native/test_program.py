@@ -13,6 +13,7 @@ import torch
 import qops
 from qops import FLOAT, QParams, QTensor, Resize
 from qops.native import blob, library
+from qops.native.blob import as_tensor
 from qops.ops.cat import CAT
 from qops.ops.gemm import GEMM
 from qops.ops.pointwise import POINTWISE
@@ -20,7 +21,7 @@ from qops.ops.pool import ADAPTIVE_AVG_POOL2D
 from qops.ops.program import PROGRAM
 from qops.ops.upsample import UPSAMPLE
 from qops.ops.values import NO_EPILOGUE, Epilogue
-from tests.programs import Sketch, as_tensor, layers_run, run_blob
+from tests.programs import Sketch, layers_run, run_blob
 
 pytestmark = pytest.mark.native
 
@@ -166,7 +167,11 @@ def test_the_library_has_python_s_schemas():
     read = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_size_t)(("qops_torch_schema", library.load()))
     texts = [text.decode() for text in filter(None, map(read, range(100)))]
     assert [f"qops::{text}" for text in texts] == [str(schema_of(text)) for text in texts]
-    on_the_cpu = {"program", *filter(lambda name: hasattr(torch.ops.qops, name), qops.__all__)}
+    on_the_cpu = {
+        "program",
+        "_call",
+        *filter(lambda name: hasattr(torch.ops.qops, name), qops.__all__),
+    }
     assert {text.partition("(")[0] for text in texts} == on_the_cpu - {"float_gemm"}
 
 

@@ -12,9 +12,11 @@ namespace qops::bridge {
 namespace {
 
 #define QOPS_TEXT(name, schema) Schema(#name "(" schema),
-const Schema kSchemas[] = {QOPS_FOR_EACH_OP(QOPS_TEXT) Schema(
-    "program(Tensor blob, Tensor[] tensors, SymInt[]? numbers, SymInt[] layouts) -> Tensor[]")};
-constexpr size_t kLayerOps = std::size(kSchemas) - 1;
+const Schema kSchemas[] = {
+    QOPS_FOR_EACH_OP(QOPS_TEXT) Schema("_call(Tensor blob, Tensor[] tensors) -> Tensor"),
+    Schema(
+        "program(Tensor blob, Tensor[] tensors, SymInt[]? numbers, SymInt[] layouts) -> Tensor[]")};
+constexpr size_t kLayerOps = std::size(kSchemas) - 2;
 
 // What a call builds. A finalizer may make another call in the middle of one, so each has its own.
 struct Call {
@@ -138,6 +140,15 @@ void call_layer(const Schema& schema, uint64_t* stack) {
     *stack++ = reinterpret_cast<uint64_t>(result.release());
 }
 
+// For qops/ops/direct.py.
+void call_blob(uint64_t* stack, uint64_t, uint64_t) {
+  const Borrowed call;
+  const Tensor blob(reinterpret_cast<AtenTensorOpaque*>(stack[0]));
+  consume_list(stack[1], [&](uint64_t tensor) { call->session.add_tensor(tensor); });
+  call->session.run(*program_in(blob, describe(blob)), nullptr);
+  stack[0] = reinterpret_cast<uint64_t>(call->session.results.at(0).release());
+}
+
 void call_program(uint64_t* stack, uint64_t, uint64_t) {
   const Borrowed call;
   Session& session = call->session;
@@ -159,9 +170,9 @@ void call_program(uint64_t* stack, uint64_t, uint64_t) {
 using BoxedKernel = void (*)(uint64_t*, uint64_t, uint64_t);
 
 template <size_t... kIndex>
-constexpr std::array<BoxedKernel, kLayerOps + 1> kernels(std::index_sequence<kIndex...>) {
+constexpr std::array<BoxedKernel, kLayerOps + 2> kernels(std::index_sequence<kIndex...>) {
   return {[](uint64_t* stack, uint64_t, uint64_t) { call_layer(kSchemas[kIndex], stack); }...,
-          call_program};
+          call_blob, call_program};
 }
 
 TorchLibraryOpaque* implement() {

@@ -1,0 +1,62 @@
+"""Calls an op on the CPU by its one-node blob.
+
+PyTorch takes about 0.3 µs to read each argument of an op, and ours have up to 35. So the numbers
+of a call are written into a blob once, and a call that repeats them passes only its tensors.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+
+from qops.native.blob import Writer, as_tensor
+from qops.ops.replay import PLAIN_TENSORS, PLAIN_VALUES, Replay, is_watched
+
+_MAX_BLOBS = 512  # For each op.
+
+_LIBRARY = torch.library.Library("qops", "FRAGMENT")
+_LIBRARY.define("_call(Tensor blob, Tensor[] tensors) -> Tensor")
+_LIBRARY.impl("_call", torch.library.fallthrough_kernel, "Autograd")
+_CALL = torch.ops.qops._call.default._op
+
+
+def _blob(op: Any, replay: Replay, arguments: tuple[Any, ...]) -> Tensor:
+    writer, given = Writer(), list(arguments)
+    for i in replay.tensor_lists:
+        given[i] = [writer.add("input", tensor.dtype) for tensor in given[i]]
+    for i in replay.singles:
+        given[i] = None if given[i] is None else writer.add("input", given[i].dtype)
+    writer.add("output", writer.add_op(op, given), results=0)
+    return as_tensor(writer.finish())
+
+
+def shortcut(op: Any, replay: Replay, slowly: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """`slowly` calls `op` itself, as errors, modes, tracers and the profiler need."""
+    blobs: dict[Hashable, Tensor | None] = {}
+
+    def call(arguments: tuple[Any, ...]) -> Tensor:
+        if (
+            is_watched()
+            or _len_torch_dispatch_stack()
+            or _is_tracing()
+            or _are_functorch_transforms_active()
+        ):
+            return slowly(arguments)
+        try:
+            values, types, tensors = replay.split(arguments)
+            key = values, types, *[tensor.dtype for tensor in tensors]
+            if (blob := blobs.get(key)) is not None:
+                return _CALL(blob, tensors)
+        except (TypeError, ValueError, AttributeError, NotImplementedError):
+            key = None
+        result = slowly(arguments)
+        if key and all(each in PLAIN_TENSORS or each in PLAIN_VALUES for each in types):
+            if len(blobs) >= _MAX_BLOBS:
+                blobs.clear()
+            # Numbers that never come again, such as a scale from each image, get no blob.
+            blobs[key] = _blob(op, replay, arguments) if key in blobs else None
+        return result
+
+    return call
