@@ -2,6 +2,8 @@
 
 import struct
 from collections import Counter
+from itertools import groupby
+from operator import itemgetter
 
 import torch
 
@@ -91,4 +93,4 @@ def layers_run(function):
     """The op of each layer of a program that `function` runs, in order."""
     with library.timing() as layers:
         function()
-    return [op for op, _, _ in layers]
+    return [op for (op, _), _ in groupby(layers, key=itemgetter(0, 1))]

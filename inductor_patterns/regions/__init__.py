@@ -3,7 +3,6 @@
 import operator
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 

@@ -49,19 +49,23 @@ def serve(serves: bool = True) -> None:
     band_bytes = ctypes.c_int64(int(os.environ.get("QOPS_BAND_BYTES", "0")))
     with _lock:
         load().qops_torch_configure(ISAS.index(max_isa), band_bytes)
+        python = ctypes.pythonapi
+        load().qops_torch_set_lock(python.PyGILState_Ensure, python.PyGILState_Release)
         load().qops_torch_serve(serves)
         is_serving = serves
 
 
 @contextmanager
 def timing() -> Iterator[list[tuple[str, str, float]]]:
-    """Once it ends, the list holds the op, module and seconds of each layer run on this thread."""
+    """Once it ends, the list holds the op, module and seconds of each layer run on this thread.
+
+    A layer that runs in bands is there once for each.
+    """
     layers: list[tuple[str, str, float]] = []
 
-    @ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_double)
-    def report(name: bytes, seconds: float) -> None:
-        op, _, module = name.decode().partition(" ")
-        layers.append((op.removeprefix("qops::"), module, seconds))
+    @ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_double)
+    def report(op: bytes, module: bytes, seconds: float) -> None:
+        layers.append((op.decode().removeprefix("qops::"), module.decode(), seconds))
 
     load().qops_torch_start_timing()
     try:

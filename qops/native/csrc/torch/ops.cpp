@@ -135,7 +135,7 @@ void call_layer(const Schema& schema, uint64_t* stack) {
     seal(reinterpret_cast<uint8_t*>(blob.data()), blob.size());
     return blob;
   };
-  call->session.run(*program_of_call(call->node, std::cref(write_blob)), nullptr);
+  call->session.run(program_of_call(call->node, std::cref(write_blob)), nullptr);
   for (Tensor& result : call->session.results)
     *stack++ = reinterpret_cast<uint64_t>(result.release());
 }
@@ -145,7 +145,7 @@ void call_blob(uint64_t* stack, uint64_t, uint64_t) {
   const Borrowed call;
   const Tensor blob(reinterpret_cast<AtenTensorOpaque*>(stack[0]));
   consume_list(stack[1], [&](uint64_t tensor) { call->session.add_tensor(tensor); });
-  call->session.run(*program_in(blob, describe(blob)), nullptr);
+  call->session.run(program_in(blob, describe(blob)), nullptr);
   stack[0] = reinterpret_cast<uint64_t>(call->session.results.at(0).release());
 }
 
@@ -158,7 +158,7 @@ void call_program(uint64_t* stack, uint64_t, uint64_t) {
     consume_list(unwrap(stack[2]), [&](uint64_t number) { session.add_number(int64_t(number)); });
   }
   consume_list(stack[3], [&](uint64_t number) { call->layouts.push_back(int64_t(number)); });
-  session.run(*program_in(blob, describe(blob)), &call->layouts);
+  session.run(program_in(blob, describe(blob)), &call->layouts);
 
   StableListOpaque* list;
   check(torch_new_list_reserve_size(session.results.size(), &list));

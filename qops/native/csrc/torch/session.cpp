@@ -4,7 +4,6 @@
 #include <atomic>
 #include <chrono>
 #include <optional>
-#include <unordered_map>
 
 namespace qops::bridge {
 namespace {
@@ -17,6 +16,8 @@ const int32_t kTorchDtypes[] = {aoti_torch_dtype_int8(),    aoti_torch_dtype_uin
                                 aoti_torch_dtype_int16(),   aoti_torch_dtype_int32(),
                                 aoti_torch_dtype_int64()};
 
+int (*lock_python)();
+void (*unlock_python)(int);
 std::atomic<qops_isa> max_isa{QOPS_AVX512_VNNI};
 std::atomic<int64_t> band_bytes{0};
 
@@ -30,14 +31,14 @@ void run_on_pool(void (*task)(void*, int32_t), void* argument, int32_t count) {
   check(torch_parallel_for(0, count, 1, work, &job));
 }
 
-// The time of each layer that a thread has run, in the order of their first starts.
+// Each time that a thread has run a layer. The programs hold the names.
 struct Timings {
   struct Layer {
-    std::string name;
+    const char *op, *module;
     Clock::duration time;
   };
   std::vector<Layer> layers;
-  std::unordered_map<const void*, size_t> places;
+  std::vector<Program> programs;
 };
 thread_local std::optional<Timings> timings;
 
@@ -53,12 +54,7 @@ struct Observer {
 
   static void end(void* self) {
     Observer& o = *static_cast<Observer*>(self);
-    if (o.own) {
-      const Clock::duration time = Clock::now() - o.started;
-      const auto [place, is_new] = o.own->places.try_emplace(o.module, o.own->layers.size());
-      if (is_new) o.own->layers.push_back({std::string(o.op) + " " + o.module, {}});
-      o.own->layers[place->second].time += time;
-    }
+    if (o.own) o.own->layers.push_back({o.op, o.module, Clock::now() - o.started});
     for (AtenRecordFunctionOpaque*& event : o.events) {
       if (event) aoti_record_function_end(event), event = nullptr;
     }
@@ -108,12 +104,13 @@ void Session::add_tensor(uint64_t handle) {
   inputs.push_back(describe(tensors_.emplace_back(reinterpret_cast<AtenTensorOpaque*>(handle))));
 }
 
-void Session::run(qops_program& program, const std::vector<int64_t>* layouts) {
+void Session::run(const Program& program, const std::vector<int64_t>* layouts) {
   uint32_t threads = 1;
   check(torch_get_num_threads(&threads));
   const qops_options options{run_on_pool, int32_t(threads), max_isa, band_bytes};
   const qops_plan* plan;
-  raise_unless_ok(qops_reshape(&program, &options, inputs.data(), int32_t(inputs.size()), &plan));
+  raise_unless_ok(
+      qops_reshape(program.get(), &options, inputs.data(), int32_t(inputs.size()), &plan));
   const std::unique_ptr<const qops_plan, void (*)(const qops_plan*)> holder(plan, qops_release);
 
   for (size_t i = 0; i < tensors_.size(); ++i) {
@@ -121,7 +118,7 @@ void Session::run(qops_program& program, const std::vector<int64_t>* layouts) {
     inputs[i].cache = caches_.emplace_back(cache_for(tensors_[i], inputs[i].data)).get();
   }
   const int64_t* next = layouts ? layouts->data() : nullptr;
-  for (int32_t i = 0; i < qops_output_count(&program); ++i) {
+  for (int32_t i = 0; i < qops_output_count(program.get()); ++i) {
     const qops_value& out = qops_outputs(plan)[i];
     const int64_t* strides =
         layouts ? strides_for(out, next, layouts->data() + layouts->size()) : out.strides;
@@ -130,6 +127,7 @@ void Session::run(qops_program& program, const std::vector<int64_t>* layouts) {
                                    aoti_torch_device_type_cpu(), 0, &handle));
     outputs_.push_back(describe(results.emplace_back(handle)).data);
   }
+  if (timings) timings->programs.push_back(program);
   // The dispatcher has shown the profiler a direct call already.
   Observer observer{layouts != nullptr, timings ? &*timings : nullptr};
   const qops_observer hooks{Observer::start, Observer::end, &observer};
@@ -137,7 +135,12 @@ void Session::run(qops_program& program, const std::vector<int64_t>* layouts) {
 }
 
 void Session::clear() {
-  inputs.clear(), results.clear(), tensors_.clear(), caches_.clear(), outputs_.clear();
+  // Letting go of a tensor that Python owns takes its lock, which is quicker to hold for them all.
+  const bool locks = lock_python && tensors_.size() > 16;
+  const int state = locks ? lock_python() : 0;
+  tensors_.clear();
+  if (locks) unlock_python(state);
+  inputs.clear(), results.clear(), caches_.clear(), outputs_.clear();
 }
 
 }  // namespace qops::bridge
@@ -149,12 +152,16 @@ QOPS_API void qops_torch_configure(int32_t max_isa, int64_t band_bytes) {
   qops::bridge::max_isa = qops_isa(max_isa), qops::bridge::band_bytes = band_bytes;
 }
 
-QOPS_API void qops_torch_start_timing() { qops::bridge::timings.emplace(); }
+QOPS_API void qops_torch_set_lock(int (*lock)(), void (*unlock)(int)) {
+  qops::bridge::unlock_python = unlock, qops::bridge::lock_python = lock;
+}
+
+QOPS_API void qops_torch_start_timing() { qops::bridge::timings.emplace().layers.reserve(1024); }
 
 // Calls `report` with each layer's op and module, and its seconds.
-QOPS_API void qops_torch_stop_timing(void (*report)(const char*, double)) {
+QOPS_API void qops_torch_stop_timing(void (*report)(const char*, const char*, double)) {
   for (const auto& layer : qops::bridge::timings->layers) {
-    report(layer.name.c_str(), std::chrono::duration<double>(layer.time).count());
+    report(layer.op, layer.module, std::chrono::duration<double>(layer.time).count());
   }
   qops::bridge::timings.reset();
 }

@@ -19,7 +19,7 @@ class Session {
 
   // Fills `results`. `layouts` may give each one's dtype, rank, sizes and strides, which must then
   // be the program's, wherever a stride is ever stepped along.
-  void run(qops_program& program, const std::vector<int64_t>* layouts);
+  void run(const Program& program, const std::vector<int64_t>* layouts);
   void clear();
 
   std::vector<qops_value> inputs;

@@ -52,19 +52,22 @@ void multiply_depthwise(const Context& context, const Product& product) {
   const Panels panels(product, 1);
   const PackedWeights weights(context, product, panels, steps);
   if (context.purpose != Purpose::kRun) return;
-  const ResultWriter write(product, panels);
   const int64_t least_band = 16 * product.depth();
   const int64_t band_pixels =
       std::max<int64_t>(kBandBytes / sizeof(Operand) / panels[0].pitch, least_band);
-  const Tiling tiling(product.window, product.height(), product.width(), false,
-                      {kTilePixels, 8, band_pixels});
+  // Threads share out rows, as in the layer before, and so find most of their input in their cache.
+  const int64_t share = ceil_div(product.height(), ceil_div(context.threads, product.images()));
+  const Tiling tiling(
+      product.window, product.height(), product.width(), false,
+      {std::min(kTilePixels, share * product.width()), std::min<int64_t>(share, 8), band_pixels});
   const Axis &rows = tiling.rows, &columns = tiling.columns;
   const int64_t lines = ceil_div(rows.taps, kLaneDepth);
 
   const int64_t tasks = product.images() * tiling.per_image() * panels.count();
   const int64_t task_work =
       rows.tile * columns.tile * panels[0].vectors() * (steps.count() + 12) * kVectorDepth;
-  parallel_for(context, tasks, ceil_div(kThreadWork, task_work), [&](int64_t begin, int64_t end) {
+  parallel_tasks(context, tasks, ceil_div(kThreadWork, task_work), [&](Ranges ranges) {
+    const ResultWriter write(product, panels);
     Operand* band = scratch<Operand>(tiling.band_size(panels[0].pitch));
     const int64_t line_vectors = ceil_div(columns.extent() * panels[0].pitch, kLanes);
     Sums* interleaved = scratch<Sums>(lines * line_vectors + kPanelVectors);
@@ -73,7 +76,7 @@ void multiply_depthwise(const Context& context, const Product& product) {
     int32_t pixels[kTilePixels];
     Block block;
     Lookahead lookahead;
-    for (int64_t task = begin; task < end; ++task) {
+    for (int64_t task, previous = -2; (task = ranges.next()) >= 0; previous = task) {
       const int64_t index = task % panels.count();
       const Tile tile = tiling[task / panels.count()];
       const Panel panel = panels[index];
@@ -88,7 +91,7 @@ void multiply_depthwise(const Context& context, const Product& product) {
         }
       }
       const Microkernel multiply = reader.microkernel(0, index, step_offsets);
-      if (task == begin || index == 0)
+      if (task != previous + 1 || index == 0)
         tiling.look_ahead(product.x, task / panels.count() + 1, lookahead = {});
       const int64_t row_size = columns.extent() * panel.pitch, most = multiply.block_pixels();
       const int64_t tap_stride = rows.tap_step() * row_size;

@@ -73,7 +73,6 @@ bool has_short_rows(const Product& product) {
 
 void multiply_short_rows(const Context& context, const Product& product) {
   const Panels panels(product, 1);
-  const ResultWriter write(product, panels);
   const Encoding encode = Encoding::of_codes(product.x);
   const int64_t columns = product.channels(), depth = product.depth(), height = product.width();
   const int64_t rows = std::min(kLanes / columns, kVectorDepth / depth);  // In one vector.
@@ -83,6 +82,7 @@ void multiply_short_rows(const Context& context, const Product& product) {
 
   parallel_for(context, product.images() * chunks, 16, [&](int64_t begin, int64_t end) {
     alignas(64) Operand staged[kChunkOperands + kVectorDepth];
+    const ResultWriter write(product, panels);
     Block block;
     for (int64_t task = begin; task < end;) {
       const int64_t image = task / chunks;

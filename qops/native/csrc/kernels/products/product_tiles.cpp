@@ -63,15 +63,15 @@ void multiply_tiles(const Context& context, const Product& product, int span) {
                       steps.reading() == Reading::kSplitLanes ? kSplitChannels : 1);
   const PackedWeights weights(context, product, panels, steps);
   if (context.purpose != Purpose::kRun) return;
-  const ResultWriter write(product, panels);
   const Tiling tiling = choose_tiling(context, product, panels, steps, weights);
-  const int32_t* step_offsets = list_steps(product, steps, tiling);
 
   // A task is one panel of one tile. Consecutive tasks share their band.
   const int64_t tasks = product.images() * tiling.per_image() * panels.count();
   const int64_t task_work = tiling.rows.tile * tiling.columns.tile * steps.vectors(panels[0]) *
                             (steps.count() + 8) * kVectorDepth;
   parallel_tasks(context, tasks, ceil_div(kThreadWork, task_work), [&](Ranges ranges) {
+    const ResultWriter write(product, panels);
+    const int32_t* step_offsets = list_steps(product, steps, tiling);
     Spills spills;
     Operand* band = scratch<Operand>(tiling.band_size(inputs));
     PackedWeights::Reader reader(weights);

@@ -150,7 +150,6 @@ class WideVector {
 void multiply_one_column(const Context& context, const Product& product) {
   const qops_tensor &x = product.x, &weight = product.weight;
   const Panels panels(product, 1);
-  const ResultWriter write(product, panels);
   const int64_t depth = product.depth(), height = product.width();
   const Layout layout(depth, x.strides[3]);
   const int64_t chunk = kBlockSums / kLanes * 2 * layout.rows, chunks = ceil_div(height, chunk);
@@ -158,6 +157,7 @@ void multiply_one_column(const Context& context, const Product& product) {
 
   const int64_t grain = ceil_div(kThreadWork / 2, std::min(chunk, height) * depth + 1024);
   parallel_for(context, product.images() * chunks, grain, [&](int64_t begin, int64_t end) {
+    const ResultWriter write(product, panels);
     Sums* storage = scratch<Sums>(WideVector::room(depth));
     Block block;
     int64_t image = begin / chunks, row = begin % chunks * chunk;
@@ -176,13 +176,13 @@ void multiply_one_column(const Context& context, const Product& product) {
 void multiply_few_rows(const Context& context, const Product& product) {
   const qops_tensor &x = product.x, &weight = product.weight;
   const Panels panels(product, 1);
-  const ResultWriter write(product, panels);
   const int64_t depth = product.depth(), height = product.width(), room = WideVector::room(depth);
   const Layout layout(depth, weight.strides[0]);
 
   const int64_t tasks = product.images() * panels.count();
   const int64_t grain = ceil_div(kThreadWork / 2, height * panels[0].width * depth + 1024);
   parallel_for(context, tasks, grain, [&](int64_t begin, int64_t end) {
+    const ResultWriter write(product, panels);
     Sums* storage = scratch<Sums>(height * room);
     WideVector rows[kFewRows];
     Block partial, block;

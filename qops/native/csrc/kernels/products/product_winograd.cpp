@@ -139,7 +139,6 @@ bool multiply_winograd(const Context& context, const Product& product, double di
   const Weights weights(context, product, panels);
   if (!weights.are_exact()) return false;
   if (context.purpose != Purpose::kRun) return true;
-  const ResultWriter write(product, panels);
 
   // Its "pixels" are squares.
   const qops_window patches{
@@ -151,6 +150,7 @@ bool multiply_winograd(const Context& context, const Product& product, double di
   const int64_t task_work =
       squares * kPoints * weights.steps() * panels[0].vectors() * kVectorDepth;
   parallel_tasks(context, tasks, ceil_div(kThreadWork, task_work), [&](Ranges ranges) {
+    const ResultWriter write(product, panels);
     const Points codes(squares, ceil_div(product.weight.sizes[1], kWords));
     const Points sums(squares, panels[0].vectors());
     int32_t rows[kTileSquares], *step_offsets = scratch<int32_t>(weights.steps());

@@ -37,11 +37,17 @@ ResultWriter::ResultWriter(const Product& product, const Panels& panels)
   low_ = code_of(hardtanh ? epilogue.alpha : epilogue.activation == QOPS_RELU ? 0 : -INFINITY);
   high_ = code_of(hardtanh ? epilogue.beta : INFINITY);
 
-  columns_ = scratch<Columns>(panels.count());
-  for (int64_t i = 0; i < panels.count(); ++i) {
-    columns_[i].panel = panels[i];
-    prepare(columns_[i]);
+  columns_ = scratch<Columns*>(panels.count());
+  std::fill_n(columns_, panels.count(), nullptr);
+  unused_ = scratch<Columns>(panels.count());
+}
+
+const ResultWriter::Columns& ResultWriter::columns_of(int64_t index) const {
+  if (!columns_[index]) {
+    (columns_[index] = unused_++)->panel = panels_[index];
+    prepare(*columns_[index]);
   }
+  return *columns_[index];
 }
 
 void ResultWriter::prepare(Columns& columns) const {
@@ -155,7 +161,7 @@ void ResultWriter::move(const qops_tensor& t, Panel panel, const Run* run, Pixel
 
 void ResultWriter::operator()(int64_t index, const uint32_t* sums, Pixel start,
                               int64_t count) const {
-  const Columns& columns = columns_[index];
+  const Columns& columns = columns_of(index);
   const Panel panel = columns.panel;
   const qops_tensor &out = product_.out, &residual = product_.epilogue.residual;
   alignas(64) uint8_t out_buffer[sizeof(Block)], residual_buffer[sizeof(Block)];
@@ -185,7 +191,7 @@ void ResultWriter::operator()(int64_t index, const uint32_t* sums, Pixel start,
 }
 
 void ResultWriter::prefetch(int64_t index, Pixel start, int64_t count) const {
-  const Columns& columns = columns_[index];
+  const Columns& columns = columns_of(index);
   const auto fetch = [&](const qops_tensor& t, const Run* run) {
     if (!t.data || run->length < columns.panel.width) return;
     const uint8_t* first = pixel_address(t, start) + run->offset;

@@ -5,6 +5,7 @@
 
 namespace qops::QOPS_ISA::products {
 
+// Each thread has its own, which builds the tables of just the panels that it is given.
 class ResultWriter {
  public:
   ResultWriter(const Product& product, const Panels& panels);
@@ -43,6 +44,7 @@ class ResultWriter {
     int lanes;
   };
 
+  const Columns& columns_of(int64_t panel) const;
   void prepare(Columns& columns) const;
   bool divide_into_steps(Columns& columns) const;
   Run run_at(const qops_tensor& t, int64_t slot) const;
@@ -62,7 +64,8 @@ class ResultWriter {
 
   const Product& product_;
   const Panels& panels_;
-  Columns* columns_;
+  Columns** columns_;
+  mutable Columns* unused_;
   bool rows_join_;
   float x_scale_, inverse_scale_, residual_steps_;
   int32_t out_zero_, low_, high_;  // Of unsigned codes.
