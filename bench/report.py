@@ -30,7 +30,7 @@ def slowdowns(baseline, run):
     for key, now in run.rows.items():
         then = baseline.rows.get(key, now)
         peers = (now.keys() & then.keys()) - {"qops"}
-        if now != then and peers:
+        if now != then and peers and "qops" in now:
             ratios = (now["qops"] / now[peer] / (then["qops"] / then[peer]) for peer in peers)
             growth[key] = statistics.median(ratios)
     return growth
@@ -65,7 +65,7 @@ def _rounded(number):
 
 
 def _amount(table, figure):
-    if table == store.MEMORY:
+    if table in (store.MEMORY, store.MEMORY_BEYOND):
         return f"{_rounded(figure)} MB"
     if figure >= 1e6:
         return f"{_rounded(figure / 1e6)} s"
@@ -81,14 +81,23 @@ def _ratio(peer, figures):
     return f"{_rounded(gain)}×" if gain >= 1 else f"**{gain:.2f}×**"
 
 
+def _markdown(title, lines):
+    rule = ["---", "---", *["--:"] * (len(lines[0]) - 2)]
+    rows = (f"| {' | '.join(cells)} |" for cells in (lines[0], rule, *lines[1:]))
+    return f"#### {title}\n\n" + "\n".join(rows)
+
+
 def _table(title, rows):
+    if title == store.OUTSIDE:
+        shares = [[*key[1:], *(f"{n:.1f}%" for n in figures.values())] for key, figures in rows]
+        return _markdown(title, [["Case", "On", *rows[0][1]], *shares])
     peers = list(dict.fromkeys(name for _, figures in rows for name in figures if name != "qops"))
     headings = [f"qops ÷ {peer}" if peer in YARDSTICKS else f"{peer} ÷ qops" for peer in peers]
-    lines = [["Case", "On", "qops", *headings], ["---", "---", *["--:"] * (1 + len(peers))]]
+    lines = [["Case", "On", "qops", *headings]]
     for (_, case, target), figures in rows:
         ratios = [_ratio(peer, figures) for peer in peers]
         lines.append([case, target, _amount(title, figures["qops"]), *ratios])
-    return f"#### {title}\n\n" + "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+    return _markdown(title, lines)
 
 
 def render(machines):

@@ -7,8 +7,9 @@ from pathlib import Path
 
 DIRECTORY = Path(__file__).with_name("results")
 
-# The one table in megabytes. The others are in microseconds.
-MEMORY = "Peak memory"
+# Two tables are in megabytes, one is in percent, and the others are in microseconds.
+MEMORY, MEMORY_BEYOND = "Peak memory", "Peak memory beyond the input and the result"
+OUTSIDE = "Time outside kernels"
 MODELS = "Whole models"
 # A contender that is no peer. Beside it, "qops" is frozen as the peer is.
 UNFROZEN = "not frozen"

@@ -16,6 +16,8 @@ exir = pytest.importorskip("executorch.exir")
 
 # Only that the work is the same. A net that lost a layer would score about 0 dB.
 MIN_SQNR = 20
+# Quantized per tensor, this net grows a difference of one step until little else is left.
+MIN_SQNR_OF_MOBILENET = 10
 SIZE = (135, 240)
 
 
@@ -43,12 +45,10 @@ NETS = {
     "edsr": (lambda: models.build("edsr"), SIZE),
     "unet": (lambda: models.build("unet"), (256, 256)),
     "resnet18": (lambda: models.build("resnet18"), (224, 224)),
+    "resnet50": (lambda: models.build("resnet50"), (224, 224)),
+    "mobilenetv3": (lambda: models.build("mobilenetv3"), (224, 224)),
 }
-ROWS = [
-    *((name, "nchw", configs) for name in NETS for configs in ("default", "general")),
-    # In NCHW, XNNPACK transposes at each border with another delegate.
-    *((name, "nhwc", "default") for name in ("shuffle-heavy, 16 wide", "unet")),
-]
+ROWS = [*((name, "nchw") for name in NETS), ("shuffle-heavy, 16 wide", "nhwc"), ("unet", "nhwc")]
 
 
 @functools.cache
@@ -63,21 +63,18 @@ def exported(name, layout):
 
 
 @functools.cache
-def serialized(name, layout, configs):
+def serialized(name, layout, with_qops):
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 
-    from partition import Conv2dConfig, QopsPartitioner, default_configs
+    from partition import QopsPartitioner
 
-    chosen = default_configs()
-    if configs == "general":
-        chosen = [Conv2dConfig(general=True) if type(c) is Conv2dConfig else c for c in chosen]
-    partitioners = [*([QopsPartitioner(chosen)] if configs else []), XnnpackPartitioner()]
+    partitioners = [*[QopsPartitioner()] * with_qops, XnnpackPartitioner()]
     lowered = exir.to_edge_transform_and_lower(exported(name, layout)[0], partitioner=partitioners)
     return lowered.to_executorch().buffer
 
 
-@pytest.mark.parametrize(("name", "layout", "configs"), ROWS)
-def test_time(bench, name, layout, configs):
+@pytest.mark.parametrize(("name", "layout"), ROWS)
+def test_time(bench, name, layout):
     if bench.on_cuda:
         pytest.skip("the delegate runs on the CPU")
     from executorch.extension.pybindings.portable_lib import _unsafe_reset_threadpool
@@ -90,11 +87,11 @@ def test_time(bench, name, layout, configs):
     _unsafe_reset_threadpool(torch.get_num_threads())
     _, image, expected = exported(name, layout)
     contenders = {}
-    for contender, own in ((QOPS, configs), ("XNNPACK", None)):
+    for contender, own in ((QOPS, True), ("XNNPACK", False)):
         method = Runtime.get().load_program(serialized(name, layout, own)).load_method("forward")
         contenders[contender] = functools.partial(method.execute, [image])
         (result,) = contenders[contender]()
         sqnr = 20 * (expected.norm() / (result - expected).norm()).log10()
-        assert sqnr > MIN_SQNR, f"{contender} reaches only {sqnr:.1f} dB"
-    table = "ExecuTorch" if configs == "default" else "ExecuTorch, with every convolution"
-    bench.time(table, f"{name}, {shape_label(image)}, {layout}", contenders, budget=0.2)
+        least = MIN_SQNR_OF_MOBILENET if name == "mobilenetv3" else MIN_SQNR
+        assert sqnr > least, f"{contender} reaches only {sqnr:.1f} dB"
+    bench.time("ExecuTorch", f"{name}, {shape_label(image)}, {layout}", contenders, budget=0.2)

@@ -120,21 +120,27 @@ def _small_resnet(block_name):
     return resnet.ResNet(block, (1, 1, 1, 1), num_classes=10, channels=(8, 8, 16, 16))
 
 
-def _resnet(name, block_name, small):
+_ON_THE_HUB = {
+    "resnet18": "resnet18.a1_in1k",
+    "resnet50": "resnet50.a1_in1k",
+    "mobilenetv3": "mobilenetv3_large_100.ra_in1k",
+}
+
+
+def _from_timm(name):
     import timm
 
-    if small:
-        return _small_resnet(block_name)
-    return timm.create_model(f"{name}.a1_in1k", pretrained=not lacks_its_weights(name))
+    return timm.create_model(_ON_THE_HUB[name], pretrained=not lacks_its_weights(name))
 
 
 def lacks_its_weights(name):
     """Whether a model from the hub gets random ones, since downloads are off and it has no copy."""
-    if name not in ("resnet18", "resnet50") or os.environ.get("HF_HUB_OFFLINE") != "1":
+    if name not in _ON_THE_HUB or os.environ.get("HF_HUB_OFFLINE") != "1":
         return False
     from huggingface_hub import try_to_load_from_cache
 
-    return not isinstance(try_to_load_from_cache(f"timm/{name}.a1_in1k", "model.safetensors"), str)
+    path = try_to_load_from_cache(f"timm/{_ON_THE_HUB[name]}", "model.safetensors")
+    return not isinstance(path, str)
 
 
 def _lraspp(small):
@@ -170,12 +176,12 @@ class _Compact(nn.Module):
         return detail + F.interpolate(image, scale_factor=self.factor)
 
 
-def _compact(small):
+def _compact(small, upscale=4):
     if importlib.util.find_spec("spandrel"):
         from spandrel.architectures.Compact import Compact
     else:
         Compact = _Compact
-    return Compact(num_feat=8, num_conv=1, upscale=2) if small else Compact()
+    return Compact(num_feat=8, num_conv=1, upscale=2) if small else Compact(upscale=upscale)
 
 
 @dataclass(frozen=True)
@@ -192,16 +198,22 @@ class Spec:
 
 SPECS = {
     "resnet18": Spec(
-        lambda small: _resnet("resnet18", "BasicBlock", small),
+        lambda small: _small_resnet("BasicBlock") if small else _from_timm("resnet18"),
         *((224, 224), (32, 32)),
         trained=True,
         branch_ends=(".conv2",),
     ),
     "resnet50": Spec(
-        lambda small: _resnet("resnet50", "Bottleneck", small),
+        lambda small: _small_resnet("Bottleneck") if small else _from_timm("resnet50"),
         *((224, 224), (32, 32)),
         trained=True,
         branch_ends=(".conv3",),
+    ),
+    "mobilenetv3": Spec(
+        lambda small: _SmallMobileNet() if small else _from_timm("mobilenetv3"),
+        *((224, 224), (16, 24)),
+        trained=True,
+        branch_ends=(".conv_pwl",),
     ),
     "lraspp": Spec(_lraspp, (512, 512), (16, 24), branch_ends=(".block.2.0", ".block.3.0")),
     "fpn": Spec(_fpn, (256, 320), (32, 48), branch_ends=(".conv2",)),
@@ -212,13 +224,19 @@ SPECS = {
         branch_ends=(*(f"blocks.{i}.2" for i in range(4)), "tail"),
     ),
     "compact": Spec(_compact, (135, 240), (8, 12), gives_image=True, branch_ends=("body.34",)),
+    "compact_x2": Spec(
+        lambda small: _compact(small, 2),
+        *((135, 240), (8, 12)),
+        gives_image=True,
+        branch_ends=("body.34",),
+    ),
     "unet": Spec(
         lambda small: UNet((8, 16), 3) if small else UNet((16, 32, 64, 128), 8),
         *((256, 256), (8, 12)),
     ),
     "espcn": Spec(lambda small: espcn.load(), (270, 480), (8, 12), gives_image=True, trained=True),
 }
-NAMES = tuple(SPECS)
+NAMES = tuple(name for name in SPECS if name != "compact_x2")
 
 
 def inputs(name, small=False, photos=HELD_OUT_PHOTOS, size=None):

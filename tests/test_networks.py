@@ -20,7 +20,7 @@ pytestmark = pytest.mark.slow
 needs_torchao = pytest.mark.skipif(not HAS_TORCHAO, reason="needs torchao")
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-NAMES = [name for name in models.NAMES if name != "resnet50"]
+NAMES = [name for name in models.NAMES if name not in ("resnet50", "mobilenetv3")]
 MUST_FUSE = ("conv", "linear", "addmm", "shuffle", "upsample", "interpolate")
 
 
