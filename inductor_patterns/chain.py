@@ -50,6 +50,7 @@ class Chain:
 
     def __init__(self, core: Node, writes: Writes, accept: Accept | None = None) -> None:
         self._accept = accept
+        self.is_delegated = accept is not None  # Then Inductor does not compile what is left.
         self.core = core
         self.writes = writes
         self.absorbed = [core]

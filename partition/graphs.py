@@ -67,7 +67,7 @@ def aten_copy(
     return graph
 
 
-def fuse_copy(graph: Graph, patterns: list[Pattern], accept: Accept | None) -> None:
+def fuse_copy(graph: Graph, patterns: list[Pattern], accept: Accept) -> None:
     """`rewrite`, less its steps that add a q, a dq or a copy, which the original would lack."""
     writes = Writes(graph)
     recompose(graph, {target for pattern in patterns for target in pattern.targets}, writes)

@@ -50,7 +50,7 @@ def _layout(node: Node) -> tuple[list[int], list[int]]:
 
 def fuse_partition(graph: Graph, constants: Collection[str]) -> None:
     """Fuses what is not yet fused in a copy of a partition. It raises `Declined` if any is left."""
-    fuse_copy(graph, _PATTERNS, None)
+    fuse_copy(graph, _PATTERNS, lambda *_: None)
     calls = [node for node in graph.nodes if node.op == "call_function" and node.users]
     require(
         all(is_fused(node) or is_link(node) or is_constant(node, constants) for node in calls),

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import qops
 from qops import FLOAT, Epilogue, QParams, QTensor
+from qops.ops import direct
 from qops.ops.shuffle import PIXEL_SHUFFLE
 from tests import contract
 
@@ -95,6 +96,16 @@ def test_repeated_call_runs_no_python():
     sys.setprofile(None)
     assert called == ["__call__"]
     assert torch.equal(result, expected)
+
+
+def test_only_a_call_that_repeats_goes_by_its_blob(monkeypatch):
+    x, blobs, run = _codes(1, 4, 3, 3), [], direct._CALL
+    monkeypatch.setattr(direct, "_CALL", lambda *given: blobs.append(given[0]) or run(*given))
+    for scale in (*(0.123 + i / 1000 for i in range(600)), *[0.0987] * 5):
+        out = QParams(scale)
+        result = qops.pixel_shuffle(x, 2, out=out)
+        contract.assert_exact(result, F.pixel_shuffle(contract.dequantize(x), 2), out)
+    assert len(blobs) == 3
 
 
 def test_the_op_itself_names_a_bad_argument():

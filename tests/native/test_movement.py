@@ -100,7 +100,7 @@ def test_requantization_is_exact_for_many_scale_pairs(provider):
             rng.choice([QParams(s, zero - 128), QParams(s, zero, torch.uint8)])
             for s, zero in zip(scales, rng.choices(range(256), k=2), strict=True)
         )
-        x = Operands("cpu").every_code((256,), q)
+        x = Operands("cpu").every_code((4096,), q)  # Fewer would not be worth a formula.
         assert_exact(qops.pointwise(x, out=out), dequantize(x), out)
 
 

@@ -120,6 +120,7 @@ CASES = {
     "strided groups": Case("conv2d", lambda x: F.leaky_relu(_strided(dq(x)), 0.1)),
     "depthwise": Case("conv2d", lambda x: F.hardswish(_depthwise(dq(x)))),
     "add": Case("pointwise", lambda x: (dq(x) + dq(x, 0.02)).relu()),
+    "activation to floats": Case("pointwise", lambda x: dq(x).sigmoid(), FLOAT),
     "cat": Case("cat", lambda x: torch.cat([dq(x), dq(x, 0.02)], 1), exact=True),
     "max pool": Case("pool2d", lambda x: F.max_pool2d(dq(x), 3, 2, 1), exact=True),
     "average pool": Case("pool2d", lambda x: F.avg_pool2d(dq(x), 2), FLOAT),

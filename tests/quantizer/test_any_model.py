@@ -20,7 +20,7 @@ from tests.inductor_patterns.harness import run
 from tests.quantizer import stored
 from tests.quantizer.graphs import Net, checked, conv, nodes, norm, sqnr
 
-pytestmark = pytest.mark.filterwarnings("error::qops.QuantizationWarning")
+pytestmark = [pytest.mark.filterwarnings("error::qops.QuantizationWarning"), pytest.mark.slow]
 
 
 @pytest.fixture(autouse=True)

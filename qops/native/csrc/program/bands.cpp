@@ -11,7 +11,7 @@
 namespace qops {
 namespace {
 
-constexpr int64_t kBandBytes = 1 << 20;  // For each thread, up to kMostThreads.
+constexpr int64_t kBandBytes = 2 << 20;  // For each thread, up to kMostThreads.
 constexpr int64_t kMostThreads = 8;
 constexpr int64_t kLeastBands = 4;   // An image of fewer is not worth cutting.
 constexpr int64_t kRowMultiple = 4;  // Winograd's squares are this high.
