@@ -71,6 +71,12 @@ def _hold_as_attribute(blob: torch.Tensor, before: Node) -> Node:
     return node
 
 
+def _group(frozen: bool, graph: Graph) -> None:
+    # PyTorch 2.11 loses the constants of an inner graph, so those keep their single ops.
+    if internals.is_outermost(graph):
+        regions.group(graph, _hold_as_attribute, frozen=frozen)
+
+
 def backend(
     graph_module: GraphModule,
     example_inputs: Sequence[Any],
@@ -97,7 +103,7 @@ def backend(
     identity += hashlib.sha256(names.encode()).hexdigest()
     earlier = setting(_PASS) if runs_passes else None
     own = _Pass(earlier, partial(_rewrite, floats, frozen), identity)
-    group = partial(regions.group, hold=_hold_as_attribute, frozen=frozen)
+    group = partial(_group, frozen)
     patches = {**settings, _PASS: own, _LAST_PASS: _Pass(setting(_LAST_PASS), group, identity)}
     patches[_KEYS] = {**setting(_KEYS), __name__: identity}
     # The mode "lite" runs no pass, and freezing may first strip the graph of its example values.

@@ -188,6 +188,11 @@ def admit_constants() -> None:
     V.fake_mode.allow_non_fake_inputs = True
 
 
+def is_outermost(graph: torch.fx.Graph) -> bool:
+    """Whether a post-grad graph is no branch or nested region. Only its results are described."""
+    return "desc" in graph.output_node().meta
+
+
 def fake_like(tensor: torch.Tensor, graph: torch.fx.Graph) -> torch.Tensor:
     """An example value for `graph`."""
     leaves = (leaf for node in graph.nodes for leaf in tree_leaves(node.meta.get("val")))

@@ -120,7 +120,7 @@ def _branches(x):
         (_leaves_and_returns, 2, 2),
         (_view_that_also_leaves, 1, 1),
         (_write_between, 1, 2),  # Inductor writes to its inputs last.
-        (_branches, 1, 0),
+        (_branches, 0, 0),
     ],
 )
 def test_where_a_region_ends(model, compiled_programs, frozen_programs):
@@ -132,6 +132,14 @@ def test_where_a_region_ends(model, compiled_programs, frozen_programs):
     for each, count in ((compiled, compiled_programs), (frozen, frozen_programs)):
         torch.testing.assert_close(each(x.clone()), expected, rtol=0, atol=0)
         assert programs_run(each, x.clone()) == count
+
+
+def test_a_nested_region_runs_as_single_ops():
+    x, block = codes(1, 8, 6, 7), torch.compiler.nested_compile_region(lambda y: SECOND(FIRST(y)))
+    compiled = torch.compile(lambda y: block(block(y)), backend=backend, fullgraph=True)
+    flat = torch.compile(lambda y: SECOND(FIRST(SECOND(FIRST(y)))), backend=backend)
+    assert torch.equal(compiled(x), flat(x))
+    assert (programs_run(compiled, x), programs_run(flat, x)) == (0, 1)
 
 
 @pytest.mark.parametrize("size", [1, 3])
