@@ -72,8 +72,10 @@ def _hold_as_attribute(blob: torch.Tensor, before: Node) -> Node:
 
 
 def _group(frozen: bool, graph: Graph) -> None:
-    # PyTorch 2.11 loses the constants of an inner graph, so those keep their single ops.
-    if internals.is_outermost(graph):
+    # PyTorch 2.11 loses the constants of an inner graph, and its C++ wrapper takes a list of one
+    # result for a tensor. Single ops serve there.
+    misreads = internals.inductor_config.cpp_wrapper and torch.__version__ < "2.14"
+    if internals.is_outermost(graph) and not misreads:
         regions.group(graph, _hold_as_attribute, frozen=frozen)
 
 

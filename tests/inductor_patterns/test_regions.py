@@ -134,6 +134,15 @@ def test_where_a_region_ends(model, compiled_programs, frozen_programs):
         assert programs_run(each, x.clone()) == count
 
 
+@pytest.mark.slow
+def test_the_cpp_wrapper_gives_the_same():
+    x, options = codes(1, 8, 6, 7), {"cpp_wrapper": True}
+    wrapped = torch.compile(lambda y: SECOND(FIRST(y)), backend=backend, options=options)
+    plain = torch.compile(lambda y: SECOND(FIRST(y)), backend=backend)
+    assert torch.equal(wrapped(x), plain(x))
+    assert programs_run(wrapped, x) == (torch.__version__ >= "2.14")
+
+
 def test_a_nested_region_runs_as_single_ops():
     x, block = codes(1, 8, 6, 7), torch.compiler.nested_compile_region(lambda y: SECOND(FIRST(y)))
     compiled = torch.compile(lambda y: block(block(y)), backend=backend, fullgraph=True)
