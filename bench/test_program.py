@@ -63,4 +63,5 @@ def test_memory_for_a_large_photo(bench, size):
     call = inductor(quantized, image, backend="qops")
     result_bytes = 4 * image.nbytes
     beyond = timing.peak_bytes(call, bench.device) - result_bytes
+    assert beyond > 0, "the result lies in memory that was already resident"
     bench.record(MEMORY_BEYOND, f"compact ×2, {shape_label(image)}", {QOPS: beyond / 1e6})

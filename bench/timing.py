@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import gc
 import re
 import statistics
 import time
@@ -90,6 +91,7 @@ def peak_bytes(function, device):
         return _status_bytes("VmHWM") - before
 
     # A new thread has no freed memory to reuse and no scratch buffers yet, so both are counted.
+    gc.collect()  # What it freed during the call would hide as much.
     recycle_memory(False)
     try:
         with ThreadPoolExecutor(1) as thread:
