@@ -1,4 +1,4 @@
-"""Absorbs what follows a core op: a gain, a residual, an activation."""
+"""Absorbs what follows a core op: a gain, a residual, an activation and its slope."""
 
 import math
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from inductor_patterns.chain import Chain, follower
 from inductor_patterns.internals import statically_known_true
 from inductor_patterns.nodes import arguments, value
 from inductor_patterns.targets import aten
-from qops.ops.values import Epilogue
+from qops.ops.values import GATED, Epilogue
 
 
 def _clamp(low: Any, high: Any) -> Epilogue:
@@ -95,6 +95,30 @@ def absorb_activation(chain: Chain, epilogue: Epilogue, channel_dim: int = 1) ->
     return replace(activation, gain=epilogue.gain, residual=epilogue.residual)
 
 
+def absorb_slope(chain: Chain, epilogue: Epilogue, channel_dim: int) -> Epilogue:
+    """A stored factor for each channel, such as the quantizer puts behind a gated activation."""
+    is_free = epilogue.activation in GATED and epilogue.slope is None
+    path = follower(chain.last, MULTIPLIES) if is_free else []
+    factor: Any = other_operand(chain, path) if path else None
+    if not chain.is_real(factor) or factor.op not in ("placeholder", "get_attr"):
+        return epilogue
+    result, given = value(chain.last), value(factor)
+    wanted = [result.shape[channel_dim], *[1] * (result.dim() - channel_dim - 1)]
+    sizes = given.shape[given.dim() - len(wanted) :]
+    fits = given.dim() >= len(wanted) and statically_known_true(given.numel() == wanted[0])
+    if not (
+        fits and all(statically_known_true(a == b) for a, b in zip(sizes, wanted, strict=True))
+    ):
+        return epilogue
+    chain.absorbed += path
+    return replace(epilogue, slope=chain.add(aten.reshape.default, factor, [-1]))
+
+
 def absorb_epilogue(chain: Chain, epilogue: Epilogue, channel_dim: int = 1) -> Epilogue:
     epilogue = absorb_residual(chain, absorb_gain(chain, epilogue))
-    return absorb_activation(chain, epilogue, channel_dim)
+    epilogue = absorb_activation(chain, epilogue, channel_dim)
+    return (
+        absorb_slope(chain, epilogue, channel_dim)
+        if channel_dim < value(chain.last).dim()
+        else epilogue
+    )

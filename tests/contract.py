@@ -56,7 +56,14 @@ def apply_epilogue(values, epilogue, channel_dim=1):
     if epilogue.slope is not None:
         shape = [-1 if dim == channel_dim % values.dim() else 1 for dim in range(values.dim())]
         epilogue = replace(epilogue, slope=epilogue.slope.reshape(shape))
-    return ACTIVATIONS[epilogue.activation](values, epilogue)
+    return activate(values, epilogue)
+
+
+def activate(values, epilogue):
+    """The slope must broadcast to `values`."""
+    values = ACTIVATIONS[epilogue.activation](values, epilogue)
+    scales = epilogue.slope is not None and epilogue.activation != "prelu"
+    return values * epilogue.slope if scales else values
 
 
 def _strides(tensor):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from qops.ops.values import ACTIVATIONS, CODE_RANGES, Epilogue, QParams, QTensor
+from qops.ops.values import ACTIVATIONS, CODE_RANGES, GATED, Epilogue, QParams, QTensor
 
 # 32,768 products of 255 × 255 still fit int32.
 MAX_REDUCTION = 32_768
@@ -107,8 +107,11 @@ def check_activation(epilogue: Epilogue) -> None:
         raise ValueError(f"gain must be finite, got {epilogue.gain}")
     if epilogue.activation == "hardtanh" and not epilogue.alpha <= epilogue.beta:
         raise ValueError(f"hardtanh needs alpha <= beta, got {epilogue.alpha} and {epilogue.beta}")
-    if (epilogue.slope is not None) != (epilogue.activation == "prelu"):
-        raise ValueError("slope must be given for prelu, and only for prelu")
+    is_gated = epilogue.activation in GATED
+    if not is_gated and (epilogue.slope is not None) != (epilogue.activation == "prelu"):
+        raise ValueError(
+            "slope must be given for prelu, and may be for hardswish, silu and gelu alone"
+        )
 
 
 def check_epilogue(

@@ -26,6 +26,8 @@ ACTIVATIONS = (
 RESIZE_MODES = ("nearest", "nearest-exact", "bilinear")
 
 POOL_REDUCTIONS = ("max", "avg", "avg_exclude_pad")
+# Each is x times a gate, and may take a slope.
+GATED = ("hardswish", "silu", "gelu", "gelu_tanh")
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,8 @@ class Epilogue:
     """What follows an op before its result is stored: `activation(gain * value + residual)`.
 
     `hardtanh` clamps to `alpha..beta`, `leaky_relu` has the slope `alpha`, and `prelu` takes
-    `slope`, which holds one element or one per channel. `residual` broadcasts to the result.
+    `slope`, which holds one element or one per channel. For `hardswish`, `silu` and the two `gelu`s
+    a `slope` multiplies the result. `residual` broadcasts to the result.
     """
 
     activation: str = "none"

@@ -38,6 +38,7 @@ class Tail(NamedTuple):
     alpha: float
     beta: float
     activation: tl.constexpr
+    scales: tl.constexpr  # Whether the slope multiplies the result.
 
 
 def tail_of(epilogue: Epilogue, axes: Axes = IN_ORDER) -> Tail:
@@ -48,6 +49,7 @@ def tail_of(epilogue: Epilogue, axes: Axes = IN_ORDER) -> Tail:
         float(epilogue.alpha),
         float(epilogue.beta),
         constant(epilogue.activation),
+        constant(epilogue.slope is not None and epilogue.activation != "prelu"),
     )
 
 
@@ -95,6 +97,8 @@ def _activate(x: tl.tensor, tail: Tail, slope: tl.tensor) -> tl.tensor:
         x = tl.where(tl.abs(x) < 0.125, series, 2.0 * _sigmoid(2.0 * x) - 1.0)
     else:
         tl.static_assert(tail.activation == "none", "this activation has no Triton code")
+    if tail.scales:
+        x = x * slope
     return x
 
 

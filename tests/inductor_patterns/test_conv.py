@@ -49,6 +49,16 @@ def test_residual_block_through_inductor(device, size, memory_format):
     check_close(model, x, weight, bias, fused=["conv2d"], inductor=True)
 
 
+@pytest.mark.parametrize("activation", [F.silu, F.hardswish, F.gelu])
+@pytest.mark.parametrize("shape", [(6, 1, 1), (1, 6, 1, 1), (6,), (6, 1), (2, 6, 1, 1)])
+def test_a_gain_for_each_channel_behind_a_gated_activation(activation, shape):
+    def model(x, weight, gains):
+        return activation(F.conv2d(dq(x), dq_weight(weight))) * gains
+
+    inputs = codes(2, 8, 6, 6), codes(6, 8, 1, 1), torch.randn(shape)
+    check_close(model, *inputs, fused=["conv2d"], quantized=shape in [(6, 1, 1), (1, 6, 1, 1)])
+
+
 AROUND_A_SHUFFLE = {
     "alone": lambda y, slope, r: F.pixel_shuffle(y, 2),
     "activation before": lambda y, slope, r: F.pixel_shuffle(F.relu(y), 2),

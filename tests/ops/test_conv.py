@@ -8,7 +8,7 @@ import qops
 from qops import FLOAT, Epilogue, QParams, QTensor
 from qops.ops import schema
 from qops.ops.conv import CONV2D
-from tests.contract import apply_epilogue, assert_within_step, dequantize
+from tests.contract import activate, apply_epilogue, assert_within_step, dequantize
 from tests.ops import cases
 from tests.ops.cases import (
     DENSE,
@@ -76,7 +76,7 @@ def check(
         # The slope belongs to the convolution's channels, so it is shuffled with them.
         slopes = F.pixel_shuffle(epilogue.slope.view(-1, 1, 1).expand(sums.shape), shuffle)
         values = apply_epilogue(shuffled, Epilogue(residual=epilogue.residual, gain=epilogue.gain))
-        values = torch.where(values > 0, values, values * slopes)
+        values = activate(values, Epilogue(epilogue.activation, slope=slopes))
     else:
         values = apply_epilogue(shuffled, epilogue)
     assert_within_step(result, values, out, form)

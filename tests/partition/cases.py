@@ -87,6 +87,7 @@ _wide, _column, _tensorwise = linear(19), linear(1), linear(8, per_channel=False
 _pointwise, _subpixels, _depthwise = conv(8), conv(12, 3, padding=1), conv(8, 3, 8, padding=1)
 _strided = conv(6, 3, 2, stride=(2, 1), padding=(2, 3), dilation=(1, 2))
 
+_GAINS = torch.linspace(0.5, 2, 8).view(-1, 1, 1)
 CASES = {
     "shuffle": Case("pixel_shuffle", lambda x: F.pixel_shuffle(dq(x), 2), UNSIGNED, True),
     "shuffle to floats": Case("pixel_shuffle", lambda x: F.pixel_shuffle(dq(x), 2), FLOAT, True),
@@ -119,6 +120,7 @@ CASES = {
     "conv and shuffle": Case("conv2d", lambda x: F.pixel_shuffle(_subpixels(dq(x)), 2), FLOAT),
     "strided groups": Case("conv2d", lambda x: F.leaky_relu(_strided(dq(x)), 0.1)),
     "depthwise": Case("conv2d", lambda x: F.hardswish(_depthwise(dq(x)))),
+    "depthwise with gains": Case("conv2d", lambda x: F.silu(_depthwise(dq(x))) * _GAINS),
     "add": Case("pointwise", lambda x: (dq(x) + dq(x, 0.02)).relu()),
     "activation to floats": Case("pointwise", lambda x: dq(x).sigmoid(), FLOAT),
     "cat": Case("cat", lambda x: torch.cat([dq(x), dq(x, 0.02)], 1), exact=True),

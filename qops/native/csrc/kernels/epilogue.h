@@ -44,7 +44,7 @@ QOPS_INLINE Floats normal_cdf(Floats x) {
 
 QOPS_INLINE Floats hardsigmoid(Floats x) { return clamp(x + 3.0f, 0.0f, 6.0f) * (1.0f / 6); }
 
-// `slope` is read by prelu alone.
+// `slope` is 1 where the epilogue has none.
 QOPS_INLINE Floats activate(const qops_epilogue& epilogue, Floats x, Floats slope) {
   switch (epilogue.activation) {
     case QOPS_NONE:
@@ -62,13 +62,13 @@ QOPS_INLINE Floats activate(const qops_epilogue& epilogue, Floats x, Floats slop
     case QOPS_HARDSIGMOID:
       return hardsigmoid(x);
     case QOPS_HARDSWISH:
-      return x * hardsigmoid(x);
+      return x * hardsigmoid(x) * slope;
     case QOPS_SILU:
-      return x * sigmoid(x);
+      return x * sigmoid(x) * slope;
     case QOPS_GELU:
-      return x * normal_cdf(x);
+      return x * normal_cdf(x) * slope;
     case QOPS_GELU_TANH:
-      return x * sigmoid(x * multiply_add(x * x, splat(0.0713548163f), splat(1.59576912f)));
+      return x * sigmoid(x * multiply_add(x * x, splat(0.0713548163f), splat(1.59576912f))) * slope;
     case QOPS_TANH:
       return tanh(x);
   }

@@ -40,7 +40,7 @@ __attribute__((noinline)) void Finisher::activate_in_place(const qops_epilogue& 
 #pragma GCC unroll 1
   for (int k = 0; k < kVectorBytes; k += kLanes) {
     const Floats slope =
-        slopes ? load<Floats>(static_cast<const float*>(slopes) + i + k) : Floats{};
+        slopes ? load<Floats>(static_cast<const float*>(slopes) + i + k) : splat(1.0f);
     store(quad + k, activate(epilogue, load<Floats>(quad + k), slope));
   }
 }
@@ -53,7 +53,7 @@ Converter::Converter(const qops_tensor& x, const qops_epilogue& epilogue, const 
     is_sum_ = finish_.is_folded() && fit_sum(x, slope, epilogue.residual, out);
     return;
   }
-  if (epilogue.activation == QOPS_PRELU) return;
+  if (epilogue.has_slope) return;
   if (is_float(x) || is_float(out)) {
     is_copy_ = x.dtype == out.dtype && epilogue.activation == QOPS_NONE && epilogue.gain == 1;
     return;

@@ -55,6 +55,7 @@ struct qops_epilogue {
   qops_vector slope = {};
   qops_activation activation = QOPS_NONE;
   float gain = 1, alpha = 0, beta = 0;
+  bool has_slope = false;
 };
 
 struct qops_window {

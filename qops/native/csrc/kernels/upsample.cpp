@@ -142,7 +142,7 @@ class Resizer {
       blended_[i] = floats + (2 + i) * room;
     }
     weights_ = floats + 4 * room;
-    slopes_ = t.args.epilogue.activation == QOPS_PRELU ? floats + 5 * room : nullptr;
+    slopes_ = t.args.epilogue.has_slope ? floats + 5 * room : nullptr;
     slopes_channel_ = -1;
   }
 
@@ -251,7 +251,7 @@ void repeat(const Context& context, const Args& a) {
 
 void upsample(const Context& context, const Args& args) {
   const Tiling t(args);
-  const bool is_elementwise = !is_float(args.x) && args.epilogue.activation != QOPS_PRELU;
+  const bool is_elementwise = !is_float(args.x) && !args.epilogue.has_slope;
   if (is_elementwise && t.rows.only_repeats() && t.columns.only_repeats()) {
     return repeat(context, args);
   }

@@ -90,7 +90,8 @@ qops_epilogue Builder::epilogue(int64_t channels) const {
           qops_activation(index_in(kActivations, *at)),
           narrowed(at[1]),
           narrowed(at[2]),
-          narrowed(at[3])};
+          narrowed(at[3]),
+          bool(at[4])};
 }
 
 std::optional<Operand> Builder::residual(const Sizes& shape) const {

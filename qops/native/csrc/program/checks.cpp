@@ -70,8 +70,9 @@ struct Checker {
     require(std::isfinite(at[1].real), "gain must be finite");
     require(activation != QOPS_HARDTANH || at[2].real <= at[3].real,
             "hardtanh needs alpha <= beta");
-    require(bool(at[4]) == (activation == QOPS_PRELU),
-            "slope must be given for prelu, and only for prelu");
+    const bool is_gated = activation >= QOPS_HARDSWISH && activation <= QOPS_GELU_TANH;
+    require(is_gated || bool(at[4]) == (activation == QOPS_PRELU),
+            "slope must be given for prelu, and may be for hardswish, silu and gelu alone");
   }
 
   void resize(const Item& mode, const Item& align_corners, const Item* factors) const {

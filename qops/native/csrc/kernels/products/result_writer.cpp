@@ -68,10 +68,11 @@ void ResultWriter::prepare(Columns& columns) const {
   };
   read(product_.weight.scale, x_scale_ * epilogue.gain, columns.scale);
   read(product_.bias, epilogue.gain, columns.bias);
-  if (epilogue.activation == QOPS_PRELU) {
+  if (epilogue.has_slope) {
     read(epilogue.slope, 1, columns.slope);
   } else {
-    std::fill_n(columns.slope, kPanelVectors, splat(epilogue.alpha));
+    const float slope = epilogue.activation == QOPS_LEAKY_RELU ? epilogue.alpha : 1;
+    std::fill_n(columns.slope, kPanelVectors, splat(slope));
   }
   list_runs(product_.out, panel, columns.out);
   if (epilogue.residual.data) list_runs(epilogue.residual, panel, columns.residual);
@@ -82,10 +83,10 @@ void ResultWriter::prepare(Columns& columns) const {
 // code has no time for NaN or overflow, so it is used only where neither can arise.
 bool ResultWriter::divide_into_steps(Columns& columns) const {
   const qops_epilogue& epilogue = product_.epilogue;
-  const bool sloped = epilogue.activation == QOPS_LEAKY_RELU || epilogue.activation == QOPS_PRELU;
+  const bool sloped = epilogue.activation == QOPS_LEAKY_RELU || epilogue.activation == QOPS_PRELU ||
+ epilogue.activation == QOPS_HARDSWISH;
   const bool commutes = sloped || epilogue.activation == QOPS_NONE ||
-                        epilogue.activation == QOPS_RELU || epilogue.activation == QOPS_HARDTANH ||
-                        epilogue.activation == QOPS_HARDSWISH;
+                        epilogue.activation == QOPS_RELU || epilogue.activation == QOPS_HARDTANH;
   if (!commutes || is_float(product_.out) || is_float(epilogue.residual)) return false;
   if (!(inverse_scale_ > 0) || uint32_t(out_zero_) > 0xff) return false;
 
@@ -253,7 +254,7 @@ void ResultWriter::finish_steps(const Columns& table, Rows rows) const {
         x = multiply_add(dequantize.steps(widen_bytes(residual + v * kLanes)), residual_steps, x);
       }
       if (kActivation == QOPS_PRELU) x = x < 0.0f ? x * slope[v] : x;
-      if (kActivation == QOPS_HARDSWISH) x *= clamp(multiply_add(x, sixth, splat(0.5f)), 0, 1);
+      if (kActivation == QOPS_HARDSWISH) x = x * slope[v] * clamp(multiply_add(x, sixth, splat(0.5f)), 0, 1);
       rounded[v] = round_steps(x, zero);
     }
     const Bytes codes = min(max(saturate(rounded), low), high) ^ flip;
