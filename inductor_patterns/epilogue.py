@@ -9,9 +9,10 @@ from torch.fx import Node
 
 from inductor_patterns.chain import Chain, follower
 from inductor_patterns.internals import statically_known_true
-from inductor_patterns.nodes import arguments, value
+from inductor_patterns.nodes import arguments, same_shape, value
+from inductor_patterns.operands import dequantize_behind
 from inductor_patterns.targets import aten
-from qops.ops.values import GATED, Epilogue
+from qops.ops.values import SCALABLE, Epilogue, QTensor
 
 
 def _clamp(low: Any, high: Any) -> Epilogue:
@@ -52,10 +53,7 @@ def other_operand(chain: Chain, path: list[Node]) -> Any:
     """What the binary op at the end of `path` combines the chain's value with, if it fits."""
     node, ours = path[-1], [chain.last, *path][-2]
     left, right, *alpha = arguments(node)
-    before, after = value(ours).shape, value(node).shape
-    keeps_shape = len(before) == len(after) and all(
-        statically_known_true(a == b) for a, b in zip(before, after, strict=True)
-    )
+    keeps_shape = same_shape(value(ours), value(node))
     if left is right or alpha not in ([], [1]) or not keeps_shape or not chain.is_real(node):
         return None
     return right if left is ours else left
@@ -70,13 +68,44 @@ def absorb_gain(chain: Chain, epilogue: Epilogue) -> Epilogue:
     return replace(epilogue, gain=float(gain))
 
 
-def absorb_residual(chain: Chain, epilogue: Epilogue) -> Epilogue:
+def channel_factor(chain: Chain, product: Node, factor: Any, channel_dim: int) -> Any:
+    """`factor` as a vector, if it is stored and has one element for each channel of `product`."""
+    if not chain.is_real(factor) or factor.op not in ("placeholder", "get_attr"):
+        return None
+    result, given = value(product), value(factor)
+    wanted = [result.shape[channel_dim], *[1] * (result.dim() - channel_dim - 1)]
+    sizes = given.shape[given.dim() - len(wanted) :]
+    fits = given.dim() >= len(wanted) and statically_known_true(given.numel() == wanted[0])
+    if fits and all(statically_known_true(a == b) for a, b in zip(sizes, wanted, strict=True)):
+        return chain.add(aten.reshape.default, factor, [-1])
+    return None
+
+
+def scaled_operand(chain: Chain, node: Any, name: str, channel_dim: int) -> QTensor:
+    """Like `Chain.operand`, but a factor for each channel behind the codes joins their scale."""
+    source, factor = arguments(node) if node.target is aten.mul.Tensor else [None, None]
+    if dequantize_behind(source) and channel_dim < value(node).dim():
+        found = chain.operand(source, name)
+        is_plain = isinstance(found.qparams.scale, float) and not found.qparams.is_float
+        fits = is_plain and same_shape(value(source), value(node))
+        if fits and (vector := channel_factor(chain, node, factor, channel_dim)) is not None:
+            chain.sources.append(node)
+            scales = chain.add(aten.mul.Tensor, vector, found.qparams.scale)
+            return replace(found, qparams=replace(found.qparams, scale=scales))
+    return chain.operand(node, name)
+
+
+def absorb_residual(chain: Chain, epilogue: Epilogue, scaled_dim: int | None = None) -> Epilogue:
+    """The op may take a scale for each entry of the residual's dimension `scaled_dim`."""
     free = epilogue.residual is None and epilogue.activation == "none"
     path = follower(chain.last, ADDS) if free else []
     residual: Any = other_operand(chain, path) if path else None
     if not chain.is_real(residual) or value(residual).device != value(chain.last).device:
         return epilogue
     chain.absorbed += path
+    ours, theirs = value(chain.last), value(residual)
+    if scaled_dim is not None and same_shape(theirs, ours):
+        return replace(epilogue, residual=scaled_operand(chain, residual, "residual", scaled_dim))
     return replace(epilogue, residual=chain.operand(residual, "residual"))
 
 
@@ -96,29 +125,20 @@ def absorb_activation(chain: Chain, epilogue: Epilogue, channel_dim: int = 1) ->
 
 
 def absorb_slope(chain: Chain, epilogue: Epilogue, channel_dim: int) -> Epilogue:
-    """A stored factor for each channel, such as the quantizer puts behind a gated activation."""
-    is_free = epilogue.activation in GATED and epilogue.slope is None
-    path = follower(chain.last, MULTIPLIES) if is_free else []
-    factor: Any = other_operand(chain, path) if path else None
-    if not chain.is_real(factor) or factor.op not in ("placeholder", "get_attr"):
-        return epilogue
-    result, given = value(chain.last), value(factor)
-    wanted = [result.shape[channel_dim], *[1] * (result.dim() - channel_dim - 1)]
-    sizes = given.shape[given.dim() - len(wanted) :]
-    fits = given.dim() >= len(wanted) and statically_known_true(given.numel() == wanted[0])
-    if not (
-        fits and all(statically_known_true(a == b) for a, b in zip(sizes, wanted, strict=True))
-    ):
+    """A stored factor for each channel, such as the quantizer puts behind an activation."""
+    is_free = epilogue.activation in SCALABLE and epilogue.slope is None
+    has_channels = channel_dim < value(chain.last).dim()
+    path = follower(chain.last, MULTIPLIES) if is_free and has_channels else []
+    factor = other_operand(chain, path) if path else None
+    if (slope := channel_factor(chain, chain.last, factor, channel_dim)) is None:
         return epilogue
     chain.absorbed += path
-    return replace(epilogue, slope=chain.add(aten.reshape.default, factor, [-1]))
+    return replace(epilogue, slope=slope)
 
 
-def absorb_epilogue(chain: Chain, epilogue: Epilogue, channel_dim: int = 1) -> Epilogue:
-    epilogue = absorb_residual(chain, absorb_gain(chain, epilogue))
-    epilogue = absorb_activation(chain, epilogue, channel_dim)
-    return (
-        absorb_slope(chain, epilogue, channel_dim)
-        if channel_dim < value(chain.last).dim()
-        else epilogue
-    )
+def absorb_epilogue(
+    chain: Chain, epilogue: Epilogue, channel_dim: int = 1, scales_residual: bool = False
+) -> Epilogue:
+    epilogue = absorb_gain(chain, epilogue)
+    epilogue = absorb_residual(chain, epilogue, channel_dim if scales_residual else None)
+    return absorb_slope(chain, absorb_activation(chain, epilogue, channel_dim), channel_dim)

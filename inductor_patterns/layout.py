@@ -10,7 +10,7 @@ import torch
 from torch.fx import Graph, Node
 
 from inductor_patterns.mutation import Writes
-from inductor_patterns.nodes import dim_order, has_format, insert, value
+from inductor_patterns.nodes import dim_order, has_format, insert, set_argument, value
 from inductor_patterns.targets import DEQUANTIZE, SPLITS, aten, is_fused, is_view
 from qops.ops.conv import CONV2D
 from qops.ops.dynamic import DYNAMIC_GEMM
@@ -70,7 +70,7 @@ def choose_layouts(graph: Graph, writes: Writes) -> None:
             memory_format = torch.channels_last
         else:
             memory_format = format_of(eager)
-        node.update_arg(len(node.args) - 1, memory_format)
+        set_argument(node, "memory_format", memory_format)
         if outsiders and (
             memory_format != format_of(eager) or not has_format(eager, memory_format)
         ):

@@ -39,6 +39,11 @@ def is_float32(argument: Any) -> bool:
     return isinstance(held, torch.Tensor) and held.dtype == torch.float32
 
 
+def same_shape(first: torch.Tensor, second: torch.Tensor) -> bool:
+    pairs = zip(first.shape, second.shape, strict=False)
+    return first.dim() == second.dim() and all(statically_known_true(a == b) for a, b in pairs)
+
+
 def dim_order(tensor: torch.Tensor) -> list[int]:
     """Dimensions from the outermost to the innermost, for a dense tensor."""
     hints = [traced_value(stride) for stride in tensor.stride()]
@@ -56,6 +61,12 @@ def arguments(node: Node) -> list[Any]:
     assert isinstance(node.target, OpOverload)
     rest = internals.schema_of(node.target).arguments[len(node.args) :]
     return [*node.args, *(node.kwargs.get(each.name, each.default_value) for each in rest)]
+
+
+def set_argument(node: Node, name: str, given: Any) -> None:
+    assert isinstance(node.target, OpOverload)
+    names = [each.name for each in internals.schema_of(node.target).arguments]
+    node.update_arg(names.index(name), given)
 
 
 def constant(argument: Any, name: str) -> Any:

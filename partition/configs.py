@@ -23,7 +23,7 @@ from qops.ops.pool import ADAPTIVE_AVG_POOL2D, POOL2D
 from qops.ops.schema import Op
 from qops.ops.shuffle import PIXEL_SHUFFLE, PIXEL_UNSHUFFLE
 from qops.ops.upsample import UPSAMPLE
-from qops.ops.values import NO_EPILOGUE, Epilogue, QParams, QTensor
+from qops.ops.values import Epilogue, QParams, QTensor
 
 # What `platform.machine()` calls each target.
 _TARGETS = {"x86_64": "x86_64", "amd64": "x86_64", "arm64": "arm64", "aarch64": "arm64"}
@@ -45,8 +45,7 @@ class QopsConfig(PartitionerConfig):
     @final
     def accept(self, arguments: list[Any]) -> None:
         named = dict(zip(self.op.parameters, arguments, strict=True))
-        residual = named.get("epilogue", NO_EPILOGUE).residual
-        given = [named.get("x"), named.get("factor"), residual, *named.get("parts", ())]
+        given = [named.get("x"), named.get("factor"), *named.get("parts", ())]
         operands = [each for each in given if isinstance(each, QTensor)]
         require(operands[0].data.device.type == "cpu", "its input is not on the CPU")
         # XNNPACK finds a dynamic range itself, whereas we would need a portable kernel for it.

@@ -72,7 +72,7 @@ def conv2d(
     kernel = [int(size) for size in value(weight).shape[2:]]
     geometry = stride, four_sides(padding, kernel, dilation), dilation, constant(groups, "groups")
 
-    shuffle, epilogue = 1, absorb_epilogue(chain, NO_EPILOGUE)
+    shuffle, epilogue = 1, absorb_epilogue(chain, NO_EPILOGUE, scales_residual=True)
     # The op adds its residual after the shuffle, so one from before it keeps them apart.
     can_shuffle = epilogue.residual is None
     if can_shuffle:

@@ -1,4 +1,4 @@
-"""choose_qparams → q → dq, dq → linear → epilogue → optional q
+"""choose_qparams → q → dq, for the tensor or for each token, dq → linear → epilogue → optional q
 
 What this declines may still become a GEMM that reads the parameters from tensors.
 """
@@ -6,6 +6,7 @@ What this declines may still become a GEMM that reads the parameters from tensor
 import operator
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from inductor_patterns.chain import Chain
@@ -20,13 +21,14 @@ from qops.ops.values import NO_EPILOGUE
 
 _SYMMETRIC = decomposed.choose_qparams_symmetric.tensor
 _CHOICES = (decomposed.choose_qparams.tensor, _SYMMETRIC)
+_PER_TOKEN = decomposed.choose_qparams_per_token_asymmetric.default
 _NOT_DYNAMIC = "its input is not rounded to its own range"
 
 
-def _chooser(parameter: Any, index: int) -> Node:
+def _chooser(parameter: Any, index: int, choices: tuple[Any, ...] = _CHOICES) -> Node:
     require(isinstance(parameter, Node) and parameter.target is operator.getitem, _NOT_DYNAMIC)
     source, position = parameter.args
-    require(source.target in _CHOICES and position == index, _NOT_DYNAMIC)
+    require(source.target in choices and position == index, _NOT_DYNAMIC)
     return source
 
 
@@ -47,9 +49,23 @@ def _unrounded(chain: Chain, rounded: Any) -> tuple[Node, Rounding]:
     return x, Rounding(dtype, *used.bounds, constant(eps, "eps"), choose.target == _SYMMETRIC)
 
 
+def _unrounded_tokens(chain: Chain, dequantize: Node) -> tuple[Node, Rounding]:
+    quantize, *given, _ = arguments(dequantize)
+    require(quantize.target is decomposed.quantize_per_token.default, _NOT_DYNAMIC)
+    x, *used = arguments(quantize)
+    choose = _chooser(used[0], 0, (_PER_TOKEN,))
+    parameters = [*used[:2], *given[:2]]
+    same_source = all(_chooser(p, i % 2, (_PER_TOKEN,)) is choose for i, p in enumerate(parameters))
+    require(choose.args[0] is x and same_source, _NOT_DYNAMIC)
+    require(used[2:] == [-128, 127, torch.int8], "its tokens are not rounded to all of int8")
+    chain.sources += [choose, *parameters, quantize, dequantize]
+    return x, Rounding(torch.int8, -128, 127, torch.finfo(torch.float32).eps, False, per_row=True)
+
+
 @pattern(Stage.PRODUCT, aten.linear.default)
 def dynamic_linear(chain: Chain, x: Any, weight: Any, bias: Any) -> None:
-    floats, rounding = _unrounded(chain, x)
+    by_token = x.target is decomposed.dequantize_per_token.default
+    floats, rounding = (_unrounded_tokens if by_token else _unrounded)(chain, x)
     require(value(weight).dim() == 2, "its weight is not a matrix")
     codes = chain.codes(weight, "weight", channel_axis=-2)
     epilogue = absorb_epilogue(chain, NO_EPILOGUE, channel_dim=value(chain.core).dim() - 1)

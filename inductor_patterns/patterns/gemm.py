@@ -30,7 +30,7 @@ def _fuse(chain: Chain, x: Any, weight: QTensor, addend: Any) -> None:
         bias = addend
     else:
         epilogue = Epilogue(residual=chain.operand(addend, "bias"))
-    epilogue = absorb_epilogue(chain, epilogue, channel_dim=value(chain.core).dim() - 1)
+    epilogue = absorb_epilogue(chain, epilogue, value(chain.core).dim() - 1, scales_residual=True)
     chain.absorb_quantize()
     chain.fuse(GEMM, codes, weight, bias, epilogue)
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from qops.ops.values import ACTIVATIONS, CODE_RANGES, GATED, Epilogue, QParams, QTensor
+from qops.ops.values import ACTIVATIONS, CODE_RANGES, SCALABLE, Epilogue, QParams, QTensor
 
 # 32,768 products of 255 × 255 still fit int32.
 MAX_REDUCTION = 32_768
@@ -107,19 +107,22 @@ def check_activation(epilogue: Epilogue) -> None:
         raise ValueError(f"gain must be finite, got {epilogue.gain}")
     if epilogue.activation == "hardtanh" and not epilogue.alpha <= epilogue.beta:
         raise ValueError(f"hardtanh needs alpha <= beta, got {epilogue.alpha} and {epilogue.beta}")
-    is_gated = epilogue.activation in GATED
-    if not is_gated and (epilogue.slope is not None) != (epilogue.activation == "prelu"):
+    is_optional = epilogue.activation in SCALABLE
+    if not is_optional and (epilogue.slope is not None) != (epilogue.activation == "prelu"):
         raise ValueError(
-            "slope must be given for prelu, and may be for hardswish, silu and gelu alone"
+            "slope must be given for prelu, and may be for hardtanh, hardswish, silu and gelu"
         )
 
 
 def check_epilogue(
-    epilogue: Epilogue, device: torch.device, shape: Sequence[int], channels: int
+    epilogue: Epilogue, device: torch.device, shape: Sequence[int], channels: int, scales: int = 1
 ) -> None:
+    """The residual may have `scales` scales, in place of one."""
     check_activation(epilogue)
     if epilogue.slope is not None:
         check_vector("slope", epilogue.slope, (torch.float32,), device, channels)
     if epilogue.residual is not None:
-        check_operand("residual", epilogue.residual, device)
+        check_operand("residual", epilogue.residual, device, scales)
+        if isinstance(zero_point := epilogue.residual.qparams.zero_point, Tensor):
+            check_vector("residual's zero point", zero_point, _ZERO_POINT_DTYPES, device, 1)
         check_broadcasts("residual", epilogue.residual.data, shape)

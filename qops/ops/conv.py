@@ -103,7 +103,7 @@ def _allocate(
         if room < 0:
             raise ValueError(f"x of shape {list(x.data.shape)} is smaller than weight's window")
         shape.append((room // stride[axis] + 1) * shuffle)
-    check_epilogue(epilogue, device, shape, channels)
+    check_epilogue(epilogue, device, shape, channels, channels if shuffle == 1 else 1)
     if memory_format is None and shuffle > 1 and device.type != "cpu":
         memory_format = torch.contiguous_format  # What eager's shuffle gives there.
     return new_result(x.data, shape, out, memory_format or format_of(x.data, weight.data))

@@ -24,15 +24,17 @@ def dynamic_gemm(
     qmax: int | None = None,
     eps: float = _FLOAT32.eps,
     symmetric: bool = False,
+    per_row: bool = False,
     epilogue: Epilogue = NO_EPILOGUE,
     out: QParams,
 ) -> Tensor:
     """`gemm` of float32 [..., K] with [N, K], after rounding `x` to codes that span its range.
 
     The scale, at least `eps`, and the zero point are those that PyTorch's `choose_qparams` or
-    `choose_qparams_symmetric` gives for the codes `qmin..qmax` of `dtype`.
+    `choose_qparams_symmetric` gives for the codes `qmin..qmax` of `dtype`. With `per_row`, each row
+    has those of `choose_qparams_per_token_asymmetric`.
     """
-    rounding = Rounding(dtype, *QParams(1.0, 0, dtype, qmin, qmax).bounds, eps, symmetric)
+    rounding = Rounding(dtype, *QParams(1.0, 0, dtype, qmin, qmax).bounds, eps, symmetric, per_row)
     return DYNAMIC_GEMM(x, rounding, weight, bias, epilogue, out, None)
 
 
@@ -44,6 +46,8 @@ def _check_rounding(rounding: Rounding, device: torch.device) -> None:
         raise ValueError(f"qmin must be below qmax, got {rounding.qmin} for both")
     if not _FLOAT32.tiny <= rounding.eps <= _FLOAT32.max:
         raise ValueError(f"eps must be a positive, normal float32, got {rounding.eps}")
+    if rounding.per_row and rounding.symmetric:
+        raise ValueError("symmetric does not go with per_row")
 
 
 def _without_range(x: Tensor, rounding: Rounding) -> QTensor:
@@ -65,6 +69,8 @@ def _allocate(
     if weight.data.dim() != 2:
         raise ValueError(f"weight must have 2 dimensions, got shape {list(weight.data.shape)}")
     _check_rounding(rounding, x.device)
+    if epilogue.residual is not None:
+        check_qparams("residual", epilogue.residual.qparams, x.device)
     return allocate_gemm(_without_range(x, rounding), weight, bias, epilogue, out, memory_format)
 
 
@@ -92,8 +98,11 @@ def _compute(
 
 
 _ROUNDING = Kind(
-    ("ScalarType x_dtype", "int x_qmin", "int x_qmax", "float eps", "bool symmetric"),
-    lambda given: (given.dtype, given.qmin, given.qmax, given.eps, given.symmetric),
+    (
+        *("ScalarType x_dtype", "int x_qmin", "int x_qmax", "float eps", "bool symmetric"),
+        "bool per_row=False",
+    ),
+    lambda r: (r.dtype, r.qmin, r.qmax, r.eps, r.symmetric, r.per_row),
     Rounding,
 )
 DYNAMIC_GEMM = Op(

@@ -54,7 +54,7 @@ def _allocate(
     check_codes("weight", weight, device, shape[-1])
     check_reduction("weight", weight.data.shape[-1])
     check_bias(bias, device, shape[-1])
-    check_epilogue(epilogue, device, shape, shape[-1])
+    check_epilogue(epilogue, device, shape, shape[-1], shape[-1] if x.data.shape[-1] else 1)
     if memory_format not in (None, torch.contiguous_format):
         raise ValueError(f"memory_format must be contiguous, got {memory_format}")
     return new_result(x.data, shape, out, torch.contiguous_format)

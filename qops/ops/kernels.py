@@ -8,7 +8,8 @@ NaN gives the code 0. A value is `fp32(code - zero_point) * fp32(scale)`. Ops th
 round after each of the two products, as eager does. Scale tensors are float32 or float64,
 zero-point tensors are of any integer type, and both are on the data's device.
 
-An epilogue's residual has `out`'s shape. Its slope is float32 with one element per channel.
+An epilogue's residual has `out`'s shape. Its slope is float32 with one element per channel. In a
+`gemm` or a `conv2d` its scale may have one for each channel too.
 """
 
 import functools
@@ -56,6 +57,8 @@ class Rounding:
     The scale is `max((high - low) / (qmax - qmin), eps)`, or NaN if that is not finite. The zero
     point is `clamp(qmin - round(low / scale))`. If `symmetric`, the scale's quotient is
     `max(-low, high) / ((qmax - qmin) / 2)` and the zero point is the middle of `dtype`.
+
+    If `per_row`, each row has those of `choose_qparams_per_token_asymmetric`, and rounds in fp64.
     """
 
     dtype: torch.dtype
@@ -63,6 +66,7 @@ class Rounding:
     qmax: int
     eps: float
     symmetric: bool
+    per_row: bool = False
 
     def qparams(self, scale: float | Tensor, zero_point: int | Tensor) -> QParams:
         return QParams(scale, zero_point, self.dtype, self.qmin, self.qmax)

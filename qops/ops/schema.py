@@ -1,5 +1,6 @@
 """Registers an op, and flattens the small values to and from its schema."""
 
+import ast
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -23,7 +24,10 @@ OPS: list["Op"] = []
 
 @dataclass(frozen=True)
 class Kind:
-    """One Python argument as schema fields, in which `{0}` stands for the argument's name."""
+    """One Python argument as schema fields, in which `{0}` stands for the argument's name.
+
+    A field with a default was added after a release, so it comes last in the schema.
+    """
 
     fields: tuple[str, ...]
     pack: Callable[[Any], tuple[Any, ...]]
@@ -186,10 +190,14 @@ class Op:
         self._compute = compute
         self._packers = [(key, kind.pack) for key, kind in self.parameters.items()]
         fields = [f.format(key) for key, kind in self.parameters.items() for f in kind.fields]
-        types, self._names = zip(*map(str.split, fields), strict=True)
+        self._defaults = [ast.literal_eval(f.partition("=")[2]) for f in fields if "=" in f]
+        self._order = sorted(range(len(fields)), key=lambda i: "=" in fields[i])
+        fields = [fields[i] for i in self._order]
+        types, self._names = zip(*(f.partition("=")[0].split() for f in fields), strict=True)
         schema = f"{name}({', '.join(fields)}) -> Tensor"
         replay = Replay(name, types)
-        run = replay.kernel(self._run)
+        kernel = replay.kernel(self._run)
+        run = (lambda *given: kernel(*self._completed(given))) if self._defaults else kernel
         self.overload = register(schema, self.shape_function, run, is_native=is_native)
         self._shortcut = replay.shortcut(self.overload)
         checked = functools.partial(call_checked, self.overload, self.shape_function)
@@ -225,9 +233,17 @@ class Op:
                 arguments += pack(values[i])
             except (TypeError, AttributeError) as error:
                 raise TypeError(f"{key}: {error}") from None
-        return tuple(arguments)
+        return tuple(map(arguments.__getitem__, self._order) if self._defaults else arguments)
+
+    def _completed(self, arguments: Sequence[Any]) -> list[Any]:
+        """The dispatcher and older programs leave out trailing defaults."""
+        missing = len(self._names) - len(arguments)
+        return [*arguments, *self._defaults[len(self._defaults) - missing :]]
 
     def unpack(self, arguments: Sequence[Any]) -> list[Any]:
+        if self._defaults:
+            placed = dict(zip(self._order, self._completed(arguments), strict=True))
+            arguments = [placed[i] for i in range(len(placed))]
         values, start = [], 0
         for kind in self.parameters.values():
             stop = start + len(kind.fields)

@@ -26,8 +26,8 @@ ACTIVATIONS = (
 RESIZE_MODES = ("nearest", "nearest-exact", "bilinear")
 
 POOL_REDUCTIONS = ("max", "avg", "avg_exclude_pad")
-# Each is x times a gate, and may take a slope.
-GATED = ("hardswish", "silu", "gelu", "gelu_tanh")
+# No factor can be moved ahead of these, so a slope may multiply their result.
+SCALABLE = ("hardtanh", "hardswish", "silu", "gelu", "gelu_tanh")
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,8 @@ class QParams:
     """How codes stand for real values: `real = (code - zero_point) * scale`.
 
     `scale` and `zero_point` are numbers or one-element tensors. A weight's may also hold one
-    element per output channel. Results are clamped to `qmin..qmax`, by default the dtype's range.
+    element per output channel, and so may the scale of a `conv2d`'s or a `gemm`'s residual, unless
+    there is a shuffle. Results are clamped to `qmin..qmax`, by default the dtype's range.
     """
 
     scale: float | Tensor
@@ -77,8 +78,8 @@ class Epilogue:
     """What follows an op before its result is stored: `activation(gain * value + residual)`.
 
     `hardtanh` clamps to `alpha..beta`, `leaky_relu` has the slope `alpha`, and `prelu` takes
-    `slope`, which holds one element or one per channel. For `hardswish`, `silu` and the two `gelu`s
-    a `slope` multiplies the result. `residual` broadcasts to the result.
+    `slope`, which holds one element or one per channel. For `hardtanh`, `hardswish`, `silu` and the
+    two `gelu`s a `slope` multiplies the result. `residual` broadcasts to the result.
     """
 
     activation: str = "none"

@@ -18,7 +18,7 @@ from qops.quantizer.capture import capture, in_float32
 from qops.quantizer.chains import find_chains
 from qops.quantizer.copies import cloned, duplicate, eval_copy, precision, unseen, unwrapped
 from qops.quantizer.fold import fold
-from qops.quantizer.nodes import DEQUANTIZE_OPS, QUANTIZE_OPS, packet, readers
+from qops.quantizer.nodes import DEQUANTIZE_OPS, GAINS, QUANTIZE_OPS, adds_gains, packet, readers
 from qops.quantizer.normalize import normalize
 from qops.quantizer.places import PLACE
 from qops.quantizer.result.dropin import parts_of
@@ -124,6 +124,11 @@ class _Tap(Interpreter):
         return self.run(*cloned(inputs), enable_io_processing=False)
 
 
+def _gives_codes(value: Node, user: Node) -> bool:
+    source = value.all_input_nodes[0] if adds_gains(value) else value
+    return packet(source) in DEQUANTIZE_OPS and user in readers(value)
+
+
 def int8_layers(graph: Graph) -> list[list[Node]]:
     """Each op that reads int8 data, with the ops that follow it before the next rounding."""
     heads = [
@@ -131,23 +136,30 @@ def int8_layers(graph: Graph) -> list[list[Node]]:
         for node in graph.nodes
         if isinstance(node.target, torch._ops.OpOverload)
         and packet(node) not in (*rules.VIEWS, *QUANTIZE_OPS, *DEQUANTIZE_OPS)
-        and (
-            node.target is LSTM
-            or any(packet(a) in DEQUANTIZE_OPS and node in readers(a) for a in node.all_input_nodes)
-        )
+        and not adds_gains(node)
+        and (node.target is LSTM or any(_gives_codes(a, node) for a in node.all_input_nodes))
     ]
     chains = find_chains(heads)
     inner = {node for chain in chains.values() for node in chain[1:]}
     return [chains.get(head, [head]) for head in heads if head not in inner]
 
 
-def _rounded(node: Node, value: Any) -> Any:
-    """`value` as the readers of `node` get it."""
-    users = readers(node)
-    if len(users) != 1 or users[0].target is not QUANTIZE_OPS[0].default:
-        return value
-    parameters = users[0].args[1:]
-    return DEQUANTIZE_OPS[0].default(QUANTIZE_OPS[0].default(value, *parameters), *parameters)
+def _gains(module: GraphModule, node: Node) -> Any:
+    """What the channels of `node` have been multiplied by."""
+    name, trailing = node.meta.get(GAINS, (None, 0))
+    return getattr(module, name).view(-1, *[1] * trailing) if name else 1
+
+
+def _rounded(module: GraphModule, node: Node, value: Any) -> Any:
+    """`value` as the readers of `node` get it, less any gains."""
+    users, gains = readers(node), _gains(module, node)
+    if len(users) == 1 and adds_gains(users[0]):
+        added = getattr(module, str(users[0].all_input_nodes[1].target))
+        users, gains, value = readers(users[0]), gains * added, value * added
+    if len(users) == 1 and users[0].target is QUANTIZE_OPS[0].default:
+        parameters = users[0].args[1:]
+        value = DEQUANTIZE_OPS[0].default(QUANTIZE_OPS[0].default(value, *parameters), *parameters)
+    return value / gains if torch.is_tensor(gains) else value
 
 
 class _Meter:
@@ -201,14 +213,14 @@ class _Meter:
 
         def measure(node: Node, value: Any) -> Any:
             if node in truth:
-                self.cumulative[node].add(truth[node], _rounded(node, value))
+                self.cumulative[node].add(truth[node], _rounded(self.graph, node, value))
             return value
 
         def measure_and_correct(node: Node, value: Any) -> Any:
             if node in truth:
-                self.alone[node].add(truth[node], _rounded(node, value))
+                self.alone[node].add(truth[node], _rounded(self.graph, node, value))
                 for part, exact in zip(_floats(value), _floats(truth[node]), strict=True):
-                    part.copy_(exact)
+                    part.copy_(exact * _gains(self.graph, node))
             return value
 
         for graph, visit, values in (

@@ -18,8 +18,9 @@ from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 from qops.quantizer import names
 from qops.quantizer.nodes import SKIPPED
 from qops.quantizer.normalize import normalize
+from qops.quantizer.options import VERSION
 from qops.quantizer.plan import Observed, plan
-from qops.quantizer.rules import DYNAMIC, STATIC, Rule
+from qops.quantizer.rules import Rule, table
 
 ObserverName = Literal["minmax", "histogram"]
 
@@ -75,7 +76,8 @@ class QopsQuantizer(Quantizer):
         self._dynamic, self._qat = dynamic, qat
         custom = {_op(key): rule for key, rule in (rules or {}).items()}
         self._table = [((op,), _checked(op, rule)) for op, rule in custom.items()]
-        self._table += DYNAMIC if dynamic else STATIC
+        # A training checkpoint numbers its observers, so more rules would keep it from loading.
+        self.version = 1 if qat else VERSION
 
         if qat:
             averaging = {"averaging_constant": 1} if dynamic else {}
@@ -138,7 +140,8 @@ class QopsQuantizer(Quantizer):
     def annotate(self, model: GraphModule) -> GraphModule:
         # An earlier quantizer's nodes are not ours to change.
         skip = {n for n in model.graph.nodes if SKIPPED in n.meta or Q_ANNOTATION_KEY in n.meta}
-        for node, op in plan(model.graph, self._table, skip, self._dynamic).items():
+        rules = self._table + table(self._dynamic, self.version)
+        for node, op in plan(model.graph, rules, skip, self._dynamic).items():
             node.meta[Q_ANNOTATION_KEY] = self._annotation(node, op)
         return model
 

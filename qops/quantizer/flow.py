@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -12,8 +13,10 @@ from tqdm.auto import tqdm
 from qops.quantizer import names, selfcheck
 from qops.quantizer.annotate import ObserverName, QopsQuantizer
 from qops.quantizer.batches import batches, calls
-from qops.quantizer.calibration import KEPT_BATCHES, Options
+from qops.quantizer.budget import Budget, Metric
+from qops.quantizer.calibration import KEPT_BATCHES
 from qops.quantizer.copies import duplicate, eval_copy, unwrapped
+from qops.quantizer.options import Options
 from qops.quantizer.parts import Finder
 from qops.quantizer.result.dropin import parts_of, with_parts
 from qops.quantizer.result.part import CHECKS
@@ -47,6 +50,35 @@ def _require_matches(model: torch.nn.Module, finder: Finder) -> None:
             raise ValueError(names.no_match(known, selector))
 
 
+def _build(
+    model: torch.nn.Module, data: Iterable[Call], options: Options, keeps_exact: bool = False
+) -> tuple[torch.nn.Module, list[str], list[Call]]:
+    """The quantized model, what to warn of, and the first batches."""
+    finder, kept = Finder(duplicate(model), options), list[Call]()
+    for call in data:
+        finder.observe(call)
+        kept += [call] * (len(kept) < KEPT_BATCHES)
+        if len(kept) == 1 and "" in finder.calibrators:
+            _require_matches(model, finder)  # Before the user waits for calibration.
+    if not (calibrators := finder.outermost()):
+        raise ValueError(f"no part of the model can be traced:{_untraced(finder.refused)}")
+    _require_matches(model, finder)
+    parts = {path: each.convert(keeps_exact) for path, each in calibrators.items()}
+
+    notes = []
+    if finder.refused:
+        notes.append(
+            "these modules do not trace whole, so their own code stays as it is, and the "
+            f"modules inside them that do trace are quantized:{_untraced(finder.refused)}"
+        )
+    if flat := [name for each in calibrators.values() for name in each.flat]:
+        notes.append(
+            f"calibration saw only zeros at {listed(flat)}, so with a range of zero any other "
+            "value there is lost. Calibrate on typical inputs."
+        )
+    return with_parts(model, parts), notes, kept
+
+
 def quantize(
     model: torch.nn.Module,
     calibration: Any,
@@ -56,6 +88,9 @@ def quantize(
     observer: ObserverName = "minmax",
     dynamic: bool = False,
     dynamic_shapes: Any = None,
+    min_sqnr: float | None = None,
+    metric: Metric | None = None,
+    max_drop: float | None = None,
 ) -> torch.nn.Module:
     """Returns an int8 copy of `model` in eval mode, with its signature, attributes and methods.
 
@@ -70,10 +105,14 @@ def quantize(
         skip: Module names, globs or module types to keep in float.
         rules: Maps an op to the `Rule` that replaces ours, or to None to keep it in float.
         observer: How an activation's range is chosen, "minmax" or "histogram".
-        dynamic: Quantize only Linear and LSTM, with ranges found at run time. `calibration`
-            is then one example, used for tracing.
+        dynamic: Quantize only Linear, LSTM and Embedding, with each token's range found at run
+            time. `calibration` is then one example, used for tracing.
         dynamic_shapes: Which sizes a trace leaves free, as for `torch.export.export`. None
             frees all that the model allows, and False fixes all.
+        min_sqnr: Keeps layers in float until the results reach this many dB on `calibration`.
+            The result's `qops_float_layers` lists them, each with its share of the work.
+        metric: Scores a model, higher being better. It is called about 20 times at most.
+        max_drop: Keeps layers in float until `metric` is at most this far below `model`'s.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
@@ -83,7 +122,10 @@ def quantize(
     selectors = QopsQuantizer(skip=skip, **settings).skip
     inner = next(path for path, each in model.named_modules() if each is unwrapped(model))
     selectors = [s.removeprefix(f"{inner}.") if isinstance(s, str) else s for s in selectors]
-    options = Options(selectors, settings, dynamic_shapes)
+    options, budget = (
+        Options(selectors, settings, dynamic_shapes),
+        Budget(min_sqnr, metric, max_drop),
+    )
     with torch.inference_mode(False):
         model = eval_copy(model)
         if parts_of(model):
@@ -91,30 +133,18 @@ def quantize(
         data = batches(model, calibration, "calibration")
         rest = calls(model, data, "calibration")
         first = next(rest)
+        given = [first] if dynamic else _with_progress(data, chain([first], rest))
+        quantized, notes, kept = _build(model, budget.sampling(given), options, budget.is_set)
+        if budget.is_set:
 
-        finder, kept = Finder(duplicate(model), options), list[Call]()
-        for call in [first] if dynamic else _with_progress(data, chain([first], rest)):
-            finder.observe(call)
-            kept += [call] * (len(kept) < KEPT_BATCHES)
-            if len(kept) == 1 and "" in finder.calibrators:
-                _require_matches(model, finder)  # Before the user waits for calibration.
-        if not (calibrators := finder.outermost()):
-            raise ValueError(f"no part of the model can be traced:{_untraced(finder.refused)}")
-        _require_matches(model, finder)
-        quantized = with_parts(model, {path: each.convert() for path, each in calibrators.items()})
+            def again(more: list[str]) -> torch.nn.Module:
+                progress = _with_progress(budget.calls, budget.calls)
+                return _build(model, progress, replace(options, skip=selectors + more))[0]
 
-        notes = []
-        if finder.refused:
-            notes.append(
-                "these modules do not trace whole, so their own code stays as it is, and the "
-                f"modules inside them that do trace are quantized:{_untraced(finder.refused)}"
-            )
-        if flat := [name for each in calibrators.values() for name in each.flat]:
-            notes.append(
-                f"calibration saw only zeros at {listed(flat)}, so with a range of zero any other "
-                "value there is lost. Calibrate on typical inputs."
-            )
-        notes += selfcheck.findings(model, quantized, kept, bool(options.skip or rules or dynamic))
+            quantized, unmet = budget.meet(model, quantized, again)
+            notes += unmet
+        is_chosen = bool(options.skip or rules or dynamic or budget.is_set)
+        notes += selfcheck.findings(model, quantized, kept, is_chosen)
     for part in parts_of(quantized).values():
         part._qops.checks = CHECKS
     for note in notes:

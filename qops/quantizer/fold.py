@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node
 
 from qops.quantizer import places
 from qops.quantizer.nodes import FOLDED, argument, constants, packet, readers, tensor
-from qops.quantizer.normalize import overwritten
+from qops.quantizer.normalize import is_idle_dropout, overwritten
 
 aten = torch.ops.aten
 
@@ -31,9 +31,10 @@ def evaluate(module: GraphModule, arg: Any) -> Any:
     return torch.fx.map_arg(arg, run)
 
 
-def _affine(module: GraphModule, layer: Node, user: Node, fixed: set[Node]) -> Affine | None:
-    """The scale and shift for each channel, if that is all that `user` does to `layer`."""
-    others = [node for node in user.all_input_nodes if node is not layer]
+def _affine(module: GraphModule, layer: Node, end: Node, fixed: set[Node]) -> Affine | None:
+    """The scale and shift for each channel, if that is all that the reader of `end` does."""
+    user = readers(end)[0]
+    others = [node for node in user.all_input_nodes if node is not end]
     if not others or not fixed.issuperset(others):
         return None
     result = layer.meta["val"]
@@ -69,11 +70,16 @@ def _store(module: GraphModule, layer: Node, role: str, value: torch.Tensor) -> 
     return node
 
 
-def _absorb(module: GraphModule, layer: Node, fixed: set[Node], keep: set[Node]) -> None:
+def _absorb(
+    module: GraphModule, layer: Node, fixed: set[Node], keep: set[Node], past_dropouts: bool
+) -> None:
     weight, bias = evaluate(module, (layer.args[1], argument(layer, 2)))
-    folded = False
-    while len(users := readers(layer)) == 1 and users[0] not in keep:
-        if (affine := _affine(module, layer, users[0], fixed)) is None:
+    folded, end = False, layer
+    while len(users := readers(end)) == 1 and users[0] not in keep:
+        if past_dropouts and is_idle_dropout(users[0]):
+            end = users[0]
+            continue
+        if (affine := _affine(module, layer, end, fixed)) is None:
             break
         scale, shift = affine
         if packet(layer) in _TRANSPOSED:  # [in, out / groups, ...]
@@ -84,7 +90,7 @@ def _absorb(module: GraphModule, layer: Node, fixed: set[Node], keep: set[Node])
         weight = weight * rows.view(*rows.shape, *[1] * (weight.ndim - rows.ndim))
         bias = shift if bias is None else bias * scale + shift
         places.merge(layer, users[0])
-        users[0].replace_all_uses_with(layer)
+        users[0].replace_all_uses_with(end)
         module.graph.erase_node(users[0])
         folded = True
     if folded:
@@ -93,14 +99,14 @@ def _absorb(module: GraphModule, layer: Node, fixed: set[Node], keep: set[Node])
 
 
 @torch.no_grad()
-def fold(module: GraphModule, keep: set[Node]) -> None:
+def fold(module: GraphModule, keep: set[Node], past_dropouts: bool = True) -> None:
     """Folds batch norms and per-channel constants, other than `keep`, into the layer before."""
     graph = module.graph
     fixed = constants(graph, overwritten(graph))
     for layer in [node for node in graph.nodes if packet(node) in _LAYERS]:
         weights = [arg for arg in layer.args[1:3] if arg is not None]
         if layer not in fixed and fixed.issuperset(weights) and weights[0].meta["val"].ndim > 1:
-            _absorb(module, layer, fixed, keep)
+            _absorb(module, layer, fixed, keep, past_dropouts)
     graph.eliminate_dead_code()
     module.recompile()
 

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 import torch
 from torch.fx import Graph, Node
 
-from qops.quantizer.nodes import packet
+from qops.quantizer.nodes import adds_gains, packet
 
 Selector = str | type[torch.nn.Module]
 
@@ -36,7 +36,7 @@ def op_names(graph: Graph) -> dict[Node, str]:
     """A unique name for each op: "block:add", then "block:add_1" for the module's next add."""
     names, seen = {}, Counter[str]()
     for node in graph.nodes:
-        if isinstance(packet(node), torch._ops.OpOverloadPacket):
+        if isinstance(packet(node), torch._ops.OpOverloadPacket) and not adds_gains(node):
             name = kind(node)
             names[node] = f"{name}_{seen[name]}" if seen[name] else name
             seen[name] += 1

@@ -9,8 +9,9 @@ from torch.fx import Graph, Node
 aten = torch.ops.aten
 _decomposed = torch.ops.quantized_decomposed
 
-QUANTIZE_OPS = (_decomposed.quantize_per_tensor, _decomposed.quantize_per_channel)
-DEQUANTIZE_OPS = (_decomposed.dequantize_per_tensor, _decomposed.dequantize_per_channel)
+_SPANS = ("tensor", "channel", "token")
+QUANTIZE_OPS: Any = tuple(getattr(_decomposed, f"quantize_per_{span}") for span in _SPANS)
+DEQUANTIZE_OPS: Any = tuple(getattr(_decomposed, f"dequantize_per_{span}") for span in _SPANS)
 SIZE_OPS = (aten.sym_size.int, aten.sym_numel.default, aten.sym_stride.int)
 METADATA_OPS = (*SIZE_OPS, aten._assert_tensor_metadata.default, "size", "dim")
 
@@ -18,6 +19,11 @@ METADATA_OPS = (*SIZE_OPS, aten._assert_tensor_metadata.default, "size", "dim")
 SKIPPED = "qops_skipped"  # It stays in float.
 WEIGHT = "qops_weight"  # The parameter that a layer's weight came from.
 FOLDED = "qops_folded"  # It is a weight that folding made.
+GAINS = "qops_gains"  # The gains that its channels carry: their name, and the dimensions behind.
+DIVIDED = "qops_divided"  # The gains that a layer's weight is divided by.
+LIFTED = "qops_lifted"  # The gains that its weight is multiplied by.
+EXACT = "qops_exact"  # Its weight before rounding, while an accuracy budget is being met.
+INDICES = "qops_indices"  # It is an embedding that dequantizes the rows that it picks.
 ROW = "qops_row"  # Its row of the state dict's activation parameters.
 
 
@@ -26,9 +32,29 @@ def unrounded(value: torch.Tensor, *_: Any) -> torch.Tensor:
     return value
 
 
+def ungained(value: torch.Tensor, gains: torch.Tensor) -> torch.Tensor:
+    """Stands for a multiplication by gains that are all 1."""
+    return value
+
+
+def is_observer(node: Any) -> bool:
+    """In a prepared graph."""
+    return isinstance(node, Node) and node.op == "call_module"
+
+
 def packet(node: Node) -> Any:
     """The op that `node` calls, whichever overload it is."""
     return getattr(node.target, "overloadpacket", node.target)
+
+
+def adds_gains(node: Node) -> bool:
+    """Whether `node` is a multiplication that gives a value other gains."""
+    factor = node.args[1] if node.target in (aten.mul.Tensor, ungained) else None
+    return isinstance(factor, Node) and factor.op == "get_attr" and is_gains(factor.target)
+
+
+def is_gains(name: Any) -> bool:
+    return str(name).startswith(GAINS)
 
 
 def argument(node: Node, index: int) -> Any:
@@ -59,11 +85,8 @@ def tensor(node: Any) -> torch.Tensor | None:
 
 def traced_shape(node: Node) -> list[int | None] | None:
     """The example's sizes, read without adding a guard, or None if `node` is no tensor."""
-    if packet(node) in (
-        *QUANTIZE_OPS,
-        *DEQUANTIZE_OPS,
-        unrounded,
-    ):  # These were added after tracing.
+    # These were added after tracing.
+    if packet(node) in (*QUANTIZE_OPS, *DEQUANTIZE_OPS, unrounded) or adds_gains(node):
         return traced_shape(node.all_input_nodes[0])
     value = tensor(node)
     if value is None:

@@ -14,6 +14,10 @@ aten = torch.ops.aten
 _DROPOUTS = (aten.dropout, aten.dropout_, aten.feature_dropout, aten.feature_dropout_)
 
 
+def is_idle_dropout(node: Node) -> bool:
+    return packet(node) in _DROPOUTS and not argument(node, 2)
+
+
 def _overwritten_groups(graph: Graph) -> list[list[Node]]:
     """The nodes that share each piece of memory that some op writes to, in graph order."""
     groups: dict[StorageWeakRef, list[Node]] = defaultdict(list)
@@ -76,7 +80,7 @@ def _insert_alias(value: Node, user: Node) -> None:
 def normalize(graph: Graph) -> None:
     """Drops idle dropouts, and gives in-place ops, views and clamps their general spelling."""
     for node in list(graph.nodes):
-        if packet(node) in _DROPOUTS and not argument(node, 2):
+        if is_idle_dropout(node):
             node.replace_all_uses_with(node.args[0])
             graph.erase_node(node)
     _remove_mutation(graph)

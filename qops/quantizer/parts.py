@@ -11,9 +11,10 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from qops.quantizer import rehearsal
-from qops.quantizer.calibration import Calibrator, Options
+from qops.quantizer.calibration import Calibrator
 from qops.quantizer.capture import Untraceable
 from qops.quantizer.copies import tensors
+from qops.quantizer.options import Options
 from qops.quantizer.signature import Call
 from qops.quantizer.watching import unwatched, watched
 

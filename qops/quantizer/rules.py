@@ -61,12 +61,20 @@ def _over_height_and_width(node: Node) -> bool:
     return x is not None and x.ndim == 4 and {d % 4 for d in argument(node, 1) or ()} == {2, 3}
 
 
+def _is_large(node: Node) -> bool:
+    """A small embedding saves little, and may hold a bias that the model is sensitive to."""
+    table = tensor(node.args[0])
+    return table is not None and table.numel() >= 2**16
+
+
 def _pads_in_range(node: Node) -> bool:
     return not argument(node, 3)  # Zero and copies of the border are all exact.
 
 
 CONVS = (aten.conv1d, aten.conv2d)
 PRODUCTS = (aten.mm, aten.matmul, aten.bmm)
+ROW_NORMS = (aten.layer_norm, aten.rms_norm)
+NORMS = (*ROW_NORMS, aten.group_norm, aten.instance_norm)
 LAYERS = (*CONVS, aten.conv_transpose2d, aten.linear, aten.addmm, *PRODUCTS)
 NEAREST = (aten.upsample_nearest2d, aten._upsample_nearest_exact2d)
 BILINEAR = (aten.upsample_bilinear2d,)
@@ -109,3 +117,10 @@ DYNAMIC: Table = [
     ((aten.linear,), replace(_WEIGHTED, output="float")),
     ((aten.lstm.input,), Rule(weights=(2,), output="float")),
 ]
+
+_EMBEDDINGS: Table = [((aten.embedding,), Rule(weights=(0,), output="float", where=_is_large))]
+
+
+def table(dynamic: bool, version: int) -> Table:
+    """The rules behind state dicts of that version."""
+    return (DYNAMIC if dynamic else STATIC) + _EMBEDDINGS * (version > 1)

@@ -2,30 +2,38 @@
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
 
 from qops.ops.lstm import LSTM
-from qops.quantizer import names, rules
+from qops.quantizer import names, rules, tokens
 from qops.quantizer.fold import fold
 from qops.quantizer.nodes import (
     DEQUANTIZE_OPS,
     FOLDED,
+    GAINS,
+    INDICES,
     QUANTIZE_OPS,
+    adds_gains,
     constants,
     packet,
+    readers,
     tensor,
     unrounded,
 )
 from qops.quantizer.normalize import normalize, overwritten
 from qops.quantizer.places import PLACE, is_literal
 
+aten = torch.ops.aten
+
 
 def _source(node: Node) -> Node:
     """The value that `node` is a rounded or observed copy of."""
-    while node.op == "call_module" or packet(node) in (*QUANTIZE_OPS, *DEQUANTIZE_OPS, unrounded):
+    rounding = (*QUANTIZE_OPS, *DEQUANTIZE_OPS, unrounded)
+    while node.op == "call_module" or packet(node) in rounding or adds_gains(node):
         node = node.all_input_nodes[0]
     return node
 
@@ -40,21 +48,33 @@ class _Copier:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.made: dict[Node | None, dict[Node, Node]] = {}
+        self.matched: set[Node] = set()
 
     def copy(self, node: Node, source: Node | None = None) -> Node:
         """Copies `node` and what it reads: all of it, or the rounding alone onto `source`."""
         made = self.made.setdefault(source, {})
         if source is not None:
             made[_source(node)] = source
+        return self.visit(made, node)
 
-        def visit(each: Node) -> Node:
-            if each.op == "placeholder" and each not in made:  # A constant follows its device.
-                return next(n for n in self.graph.find_nodes(op=each.op) if tensor(n) is not None)
-            if each not in made:
-                made[each] = self.graph.node_copy(each, visit)
-            return made[each]
+    def visit(self, made: dict[Node, Node], node: Node) -> Node:
+        if node.op == "placeholder" and node not in made:  # A constant follows its device.
+            return next(n for n in self.graph.find_nodes(op=node.op) if tensor(n) is not None)
+        if node not in made:
+            made[node] = self.graph.node_copy(node, partial(self.visit, made))
+        return made[node]
 
-        return visit(node)
+    def with_gains(self, value: Node, wanted: Any = None) -> Node:
+        """`value` with these gains in place of its own, for a branch that reads it otherwise."""
+        if (carried := value.meta.get(GAINS)) == wanted:
+            return value
+        for op, gains in ((aten.div.Tensor, carried), (aten.mul.Tensor, wanted)):
+            if gains:
+                held, shape = self.graph.create_node("get_attr", gains[0]), [-1] + [1] * gains[1]
+                factors = self.graph.call_function(aten.reshape.default, (held, shape))
+                like, value = value.meta, self.graph.call_function(op, (value, factors))
+                value.meta = {key: like[key] for key in ("val", "nn_module_stack") if key in like}
+        return value
 
     def arguments(self, node: Node, twin: Node, fixed: set[Node]) -> None:
         theirs = iter(_flat(twin))
@@ -65,9 +85,16 @@ class _Copier:
                 return ours
             if node.op == "output" and _source(other).meta.get(PLACE) != ours.meta.get(PLACE, ""):
                 return ours
-            return self.copy(other, None if ours in fixed else ours)
+            if ours in fixed:
+                return self.copy(other)
+            if node in readers(ours):
+                ours = self.with_gains(ours, _source(other).meta.get(GAINS))
+            return self.copy(other, ours)
 
         node.args = torch.fx.node.map_aggregate(node.args, swap)
+        if node.op != "output":
+            self.matched.add(node)
+        node.meta.update({GAINS: twin.meta[GAINS]} if GAINS in twin.meta else {})
 
 
 def transplant(
@@ -91,10 +118,18 @@ def transplant(
                 x, state, *_, bidirectional, batch_first = node.args
                 weights = torch.fx.map_arg(twin.args[3:7], copier.copy)
                 node.target, node.args = LSTM, (x, *state, *weights, bidirectional, batch_first)
+            elif twin is not None and INDICES in twin.meta:
+                made = {tokens.indices_of(twin): node.args[1]}
+                node.target, node.kwargs = twin.target, {}
+                node.args = torch.fx.map_arg(twin.args, partial(copier.visit, made))
             elif twin and twin.target == node.target and len(_flat(twin)) == len(_flat(node)):
                 copier.arguments(node, twin, fixed)
             elif packet(node) in rules.LAYERS and node not in fixed:
                 left += [names.module_path(node)] * bool(fixed.intersection(node.all_input_nodes))
+            # An op that calibration never met must read true values.
+            for value in node.all_input_nodes:
+                if GAINS in value.meta and node not in copier.matched and node in readers(value):
+                    node.replace_input_with(value, copier.with_gains(value))
     graph.owning_module = None  # It lacks what the graph now reads.
     graph.eliminate_dead_code(lambda node: node.op == "call_module" or node.is_impure())
     own = {}

@@ -12,6 +12,7 @@ from qops.triton.codes import Output, output_of
 from qops.triton.gemm import gemm
 from qops.triton.launch import launch, scratch
 from qops.triton.pointwise import pointwise
+from qops.triton.tokens import gemm_of_tokens
 from qops.triton.views import View, address, corner, program, view_of, with_unit
 
 # At most this many programs each find the range of a share of the tensor.
@@ -92,4 +93,6 @@ def dynamic_gemm(
     epilogue: Epilogue,
     out: QTensor,
 ) -> None:
+    if rounding.per_row:
+        return gemm_of_tokens(x, rounding, weight, bias, epilogue, out)
     gemm(_rounded(x, rounding), weight, bias, epilogue, out)

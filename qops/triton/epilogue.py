@@ -34,6 +34,7 @@ class Tail(NamedTuple):
 
     gain: float | None
     residual: Input | None
+    residual_scale: PerChannel  # Where there is one for each channel. The residual's own is then 1.
     slope: PerChannel
     alpha: float
     beta: float
@@ -42,9 +43,14 @@ class Tail(NamedTuple):
 
 
 def tail_of(epilogue: Epilogue, axes: Axes = IN_ORDER) -> Tail:
+    residual = None if epilogue.residual is None else input_of(epilogue.residual, axes)
+    scales = 1.0
+    if residual and isinstance(residual.scale, Tensor) and residual.scale.numel() > 1:
+        residual, scales = residual._replace(scale=1.0), residual.scale
     return Tail(
         None if epilogue.gain == 1 else float(epilogue.gain),
-        None if epilogue.residual is None else input_of(epilogue.residual, axes),
+        residual,
+        per_channel_of(scales),
         per_channel_of(epilogue.alpha if epilogue.slope is None else epilogue.slope),
         float(epilogue.alpha),
         float(epilogue.beta),
@@ -58,7 +64,8 @@ def fold_clamp(epilogue: Epilogue, out: QTensor) -> tuple[Epilogue, QTensor]:
     q = out.qparams
     ends = {"relu": (0.0, np.inf), "hardtanh": (epilogue.alpha, epilogue.beta)}
     is_known = not (isinstance(q.scale, Tensor) or isinstance(q.zero_point, Tensor))
-    if q.dtype.is_floating_point or not is_known or epilogue.activation not in ends:
+    only_clamps = epilogue.activation in ends and epilogue.slope is None
+    if q.dtype.is_floating_point or not is_known or not only_clamps:
         return epilogue, out
     codes = np.rint(np.divide(ends[epilogue.activation], q.scale)) + q.zero_point
     low, high = map(int, codes.clip(*q.bounds))
@@ -155,7 +162,7 @@ def _folding(activation: str, adds: bool, result: tl.pointer_type) -> str:
 def channel_factors(
     x: Input, weight: Weight, tail: Tail, out: Output, channel: tl.tensor, mask: tl.tensor
 ) -> tl.tuple:
-    """Each channel's scale, bias and slope for `finish_sums`, with all that they can absorb."""
+    """Each channel's scale, bias, slope and residual scale, with all that they can absorb."""
     between: tl.constexpr = _folding(
         tail.activation, tail.residual is not None, out.view.data.dtype
     )
@@ -168,7 +175,7 @@ def channel_factors(
         scale, bias = scale * inverse, tl.fma(bias, inverse, zero_point)
     elif between == "bend":
         scale, bias, slope = scale * inverse, bias * inverse, slope - 1
-    return scale, bias, slope
+    return scale, bias, slope, per_channel(tail.residual_scale, channel, mask)
 
 
 @triton.jit
@@ -185,12 +192,12 @@ def finish_sums(
         if tail.residual is not None:
             codes = tl.load(address(tail.residual.view, index), mask)
             steps = centred(codes, scalar(tail.residual.zero_point), True)
-            values = tl.fma(steps, scalar(tail.residual.scale) * inverse, values)
+            values = tl.fma(steps, scalar(tail.residual.scale) * inverse * factors[3], values)
         result = round_codes(values, out)
     elif between == "bend":
         result = round_codes(tl.fma(tl.minimum(values, 0.0), factors[2], values) + zero_point, out)
     else:
         if tail.residual is not None:
-            values += load_values(tail.residual, index, mask)
+            values = tl.fma(load_values(tail.residual, index, mask), factors[3], values)
         result = quantize_roughly(_activate(values, tail, factors[2]), out)
     tl.store(address(out.view, index), result, mask)

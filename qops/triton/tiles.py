@@ -121,6 +121,13 @@ def pointwise(planes: int, rows: int, columns: int, transposes: bool) -> Tile:
 
 
 @_cached
+def whole_rows(length: int) -> Tile:
+    """For a program that walks along a few rows, to reduce each."""
+    width = _dividing(length, 16, 1024)
+    return Tile(2048 // max(width, 16), width)
+
+
+@_cached
 def shuffling(channels: int, factor: int, channels_last: bool) -> Tile:
     """Small-image pixels by large-image channels, each of which stands for `factor`² elements."""
     width = _dividing(channels, 16, max(16, 256 // factor**2)) if channels_last else 1

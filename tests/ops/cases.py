@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from hypothesis import strategies as st
 
 from qops import FLOAT, Epilogue, QParams, QTensor, Resize
-from qops.ops.values import CODE_RANGES, GATED
+from qops.ops.values import CODE_RANGES, SCALABLE
 from tests.contract import dequantize
 
 INT8, UINT8 = torch.int8, torch.uint8
@@ -59,7 +59,7 @@ EPILOGUES = {
     "shared_prelu": Epilogue("prelu", slope="shared"),
     **{name: Epilogue(name, gain=2.0) for name in ("sigmoid", "hardsigmoid", "hardswish")},
     **{name: Epilogue(name) for name in ("silu", "gelu", "gelu_tanh", "tanh")},
-    **{f"sloped_{name}": Epilogue(name, slope="per_channel") for name in GATED},
+    **{f"sloped_{name}": Epilogue(name, beta=2.0, slope="per_channel") for name in SCALABLE},
     "add_sloped_hardswish": Epilogue("hardswish", residual="codes", slope="shared"),
     "gain": Epilogue(gain=-0.6),
     "add": Epilogue(residual="codes"),

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -76,7 +78,7 @@ def check(
         # The slope belongs to the convolution's channels, so it is shuffled with them.
         slopes = F.pixel_shuffle(epilogue.slope.view(-1, 1, 1).expand(sums.shape), shuffle)
         values = apply_epilogue(shuffled, Epilogue(residual=epilogue.residual, gain=epilogue.gain))
-        values = activate(values, Epilogue(epilogue.activation, slope=slopes))
+        values = activate(values, replace(epilogue, slope=slopes))
     else:
         values = apply_epilogue(shuffled, epilogue)
     assert_within_step(result, values, out, form)

@@ -36,6 +36,13 @@ def rounded(x, dtype=torch.int8, qmin=None, qmax=None, eps=EPS, symmetric=False)
     return dequantize(QTensor(quantize(x, q), q))
 
 
+def rounded_by_token(x):
+    affine = decomposed.choose_qparams_per_token_asymmetric(x.cpu(), torch.int8)
+    codes = decomposed.quantize_per_token(x.cpu(), *affine, -128, 127, torch.int8)
+    values = decomposed.dequantize_per_token(codes, *affine, -128, 127, torch.int8, torch.float32)
+    return values.contiguous().to(x.device)
+
+
 def identity(size, device):
     return QTensor(torch.eye(size, dtype=torch.int8, device=device), QParams(1.0))
 
@@ -74,6 +81,38 @@ def test_bias_and_epilogue(provider, shape, n, out):
     assert_within_step(
         qops.dynamic_gemm(x, weight, bias, epilogue=epilogue, out=out), expected, out
     )
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "transposed"])
+def test_each_row_is_rounded_as_pytorch_rounds_a_token(provider, layout):
+    noise = torch.randn(8, 70, device=provider)
+    ties = torch.arange(-125, 131, 3.75, device=provider)[:67] * 0.3
+    noise[0], noise[1], noise[2], noise[3, :67] = noise[0].abs() + 5, -noise[1].abs(), 0, ties
+    sizes = torch.tensor([1, 1e20, 1, 1, 1e-6, 1e3, 1e-3, 1], device=provider)[:, None]
+    x = lay_out(noise * sizes, layout)
+    result = qops.dynamic_gemm(x, identity(70, provider), per_row=True, out=FLOAT)
+    torch.testing.assert_close(result, rounded_by_token(x), rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("shape", "n", "out"),
+    [((1,), 1, FLOAT), ((3, 1100), 70, FLOAT), ((2, 3, 5, 64), 9, QParams(0.02, -9))],
+)
+def test_rows_with_bias_and_epilogue(provider, shape, n, out):
+    x, weight = torch.randn(shape, device=provider), random_weight(n, shape[-1], provider)
+    bias, residual = torch.randn(n, device=provider), torch.randn(*shape[:-1], 1, device=provider)
+    epilogue = Epilogue("gelu", QTensor(residual), gain=0.5, slope=bias.sigmoid())
+    expected = apply_epilogue(F.linear(rounded_by_token(x), dequantize(weight), bias), epilogue, -1)
+    result = qops.dynamic_gemm(x, weight, bias, per_row=True, epilogue=epilogue, out=out)
+    assert_within_step(result, expected, out)
+
+
+@pytest.mark.parametrize("bad", [torch.nan, -torch.nan, torch.inf, -torch.inf])
+def test_a_value_that_is_not_finite_spoils_its_row_alone(provider, bad):
+    x = torch.randn(5, 20, device=provider)
+    x[1, 17] = bad
+    result = qops.dynamic_gemm(x, random_weight(12, 20, provider), per_row=True, out=FLOAT)
+    assert result.isnan().sum(1).tolist() == [0, 12, 0, 0, 0]
 
 
 def test_the_range_covers_every_share_of_the_work(provider, three_threads):
@@ -123,6 +162,7 @@ def test_bad_arguments():
         ("bias must have shape", {"bias": x[0]}),
         ("dtype must be int8 or uint8", {"dtype": torch.int16}),
         ("x's qmin..qmax", {"qmax": 128}),
+        ("symmetric does not go", {"symmetric": True, "per_row": True}),
         ("qmin must be below qmax", {"qmin": 3, "qmax": 3}),
         *(("eps", {"eps": eps}) for eps in (0.0, -1.0, torch.nan, torch.inf)),
     ]:

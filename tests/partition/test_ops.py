@@ -9,7 +9,7 @@ from tests.partition.cases import CASES, FREE_SIZES, check_all, inputs, together
 from tests.partition.harness import export, lower
 
 # `to_edge` takes these apart, so that they run outside the delegate.
-TAKEN_APART = ("1×1 with prelu", "depthwise", "max pool")
+TAKEN_APART = ("1×1 with prelu", "depthwise", "depthwise with gains", "max pool")
 SURVIVE_DECOMPOSITION = [name for name in CASES if name not in TAKEN_APART]
 # Symbolic sizes make lowering slow, so these stand for the rest.
 COMPUTE_SIZES = ["shuffle", "unshuffle", "bilinear to a computed size", "linear"]

@@ -5,6 +5,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import qops
+from qops.quantizer.nodes import adds_gains
 
 
 class Net(nn.Module):
@@ -49,8 +50,9 @@ def nodes(module, name):
 
 def reads(node):
     """For each tensor argument: "int8" for an activation, "weight", or "float"."""
-    kinds = {"dequantize_per_tensor": "int8", "dequantize_per_channel": "weight"}
-    return [kinds.get(op(arg), "float") for arg in node.all_input_nodes]
+    kinds = {"tensor": "int8", "token": "int8", "channel": "weight"}
+    sources = [arg.args[0] if adds_gains(arg) else arg for arg in node.all_input_nodes]
+    return [kinds.get(op(arg).removeprefix("dequantize_per_"), "float") for arg in sources]
 
 
 def outline(module):
@@ -59,7 +61,7 @@ def outline(module):
         "Q" if op(node) == "quantize_per_tensor" else op(node)
         for node in module.graph.nodes
         if isinstance(node.target, torch._ops.OpOverload)
-        and not op(node).startswith(("dequantize", "sym_"))
+        and not (op(node).startswith(("dequantize", "sym_")) or adds_gains(node))
     ]
     return " ".join(words)
 

@@ -84,3 +84,48 @@ FIRST_RELEASE = {
     "parallel": (lambda: nn.DataParallel(Residual()), {"skip": ["module.head"]}),
     "dynamic": (Reader, {"dynamic": True}),
 }
+
+
+class Mobile(nn.Module):
+    """Has every kind of value with gains, and channels that differ a hundredfold."""
+
+    def __init__(self):
+        super().__init__()
+
+        def layer(inputs, outputs, size, groups=1, gains=(1, 1)):
+            norm = nn.BatchNorm2d(outputs)
+            norm.weight.data = torch.logspace(*torch.tensor(gains).log10().tolist(), outputs)
+            conv = nn.Conv2d(inputs, outputs, size, padding=size // 2, groups=groups, bias=False)
+            return nn.Sequential(conv, norm)
+
+        self.stem, self.depthwise = layer(3, 8, 3, 1, (30, 0.3)), layer(8, 8, 3, 8, (0.1, 10))
+        self.squeeze, self.project = nn.Conv2d(8, 8, 1), layer(8, 6, 1, 1, (30, 0.3))
+        self.branch, self.back = layer(6, 6, 3, 6, (0.1, 10)), layer(6, 6, 1, 1, (10, 0.1))
+        self.mix = layer(6, 6, 1, 6, (0.1, 10))
+        self.norm, self.head = nn.LayerNorm(6), nn.Linear(6, 5)
+
+    def forward(self, x, features=False):
+        y = self.depthwise(F.silu(self.stem(x))).relu()
+        y = self.project(y * self.squeeze(y.mean((2, 3), keepdim=True)).sigmoid())
+        if x.shape[2] % 2:
+            y = F.pad(y, (0, 0, 0, 1), mode="replicate")
+        y = y + self.back(F.hardswish(self.branch(y)))
+        result = self.head(self.norm(self.mix(y).permute(0, 2, 3, 1)))
+        return (result, y) if features else result
+
+
+class Words(nn.Module):
+    """Its head shares the large embedding."""
+
+    def __init__(self):
+        super().__init__()
+        self.words, self.kinds = nn.Embedding(1024, 64), nn.Embedding(2, 64)
+        self.mix, self.gain = nn.Linear(64, 64), nn.Parameter(torch.rand(64))
+        self.drop, self.head = nn.Dropout(), nn.Linear(64, 1024, bias=False)
+        self.head.weight = self.words.weight
+
+    def forward(self, words):
+        if words.shape[1] < 4:
+            words = torch.cat([words, words], 1)
+        x = self.words(words) + self.kinds(words % 2)
+        return self.head(self.drop(self.mix(x)) * self.gain)

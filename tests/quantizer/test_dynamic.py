@@ -8,6 +8,8 @@ from torch.nn.utils.rnn import pack_padded_sequence
 import qops
 from tests.quantizer.graphs import Net, nodes, outline, reads, sqnr
 
+ROUNDING = "choose_qparams_per_token_asymmetric quantize_per_token"
+
 
 def saved_size(model):
     torch.save(model.state_dict(), file := io.BytesIO())
@@ -17,7 +19,7 @@ def saved_size(model):
 def test_linear_finds_its_range_at_run_time():
     model = nn.Sequential(nn.Linear(128, 256), nn.ReLU(), nn.Linear(256, 64))
     quantized = qops.quantize(model, (torch.zeros(1, 128),), dynamic=True)
-    assert outline(quantized) == "choose_qparams Q linear relu choose_qparams Q linear"
+    assert outline(quantized) == " relu ".join([f"{ROUNDING} linear"] * 2)
     assert all(reads(n) == ["int8", "weight", "float"] for n in nodes(quantized, "linear"))
     compiled = torch.compile(quantized, backend="eager", fullgraph=True)
     for x in (torch.randn(1, 128), 1000 * torch.randn(32, 128)):

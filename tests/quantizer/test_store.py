@@ -167,7 +167,7 @@ def flipped(data):
         (flipped, "damaged"),
         (lambda data: (HERE / "pickle_v0.pt").read_bytes(), "not from qops.save"),
         (
-            lambda d: rewritten(d, lambda t: json.dumps(json.loads(t) | {"version": 2})),
+            lambda d: rewritten(d, lambda t: json.dumps(json.loads(t) | {"version": 3})),
             "newer qops",
         ),
         (

@@ -29,6 +29,10 @@ def dynamic_gemm(device):
     contract.assert_within_step(qops.dynamic_gemm(x, weight, out=FLOAT), expected, FLOAT)
 
 
+def tokens(device):
+    dynamic.test_rows_with_bias_and_epilogue(device, (5, 37), 20, FLOAT)
+
+
 # The kernels that each check is there for, and its arguments.
 SLICE = {
     "transpose": (shuffle.check, "pixel_shuffle", (1, 16, 2, 16), 2, NHWC, "rescaled"),
@@ -44,6 +48,7 @@ SLICE = {
     "one_column": (gemm.check, ((3, 37, 40), (3, 1, 40)), "to_int8"),
     "gemm": (gemm.check, ((130, 272), (112, 272)), "to_int8", "asymmetric_per_channel"),
     "range parameters": (dynamic_gemm,),
+    "round_tokens finish_tokens": (tokens,),
     "input steps": (lambda device: lstm.Case(device, 2, 3, 8, 12).check(),),
     "implicit_gemm repack": (conv.check, "stem", (9, 11), 2, "contiguous"),
     "walking": (conv.check, (64, 64, (3, 3), PADDED), (7, 67), 2, NHWC, NHWC),

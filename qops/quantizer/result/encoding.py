@@ -11,7 +11,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.utils import _pytree as pytree
 
-from qops.quantizer.nodes import ROW, unrounded
+from qops.quantizer.nodes import GAINS, INDICES, ROW, ungained, unrounded
 from qops.quantizer.places import PLACE
 from qops.quantizer.transposed import GROUPS
 
@@ -26,13 +26,14 @@ _FUNCTIONS: dict[str, Any] = {
     "round": round,
     "getattr": getattr,
     "unrounded": unrounded,
+    "ungained": ungained,
 }
 _NAMES = {function: name for name, function in _FUNCTIONS.items()}
 # Ops that reach beyond tensors.
 _BARRED = re.compile(r"(aten\.(from_file|save|_?print|warn)|prim|_?c10d\w*|profiler|debugprims)\b")
 _CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 _CONTAINERS: dict[str, Any] = {cls.__name__: cls for cls in (tuple, list, dict, OrderedDict)}
-_META = ("nn_module_stack", PLACE, ROW, GROUPS)
+_META = ("nn_module_stack", PLACE, ROW, GROUPS, GAINS, INDICES)
 
 
 class MissingOp(ValueError):

@@ -1,7 +1,7 @@
 """The float module behind a quantized one, without the weights that the codes stand for."""
 
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -9,20 +9,24 @@ from torch import nn
 from torch.fx import Graph
 
 from qops.quantizer.copies import duplicate, tensors
-from qops.quantizer.nodes import DEQUANTIZE_OPS, WEIGHT, packet
+from qops.quantizer.gains import times_inputs, times_outputs
+from qops.quantizer.nodes import DEQUANTIZE_OPS, DIVIDED, LIFTED, WEIGHT, packet
 
 
 @dataclass(frozen=True)
 class Spare:
     """A tensor of the float module that no graph reads: `values` × `scales` × `factor`.
 
-    A string names a tensor that the quantized module holds. `factor` undoes a folded norm.
+    A string names a tensor that the quantized module holds. `factor` undoes a folded norm. The
+    input channels were divided by `gains`, and the output channels multiplied by `lifts`.
     """
 
     values: str | torch.Tensor
     scales: str | torch.Tensor | None = None
     axis: int = 0
     factor: torch.Tensor | None = None
+    gains: str | None = None
+    lifts: str | None = None
 
     @property
     def is_held(self) -> bool:
@@ -38,7 +42,10 @@ class Spare:
             return values
         if self.factor is not None:
             scales = scales * self.factor.to(scales.device)
-        return (values.movedim(self.axis, -1) * scales).movedim(-1, self.axis).contiguous()
+        if self.lifts is not None:
+            scales = scales / fetch(self.lifts)
+        weight = (values.movedim(self.axis, -1) * scales).movedim(-1, self.axis).contiguous()
+        return weight if self.gains is None else times_inputs(weight, fetch(self.gains))
 
 
 def _rows(value: torch.Tensor, axis: int) -> torch.Tensor:
@@ -49,11 +56,15 @@ def _from_codes(weight: torch.Tensor, spare: Spare, held: dict[str, torch.Tensor
     codes, scales = held[str(spare.values)], held[str(spare.scales)]
     if codes.shape != weight.shape:
         return None
+    if spare.gains:
+        weight = times_inputs(weight, 1 / held[spare.gains])
+    if spare.lifts:
+        weight = times_outputs(weight, held[spare.lifts])
     exact, rounded = _rows(weight, spare.axis), _rows(codes, spare.axis) * scales[:, None]
-    if ((exact - rounded).abs() <= scales[:, None]).all():
+    if ((exact - rounded).abs() <= 1.001 * scales[:, None]).all():
         return spare
     factor = ((exact * rounded).sum(1) / rounded.square().sum(1)).nan_to_num(0, 0, 0)
-    return Spare(spare.values, spare.scales, spare.axis, factor)
+    return replace(spare, factor=factor)
 
 
 def _rounded(weight: torch.Tensor) -> Spare:
@@ -66,7 +77,13 @@ def find_spares(
 ) -> dict[str, Spare]:
     """`read` names what the float graph read, and `held` is what the int8 `graph` reads."""
     codes = {
-        node.meta[WEIGHT]: Spare(weight.args[0].target, weight.args[1].target, weight.args[3])
+        node.meta[WEIGHT]: Spare(
+            weight.args[0].target,
+            weight.args[1].target,
+            weight.args[3],
+            gains=node.meta.get(DIVIDED),
+            lifts=node.meta.get(LIFTED),
+        )
         for node in graph.nodes
         if WEIGHT in node.meta
         for weight in node.all_input_nodes

@@ -19,6 +19,7 @@ from qops.quantizer import closeness, names, rehearsal
 from qops.quantizer.capture import Untraceable, capture, in_float32
 from qops.quantizer.copies import duplicate, unseen
 from qops.quantizer.finish import tidy
+from qops.quantizer.options import Options
 from qops.quantizer.places import is_literal
 from qops.quantizer.result import clipping, compiling
 from qops.quantizer.result.floats import Spare, rebuilt
@@ -46,8 +47,8 @@ class Part:
         fixed: Whether sizes are built into each trace.
         skeleton: The float module without its weights, where its code is at hand.
         stale: Whether other weights were loaded since the spares were taken.
-        with_closed_blocks: Quantizes it again with its `no_grad` and `autocast` blocks in float,
-            as the first release did, for a state dict from there.
+        version: Of its state dict.
+        options: What it was quantized with, to do so again for a state dict of another version.
         checks: At how many more sizes the first call is checked for clipping.
     """
 
@@ -61,7 +62,8 @@ class Part:
     dtype: torch.dtype = torch.float32
     skeleton: nn.Module | None = None
     stale: bool = False
-    with_closed_blocks: Callable[["Part"], nn.Module] | None = None
+    version: int = 1
+    options: Options | None = None
     checks: int = 0
     checked: set[Any] = field(init=False, default_factory=set)
     owner: nn.Module = field(init=False)

@@ -10,7 +10,7 @@ from qops.quantizer.result import records
 from qops.quantizer.result.dropin import Quantized
 from qops.quantizer.result.encoding import Decoder, Encoder
 
-VERSION = 1
+VERSION = 2
 
 
 def reduce(module: Quantized) -> tuple[Any, ...]:

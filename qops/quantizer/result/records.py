@@ -8,6 +8,7 @@ from torch import nn
 
 from qops.quantizer.capture import take_inputs_flat
 from qops.quantizer.copies import tensors
+from qops.quantizer.options import Options
 from qops.quantizer.result.dropin import Quantized, assemble
 from qops.quantizer.result.floats import Spare
 from qops.quantizer.result.part import CHECKS, Part
@@ -73,6 +74,8 @@ def describe(module: Quantized) -> dict[str, Any]:
         "fixed": part.fixed,
         "dtype": part.dtype,
         "stale": part.stale,
+        "version": part.version,
+        "options": vars(part.options) if part.options and part.options.is_plain else None,
     }
 
 
@@ -92,6 +95,8 @@ def restore(record: dict[str, Any], skeleton: nn.Module | None) -> Quantized:
         record["dtype"],
         skeleton,
         record["stale"],
+        record.get("version", 1),
+        Options(**record["options"]) if record.get("options") else None,
         checks=CHECKS,
     )
     module = assemble(part, held)

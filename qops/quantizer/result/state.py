@@ -13,10 +13,12 @@ from torch.fx import Graph, GraphModule, Node
 
 from qops.quantizer import transposed
 from qops.quantizer.copies import tensors
-from qops.quantizer.nodes import DEQUANTIZE_OPS, QUANTIZE_OPS, ROW, unrounded
+from qops.quantizer.nodes import DEQUANTIZE_OPS, QUANTIZE_OPS, ROW, adds_gains, ungained, unrounded
+from qops.quantizer.options import VERSION
 from qops.quantizer.places import is_literal
 
 ACTIVATIONS = "activation_qparams"
+VERSION_KEY = "qops_version"  # Version 1 has none.
 
 
 def activation_nodes(graph: Graph) -> list[Node]:
@@ -65,7 +67,10 @@ def _save(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None
         if prefix + name in state and (not value.is_contiguous() or id(value) in seen):
             state[prefix + name] = value.detach().clone(memory_format=torch.contiguous_format)
         seen.add(id(value))
-    save_rows(module._qops.first.module.graph, state, prefix)  # type: ignore[union-attr, arg-type]
+    part: Any = module._qops
+    save_rows(part.first.module.graph, state, prefix)
+    if part.version > 1:
+        state[prefix + VERSION_KEY] = torch.tensor(part.version, device="cpu")
 
 
 def _differs(ours: torch.Tensor, theirs: Any) -> bool:
@@ -80,7 +85,6 @@ def _drop_wrappers(held: list[str], state: dict[str, Any], prefix: str) -> None:
 
 
 def _fits(part: Any, state: dict[str, Any], prefix: str) -> bool:
-    _drop_wrappers(part.held, state, prefix)
     rows = state.get(prefix + ACTIVATIONS, ())
     alike = len(rows) == len(activation_nodes(part.first.module.graph))
     return alike and all(prefix + name in state for name in part.held)
@@ -93,13 +97,47 @@ def _become(module: nn.Module, other: Any) -> None:
     other._qops.attach(module)
 
 
+def _match_version(module: Any, state: dict[str, Any], prefix: str) -> str | None:
+    """Rebuilds `module` as the release that stored `state` built it. Gives the error, if any."""
+    from qops.quantizer.calibration import rebuilt  # It builds on this module.
+
+    part, version = module._qops, int(state.pop(prefix + VERSION_KEY, 1))
+    if version > VERSION:
+        return f"the state dict is from a newer qops (format {version}): upgrade qops"
+    _drop_wrappers(part.held, state, prefix)
+    if prefix + ACTIVATIONS not in state or (version == part.version == VERSION):
+        return None
+    if version == part.version and _fits(part, state, prefix):
+        return None
+    for other in rebuilt(part, version):
+        _drop_wrappers(other._qops.held, stored := dict(state), prefix)
+        if _fits(other._qops, stored, prefix):
+            _become(module, other)
+            state.clear()
+            state |= stored
+            return None
+    if version == part.version:
+        return None
+    return (
+        f"the state dict has format {version}, and this model has {part.version}. Load it into "
+        "what qops.quantize returns for the same architecture and options."
+    )
+
+
+def _switch_gains(traces: list[GraphModule], state: dict[str, Any], prefix: str) -> None:
+    for module in traces:
+        for node in (nodes := list(filter(adds_gains, module.graph.nodes))):
+            gains = state.get(prefix + node.args[1].target)
+            if torch.is_tensor(gains) and not gains.is_meta:
+                node.target = ungained if (gains == 1).all() else torch.ops.aten.mul.Tensor
+        if nodes:
+            module.recompile()
+
+
 def _load(module: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+    if error := _match_version(module, state, prefix):
+        return rest[-1].append(error)
     part: Any = module._qops
-    if not _fits(part, state, prefix) and part.with_closed_blocks:
-        earlier = part.with_closed_blocks(part)
-        if _fits(earlier._qops, state, prefix):
-            _become(module, earlier)
-            part = module._qops
     # The first release stored what a module with two names holds under one of them.
     given = {id(t): state[prefix + n] for n, t in tensors(module).items() if prefix + n in state}
     state |= {prefix + n: given[id(t)] for n, t in tensors(module).items() if id(t) in given}
@@ -107,7 +145,9 @@ def _load(module: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> 
     if any(_differs(value, state.get(prefix + name)) for name, value in tensors(module).items()):
         part.stale, part.floats = True, None
         part.relink([t for t in list(part.traces())[1:] if all(map(is_literal, t.own))])
-    load_rows([trace.module for trace in part.traces()], state, prefix, *rest)
+    traces = [trace.module for trace in part.traces()]
+    _switch_gains(traces, state, prefix)
+    load_rows(traces, state, prefix, *rest)
 
 
 def register(module: nn.Module) -> None:

@@ -15,7 +15,7 @@ from qops.quantizer.result.encoding import Decoder, Encoder, MissingOp
 from qops.quantizer.result.floats import skeleton_of
 from qops.quantizer.result.neighbours import trace_nearby
 
-FORMAT, VERSION = "qops model", 1
+FORMAT, VERSION = "qops model", 2
 
 File = str | os.PathLike[str] | IO[bytes]
 

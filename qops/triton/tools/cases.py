@@ -119,10 +119,14 @@ def float_gemm(dtype: torch.dtype, b: int, m: int, n: int, k: int, planar: bool 
     return Case(kernels.gemm, arguments, loops=(ONCE,) * (n == 1))
 
 
-def dynamic_gemm(launch: int) -> Case:
-    """Launches the range, the parameters, the rounding, the weight's sums and the GEMM."""
+def dynamic_gemm(launch: int, per_row: bool = False) -> Case:
+    """Launches the range, the parameters, the rounding, the weight's sums and the GEMM.
+
+    If `per_row`, the rounding comes first, and the epilogue last.
+    """
     x, *rest, _ = gemm(1, 4096, 1024, 1024).arguments
-    rounding, out = Rounding(torch.int8, -128, 127, 1e-7, False), _tensor(FLOAT, 1, 4096, 1024)
+    rounding = Rounding(torch.int8, -128, 127, 1e-7, False, per_row)
+    out = _tensor(FLOAT, 1, 4096, 1024)
     return Case(kernels.dynamic_gemm, (x.data.float(), rounding, *rest, out), launch)
 
 
@@ -237,6 +241,8 @@ CASES = {
     "dynamic GEMM: parameters": dynamic_gemm(1),
     "dynamic GEMM: rounding": dynamic_gemm(2),
     "dynamic GEMM: product": dynamic_gemm(4),
+    "tokens: rounding": dynamic_gemm(0, per_row=True),
+    "tokens: epilogue": dynamic_gemm(-1, per_row=True),
     "LSTM: rounding": lstm(0),
     "LSTM: steps": lstm(2),
     "LSTM: steps, projected": lstm(2, outputs=256),

@@ -52,7 +52,7 @@ QOPS_INLINE Floats activate(const qops_epilogue& epilogue, Floats x, Floats slop
     case QOPS_RELU:
       return max(Floats{}, x);
     case QOPS_HARDTANH:
-      return clamp(x, epilogue.alpha, epilogue.beta);
+      return clamp(x, epilogue.alpha, epilogue.beta) * slope;
     case QOPS_LEAKY_RELU:
       return x < 0.0f ? x * epilogue.alpha : x;
     case QOPS_PRELU:

@@ -14,7 +14,7 @@ Finisher::Finisher(float scale, float bound, const qops_epilogue& epilogue, cons
       is_float_(is_float(out)) {
   const bool only_clamps =
       !activation_ || epilogue.activation == QOPS_RELU || epilogue.activation == QOPS_HARDTANH;
-  if (is_float_ || !only_clamps) return;
+  if (is_float_ || !only_clamps || epilogue.has_slope) return;
 
   const double step = element(out.scale);
   const double folded = double{scale} * gain_ / step, folded_residual = residual_.scale / step;

@@ -99,9 +99,10 @@ struct Args : Matrix {
   float steps[2] = {};
   int64_t first_x_row = 0, first_out_row = 0;
 
-  // dynamic_gemm, which rounds the floats of `factor` into `x`.
+  // dynamic_gemm, which rounds the floats of `factor` into `x`. If `per_row`, `x` has one more row,
+  // and `slope` has room for each row's sums and two more floats.
   float eps = 0;
-  bool symmetric = false;
+  bool symmetric = false, per_row = false;
 
   // lstm_layer
   const Direction* directions = nullptr;

@@ -94,9 +94,10 @@ qops_epilogue Builder::epilogue(int64_t channels) const {
           bool(at[4])};
 }
 
-std::optional<Operand> Builder::residual(const Sizes& shape) const {
+std::optional<Operand> Builder::residual(const Sizes& shape, int64_t channels) const {
   if (!(*node_)["residual"]) return std::nullopt;
-  const Operand residual = operand("residual");
+  const Operand residual = operand("residual", channels);
+  expect(!residual.zero_point.stride, "residual's zero point must have one element");
   expect(residual.broadcasts_to(shape), "residual does not broadcast to the result");
   return residual.with(residual.expanded(shape));
 }

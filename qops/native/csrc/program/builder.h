@@ -42,7 +42,7 @@ class Builder {
   Operand operand(std::string_view name, int64_t channels = 1) const;
   // With the residual still to be set, since each op has its own view of it.
   qops_epilogue epilogue(int64_t channels) const;
-  std::optional<Operand> residual(const Sizes& shape) const;
+  std::optional<Operand> residual(const Sizes& shape, int64_t channels = 1) const;
   // The order that the argument `memory_format` asks for, or else the one given.
   Order order(size_t rank, bool channels_last) const;
 

@@ -71,8 +71,8 @@ struct Checker {
     require(activation != QOPS_HARDTANH || at[2].real <= at[3].real,
             "hardtanh needs alpha <= beta");
     const bool is_gated = activation >= QOPS_HARDSWISH && activation <= QOPS_GELU_TANH;
-    require(is_gated || bool(at[4]) == (activation == QOPS_PRELU),
-            "slope must be given for prelu, and may be for hardswish, silu and gelu alone");
+    require(is_gated || activation == QOPS_HARDTANH || bool(at[4]) == (activation == QOPS_PRELU),
+            "slope must be given for prelu, and may be for hardtanh, hardswish, silu and gelu");
   }
 
   void resize(const Item& mode, const Item& align_corners, const Item* factors) const {
@@ -172,6 +172,8 @@ void check_arguments(const Program& program, const Node& node) {
     check.range("x", at);
     require(at[1].integer < at[2].integer, "qmin must be below qmax");
     require(is_normal(node["eps"].real), "eps must be a positive, normal float32");
+    require(!node["per_row"].integer || !node["symmetric"].integer,
+            "symmetric does not go with per_row");
   }
   if (const Item* at = node.find("reduction")) {
     require(index_in(kReductions, *at) < std::size(kReductions), "reduction is unknown");

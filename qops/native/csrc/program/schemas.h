@@ -14,9 +14,10 @@ namespace qops {
 #define QOPS_EPILOGUE                                                            \
   "str activation, float gain, float alpha, float beta, Tensor? slope, Tensor? " \
   "residual, " QOPS_AFFINE("residual")
-#define QOPS_OUT                                                    \
+#define QOPS_RESULT                                                 \
   "ScalarType out_dtype, int out_qmin, int out_qmax, " QOPS_AFFINE( \
-      "out") "MemoryFormat? memory_format) -> Tensor"
+      "out") "MemoryFormat? memory_format"
+#define QOPS_OUT QOPS_RESULT ") -> Tensor"
 
 // clang-format off
 // These are `torch.ops.qops`. A test holds them to the schemas that Python defines.
@@ -35,7 +36,8 @@ namespace qops {
             "int shuffle, " QOPS_EPILOGUE QOPS_OUT)                                                \
   X(gemm, QOPS_X QOPS_WEIGHT QOPS_EPILOGUE QOPS_OUT)                                               \
   X(dynamic_gemm, "Tensor x, ScalarType x_dtype, int x_qmin, int x_qmax, float eps, "              \
-                  "bool symmetric, " QOPS_WEIGHT QOPS_EPILOGUE QOPS_OUT)                           \
+                  "bool symmetric, " QOPS_WEIGHT QOPS_EPILOGUE QOPS_RESULT                         \
+                  ", bool per_row=False) -> Tensor")                                               \
   X(lstm, "Tensor x, Tensor h, Tensor c, Tensor[] weights, Tensor[] scales, "                      \
           "Tensor?[] zero_points, Tensor[] biases, bool bidirectional, bool batch_first) "         \
           "-> (Tensor, Tensor, Tensor)")

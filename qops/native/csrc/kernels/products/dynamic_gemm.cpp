@@ -1,8 +1,13 @@
 // A GEMM of floats, which it rounds to codes that span their range.
 #include <mutex>
+#include <tuple>
 
 #include "float_row.h"
 #include "parallel.h"
+
+namespace qops::QOPS_BASE_ISA {
+void finish_tokens(const Context& context, const Args& args, const qops_tensor& sums);
+}
 
 namespace qops::QOPS_ISA {
 
@@ -62,9 +67,50 @@ void round_row(const Quantizer quantize, FloatRow row, uint8_t* target) {
   });
 }
 
+// PyTorch rounds a token in float64. Gives the scale and the zero point's distance from `qmin`.
+std::pair<float, float> round_token(const Args& args, FloatRow row, uint8_t* target) {
+  constexpr double kOnesPlace = 0x1.8p52;
+  Range range;
+  range.add(row);
+  const float qmin = float(args.x.qmin), qmax = float(args.x.qmax);
+  const float scale = std::max((range.high() - range.low()) / (qmax - qmin), args.eps);
+  if (!std::isfinite(scale)) return std::memset(target, 0, row.length), std::pair(NAN, 0);
+  const float low = range.low() / scale, high = range.high() / scale;
+  const float exact = (qmin + low) + (qmax + high) > 0 ? qmin - low : qmax - high;
+  const double zero = std::nearbyint(std::clamp(exact, qmin, qmax)), inverse = 1.0 / scale;
+  const int32_t least = args.x.qmin, most = args.x.qmax;
+  for (int64_t i = 0; i < row.length; ++i) {
+    const double code = (row.data[i * row.stride] * inverse + zero + kOnesPlace) - kOnesPlace;
+    target[i] = uint8_t(std::min(std::max(int32_t(code), least), most));
+  }
+  return {scale, float(zero) - qmin};
+}
+
+// The product has one zero point, `qmin`. A last row of ones gives the sums that mend the others.
+void multiply_tokens(const Context& context, const Args& args) {
+  const qops_tensor& x = args.factor;
+  const int64_t m = x.sizes[1], k = x.sizes[2], n = args.out.sizes[2];
+  Args product = args;
+  product.x.zero_point.value = args.x.qmin;
+  product.bias = {}, product.epilogue = {};
+  product.out = args.slope, product.out.sizes[2] = n;
+  if (context.purpose != Purpose::kRun) return gemm(context, product);
+  parallel_for(context, m, ceil_div(kGrainFloats, k), [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) {
+      const FloatRow floats{reinterpret_cast<const float*>(address(x, 0, row, 0)), k, x.strides[2]};
+      auto* const kept = reinterpret_cast<float*>(address(args.slope, 0, row, n));
+      std::tie(kept[0], kept[1]) = round_token(args, floats, address(args.x, 0, row, 0));
+    }
+  });
+  std::memset(address(args.x, 0, m, 0), args.x.qmin + 1, k);
+  gemm(context, product);
+  QOPS_BASE_ISA::finish_tokens(context, args, product.out);
+}
+
 }  // namespace
 
 void dynamic_gemm(const Context& context, const Args& args) {
+  if (args.per_row) return multiply_tokens(context, args);
   if (context.purpose != Purpose::kRun) return gemm(context, args);
   const qops_tensor& x = args.factor;
   Args product = args;

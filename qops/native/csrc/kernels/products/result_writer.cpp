@@ -27,13 +27,12 @@ ResultWriter::ResultWriter(const Product& product, const Panels& panels)
   rows_join_ = product.shuffle == 1 && rows_join_in(out) && rows_join_in(epilogue.residual);
   x_scale_ = float(element(product.x.scale));
   inverse_scale_ = float(1.0 / element(out.scale));
-  residual_steps_ = float(element(epilogue.residual.scale)) * inverse_scale_;
   out_zero_ = unsigned_zero(out);
 
   // An activation that only clamps narrows the range of the codes instead.
   const Quantizer quantize(out);
   const auto code_of = [&](float value) { return quantize(splat(value))[0] + sign_flip(out); };
-  const bool hardtanh = epilogue.activation == QOPS_HARDTANH;
+  const bool hardtanh = epilogue.activation == QOPS_HARDTANH && !epilogue.has_slope;
   low_ = code_of(hardtanh ? epilogue.alpha : epilogue.activation == QOPS_RELU ? 0 : -INFINITY);
   high_ = code_of(hardtanh ? epilogue.beta : INFINITY);
 
@@ -75,7 +74,12 @@ void ResultWriter::prepare(Columns& columns) const {
     std::fill_n(columns.slope, kPanelVectors, splat(slope));
   }
   list_runs(product_.out, panel, columns.out);
-  if (epilogue.residual.data) list_runs(epilogue.residual, panel, columns.residual);
+  if (epilogue.residual.data) {
+    read(epilogue.residual.scale, 1, columns.residual_scale);
+    list_runs(epilogue.residual, panel, columns.residual);
+  } else {
+    std::fill_n(columns.residual_scale, kPanelVectors, Floats{});
+  }
   columns.in_steps = divide_into_steps(columns);
 }
 
@@ -84,20 +88,22 @@ void ResultWriter::prepare(Columns& columns) const {
 bool ResultWriter::divide_into_steps(Columns& columns) const {
   const qops_epilogue& epilogue = product_.epilogue;
   const bool sloped = epilogue.activation == QOPS_LEAKY_RELU || epilogue.activation == QOPS_PRELU ||
- epilogue.activation == QOPS_HARDSWISH;
-  const bool commutes = sloped || epilogue.activation == QOPS_NONE ||
-                        epilogue.activation == QOPS_RELU || epilogue.activation == QOPS_HARDTANH;
+                      epilogue.activation == QOPS_HARDSWISH || epilogue.activation == QOPS_HARDTANH;
+  const bool commutes =
+      sloped || epilogue.activation == QOPS_NONE || epilogue.activation == QOPS_RELU;
+  // Bounds that hold 0 make no value larger.
+  const bool is_bounded = epilogue.activation == QOPS_HARDTANH && epilogue.has_slope;
+  if (is_bounded && (epilogue.alpha > 0 || epilogue.beta < 0)) return false;
   if (!commutes || is_float(product_.out) || is_float(epilogue.residual)) return false;
   if (!(inverse_scale_ > 0) || uint32_t(out_zero_) > 0xff) return false;
 
   const auto magnitude = [](Floats v) { return max(-v, v); };
   const float largest_sum = 255.0f * 255.0f * float(product_.depth());
-  const float largest_residual =
-      std::abs(residual_steps_) * float(255 + std::abs(zero_point(epilogue.residual)));
+  const auto largest_residual = float(255 + std::abs(zero_point(epilogue.residual)));
   Ints safe = splat(-1);
   for (int v = 0; v < kPanelVectors; ++v) {
     Floats largest = magnitude(columns.scale[v]) * largest_sum + magnitude(columns.bias[v]);
-    largest = largest * inverse_scale_ + largest_residual;
+    largest = (largest + magnitude(columns.residual_scale[v]) * largest_residual) * inverse_scale_;
     safe &= (sloped ? largest * (1.0f + magnitude(columns.slope[v])) : largest) < 2e9f;
   }
   for (int lane = 0; lane < kLanes; ++lane) {
@@ -105,6 +111,7 @@ bool ResultWriter::divide_into_steps(Columns& columns) const {
   }
   for (Floats& scale : columns.scale) scale *= inverse_scale_;
   for (Floats& bias : columns.bias) bias *= inverse_scale_;
+  for (Floats& scale : columns.residual_scale) scale *= inverse_scale_;
   return true;
 }
 
@@ -216,6 +223,12 @@ void ResultWriter::finish_rows(const Columns& columns, const Rows& rows) const {
     case QOPS_HARDSWISH:
       return rows.residual ? finish_steps<QOPS_HARDSWISH, true>(columns, rows)
                            : finish_steps<QOPS_HARDSWISH, false>(columns, rows);
+    case QOPS_HARDTANH:
+      if (product_.epilogue.has_slope) {
+        return rows.residual ? finish_steps<QOPS_HARDTANH, true>(columns, rows)
+                             : finish_steps<QOPS_HARDTANH, false>(columns, rows);
+      }
+      [[fallthrough]];
     default:
       return rows.residual ? finish_steps<QOPS_NONE, true>(columns, rows)
                            : finish_steps<QOPS_NONE, false>(columns, rows);
@@ -226,15 +239,19 @@ template <qops_activation kActivation, bool kResidual>
 void ResultWriter::finish_steps(const Columns& table, Rows rows) const {
   // Copies, which the stores below cannot alias, stay in registers.
   Floats scale[kPanelVectors], bias[kPanelVectors], slope[kPanelVectors];
+  Floats residual_scale[kPanelVectors];
 #pragma GCC unroll 4
   for (int v = 0; v < kPanelVectors; ++v) {
     scale[v] = table.scale[v], bias[v] = table.bias[v], slope[v] = table.slope[v];
+    residual_scale[v] = table.residual_scale[v];
   }
   const int32_t zero = out_zero_;
   const Bytes low = Bytes{} + uint8_t(low_), high = Bytes{} + uint8_t(high_);
   const uint8_t flip = sign_flip(product_.out);
   const Dequantizer dequantize(product_.epilogue.residual);
-  const Floats residual_steps = splat(residual_steps_), sixth = splat(1 / (6 * inverse_scale_));
+  const Floats sixth = splat(1 / (6 * inverse_scale_));
+  const float alpha = product_.epilogue.alpha * inverse_scale_,
+              beta = product_.epilogue.beta * inverse_scale_;
   const auto [first_sums, first_residual, first_out, sums_stride, residual_stride, out_stride,
               count, lanes] = rows;
 
@@ -251,10 +268,14 @@ void ResultWriter::finish_steps(const Columns& table, Rows rows) const {
     for (int v = 0; v < kPanelVectors; ++v) {
       Floats x = multiply_add(to_floats(load<Ints>(sums + v * kLanes)), scale[v], bias[v]);
       if (kResidual) {
-        x = multiply_add(dequantize.steps(widen_bytes(residual + v * kLanes)), residual_steps, x);
+        x = multiply_add(dequantize.steps(widen_bytes(residual + v * kLanes)), residual_scale[v],
+                         x);
       }
       if (kActivation == QOPS_PRELU) x = x < 0.0f ? x * slope[v] : x;
-      if (kActivation == QOPS_HARDSWISH) x = x * slope[v] * clamp(multiply_add(x, sixth, splat(0.5f)), 0, 1);
+      if (kActivation == QOPS_HARDTANH) x = clamp(x, alpha, beta) * slope[v];
+      if (kActivation == QOPS_HARDSWISH) {
+        x = x * slope[v] * clamp(multiply_add(x, sixth, splat(0.5f)), 0, 1);
+      }
       rounded[v] = round_steps(x, zero);
     }
     const Bytes codes = min(max(saturate(rounded), low), high) ^ flip;
@@ -292,8 +313,9 @@ void ResultWriter::finish_values(const Columns& columns, Rows rows) const {
       Floats x =
           multiply_add(to_floats(load<Ints>(sums + lane)), columns.scale[v], columns.bias[v]);
       if (residual) {
-        x += float_residual ? Floats(load_first(residual + 4 * lane, bytes))
-                            : dequantize(widen_bytes(codes + lane));
+        x += float_residual
+                 ? Floats(load_first(residual + 4 * lane, bytes))
+                 : dequantize.steps(widen_bytes(codes + lane)) * columns.residual_scale[v];
       }
       x = activate(epilogue, x, columns.slope[v]);
       if (!float_out) {

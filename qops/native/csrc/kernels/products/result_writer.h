@@ -28,10 +28,11 @@ class ResultWriter {
   // A narrow panel's lanes repeat, once for each of the `fold` pixels that are finished together.
   struct Columns {
     Floats scale[kPanelVectors], bias[kPanelVectors], slope[kPanelVectors];
+    Floats residual_scale[kPanelVectors];
     Panel panel;
     int fold;
     Run out[kPanel], residual[kPanel];
-    bool in_steps;  // Whether scale and bias are divided by the result's scale.
+    bool in_steps;  // Whether the scales and the bias are divided by the result's scale.
   };
 
   // Rows of up to kPanel lanes. Strides are in bytes, but for the sums'.
@@ -67,7 +68,7 @@ class ResultWriter {
   Columns** columns_;
   mutable Columns* unused_;
   bool rows_join_;
-  float x_scale_, inverse_scale_, residual_steps_;
+  float x_scale_, inverse_scale_;
   int32_t out_zero_, low_, high_;  // Of unsigned codes.
 };
 

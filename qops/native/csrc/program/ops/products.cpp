@@ -51,7 +51,7 @@ void add_product(Builder& b, const Node& node, Kernel kernel, const SetX& set_x)
   expect(!node["memory_format"].integer, "memory_format must be contiguous");
   const Operand out = b.out(shape, default_order(shape.size()), shape.size() == 2);
   Args args = product_args(b, node, n);
-  const std::optional<Operand> residual = b.residual(shape);
+  const std::optional<Operand> residual = b.residual(shape, k && kernel == Kernel::gemm ? n : 1);
   if (!out.count()) return;
   if (!k) return add_bias_alone(b, node, args.epilogue, out);
 
@@ -81,7 +81,12 @@ void dynamic_gemm(Builder& b, const Node& node) {
   expect(b[node["weight"]].rank() == 2, "weight must have 2 dimensions");
   add_product(b, node, Kernel::dynamic_gemm, [&](Args& args, const View& rows) {
     args.factor = rows.tensor();
-    args.x = b.temporary(rows.sizes, qops_dtype(node["x_dtype"].integer)).tensor();
+    args.per_row = node["per_row"].integer;
+    const int64_t m = rows.size(1) + args.per_row;
+    args.x = b.temporary({1, m, rows.size(2)}, qops_dtype(node["x_dtype"].integer)).tensor();
+    if (args.per_row) {
+      args.slope = b.temporary({1, m, args.out.sizes[2] + 2}, QOPS_FLOAT32).tensor();
+    }
     args.x.qmin = int32_t(node["x_qmin"].integer), args.x.qmax = int32_t(node["x_qmax"].integer);
     args.eps = float(node["eps"].real), args.symmetric = node["symmetric"].integer;
   });
@@ -116,7 +121,9 @@ void conv2d(Builder& b, const Node& node) {
   args.out = b.out(shape, b.order(4, channels_last)).tensor();
   args.x = x.tensor(), args.weight = b.operand("weight", channels).tensor();
   args.groups = groups, args.shuffle = r;
-  if (const auto residual = b.residual(shape)) args.epilogue.residual = residual->tensor();
+  if (const auto residual = b.residual(shape, r == 1 ? channels : 1)) {
+    args.epilogue.residual = residual->tensor();
+  }
   b.add(Kernel::conv2d, args, true);
 }
 
