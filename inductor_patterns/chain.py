@@ -1,6 +1,6 @@
 """A run of nodes that becomes one qops op: the operands, the core op, then what follows it."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -16,9 +16,12 @@ from inductor_patterns.nodes import (
     module_name,
     op_name,
     require,
+    same_strides,
     sole_user,
     value,
+    value_key,
     values,
+    with_strides_of,
 )
 from inductor_patterns.operands import codes_behind, dequantize_behind, result_qparams
 from inductor_patterns.targets import QUANTIZE, STRICT_VIEWS, aten, is_copy
@@ -28,6 +31,7 @@ from qops.ops.values import FLOAT, QParams, QTensor
 # Keys in a node's `meta`.
 FUSED = "qops_fused"
 DECLINED = "qops_declined"
+MULTIPLY_ADDS = "qops_multiply_adds"  # Of the op that it replaces, where they are not its own.
 
 
 # Sees each op and its arguments, with fake tensors, before it is fused. It may raise `Declined`.
@@ -70,6 +74,11 @@ class Chain:
         """Adds a node that prepares an argument. It is typed as the tensor it stands for."""
         self._added.append(insert(self.last, target, *args, **kwargs))
         return self._added[-1]
+
+    def size(self, tensor: Any, dim: int) -> Any:
+        """A number, or else a node that holds it."""
+        size = value(tensor).shape[dim]
+        return size if isinstance(size, int) else self.add(aten.sym_size.int, tensor, dim)
 
     def codes(self, node: Any, name: str, channel_axis: int | None = None) -> QTensor:
         """The codes that `node` dequantizes, which may be per channel along `channel_axis`."""
@@ -126,20 +135,39 @@ class Chain:
         except (TypeError, ValueError) as error:
             raise Declined(str(error)) from None
 
-    def fuse(self, op: Op, *parameters: Any, then: Callable[[Node], Node] | None = None) -> None:
-        """Replaces the chain with `op`. `then` adds a view that gives the result its shape."""
-        result, core = value(self.last), value(self.core)
-        require(result.device.type in ("cpu", "cuda"), f"qops has no kernels for {result.device}")
+    def _call(self, op: Op, parameters: Sequence[Any], out: QParams) -> tuple[Any, Any]:
+        """The arguments of `op` and its fake result, or else `Declined`."""
+        device, core = value(self.last).device, value(self.core)
+        require(device.type in ("cpu", "cuda"), f"qops has no kernels for {device}")
         require(
             core.dtype in (torch.float32, self.out.dtype),
             f"it computes in {core.dtype}; turn autocast off, since qops needs float32",
         )
-        packed = op.pack([*parameters, self.out, None])
+        try:
+            packed = op.pack([*parameters, out, None])
+        except TypeError as error:
+            raise Declined(str(error)) from None
         own = self.check_call(op.shape_function, packed)
         if self._accept:
             self._accept(op, op.unpack(values(packed)))
-        node = self.insert_fused(op.overload, packed, own if then else result)
-        self.replace_with(then(node) if then else node)
+        return packed, own
+
+    def step(self, op: Op, *parameters: Any, out: QParams) -> Any:
+        """Adds a call that prepares an argument of the one that replaces the chain."""
+        packed, own = self._call(op, parameters, out)
+        return self.add(op.overload, *packed, result=own)
+
+    def fuse(self, op: Op, *parameters: Any, then: Callable[[Node], Node] | None = None) -> Node:
+        """Replaces the chain with `op`. `then` adds the views that give the result its shape."""
+        (packed, own), result = self._call(op, parameters, self.out), value(self.last)
+        end = node = self.insert_fused(op.overload, packed, own if then else result)
+        if then:
+            # Fused readers look through a copy, so it runs only for the others.
+            if not same_strides(value(end := then(node)), result):
+                end = with_strides_of(result, end, self.last)
+            end.meta[value_key(end)] = result
+        self.replace_with(end)
+        return node
 
     def insert_fused(self, target: Any, arguments: tuple[Any, ...], result: Any) -> Node:
         node = insert(self.last, target, *arguments, result=result)

@@ -28,7 +28,10 @@ codegen.register()
 
 def _source_hash() -> bytes:
     # Cached code holds blobs, the rewrites' choices and the ops' strides, but no kernel.
-    folders = Path(__file__).parent, *(Path(qops.__file__).parent / f for f in ("ops", "native"))
+    folders = (
+        Path(__file__).parent,
+        *(Path(qops.__file__).parent / f for f in ("ops", "native", "graphs")),
+    )
     paths = sorted(str(path) for folder in folders for path in folder.rglob("*.py"))
     return internals.get_hash_for_files(tuple(paths))
 

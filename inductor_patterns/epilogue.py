@@ -12,7 +12,7 @@ from inductor_patterns.internals import statically_known_true
 from inductor_patterns.nodes import arguments, same_shape, value
 from inductor_patterns.operands import dequantize_behind
 from inductor_patterns.targets import aten
-from qops.ops.values import SCALABLE, Epilogue, QTensor
+from qops.ops.values import SCALABLE, Epilogue, Gained, QTensor
 
 
 def _clamp(low: Any, high: Any) -> Epilogue:
@@ -88,23 +88,26 @@ def scaled_operand(chain: Chain, node: Any, name: str, channel_dim: int) -> QTen
         found = chain.operand(source, name)
         is_plain = isinstance(found.qparams.scale, float) and not found.qparams.is_float
         fits = is_plain and same_shape(value(source), value(node))
-        if fits and (vector := channel_factor(chain, node, factor, channel_dim)) is not None:
+        fits = fits and statically_known_true(value(node).shape[channel_dim] > 1)
+        if fits and (gains := channel_factor(chain, node, factor, channel_dim)) is not None:
             chain.sources.append(node)
-            scales = chain.add(aten.mul.Tensor, vector, found.qparams.scale)
-            return replace(found, qparams=replace(found.qparams, scale=scales))
+            return Gained(found.data, found.qparams, gains=gains)
     return chain.operand(node, name)
 
 
-def absorb_residual(chain: Chain, epilogue: Epilogue, scaled_dim: int | None = None) -> Epilogue:
+def absorb_residual(
+    chain: Chain, epilogue: Epilogue, scaled_dim: int | None = None, broadcasts: bool = True
+) -> Epilogue:
     """The op may take a scale for each entry of the residual's dimension `scaled_dim`."""
     free = epilogue.residual is None and epilogue.activation == "none"
     path = follower(chain.last, ADDS) if free else []
     residual: Any = other_operand(chain, path) if path else None
     if not chain.is_real(residual) or value(residual).device != value(chain.last).device:
         return epilogue
+    if not ((is_whole := same_shape(value(residual), value(chain.last))) or broadcasts):
+        return epilogue
     chain.absorbed += path
-    ours, theirs = value(chain.last), value(residual)
-    if scaled_dim is not None and same_shape(theirs, ours):
+    if scaled_dim is not None and is_whole:
         return replace(epilogue, residual=scaled_operand(chain, residual, "residual", scaled_dim))
     return replace(epilogue, residual=chain.operand(residual, "residual"))
 
@@ -124,21 +127,29 @@ def absorb_activation(chain: Chain, epilogue: Epilogue, channel_dim: int = 1) ->
     return replace(activation, gain=epilogue.gain, residual=epilogue.residual)
 
 
-def absorb_slope(chain: Chain, epilogue: Epilogue, channel_dim: int) -> Epilogue:
-    """A stored factor for each channel, such as the quantizer puts behind an activation."""
-    is_free = epilogue.activation in SCALABLE and epilogue.slope is None
-    has_channels = channel_dim < value(chain.last).dim()
-    path = follower(chain.last, MULTIPLIES) if is_free and has_channels else []
+def absorb_factors(chain: Chain, channel_dim: int) -> Any:
+    """A stored factor for each channel, such as the quantizer's gains, or None."""
+    path = follower(chain.last, MULTIPLIES) if channel_dim < value(chain.last).dim() else []
     factor = other_operand(chain, path) if path else None
-    if (slope := channel_factor(chain, chain.last, factor, channel_dim)) is None:
-        return epilogue
-    chain.absorbed += path
-    return replace(epilogue, slope=slope)
+    if (factors := channel_factor(chain, chain.last, factor, channel_dim)) is not None:
+        chain.absorbed += path
+    return factors
+
+
+def absorb_slope(chain: Chain, epilogue: Epilogue, channel_dim: int) -> Epilogue:
+    is_free = epilogue.activation in SCALABLE and epilogue.slope is None
+    return replace(epilogue, slope=absorb_factors(chain, channel_dim)) if is_free else epilogue
 
 
 def absorb_epilogue(
-    chain: Chain, epilogue: Epilogue, channel_dim: int = 1, scales_residual: bool = False
+    chain: Chain,
+    epilogue: Epilogue,
+    channel_dim: int = 1,
+    scales_residual: bool = False,
+    broadcasts: bool = True,
 ) -> Epilogue:
     epilogue = absorb_gain(chain, epilogue)
-    epilogue = absorb_residual(chain, epilogue, channel_dim if scales_residual else None)
+    epilogue = absorb_residual(
+        chain, epilogue, channel_dim if scales_residual else None, broadcasts
+    )
     return absorb_slope(chain, absorb_activation(chain, epilogue, channel_dim), channel_dim)

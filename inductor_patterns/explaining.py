@@ -10,6 +10,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from inductor_patterns import float_gemms, internals
+from inductor_patterns.chain import MULTIPLY_ADDS
 from inductor_patterns.nodes import op_name, values
 from inductor_patterns.report import NOT_QUANTIZED, Report, Skipped, fused_entry, skipped_entries
 from inductor_patterns.rewrite import rewrite
@@ -66,7 +67,7 @@ class _Ledger:
             if fused := fused_entry(node):
                 self.report.fused.append(fused)
             if is_fused(node):
-                compiled.total += (count := _multiply_adds(node))
+                compiled.total += (count := node.meta.get(MULTIPLY_ADDS) or _multiply_adds(node))
                 compiled.int8 += count * (op_name(node) != "float_gemm")
         for node, entry in skipped_entries(graph, every=True).items():
             compiled.total += (count := _multiply_adds(node))

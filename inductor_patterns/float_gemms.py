@@ -14,7 +14,7 @@ from inductor_patterns.epilogue import ACTIVATIONS, ADDS, MULTIPLIES, absorb_epi
 from inductor_patterns.mutation import Writes
 from inductor_patterns.nodes import constant, erase_unused, has_format, insert, require, value
 from inductor_patterns.patterns import gemm
-from inductor_patterns.patterns.conv import height_and_width
+from inductor_patterns.planes import along_axes
 from inductor_patterns.registry import PATTERNS, Pattern, Stage, apply_patterns
 from inductor_patterns.respell import respell_around
 from inductor_patterns.targets import aten
@@ -112,8 +112,8 @@ def _conv2d(
     groups: Any,
 ) -> None:
     require(value(x).dim() == 4, "its input has no batch dimension; add one")
-    is_unpadded = isinstance(padding, str) or not any(height_and_width(padding, "padding"))
-    steps = *height_and_width(stride, "stride"), constant(groups, "groups")
+    is_unpadded = isinstance(padding, str) or not any(along_axes(padding, 2, "padding"))
+    steps = *along_axes(stride, 2, "stride"), constant(groups, "groups")
     is_one_by_one = all(internals.statically_known_true(s == 1) for s in value(weight).shape[2:])
     require(
         is_one_by_one and is_unpadded and max(steps) == 1,

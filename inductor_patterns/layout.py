@@ -10,24 +10,30 @@ import torch
 from torch.fx import Graph, Node
 
 from inductor_patterns.mutation import Writes
-from inductor_patterns.nodes import dim_order, has_format, insert, set_argument, value
-from inductor_patterns.targets import DEQUANTIZE, SPLITS, aten, is_fused, is_view
+from inductor_patterns.nodes import has_format, set_argument, value, with_strides_of
+from inductor_patterns.targets import DEQUANTIZE, SPLITS, STRICT_VIEWS, aten, is_fused, is_view
+from qops.ops.attention import ATTENTION
 from qops.ops.conv import CONV2D
 from qops.ops.dynamic import DYNAMIC_GEMM
 from qops.ops.gemm import GEMM
 from qops.ops.layout import format_of
+from qops.ops.lookup import LOOKUP
 from qops.ops.lstm import LSTM
+from qops.ops.norm import LAYER_NORM
+from qops.ops.pointwise import POINTWISE
 
-
-def _is_inner_slice(node: Node) -> bool:
-    """Whether it takes a part of any layout as it lies, for fused ops alone."""
-    is_slice = node.target in (*SPLITS, aten.slice.Tensor, aten.narrow.default)
-    is_piece = node.target is operator.getitem and is_view(node)
-    return (is_slice or is_piece) and all(map(_is_inside, node.users))
+_KEEP_CHANNELS = (
+    *(*SPLITS, operator.getitem, aten.slice.Tensor, aten.narrow.default),
+    *(aten.squeeze.dim, aten.unsqueeze.default),
+)
+_ROWS = [op.overload for op in (GEMM, DYNAMIC_GEMM, LAYER_NORM, ATTENTION)]
+_ELEMENTWISE = (POINTWISE.overload, LOOKUP.overload)
 
 
 def _is_inside(node: Node) -> bool:
-    return is_fused(node) or _is_inner_slice(node)
+    """Whether it is a fused op, or a view for those alone that takes any layout."""
+    is_lenient = is_view(node) and node.target not in STRICT_VIEWS
+    return is_fused(node) or (is_lenient and all(map(_is_inside, node.users)))
 
 
 def _convolutional_regions(graph: Graph) -> set[Node]:
@@ -35,21 +41,14 @@ def _convolutional_regions(graph: Graph) -> set[Node]:
     reached = set(pending)
     while pending:
         node = pending.pop()
-        neighbours = {each for each in (*node.users, *node.all_input_nodes) if _is_inside(each)}
+        neighbours = {
+            each
+            for each in (*node.users, *node.all_input_nodes)
+            if is_fused(each) or (each.target in _KEEP_CHANNELS and _is_inside(each))
+        }
         pending += neighbours - reached
         reached |= neighbours
     return reached
-
-
-def _with_eager_strides(node: Node, before: Node) -> Node:
-    # These are ATen ops, so that Inductor can fuse them into their reader.
-    eager = value(node)
-    if has_format(eager, format_of(eager)):
-        return insert(before, aten.clone.default, node, memory_format=format_of(eager))
-    order = dim_order(eager)
-    permuted = insert(before, aten.permute.default, node, order)
-    dense = insert(before, aten.clone.default, permuted, memory_format=torch.contiguous_format)
-    return insert(before, aten.permute.default, dense, [order.index(i) for i in range(len(order))])
 
 
 def _is_lstm(node: Node) -> bool:
@@ -64,7 +63,9 @@ def choose_layouts(graph: Graph, writes: Writes) -> None:
         # Inductor joins a change of layout with a dequantize for free. Floats are too dear to copy.
         stays_inside = any(_is_inside(user) or user.target in DEQUANTIZE for user in node.users)
         flexible = stays_inside and not (outsiders and eager.is_floating_point())
-        if node.target in (GEMM.overload, DYNAMIC_GEMM.overload):
+        if node.target in _ELEMENTWISE and eager.dim() != 4 and not (outsiders or is_written):
+            continue  # It follows its operands.
+        if node.target in _ROWS:
             memory_format = torch.contiguous_format
         elif node in regions and eager.dim() == 4 and flexible and not is_written:
             memory_format = torch.channels_last
@@ -76,6 +77,6 @@ def choose_layouts(graph: Graph, writes: Writes) -> None:
         ):
             # A write must reach every reader, so then all of them share the copy.
             readers = list(node.users) if is_written else outsiders
-            restored = _with_eager_strides(node, node.next)
+            restored = with_strides_of(eager, node, node.next)
             for reader in readers:
                 reader.replace_input_with(node, restored)

@@ -10,6 +10,7 @@ from torch.fx.node import map_arg
 
 from inductor_patterns import internals
 from inductor_patterns.internals import OpOverload, statically_known_true, traced_value
+from qops.ops.layout import format_of
 
 
 class Declined(Exception):
@@ -42,6 +43,12 @@ def is_float32(argument: Any) -> bool:
 def same_shape(first: torch.Tensor, second: torch.Tensor) -> bool:
     pairs = zip(first.shape, second.shape, strict=False)
     return first.dim() == second.dim() and all(statically_known_true(a == b) for a, b in pairs)
+
+
+def same_strides(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Of two tensors of one shape, wherever a stride is stepped along."""
+    steps = zip(first.shape, first.stride(), second.stride(), strict=True)
+    return all(statically_known_true(n == 1) or statically_known_true(a == b) for n, a, b in steps)
 
 
 def dim_order(tensor: torch.Tensor) -> list[int]:
@@ -103,6 +110,19 @@ def insert(
     sources = node.all_input_nodes or [before]
     node.meta[value_key(sources[0])] = result
     return node
+
+
+def with_strides_of(eager: torch.Tensor, node: Node, before: Node) -> Node:
+    """A copy of `node`. These are ATen ops, so that Inductor can fuse them into their reader."""
+    aten = torch.ops.aten
+    if has_format(eager, format_of(eager)):
+        return insert(before, aten.clone.default, node, memory_format=format_of(eager))
+    order = dim_order(eager)
+    if order == [0, 2, 3, 4, 1]:
+        return insert(before, aten.clone.default, node, memory_format=torch.channels_last_3d)
+    permuted = insert(before, aten.permute.default, node, order)
+    dense = insert(before, aten.clone.default, permuted, memory_format=torch.contiguous_format)
+    return insert(before, aten.permute.default, dense, [order.index(i) for i in range(len(order))])
 
 
 def erase_unused(nodes: Iterable[Node]) -> None:

@@ -12,22 +12,23 @@ import torch
 from torch.fx import Graph, Node
 
 from inductor_patterns.chain import Chain, follower
-from inductor_patterns.epilogue import ACTIVATIONS, ADDS, MULTIPLIES
 from inductor_patterns.mutation import Writes
 from inductor_patterns.nodes import Declined, arguments, insert, is_float32, sole_user, value
 from inductor_patterns.operands import dequantize_behind, keeps_codes, result_qparams
 from inductor_patterns.targets import (
-    CATS,
     DEQUANTIZE,
+    JOINS,
     MOVERS,
     QUANTIZE,
     RESHAPES,
     TRANSPOSES,
     aten,
     decomposed,
+    fill_of,
     is_copy,
     is_view,
 )
+from qops.graphs.table import ELEMENTWISE
 from qops.ops.checks import check_qparams
 from qops.ops.values import QParams
 
@@ -53,7 +54,7 @@ def _is_plain(qparams: QParams) -> bool:
 
 def _inputs(node: Node) -> list[Any]:
     source = arguments(node)[0]
-    return list(source) if node.target in CATS else [source]
+    return list(source) if node.target in JOINS else [source]
 
 
 def _leads_back_to(node: Node, known: Collection[Any]) -> bool:
@@ -75,7 +76,7 @@ def _slide_quantize_up(node: Node, known: Collection[Any]) -> None:
 def _needs_codes(node: Node, known: Collection[Any]) -> bool:
     if is_copy(node) or is_view(node):
         return any(_needs_codes(user, known) for user in node.users)
-    takes_floats = node.target in (*ACTIVATIONS, *ADDS, *MULTIPLIES, *CATS, *QUANTIZE)
+    takes_floats = node.target in (*ELEMENTWISE, *JOINS, *QUANTIZE)
     return node.target in known and not takes_floats
 
 
@@ -108,9 +109,9 @@ def _read_sizes_from_codes(graph: Graph, writes: Writes) -> None:
 def normalise(graph: Graph, known: Collection[Any], writes: Writes) -> None:
     _read_sizes_from_codes(graph, writes)
     candidates = [n for n in graph.nodes if n.target in (*MOVERS, *_REARRANGES) and is_float32(n)]
-    candidates = [node for node in candidates if not writes.is_reshaped(node)]
+    candidates = [node for node in candidates if not (writes.is_reshaped(node) or is_copy(node))]
     for node in candidates:
-        if node.target in MOVERS and not value(node).requires_grad:
+        if node.target in MOVERS and not (value(node).requires_grad or fill_of(node)):
             with suppress(Declined):
                 _slide_dequantize_down(node, known, writes)
     for node in reversed(candidates):

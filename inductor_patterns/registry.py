@@ -11,6 +11,7 @@ from torch.fx import Graph, Node
 from inductor_patterns import internals
 from inductor_patterns.chain import Chain
 from inductor_patterns.nodes import Declined, arguments
+from qops.graphs.table import Family
 
 Handler = TypeVar("Handler", bound=Callable[..., None])
 
@@ -18,9 +19,12 @@ Handler = TypeVar("Handler", bound=Callable[..., None])
 class Stage(enum.Enum):
     """An earlier stage absorbs nodes that a later one would fuse on their own."""
 
+    ATTENTION = enum.auto()
     PRODUCT = enum.auto()
+    NORM = enum.auto()
     CAT = enum.auto()
     MOVEMENT = enum.auto()
+    TABLE = enum.auto()
     MULTIPLY = enum.auto()
     ADD = enum.auto()
     ACTIVATION = enum.auto()
@@ -33,16 +37,33 @@ class Pattern:
     stage: Stage
     targets: tuple[Any, ...]
     handler: Callable[..., None]
+    through: tuple[Any, ...] = ()  # Other ops that it looks at.
 
 
 PATTERNS: list[Pattern] = []
 
 
-def pattern(stage: Stage, *targets: Any) -> Callable[[Handler], Handler]:
-    """Registers `handler(chain, *arguments)`, which fuses the chain or raises `Declined`."""
+def _within_limits(family: Family, handler: Callable[..., None], chain: Chain, *args: Any) -> None:
+    if obstacle := family.obstacle(chain.core):
+        raise Declined(obstacle)
+    handler(chain, *args)
+
+
+def pattern(
+    stage: Stage, *kinds: Any, through: tuple[Any, ...] = ()
+) -> Callable[[Handler], Handler]:
+    """Registers `handler(chain, *arguments)`, which fuses the chain or raises `Declined`.
+
+    `kinds` are families of the table, or single ops.
+    """
 
     def register(handler: Handler) -> Handler:
-        PATTERNS.append(Pattern(stage, targets, handler))
+        for family in (each for each in kinds if isinstance(each, Family)):
+            PATTERNS.append(
+                Pattern(stage, family.targets, partial(_within_limits, family, handler))
+            )
+        if targets := tuple(each for each in kinds if not isinstance(each, Family)):
+            PATTERNS.append(Pattern(stage, targets, handler, through))
         return handler
 
     return register

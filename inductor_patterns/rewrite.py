@@ -16,7 +16,7 @@ def rewrite(graph: Graph, patterns: list[Pattern] = PATTERNS, accept: Accept | N
     """Fuses what fits. A graph with no q or dq in it is left as it is."""
     known = {target for pattern in patterns for target in pattern.targets}
     # An epilogue is absorbed even when its own pattern is not among `patterns`.
-    reached = respell(graph, {target for pattern in PATTERNS for target in pattern.targets})
+    reached = respell(graph, {t for each in PATTERNS for t in (*each.targets, *each.through)})
     if not reached:
         return
     writes = Writes(graph)

@@ -9,6 +9,7 @@ from torch.fx import Node
 import qops  # noqa: F401  Defines the ops of both libraries below.
 from inductor_patterns.internals import OpOverload
 from inductor_patterns.nodes import arguments, value
+from qops.graphs import table
 
 aten = torch.ops.aten
 decomposed = torch.ops.quantized_decomposed
@@ -42,28 +43,33 @@ RESHAPES = (
     aten.squeeze.dims,
     aten.unsqueeze.default,
 )
-SPLITS = (aten.chunk.default, aten.split.Tensor, aten.split_with_sizes.default)
+SPLITS = (aten.chunk.default, aten.split.Tensor, aten.split_with_sizes.default, aten.unbind.int)
 SELECTIONS = (aten.slice.Tensor, aten.select.int, aten.narrow.default, aten.expand.default)
 VIEWS = (*TRANSPOSES, *RESHAPES, *SELECTIONS, *SPLITS)
 
-SHUFFLES = (aten.pixel_shuffle.default, aten.pixel_unshuffle.default)
-RESIZES: dict[Any, str] = {
-    aten.upsample_nearest2d.vec: "nearest",
-    aten.upsample_nearest2d.default: "nearest",
-    aten._upsample_nearest_exact2d.vec: "nearest-exact",
-    aten._upsample_nearest_exact2d.default: "nearest-exact",
-    aten.upsample_bilinear2d.vec: "bilinear",
-    aten.upsample_bilinear2d.default: "bilinear",
-}
-CATS = (aten.cat.default, aten.concat.default, aten.concatenate.default)
 
-# These pick among their inputs' values, so they commute with quantize and with dequantize.
-MOVERS = (
-    *SHUFFLES,
-    *CATS,
-    *(target for target, mode in RESIZES.items() if mode != "bilinear"),
-    aten.max_pool2d.default,
+def _mode(target: Any) -> str:
+    words = {"exact": "nearest-exact", "nearest": "nearest", "cubic": "bicubic", "": "bilinear"}
+    return next(mode for word, mode in words.items() if word in str(target))
+
+
+RESIZES: dict[Any, str] = {target: _mode(target) for target in table.targets_of("upsample")}
+CATS = table.CATS.targets
+JOINS = (*CATS, *table.STACK.targets)
+
+_MOVING = (
+    *(table.SHUFFLE, table.UNSHUFFLE, table.NEAREST, table.OTHER_NEAREST, table.MAX_POOL),
+    *(
+        table.OTHER_MAX_POOLS,
+        table.CATS,
+        table.STACK,
+        table.PADS,
+        table.ROLL,
+        table.CHANNEL_SHUFFLE,
+    ),
 )
+# These pick among their inputs' values, so they commute with quantize and with dequantize.
+MOVERS = tuple(target for family in _MOVING for target in family.targets)
 
 _COPIES = ("clone", "contiguous", "alias", "alias_copy", "detach", "_clone_dim_order")
 _CASTS = ("to", "_to_copy", "_to_dim_order_copy")
@@ -74,6 +80,8 @@ def is_copy(node: Node) -> bool:
     """Whether `node` gives the very values of its first argument."""
     if not isinstance(node.target, OpOverload):
         return False
+    if node.target in table.PADS.targets:
+        return all(each == 0 for each in arguments(node)[1])
     name = node.target.__name__.split(".")[0]
     if node.target.namespace not in ("aten", "dim_order_ops") or name not in (
         *_COPIES,
@@ -101,3 +109,21 @@ def namespace(target: Any) -> str:
 
 def is_fused(node: Node) -> bool:
     return namespace(node.target) == "qops"
+
+
+def feeds_fused_op(node: Any) -> bool:
+    return any(is_fused(user) or (is_view(user) and feeds_fused_op(user)) for user in node.users)
+
+
+def comes_from_fused_op(node: Any) -> bool:
+    while is_view(node) or is_copy(node):
+        node = node.all_input_nodes[0]
+    return is_fused(node)
+
+
+def fill_of(node: Node) -> Any:
+    """What `node` pads with, if it pads with a constant."""
+    if node.target not in table.PADS.targets:
+        return None
+    *mode, fill = arguments(node)[2:]
+    return (fill or 0) if mode in ([], ["constant"]) else None

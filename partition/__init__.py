@@ -4,9 +4,14 @@ from inductor_patterns.nodes import Declined
 from partition.checking import check
 from partition.configs import (
     AdaptiveAvgPool2dConfig,
+    AttentionConfig,
     CatConfig,
     Conv2dConfig,
     GemmConfig,
+    GroupNormConfig,
+    LayerNormConfig,
+    LookupConfig,
+    PadConfig,
     PixelShuffleConfig,
     PixelUnshuffleConfig,
     PointwiseConfig,
@@ -19,10 +24,15 @@ from partition.runtime import load_runtime
 
 __all__ = [
     "AdaptiveAvgPool2dConfig",
+    "AttentionConfig",
     "CatConfig",
     "Conv2dConfig",
     "Declined",
     "GemmConfig",
+    "GroupNormConfig",
+    "LayerNormConfig",
+    "LookupConfig",
+    "PadConfig",
     "PixelShuffleConfig",
     "PixelUnshuffleConfig",
     "PointwiseConfig",

@@ -8,16 +8,21 @@ from executorch.exir.backend.canonical_partitioners.config_partitioner import Pa
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from inductor_patterns.epilogue import ACTIVATIONS, ADDS, MULTIPLIES
+from inductor_patterns.epilogue import ACTIVATIONS
 from inductor_patterns.export import constant_inputs
 from inductor_patterns.internals import unwrapped
 from inductor_patterns.nodes import Declined, require, values
 from inductor_patterns.registry import PATTERNS, Pattern
-from inductor_patterns.targets import CATS, DEQUANTIZE, QUANTIZE, RESIZES, aten
+from inductor_patterns.targets import DEQUANTIZE, QUANTIZE
 from partition.graphs import constant_ancestors
+from qops.graphs import table
+from qops.ops.attention import ATTENTION
 from qops.ops.cat import CAT
 from qops.ops.conv import CONV2D
 from qops.ops.gemm import GEMM
+from qops.ops.lookup import LOOKUP
+from qops.ops.norm import GROUP_NORM, LAYER_NORM
+from qops.ops.pad import PAD
 from qops.ops.pointwise import POINTWISE
 from qops.ops.pool import ADAPTIVE_AVG_POOL2D, POOL2D
 from qops.ops.schema import Op
@@ -35,6 +40,11 @@ class QopsConfig(PartitionerConfig):
     op: ClassVar[Op]
     replaces: ClassVar[Sequence[Any]]
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "op" in vars(cls) and "replaces" not in vars(cls):
+            cls.replaces = table.targets_of(cls.op.name)
+
     @property
     def target_name(self) -> str:
         return f"{self.op.name}.default"
@@ -45,9 +55,10 @@ class QopsConfig(PartitionerConfig):
     @final
     def accept(self, arguments: list[Any]) -> None:
         named = dict(zip(self.op.parameters, arguments, strict=True))
-        given = [named.get("x"), named.get("factor"), *named.get("parts", ())]
+        given = [*named.get("parts", ()), *(v for k, v in named.items() if k != "weight")]
         operands = [each for each in given if isinstance(each, QTensor)]
-        require(operands[0].data.device.type == "cpu", "its input is not on the CPU")
+        first = operands[0].data if operands else arguments[0]
+        require(first.device.type == "cpu", "its input is not on the CPU")
         # XNNPACK finds a dynamic range itself, whereas we would need a portable kernel for it.
         for each in (*(operand.qparams for operand in operands), named["out"]):
             require(
@@ -76,42 +87,55 @@ class QopsConfig(PartitionerConfig):
 
 class PixelShuffleConfig(QopsConfig):
     op = PIXEL_SHUFFLE
-    replaces = (aten.pixel_shuffle.default,)
 
 
 class PixelUnshuffleConfig(QopsConfig):
     op = PIXEL_UNSHUFFLE
-    replaces = (aten.pixel_unshuffle.default,)
 
 
 class UpsampleConfig(QopsConfig):
     op = UPSAMPLE
-    replaces = tuple(RESIZES)
 
 
 class GemmConfig(QopsConfig):
     op = GEMM
-    replaces = (aten.linear.default, aten.matmul.default, aten.addmm.default)
 
 
 class PointwiseConfig(QopsConfig):
     op = POINTWISE
-    replaces = (*ACTIVATIONS, *ADDS, *MULTIPLIES, *QUANTIZE, *DEQUANTIZE)
+    replaces = (*table.targets_of("pointwise"), *ACTIVATIONS, *QUANTIZE, *DEQUANTIZE)
 
 
 class CatConfig(QopsConfig):
     op = CAT
-    replaces = CATS
 
 
 class Pool2dConfig(QopsConfig):
     op = POOL2D
-    replaces = (aten.max_pool2d.default, aten.avg_pool2d.default)
 
 
 class AdaptiveAvgPool2dConfig(QopsConfig):
     op = ADAPTIVE_AVG_POOL2D
-    replaces = (aten.adaptive_avg_pool2d.default, aten.mean.dim)
+
+
+class LayerNormConfig(QopsConfig):
+    op = LAYER_NORM
+
+
+class GroupNormConfig(QopsConfig):
+    op = GROUP_NORM
+
+
+class AttentionConfig(QopsConfig):
+    op = ATTENTION
+
+
+class PadConfig(QopsConfig):
+    op = PAD
+
+
+class LookupConfig(QopsConfig):
+    op = LOOKUP
 
 
 def _xnnpack_runs_in_int8(epilogue: Epilogue, out: QParams) -> bool:
@@ -124,7 +148,6 @@ class Conv2dConfig(QopsConfig):
     """Takes every convolution if `general`, and otherwise leaves some to XNNPACK."""
 
     op = CONV2D
-    replaces = (aten.conv2d.default, aten.convolution.default)
 
     def __init__(self, *, general: bool = False) -> None:
         self.general = general
@@ -151,8 +174,14 @@ def default_configs(target: str | None = None) -> list[QopsConfig]:
     if _TARGETS.get(target or platform.machine().lower()) != "x86_64":
         return movers
     # The small ops keep a network in one program.
-    small = [PointwiseConfig(), CatConfig(), Pool2dConfig(), AdaptiveAvgPool2dConfig()]
-    return [*movers, GemmConfig(), Conv2dConfig(general=True), *small]
+    small: list[QopsConfig] = [
+        PointwiseConfig(),
+        CatConfig(),
+        Pool2dConfig(),
+        AdaptiveAvgPool2dConfig(),
+    ]
+    small += [PadConfig(), LookupConfig(), LayerNormConfig(), GroupNormConfig()]
+    return [*movers, GemmConfig(), Conv2dConfig(general=True), AttentionConfig(), *small]
 
 
 def patterns_of(configs: Iterable[QopsConfig]) -> list[Pattern]:

@@ -66,15 +66,6 @@ class _Constants:
     def hold(self, node: Any) -> bool:
         return isinstance(node, Node) and node.name in self.held
 
-    def fold_gains(self, layer: Node, bias: Any) -> Any:
-        """XNNPACK needs a stored bias, and the quantizer multiplies some by gains."""
-        if not (_is(bias, aten.mul.Tensor) and all(map(self.hold, bias.args))):
-            return bias
-        folded = self.add(f"{layer.name}_bias", product := torch.mul(*self.arguments(bias)))
-        self.held[folded.name] = product
-        layer.replace_input_with(bias, folded)
-        return folded
-
     def arguments(self, node: Node) -> list[Any]:
         return [self.held[a.name] if self.hold(a) else a for a in arguments(node)]
 
@@ -153,7 +144,6 @@ def ready_for_xnnpack(program: ExportedProgram) -> None:
         if not (_is(weight, *DEQUANTIZE) and all(map(constants.hold, weight.all_input_nodes))):
             continue
         constants.make_contiguous(weight)
-        bias = constants.fold_gains(layer, bias)
         is_dynamic = _is(x, *DEQUANTIZE[1:3], decomposed.dequantize_per_token.default)
         if not (is_dynamic or _runs_in_int8(constants, layer, x, weight, bias)):
             floats = weight.target(

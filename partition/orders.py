@@ -16,7 +16,6 @@ from inductor_patterns.targets import (
     CATS,
     DEQUANTIZE,
     QUANTIZE,
-    SPLITS,
     STRICT_VIEWS,
     aten,
     decomposed,
@@ -61,7 +60,7 @@ def _operands(node: Node) -> list[Node]:
 def _accepts_its_operands(node: Node) -> bool:
     if is_fused(node) or is_copy(node):
         return True
-    if node.target in (*SPLITS, aten.slice.Tensor) and feeds_only(node, is_fused):
+    if is_view(node) and feeds_only(node, is_fused):
         return True  # The delegate takes it.
     # ExecuTorch converts the input of an average itself, but too late for the result's readers.
     if node.target in _AVERAGES and all(known(size == 1) for size in value(node).shape[2:]):

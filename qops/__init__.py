@@ -4,12 +4,16 @@ from typing import TYPE_CHECKING, Any
 
 from qops import quantizer
 from qops.ops import program as _program  # noqa: F401  Saved programs call this op.
+from qops.ops.attention import attention
 from qops.ops.cat import cat
 from qops.ops.conv import conv2d
 from qops.ops.dynamic import dynamic_gemm
 from qops.ops.float_gemm import float_gemm
 from qops.ops.gemm import gemm
+from qops.ops.lookup import lookup
 from qops.ops.lstm import lstm
+from qops.ops.norm import group_norm, layer_norm
+from qops.ops.pad import pad
 from qops.ops.pointwise import pointwise
 from qops.ops.pool import adaptive_avg_pool2d, pool2d
 from qops.ops.shuffle import pixel_shuffle, pixel_unshuffle
@@ -37,14 +41,19 @@ __all__ = [
     "Resize",
     "Rule",
     "adaptive_avg_pool2d",
+    "attention",
     "cat",
     "compare",
     "conv2d",
     "dynamic_gemm",
     "float_gemm",
     "gemm",
+    "group_norm",
+    "layer_norm",
     "load",
+    "lookup",
     "lstm",
+    "pad",
     "pixel_shuffle",
     "pixel_unshuffle",
     "pointwise",

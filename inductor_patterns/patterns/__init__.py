@@ -3,28 +3,8 @@
 Of two patterns for one op and stage the earlier goes first, as `dynamic` must before `gemm`.
 """
 
-from inductor_patterns.patterns import (
-    boundary,
-    cat,
-    conv,
-    dynamic,
-    gemm,
-    lstm,
-    pointwise,
-    pool,
-    shuffle,
-    upsample,
-)
+import importlib
+import pkgutil
 
-__all__ = [
-    "boundary",
-    "cat",
-    "conv",
-    "dynamic",
-    "gemm",
-    "lstm",
-    "pointwise",
-    "pool",
-    "shuffle",
-    "upsample",
-]
+for _module in sorted(each.name for each in pkgutil.iter_modules(__path__)):
+    importlib.import_module(f"{__name__}.{_module}")

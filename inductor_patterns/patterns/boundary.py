@@ -12,22 +12,13 @@ from inductor_patterns.targets import (
     QUANTIZE,
     STRICT_VIEWS,
     aten,
-    is_copy,
+    comes_from_fused_op,
+    feeds_fused_op,
     is_fused,
     is_view,
 )
 from qops.ops.pointwise import POINTWISE
 from qops.ops.values import NO_EPILOGUE, QTensor
-
-
-def _feeds_fused_op(node: Any) -> bool:
-    return any(is_fused(user) or (is_view(user) and _feeds_fused_op(user)) for user in node.users)
-
-
-def _comes_from_fused_op(node: Any) -> bool:
-    while is_view(node) or is_copy(node):
-        node = node.all_input_nodes[0]
-    return is_fused(node)
 
 
 def _is_only_read(node: Any, same_strides: bool) -> bool:
@@ -59,12 +50,12 @@ def requantize(chain: Chain, x: Any, *_: Any) -> None:
 
 @pattern(Stage.BOUNDARY, *QUANTIZE)
 def quantize(chain: Chain, x: Any, *_: Any) -> None:
-    require(_feeds_fused_op(chain.core), "no fused op reads it")
+    require(feeds_fused_op(chain.core), "no fused op reads it")
     chain.out = result_qparams(chain.core)
     factor = None
     scales = x.target is aten.mul.Tensor and len(x.users) == 1 and all(map(is_float32, x.args))
     # Inductor would run the quantizer's gains as a pass of their own.
-    if scales and x.args[1].op in ("placeholder", "get_attr") and _comes_from_fused_op(x.args[0]):
+    if scales and x.args[1].op in ("placeholder", "get_attr") and comes_from_fused_op(x.args[0]):
         chain.absorbed.insert(0, x)
         x, factor = x.args[0], QTensor(x.args[1])
     chain.fuse(POINTWISE, chain.operand(x, "input"), factor, NO_EPILOGUE)

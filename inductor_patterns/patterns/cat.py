@@ -1,11 +1,11 @@
-"""dq or an interpolation for each part → cat → optional q"""
+"""dq or an interpolation for each part → cat or stack → optional q"""
 
 from typing import Any
 
 from torch.fx import Node
 
 from inductor_patterns.chain import Chain
-from inductor_patterns.nodes import Declined, arguments, constant, require, sole_user
+from inductor_patterns.nodes import Declined, arguments, constant, require, sole_user, value
 from inductor_patterns.operands import (
     codes_behind,
     dequantize_behind,
@@ -15,9 +15,10 @@ from inductor_patterns.operands import (
 )
 from inductor_patterns.patterns.upsample import resized_operand
 from inductor_patterns.registry import Stage, pattern
-from inductor_patterns.targets import CATS, QUANTIZE, RESIZES
+from inductor_patterns.targets import CATS, QUANTIZE, RESIZES, aten
+from qops.graphs import table
 from qops.ops.cat import CAT
-from qops.ops.values import QTensor, Resize
+from qops.ops.values import BLENDING_MODES, QTensor, Resize
 
 
 def _rounding_is_redundant(chain: Chain, part: Node, quantize: Node, resize: Node) -> bool:
@@ -28,7 +29,7 @@ def _rounding_is_redundant(chain: Chain, part: Node, quantize: Node, resize: Nod
     if keeps_codes(chain.out, between):
         return True
     source = codes_behind(arguments(resize)[0], "input")
-    return RESIZES[resize.target] != "bilinear" and keeps_codes(source.qparams, between)
+    return RESIZES[resize.target] not in BLENDING_MODES and keeps_codes(source.qparams, between)
 
 
 def _path_from_resize(chain: Chain, part: Node) -> list[Node]:
@@ -47,6 +48,7 @@ def _path_from_resize(chain: Chain, part: Node) -> list[Node]:
 
 def _part(chain: Chain, part: Node) -> tuple[QTensor, Resize | None]:
     try:
+        require(value(part).dim() == 4 and chain.core.target in CATS, "it is no image")
         path = _path_from_resize(chain, part)
         resized = resized_operand(chain, path[0])
     except Declined:
@@ -56,11 +58,14 @@ def _part(chain: Chain, part: Node) -> tuple[QTensor, Resize | None]:
     return resized
 
 
-@pattern(Stage.CAT, *CATS)
+@pattern(Stage.CAT, table.CATS, table.STACK)
 def cat(chain: Chain, inputs: list[Node], dim: Any) -> None:
     out = chain.absorb_quantize()
     require(not out.is_float or all(map(dequantize_behind, inputs)), "its result is not quantized")
     parts, resizes = zip(*(_part(chain, part) for part in inputs), strict=True)
     parameters = [each for part in parts for each in (part.qparams.scale, part.qparams.zero_point)]
     require(not any(isinstance(each, Node) for each in parameters), "an input's scale is a tensor")
-    chain.fuse(CAT, parts, resizes, constant(dim, "dim"))
+    dim = constant(dim, "dim")
+    if chain.core.target not in CATS:
+        parts = tuple(p.with_data(chain.add(aten.unsqueeze.default, p.data, dim)) for p in parts)
+    chain.fuse(CAT, parts, resizes, dim)

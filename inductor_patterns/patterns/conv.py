@@ -1,24 +1,80 @@
-"""dq, dq → conv2d → epilogue → optional q, with a pixel shuffle anywhere that it commutes"""
+"""dq, dq → convolution → epilogue → optional q
 
-from dataclasses import replace
+It absorbs zero padding before it, and in two dimensions a pixel shuffle anywhere that it commutes.
+"""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 from inductor_patterns.chain import Chain, follower
 from inductor_patterns.epilogue import absorb_epilogue
 from inductor_patterns.nodes import Declined, arguments, constant, require, value
-from inductor_patterns.operands import codes_behind, keeps_codes, result_qparams
+from inductor_patterns.operands import codes_behind, keeps_codes, result_qparams, skip_copies
+from inductor_patterns.planes import (
+    along_axes,
+    depth_taps,
+    from_planes,
+    residual_in_planes,
+    stacked,
+    to_planes,
+)
 from inductor_patterns.registry import Stage, pattern
-from inductor_patterns.targets import DEQUANTIZE, QUANTIZE, aten
+from inductor_patterns.targets import DEQUANTIZE, QUANTIZE, aten, fill_of
+from qops.graphs import table
 from qops.ops.conv import CONV2D, four_sides
-from qops.ops.values import NO_EPILOGUE, Epilogue
+from qops.ops.values import NO_EPILOGUE, Epilogue, QTensor
 
 _SHUFFLE = (aten.pixel_shuffle.default,)
 
 
-def height_and_width(argument: Any, name: str) -> list[int]:
-    sizes = constant(argument, name)
-    sizes = sizes if isinstance(sizes, list) else [sizes]
-    return sizes * 2 if len(sizes) == 1 else sizes
+@dataclass(frozen=True)
+class Geometry:
+    """With one entry for each spatial axis. `padding` has all the starts, and then all the ends."""
+
+    stride: list[int]
+    padding: list[int]
+    dilation: list[int]
+    groups: int
+
+
+def in_planes(chain: Chain, x: QTensor, weight: QTensor, geometry: Geometry) -> list[Any]:
+    """`x`, `weight` and the geometry, for `CONV2D`. The taps along a depth become channels."""
+    stride, padding, dilation, groups = vars(geometry).values()
+    if len(stride) == 1:
+        images = [each.with_data(to_planes(chain, each.data)) for each in (x, weight)]
+        return [*images, [1, *stride], [0, padding[0], 0, padding[1]], [1, *dilation], groups]
+    if len(stride) == 3:
+        size = int(value(weight.data).shape[2])
+        taps = depth_taps(chain, x, size, stride[0], padding[::3], dilation[0])
+        taps = [chain.add(aten.unflatten.int, tap, 4, [groups, -1]) for tap in taps]
+        data = chain.add(aten.flatten.using_ints, stacked(chain, x, taps, 5), 4, 5)
+        data = chain.add(aten.flatten.using_ints, data, 0, 1)
+        x = x.with_data(chain.add(aten.permute.default, data, [0, 3, 1, 2]))
+        filters = chain.add(aten.transpose.int, weight.data, 1, 2)
+        weight = weight.with_data(chain.add(aten.flatten.using_ints, filters, 1, 2))
+        padding = [*padding[1:3], *padding[4:]]
+    return [x, weight, stride[-2:], padding, dilation[-2:], groups]
+
+
+def _unpadded(chain: Chain, x: Any, padding: list[int]) -> tuple[QTensor, list[int]]:
+    """The codes behind `x`, from before any zero padding that `padding` can take over."""
+    with suppress(Declined):
+        outer = codes_behind(x, "input")
+        require(outer.data.target in QUANTIZE and not outer.views, "no padding")
+        pad, copies = skip_copies(arguments(outer.data)[0])
+        require(fill_of(pad) == 0, "no padding")
+        source, amounts = arguments(pad)[:2]
+        inner, rounding = codes_behind(source, "input"), result_qparams(outer.data)
+        kept = keeps_codes(inner.qparams, rounding) and keeps_codes(outer.qparams, rounding)
+        amounts = [*amounts, *[0] * (len(padding) - len(amounts))]
+        is_fixed = all(isinstance(each, int) and 0 <= each < 2**16 for each in amounts)
+        require(kept and is_fixed and not any(amounts[len(padding) :]), "other padding")
+        codes, amounts = chain.codes(source, "input"), amounts[: len(padding)]
+        chain.sources += [*outer.path, outer.data, *copies, pad]
+        more = [*amounts[-2::-2], *amounts[::-2]]
+        return codes, [a + b for a, b in zip(padding, more, strict=True)]
+    return chain.codes(x, "input"), padding
 
 
 def _absorb_float_shuffle(chain: Chain, epilogue: Epilogue) -> tuple[int, Epilogue]:
@@ -52,8 +108,8 @@ def _absorb_quantized_shuffle(chain: Chain) -> int:
     return constant(arguments(shuffle[-1])[1], "factor")
 
 
-@pattern(Stage.PRODUCT, aten.conv2d.default, aten.conv2d.padding)
-def conv2d(
+@pattern(Stage.PRODUCT, table.CONVOLUTIONS)
+def convolution(
     chain: Chain,
     x: Any,
     weight: Any,
@@ -63,27 +119,26 @@ def conv2d(
     dilation: Any,
     groups: Any,
 ) -> None:
-    require(value(weight).dim() == 4, "qops has two-dimensional convolutions only")
-    require(value(x).dim() == 4, "its input has no batch dimension; add one")
-    operands = chain.codes(x, "input"), chain.codes(weight, "weight", channel_axis=-4), bias
-    stride, dilation = height_and_width(stride, "stride"), height_and_width(dilation, "dilation")
-    if not isinstance(padding, str):
-        padding = height_and_width(padding, "padding")
-    kernel = [int(size) for size in value(weight).shape[2:]]
-    geometry = stride, four_sides(padding, kernel, dilation), dilation, constant(groups, "groups")
+    rank = value(weight).dim() - 2
+    stride, dilation = along_axes(stride, rank, "stride"), along_axes(dilation, rank, "dilation")
+    if isinstance(padding, str):
+        sides = four_sides(padding, list(map(int, value(weight).shape[2:])), dilation)
+        padding = sides if padding == "same" else [0] * 2 * rank
+    else:
+        padding = along_axes(padding, rank, "padding") * 2
+    codes, padding = _unpadded(chain, x, padding)
+    filters = chain.codes(weight, "weight", channel_axis=-2 - rank)
+    geometry = Geometry(stride, padding, dilation, constant(groups, "groups"))
 
-    shuffle, epilogue = 1, absorb_epilogue(chain, NO_EPILOGUE, scales_residual=True)
+    shuffle = 1
+    epilogue = absorb_epilogue(chain, NO_EPILOGUE, scales_residual=True, broadcasts=rank == 2)
     # The op adds its residual after the shuffle, so one from before it keeps them apart.
-    can_shuffle = epilogue.residual is None
+    can_shuffle = epilogue.residual is None and rank == 2
     if can_shuffle:
         shuffle, epilogue = _absorb_float_shuffle(chain, epilogue)
     if not chain.absorb_quantize().is_float and can_shuffle and shuffle == 1:
         shuffle = _absorb_quantized_shuffle(chain) if epilogue.residual is None else 1
-    chain.fuse(CONV2D, *operands, *geometry, shuffle, epilogue)
-
-
-@pattern(Stage.PRODUCT, aten.convolution.default)
-def convolution(chain: Chain, *args: Any) -> None:
-    x, weight, bias, stride, padding, dilation, transposed, _, groups = args
-    require(not transposed, "qops has no transposed convolution")
-    conv2d(chain, x, weight, bias, stride, padding, dilation, groups)
+    image, filters, *window = in_planes(chain, codes, filters, geometry)
+    then = None if rank == 2 else lambda planes: from_planes(chain, planes, codes.data)
+    ending = shuffle, residual_in_planes(chain, epilogue)
+    chain.fuse(CONV2D, image, filters, bias, *window, *ending, then=then)

@@ -6,9 +6,12 @@ from typing import Any
 from inductor_patterns.chain import Chain, follower
 from inductor_patterns.epilogue import ADDS, absorb_epilogue, other_operand
 from inductor_patterns.internals import statically_known_true
-from inductor_patterns.nodes import require, value
+from inductor_patterns.nodes import arguments, same_shape, value
+from inductor_patterns.operands import permutation
 from inductor_patterns.registry import Stage, pattern
-from inductor_patterns.targets import aten
+from inductor_patterns.rows import move_rows_first
+from inductor_patterns.targets import TRANSPOSES, aten
+from qops.graphs import table
 from qops.ops.gemm import GEMM
 from qops.ops.values import NO_EPILOGUE, Epilogue, QTensor
 
@@ -17,6 +20,17 @@ def _is_bias(chain: Chain, addend: Any) -> bool:
     if not chain.is_real(addend) or value(addend).dim() != 1:
         return False
     return statically_known_true(value(addend).shape[0] == value(chain.core).shape[-1])
+
+
+def _absorb_transpose(chain: Chain) -> list[int] | None:
+    """One that lies between the product and a residual add. Gives its order."""
+    path = follower(chain.last, TRANSPOSES)
+    add = path and follower(path[-1], ADDS)
+    terms = arguments(add[-1])[:2] if add else [None]
+    if not all(chain.is_real(each) and same_shape(value(each), value(add[-1])) for each in terms):
+        return None
+    chain.absorbed += path
+    return permutation(path[-1])
 
 
 def _fuse(chain: Chain, x: Any, weight: QTensor, addend: Any) -> None:
@@ -30,29 +44,41 @@ def _fuse(chain: Chain, x: Any, weight: QTensor, addend: Any) -> None:
         bias = addend
     else:
         epilogue = Epilogue(residual=chain.operand(addend, "bias"))
-    epilogue = absorb_epilogue(chain, epilogue, value(chain.core).dim() - 1, scales_residual=True)
+    is_layer = value(weight.data).dim() == 2 and epilogue.residual is None
+    codes = move_rows_first(chain, codes) if is_layer else codes
+    order = _absorb_transpose(chain) if is_layer else None
+    last = value(chain.last).dim() - 1
+    epilogue = absorb_epilogue(chain, epilogue, order.index(last) if order else last, True)
     chain.absorb_quantize()
-    chain.fuse(GEMM, codes, weight, bias, epilogue)
+    if order is None:
+        chain.fuse(GEMM, codes, weight, bias, epilogue)
+        return
+    if residual := epilogue.residual:
+        back = chain.add(
+            aten.permute.default, residual.data, list(map(order.index, range(last + 1)))
+        )
+        epilogue = replace(epilogue, residual=residual.with_data(back))
+    chain.fuse(
+        GEMM,
+        codes,
+        weight,
+        bias,
+        epilogue,
+        then=lambda rows: chain.add(aten.permute.default, rows, order),
+    )
 
 
-def _require_matrix(weight: Any) -> None:
-    require(value(weight).dim() > 1, "its weight is a vector; give it a second dimension of 1")
-
-
-@pattern(Stage.PRODUCT, aten.linear.default)
+@pattern(Stage.PRODUCT, table.LINEAR)
 def linear(chain: Chain, x: Any, weight: Any, bias: Any) -> None:
-    _require_matrix(weight)
     _fuse(chain, x, chain.codes(weight, "weight", channel_axis=-2), bias)
 
 
-@pattern(Stage.PRODUCT, aten.mm.default, aten.bmm.default, aten.matmul.default)
+@pattern(Stage.PRODUCT, table.PRODUCTS)
 def matmul(chain: Chain, x: Any, other: Any, bias: Any = None) -> None:
-    _require_matrix(other)
     weight = chain.codes(other, "weight", channel_axis=-1)
     _fuse(chain, x, replace(weight, data=chain.add(aten.transpose.int, weight.data, -2, -1)), bias)
 
 
-@pattern(Stage.PRODUCT, aten.addmm.default)
-def addmm(chain: Chain, bias: Any, x: Any, other: Any, beta: Any, alpha: Any) -> None:
-    require(beta == 1 and alpha == 1, "its alpha or beta is not 1")
+@pattern(Stage.PRODUCT, table.ADDMM)
+def addmm(chain: Chain, bias: Any, x: Any, other: Any, *_: Any) -> None:
     matmul(chain, x, other, bias)

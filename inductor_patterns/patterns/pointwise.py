@@ -1,4 +1,4 @@
-"""dq → multiply, add or an activation → epilogue → q
+"""dq → multiply, add, subtract or an activation → epilogue → q
 
 With a float result these are left to Inductor, which can join them with the ops that follow.
 """
@@ -16,6 +16,7 @@ from inductor_patterns.epilogue import (
 from inductor_patterns.nodes import Declined, require
 from inductor_patterns.operands import dequantize_behind
 from inductor_patterns.registry import Stage, pattern
+from inductor_patterns.targets import aten
 from qops.ops.pointwise import POINTWISE
 from qops.ops.values import NO_EPILOGUE, Epilogue, QTensor
 
@@ -41,11 +42,12 @@ def multiply(chain: Chain, left: Any, right: Any) -> None:
         _fuse(chain, *_operands(chain, left, right), NO_EPILOGUE)
 
 
-@pattern(Stage.ADD, *ADDS)
+@pattern(Stage.ADD, *ADDS, aten.sub.Tensor)
 def add(chain: Chain, left: Any, right: Any, alpha: Any) -> None:
     residual, x = _operands(chain, left, right)
     require(isinstance(alpha, int | float), "its alpha is computed at run time; pass a constant")
-    _fuse(chain, x, None, Epilogue(residual=residual, gain=float(alpha)))
+    sign = -1 if chain.core.target is aten.sub.Tensor else 1
+    _fuse(chain, x, None, Epilogue(residual=residual, gain=float(sign * alpha)))
 
 
 @pattern(Stage.ACTIVATION, *ACTIVATIONS)

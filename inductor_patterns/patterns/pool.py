@@ -1,66 +1,130 @@
-"""dq → max or average pool, or a mean over height and width → optional q"""
+"""dq → max or average pool, or a mean or a sum → optional q"""
 
+import math
+from dataclasses import replace
 from typing import Any
 
 from torch.fx import Node
 
 from inductor_patterns.chain import Chain
-from inductor_patterns.nodes import constant, insert, require, value
-from inductor_patterns.patterns.conv import height_and_width
+from inductor_patterns.internals import statically_known_true
+from inductor_patterns.nodes import constant, value
+from inductor_patterns.planes import (
+    along_axes,
+    along_depth,
+    depth_taps,
+    from_planes,
+    stacked,
+    to_planes,
+)
 from inductor_patterns.registry import Stage, pattern
 from inductor_patterns.targets import aten
+from qops.graphs import table
 from qops.ops.pool import ADAPTIVE_AVG_POOL2D, POOL2D
+from qops.ops.schema import Op
 from qops.ops.values import QTensor
 
+Window = list[list[int]]  # The size, the stride, the padding and the dilation.
+_IDLE = (1, 1, 0, 1)
 
-def _image(chain: Chain, x: Any) -> QTensor:
+
+def _codes(chain: Chain, x: Any) -> QTensor:
     codes = chain.codes(x, "input")
-    require(value(x).dim() == 4, "its input is not [N, C, H, W]")
     chain.absorb_quantize()
     return codes
 
 
-def _window(size: Any, stride: Any, padding: Any, dilation: Any) -> list[list[int]]:
-    return [height_and_width(each, "window") for each in (size, stride or size, padding, dilation)]
+def _window(x: Any, size: Any, stride: Any, padding: Any, dilation: Any) -> Window:
+    """One axis gets a height before it."""
+    rank, given = value(x).dim() - 2, (size, stride or size, padding, dilation)
+    found = [along_axes(each, rank, "window") for each in given]
+    return [[idle] * (rank == 1) + each for idle, each in zip(_IDLE, found, strict=True)]
 
 
-@pattern(Stage.MOVEMENT, aten.max_pool2d.default)
-def max_pool(
-    chain: Chain, x: Any, size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
-) -> None:
-    chain.fuse(
-        POOL2D, _image(chain, x), "max", *_window(size, stride, padding, dilation), ceil_mode
-    )
+def _fuse(chain: Chain, op: Op, x: QTensor, planes: Any, *parameters: Any) -> None:
+    then = None if planes is x.data else lambda result: from_planes(chain, result, x.data)
+    chain.fuse(op, x.with_data(planes), *parameters, then=then)
 
 
-@pattern(Stage.MOVEMENT, aten.avg_pool2d.default)
-def avg_pool(
-    chain: Chain,
-    x: Any,
-    size: Any,
-    stride: Any,
-    padding: Any,
-    ceil_mode: bool,
-    count_include_pad: bool,
-    divisor_override: int | None,
-) -> None:
-    require(divisor_override is None, "it has a divisor_override")
+@pattern(Stage.MOVEMENT, table.MAX_POOL, table.OTHER_MAX_POOLS)
+def max_pool(chain: Chain, x: Any, *arguments: Any) -> None:
+    codes, window, ceil_mode = _codes(chain, x), _window(x, *arguments[:4]), arguments[4]
+    planes, across = to_planes(chain, codes.data), [each[-2:] for each in window]
+    if len(window[0]) == 2:
+        return _fuse(chain, POOL2D, codes, planes, "max", *across, ceil_mode)
+    image = codes.with_data(planes)
+    planes = chain.step(POOL2D, image, "max", *across, ceil_mode, out=codes.qparams)
+    columns, sides = along_depth(chain, planes, codes.data)
+    down = [[each[0], idle] for idle, each in zip(_IDLE, window, strict=True)]
+
+    def unflattened(result: Node) -> Node:
+        return chain.add(aten.unflatten.int, result, 3, sides)
+
+    chain.fuse(POOL2D, codes.with_data(columns), "max", *down, ceil_mode, then=unflattened)
+
+
+@pattern(Stage.MOVEMENT, table.AVERAGE_POOLS)
+def avg_pool(chain: Chain, x: Any, *arguments: Any) -> None:
+    codes, window = _codes(chain, x), _window(x, *arguments[:3], 1)
+    ceil_mode, count_include_pad = arguments[3:5]
+    if len(window[0]) == 3:
+        # The taps along the depth become rows, so that one window holds them all.
+        size, stride, padding, _ = (each.pop(0) for each in window)
+        taps = depth_taps(chain, codes, size, stride, [padding] * 2, 1)
+        rows = stacked(chain, codes, [chain.add(aten.unsqueeze.default, t, 3) for t in taps], 3)
+        rows = chain.add(aten.flatten.using_ints, rows, 2, 3)
+        rows = chain.add(aten.flatten.using_ints, rows, 0, 1)
+        planes = chain.add(aten.permute.default, rows, [0, 3, 1, 2])
+        for each in window[:3]:
+            each[0] *= size
+    else:
+        planes = to_planes(chain, codes.data)
     reduction = "avg" if count_include_pad else "avg_exclude_pad"
-    chain.fuse(POOL2D, _image(chain, x), reduction, *_window(size, stride, padding, 1), ceil_mode)
+    _fuse(chain, POOL2D, codes, planes, reduction, *window, ceil_mode)
 
 
-@pattern(Stage.MOVEMENT, aten.adaptive_avg_pool2d.default, aten._adaptive_avg_pool2d.default)
+@pattern(Stage.MOVEMENT, table.ADAPTIVE_POOLS)
 def adaptive_avg_pool(chain: Chain, x: Any, size: Any) -> None:
-    chain.fuse(ADAPTIVE_AVG_POOL2D, _image(chain, x), size)
+    codes, depth = _codes(chain, x), value(x).shape[2]
+    if len(size) < 3 or statically_known_true(value(chain.core).shape[2] == depth):
+        planes = to_planes(chain, codes.data)
+        return _fuse(chain, ADAPTIVE_AVG_POOL2D, codes, planes, [1, *size][-2:])
+    columns = codes.with_data(chain.add(aten.flatten.using_ints, codes.data, 3, 4))
+
+    def widened(result: Node) -> Node:
+        return chain.add(aten.unsqueeze.default, result, 4)
+
+    chain.fuse(ADAPTIVE_AVG_POOL2D, columns, [size[0], 1], then=widened)
 
 
-@pattern(Stage.MOVEMENT, aten.mean.dim)
-def mean(chain: Chain, x: Any, dims: Any, keepdim: bool, _: Any) -> None:
-    codes = _image(chain, x)
-    over = sorted(dim % 4 for dim in constant(dims or [], "dim"))
-    require(over == [2, 3], "qops averages over height and width only")
+@pattern(Stage.MOVEMENT, table.REDUCTIONS)
+def reduction(chain: Chain, x: Any, dims: Any, keepdim: bool, _: Any) -> None:
+    codes, shape = _codes(chain, x), value(x).shape
+    over = sorted(dim % len(shape) for dim in constant(dims, "dim"))
+    kept = [dim for dim in range(len(shape)) if dim not in over]
+    if chain.core.target is aten.sum.dim_IntList:
+        count, scale = math.prod(int(shape[dim]) for dim in over), codes.qparams.scale
+        scale = (
+            chain.add(aten.mul.Tensor, scale, count) if isinstance(scale, Node) else scale * count
+        )
+        codes = replace(codes, qparams=replace(codes.qparams, scale=scale))
+    if kept == [0, 1] and over == [2, 3]:
 
-    def flatten(pooled: Node) -> Node:
-        return insert(chain.last, aten.flatten.using_ints, pooled, 1, result=value(chain.last))
+        def flattened(result: Node) -> Node:
+            return chain.add(aten.flatten.using_ints, result, 1)
 
-    chain.fuse(ADAPTIVE_AVG_POOL2D, codes, [1, 1], then=None if keepdim else flatten)
+        chain.fuse(ADAPTIVE_AVG_POOL2D, codes, [1, 1], then=None if keepdim else flattened)
+        return
+    # The last dimension that is kept stands for the channels.
+    data = chain.add(aten.permute.default, codes.data, [*kept, *over])
+    data = chain.add(aten.flatten.using_ints, data, len(kept), -1)
+    for _ in range(2 - len(kept)):
+        data = chain.add(aten.unsqueeze.default, data, 0)
+    data = to_planes(chain, chain.add(aten.flatten.using_ints, data, 0, -3))
+    dims = range(len(shape)) if keepdim else kept
+    sizes = [chain.size(codes.data, dim) if dim in kept else 1 for dim in dims]
+
+    def reshaped(result: Node) -> Node:
+        return chain.add(aten.reshape.default, result, sizes)
+
+    chain.fuse(ADAPTIVE_AVG_POOL2D, codes.with_data(data), [1, 1], then=reshaped)

@@ -7,24 +7,36 @@ import torch
 from torch.fx import Node
 
 from inductor_patterns.chain import Chain
-from inductor_patterns.epilogue import absorb_epilogue
-from inductor_patterns.internals import statically_known_true
-from inductor_patterns.nodes import arguments, constant, require, value
+from inductor_patterns.epilogue import absorb_activation, absorb_epilogue
+from inductor_patterns.nodes import Declined, arguments, constant, require, value
+from inductor_patterns.planes import along_depth, from_planes, residual_in_planes, to_planes
 from inductor_patterns.registry import Stage, pattern
 from inductor_patterns.targets import RESIZES, aten, is_fused
+from qops.graphs import limits, table
 from qops.ops.upsample import UPSAMPLE
-from qops.ops.values import NO_EPILOGUE, QTensor, Resize
+from qops.ops.values import BLENDING_MODES, FLOAT, NO_EPILOGUE, QTensor, Resize
 
 
 def _resize_of(node: Node) -> Resize:
+    """With an entry for each of its axes."""
+    if obstacle := limits.resize(node):
+        raise Declined(obstacle)
     mode = RESIZES[node.target]
     _, size, *rest = arguments(node)
-    align_corners = rest.pop(0) if mode == "bilinear" else False
-    if len(rest) == 2:
-        # This overload's scales steer the sampling without deciding the size.
-        require(rest == [None, None], "it has both a size and scales; use interpolate")
+    align_corners = rest.pop(0) if mode in BLENDING_MODES else False
     factors = constant(rest[0], "scale factor")
-    return Resize(mode, size and (size[0], size[1]), factors and tuple(factors), align_corners)
+    return Resize(mode, size and tuple(size), factors and tuple(factors), align_corners)
+
+
+def _rearranged(resize: Resize, axes: tuple[int | None, int | None], kept_size: Any = 1) -> Resize:
+    """For two of its axes. None stands for one that keeps its size."""
+
+    def pick(given: Any, idle: Any) -> Any:
+        return given and tuple(idle if axis is None else given[axis] for axis in axes)
+
+    return replace(
+        resize, size=pick(resize.size, kept_size), scale_factors=pick(resize.scale_factors, 1.0)
+    )
 
 
 def _layout_picks_pixels(node: Node, resize: Resize) -> bool:
@@ -32,12 +44,7 @@ def _layout_picks_pixels(node: Node, resize: Resize) -> bool:
     before, after = value(arguments(node)[0]), value(node)
     if resize.mode != "nearest" or resize.scale_factors is None or before.device.type != "cpu":
         return False
-    axes = zip(resize.scale_factors, before.shape[2:], after.shape[2:], strict=True)
-    return any(
-        ratio < factor < ratio + 1 and not statically_known_true(target != ratio * source)
-        for factor, source, target in axes
-        for ratio in (1, 2)
-    )
+    return limits.may_ignore(resize.scale_factors, before.shape[2:], after.shape[2:])
 
 
 def resized_operand(chain: Chain, node: Node) -> tuple[QTensor, Resize]:
@@ -51,10 +58,13 @@ def resized_operand(chain: Chain, node: Node) -> tuple[QTensor, Resize]:
     return x, resize
 
 
-@pattern(Stage.MOVEMENT, *RESIZES)
+@pattern(Stage.MOVEMENT, table.NEAREST, table.BILINEAR, table.OTHER_NEAREST, table.OTHER_BLENDS)
 def upsample(chain: Chain, source: Any, *_: Any) -> None:
-    x, resize = resized_operand(chain, chain.core)
-    epilogue = absorb_epilogue(chain, NO_EPILOGUE)
+    (x, resize), rank = resized_operand(chain, chain.core), value(source).dim() - 2
+    if rank == 3:
+        epilogue = absorb_activation(chain, NO_EPILOGUE)
+    else:
+        epilogue = absorb_epilogue(chain, NO_EPILOGUE, broadcasts=rank == 2)
     out = chain.absorb_quantize()
     operands = [operand.qparams for operand in (x, epilogue.residual) if operand is not None]
     require(
@@ -62,4 +72,20 @@ def upsample(chain: Chain, source: Any, *_: Any) -> None:
         or any(is_fused(neighbour) for neighbour in (source, *chain.last.users)),
         "neither its input nor its result is quantized",
     )
-    chain.fuse(UPSAMPLE, x, resize, epilogue)
+    planes = x.with_data(to_planes(chain, x.data))
+    if rank == 1:
+        line = _rearranged(resize, (None, 0)), residual_in_planes(chain, epilogue)
+        chain.fuse(UPSAMPLE, planes, *line, then=lambda node: from_planes(chain, node, x.data))
+    elif rank == 2:
+        chain.fuse(UPSAMPLE, x, resize, epilogue)
+    else:
+        # Height and width first. A blend is not rounded in between.
+        between = FLOAT if resize.mode in BLENDING_MODES else x.qparams
+        first = chain.step(UPSAMPLE, planes, _rearranged(resize, (1, 2)), NO_EPILOGUE, out=between)
+        columns, sides = along_depth(chain, first, x.data)
+        down = _rearranged(resize, (0, None), chain.size(columns, 3))
+
+        def unflattened(result: Node) -> Node:
+            return chain.add(aten.unflatten.int, result, 3, sides)
+
+        chain.fuse(UPSAMPLE, QTensor(columns, between), down, epilogue, then=unflattened)

@@ -15,7 +15,12 @@ from qops.ops.layout import format_of
 from qops.ops.pointwise import POINTWISE
 from qops.ops.values import NO_EPILOGUE, QParams, QTensor
 
-_SPLITS = (*SPLITS, aten.split_copy.Tensor, aten.split_with_sizes_copy.default)
+_SPLITS = (
+    *SPLITS,
+    aten.split_copy.Tensor,
+    aten.split_with_sizes_copy.default,
+    aten.unbind_copy.int,
+)
 _SLICES = (aten.slice.Tensor, aten.slice_copy.Tensor, aten.narrow.default)
 _SELECTS = (aten.select.int, aten.select_copy.int)
 _EXPANDS = (aten.expand.default, aten.expand_copy.default)
@@ -58,6 +63,11 @@ def _start(index: Any, size: Any) -> int:
     return index if index >= 0 else max(index + size, 0)
 
 
+def _picking(node: Node, before: Any, dim: int, index: Any) -> list[Link]:
+    one = [*before[:dim], 1, *before[dim + 1 :]]
+    return [("slice", dim, index, 1, 1), ("view", _shape(node, one))]
+
+
 def source_of(link: Node) -> Node:
     source = link.all_input_nodes[0]
     return source.all_input_nodes[0] if source.target in _SPLITS else source
@@ -69,6 +79,9 @@ def spell(node: Node) -> list[Link]:
     first, after = node.all_input_nodes[0], value(node)
     if node.target is operator.getitem:
         require(first.target in _SPLITS, "it is no view")
+        if first.target in (aten.unbind.int, aten.unbind_copy.int):
+            whole = value(source_of(node)).shape
+            return _picking(node, whole, arguments(first)[1] % len(whole), node.args[1])
         dim, index = arguments(first)[2] % after.dim(), node.args[1]
         start = sum(piece.shape[dim] for piece in value(first)[:index])
         return [("slice", dim, _start(start, None), _number(after.shape[dim], node), 1)]
@@ -82,12 +95,14 @@ def spell(node: Node) -> list[Link]:
         dim %= before.dim()
         start = _start(start or 0, before.shape[dim])
         if node.target in _SELECTS:
-            one = [*before.shape[:dim], 1, *before.shape[dim + 1 :]]
-            return [("slice", dim, start, 1, 1), ("view", _shape(node, one))]
+            return _picking(node, before.shape, dim, start)
         step = rest[1] if len(rest) > 1 else 1
         require(isinstance(step, int) and step < 2**20, "its step varies")
         if statically_known_true(after.shape[dim] == before.shape[dim]):
             return []
+        cropped = before.shape[dim] - after.shape[dim]
+        if not isinstance(after.shape[dim], int) and isinstance(cropped, int):
+            return [("slice", dim, start, -cropped, step)]
         return [("slice", dim, start, _number(after.shape[dim], node), step)]
     require(is_copy(node), "it is no view")
     if dim_order(after) == dim_order(before):

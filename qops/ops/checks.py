@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from qops.ops.values import ACTIVATIONS, CODE_RANGES, SCALABLE, Epilogue, QParams, QTensor
+from qops.ops.values import ACTIVATIONS, CODE_RANGES, SCALABLE, Epilogue, Gained, QParams, QTensor
 
 # 32,768 products of 255 × 255 still fit int32.
 MAX_REDUCTION = 32_768
@@ -59,6 +60,12 @@ def check_operand(name: str, operand: QTensor, device: torch.device, channels: i
     if operand.data.device != device:
         raise ValueError(f"{name} must be on {device}, got {operand.data.device}")
     check_qparams(name, operand.qparams, device, channels)
+
+
+def check_gained(name: str, operand: QTensor, device: torch.device, channels: int) -> None:
+    check_operand(name, operand, device)
+    if isinstance(operand, Gained):
+        check_qparams(name, replace(operand.qparams, scale=operand.gains), device, channels)
 
 
 def check_codes(name: str, operand: QTensor, device: torch.device, channels: int = 1) -> None:
@@ -122,7 +129,5 @@ def check_epilogue(
     if epilogue.slope is not None:
         check_vector("slope", epilogue.slope, (torch.float32,), device, channels)
     if epilogue.residual is not None:
-        check_operand("residual", epilogue.residual, device, scales)
-        if isinstance(zero_point := epilogue.residual.qparams.zero_point, Tensor):
-            check_vector("residual's zero point", zero_point, _ZERO_POINT_DTYPES, device, 1)
+        check_gained("residual", epilogue.residual, device, scales)
         check_broadcasts("residual", epilogue.residual.data, shape)

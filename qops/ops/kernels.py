@@ -9,7 +9,7 @@ round after each of the two products, as eager does. Scale tensors are float32 o
 zero-point tensors are of any integer type, and both are on the data's device.
 
 An epilogue's residual has `out`'s shape. Its slope is float32 with one element per channel. In a
-`gemm` or a `conv2d` its scale may have one for each channel too.
+`gemm` or a `conv2d` the residual may be `Gained`.
 """
 
 import functools
@@ -33,6 +33,7 @@ class Resampling:
 
     nearest: `floor(i * step)`. nearest-exact: `floor((i + 0.5) * step)`. bilinear: `i * step`
     with `align_corners`, else `max((i + 0.5) * step - 0.5, 0)`. Indices stop at the last one.
+    bicubic is like bilinear, but its position may be negative.
     """
 
     mode: str
@@ -70,6 +71,26 @@ class Rounding:
 
     def qparams(self, scale: float | Tensor, zero_point: int | Tensor) -> QParams:
         return QParams(scale, zero_point, self.dtype, self.qmin, self.qmax)
+
+
+@dataclass(frozen=True)
+class Norm:
+    """`(normalized * weight + bias) * gains`, each of which is float32 with one for a channel."""
+
+    weight: Tensor | None
+    bias: Tensor | None
+    gains: Tensor | None
+    eps: float
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """A score is `scale * product + bias + mask`. If `is_causal`, query i sees keys 0 to i."""
+
+    scale: float
+    bias: Tensor | None = None
+    mask: Tensor | None = None
+    is_causal: bool = False
 
 
 @dataclass(frozen=True)
@@ -156,9 +177,14 @@ class Kernels(Protocol):
         """
 
     def pointwise(
-        self, x: QTensor, factor: QTensor | None, epilogue: Epilogue, out: QTensor
+        self,
+        x: QTensor,
+        factor: QTensor | None,
+        epilogue: Epilogue,
+        out: QTensor,
+        table: Sequence[int] | None = None,
     ) -> None:
-        """The epilogue of `x` or `x * factor`, either of which may be float.
+        """The epilogue of `x` or `x * factor`, either of which may be float, or else `table[x]`.
 
         Every tensor, the slope too, has the same four sizes, ordered by `out`'s falling strides.
         """
@@ -168,6 +194,45 @@ class Kernels(Protocol):
 
         `avg` divides by the part of the window inside the padded image, and `avg_exclude_pad` by
         the part inside the image. The maximum of a window that misses the image is -inf.
+        """
+
+    def pad(self, x: QTensor, starts: Sequence[int], mode: str, value: float, out: QTensor) -> None:
+        """Of five dimensions. In the last four, `x`, which may be float, begins at `starts`."""
+
+    def layer_norm(
+        self,
+        norm: Norm,
+        rms: bool,
+        x: QTensor,
+        addend: QTensor | None,
+        epilogue: Epilogue,
+        out: QTensor,
+    ) -> None:
+        """Of [B, M, C]. `x` may be float or `Gained`."""
+
+    def group_norm(
+        self,
+        norm: Norm,
+        groups: int,
+        x: QTensor,
+        addend: QTensor | None,
+        epilogue: Epilogue,
+        out: QTensor,
+    ) -> None:
+        """Of [N, C, S]. `x` may be float or `Gained`."""
+
+    def attention(
+        self,
+        query: QTensor,
+        key: QTensor,
+        value: QTensor,
+        scoring: Scoring,
+        gains: Tensor | None,
+        out: QTensor,
+    ) -> None:
+        """To [B, H, L, E], times `gains` of H·E. A query that sees no key gives zeros.
+
+        The bias and the mask are [P, H, L, S], where batch b reads entry b mod P.
         """
 
     def adaptive_avg_pool2d(self, x: QTensor, out: QTensor) -> None:

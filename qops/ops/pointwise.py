@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -67,7 +68,12 @@ def _for_few_calls(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def compute_pointwise(
-    kernels: Kernels, x: QTensor, factor: QTensor | None, epilogue: Epilogue, out: QTensor
+    kernels: Kernels,
+    x: QTensor,
+    factor: QTensor | None,
+    epilogue: Epilogue,
+    out: QTensor,
+    table: Sequence[int] | None = None,
 ) -> None:
     residual, slope, rank = epilogue.residual, epilogue.slope, out.data.dim()
     tensors = {"out": out.data, "x": x.data}
@@ -93,6 +99,7 @@ def compute_pointwise(
                 slope=views.get("slope"),
             ),
             out.with_data(views["out"]),
+            table,
         )
 
 

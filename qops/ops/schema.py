@@ -16,7 +16,7 @@ from qops.native import library
 from qops.ops import direct
 from qops.ops.kernels import triton_kernels, uses_triton
 from qops.ops.replay import Replay
-from qops.ops.values import FLOAT, Epilogue, QParams, QTensor, Resize
+from qops.ops.values import FLOAT, Epilogue, Gained, QParams, QTensor, Resize
 
 _LIBRARY = torch.library.Library("qops", "DEF")
 OPS: list["Op"] = []
@@ -72,11 +72,23 @@ def _pack_operand(operand: QTensor | None) -> tuple[Any, ...]:
         return None, *_pack_affine(FLOAT)
     if not isinstance(operand, QTensor):
         raise TypeError(f"expected a QTensor, got {type(operand).__name__}")
+    if isinstance(operand, Gained):
+        scale, zero_point, _, zero_points = _pack_affine(operand.qparams)
+        return operand.data, scale, zero_point, operand.gains, zero_points
     return operand.data, *_pack_affine(operand.qparams)
 
 
 def _unpack_operand(data: Tensor | None, *affine: Any) -> QTensor | None:
     return None if data is None else QTensor(data, QParams(*_unpack_affine(*affine), data.dtype))
+
+
+def _unpack_gained(data: Tensor | None, *affine: Any) -> QTensor | None:
+    """A tensor of several scales multiplies the number. One of a single scale replaces it."""
+    scale, zero_point, scales, zero_points = affine
+    if data is None or scales is None or scales.numel() <= 1:
+        return _unpack_operand(data, *affine)
+    qparams = QParams(*_unpack_affine(scale, zero_point, None, zero_points), data.dtype)
+    return Gained(data, qparams, gains=scales)
 
 
 def _pack_result(out: QParams) -> tuple[Any, ...]:
@@ -97,7 +109,7 @@ def _pack_epilogue(epilogue: Epilogue) -> tuple[Any, ...]:
 def _unpack_epilogue(
     activation: str, gain: float, alpha: float, beta: float, slope: Tensor | None, *residual: Any
 ) -> Epilogue:
-    return Epilogue(activation, _unpack_operand(*residual), gain, alpha, beta, slope)
+    return Epilogue(activation, _unpack_gained(*residual), gain, alpha, beta, slope)
 
 
 _AFFINE = (
@@ -107,6 +119,7 @@ _AFFINE = (
     "Tensor? {0}_zero_point_tensor",
 )
 OPERAND = Kind(("Tensor {0}", *_AFFINE), _pack_operand, _unpack_operand)
+GAINED = Kind(OPERAND.fields, _pack_operand, _unpack_gained)
 OPTIONAL_OPERAND = Kind(("Tensor? {0}", *_AFFINE), _pack_operand, _unpack_operand)
 RESULT = Kind(
     ("ScalarType {0}_dtype", "int {0}_qmin", "int {0}_qmax", *_AFFINE), _pack_result, _unpack_result

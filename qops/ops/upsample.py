@@ -1,4 +1,4 @@
-"""Nearest and bilinear resizing."""
+"""Nearest, bilinear and bicubic resizing."""
 
 import math
 
@@ -10,7 +10,15 @@ from qops.ops.checks import check_epilogue, check_image, check_operand
 from qops.ops.kernels import Kernels, Resampling
 from qops.ops.layout import expand_epilogue, format_of, new_result
 from qops.ops.schema import EPILOGUE, OPERAND, RESIZE, Op
-from qops.ops.values import NO_EPILOGUE, RESIZE_MODES, Epilogue, QParams, QTensor, Resize
+from qops.ops.values import (
+    BLENDING_MODES,
+    NO_EPILOGUE,
+    RESIZE_MODES,
+    Epilogue,
+    QParams,
+    QTensor,
+    Resize,
+)
 
 
 def upsample(
@@ -28,7 +36,7 @@ def upsample(
 def check_resize(resize: Resize) -> None:
     if resize.mode not in RESIZE_MODES:
         raise ValueError(f"mode must be one of {RESIZE_MODES}, got {resize.mode!r}")
-    if resize.align_corners and resize.mode != "bilinear":
+    if resize.align_corners and resize.mode not in BLENDING_MODES:
         raise ValueError(f"align_corners does not apply to the mode {resize.mode!r}")
     size, factors = resize.size, resize.scale_factors
     if (size is None) == (factors is None):
@@ -65,8 +73,8 @@ def _step(resize: Resize, axis: int, source: int, target: int) -> float:
 def _ratios_that_ignore_the_factor(resize: Resize, x: Tensor, out: Tensor) -> tuple[int, ...]:
     """Eager's kernels have shortcuts for these ratios of sizes, whatever factor led to them."""
     if x.device.type != "cpu":
-        # CUDA's nearest looks at each axis by itself, and its bilinear at both together.
-        return (1,) if resize.mode != "bilinear" or x.shape == out.shape else ()
+        # CUDA's nearest looks at each axis by itself, and its other modes at both together.
+        return (1,) if resize.mode not in BLENDING_MODES or x.shape == out.shape else ()
     if resize.mode == "bilinear":
         return (1,)
     wide_pixels = x.shape[1] > 3 and x.is_contiguous(memory_format=torch.channels_last)

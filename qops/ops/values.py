@@ -1,6 +1,6 @@
 """The small values that the ops take."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -23,7 +23,8 @@ ACTIVATIONS = (
     "tanh",
 )
 
-RESIZE_MODES = ("nearest", "nearest-exact", "bilinear")
+RESIZE_MODES = ("nearest", "nearest-exact", "bilinear", "bicubic")
+BLENDING_MODES = RESIZE_MODES[2:]
 
 POOL_REDUCTIONS = ("max", "avg", "avg_exclude_pad")
 # No factor can be moved ahead of these, so a slope may multiply their result.
@@ -71,6 +72,16 @@ class QTensor:
 
     def with_data(self, data: Tensor) -> "QTensor":
         return QTensor(data, self.qparams)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gained(QTensor):
+    """Codes whose scale, a number, is multiplied by a gain for each of two or more channels."""
+
+    gains: Tensor
+
+    def with_data(self, data: Tensor) -> "Gained":
+        return replace(self, data=data)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
+from qops.ops.attention import ATTENTION
 from qops.ops.conv import CONV2D
 from qops.ops.dynamic import DYNAMIC_GEMM
 from qops.ops.float_gemm import FLOAT_GEMM
@@ -38,6 +39,9 @@ def _product(args: Any, result: torch.Tensor) -> int:
 _FORMULAS: dict[Any, Callable[[Any, Any], int]] = {
     CONV2D.overload: _convolution,
     **dict.fromkeys((GEMM.overload, DYNAMIC_GEMM.overload, FLOAT_GEMM), _product),
+    ATTENTION.overload: lambda args, _: _attention(
+        *(args[ATTENTION.position(name)] for name in ("query", "key", "value"))
+    ),
     LSTM: lambda args, _: _rows(args[0], *args[3]),
     aten.mv.default: _product,
     aten.mkldnn_rnn_layer.default: lambda args, _: _rows(*args[:3]),

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Interpreter, Node
 
+from qops.graphs.nodes import packet, readers
 from qops.ops.lstm import LSTM
 from qops.quantizer import closeness, names, rehearsal, rules
 from qops.quantizer.batches import batches, calls
@@ -18,7 +19,7 @@ from qops.quantizer.capture import capture, in_float32
 from qops.quantizer.chains import find_chains
 from qops.quantizer.copies import cloned, duplicate, eval_copy, precision, unseen, unwrapped
 from qops.quantizer.fold import fold
-from qops.quantizer.nodes import DEQUANTIZE_OPS, GAINS, QUANTIZE_OPS, adds_gains, packet, readers
+from qops.quantizer.nodes import DEQUANTIZE_OPS, GAINS, QUANTIZE_OPS, adds_gains
 from qops.quantizer.normalize import normalize
 from qops.quantizer.places import PLACE
 from qops.quantizer.result.dropin import parts_of
@@ -129,6 +130,11 @@ def _gives_codes(value: Node, user: Node) -> bool:
     return packet(source) in DEQUANTIZE_OPS and user in readers(value)
 
 
+def _writes_codes(node: Node) -> bool:
+    users = readers(find_chains([node])[node][-1])
+    return len(users) == 1 and (adds_gains(users[0]) or packet(users[0]) in QUANTIZE_OPS)
+
+
 def int8_layers(graph: Graph) -> list[list[Node]]:
     """Each op that reads int8 data, with the ops that follow it before the next rounding."""
     heads = [
@@ -139,7 +145,9 @@ def int8_layers(graph: Graph) -> list[list[Node]]:
         and not adds_gains(node)
         and (node.target is LSTM or any(_gives_codes(a, node) for a in node.all_input_nodes))
     ]
-    chains = find_chains(heads)
+    # A norm may read floats, and still be what writes the codes.
+    heads += [n for n in graph.nodes if packet(n) in rules.NORMS and _writes_codes(n)]
+    chains = find_chains(heads := sorted(set(heads)))
     inner = {node for chain in chains.values() for node in chain[1:]}
     return [chains.get(head, [head]) for head in heads if head not in inner]
 

@@ -141,7 +141,7 @@ class QopsQuantizer(Quantizer):
         # An earlier quantizer's nodes are not ours to change.
         skip = {n for n in model.graph.nodes if SKIPPED in n.meta or Q_ANNOTATION_KEY in n.meta}
         rules = self._table + table(self._dynamic, self.version)
-        for node, op in plan(model.graph, rules, skip, self._dynamic).items():
+        for node, op in plan(model.graph, rules, skip, self._dynamic, self.version).items():
             node.meta[Q_ANNOTATION_KEY] = self._annotation(node, op)
         return model
 

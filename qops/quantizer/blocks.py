@@ -5,8 +5,9 @@ import operator
 import torch
 from torch.fx import GraphModule, Node
 
+from qops.graphs.nodes import packet
 from qops.quantizer import rules
-from qops.quantizer.nodes import SKIPPED, packet, traced_shape
+from qops.quantizer.nodes import SKIPPED, traced_shape
 
 INLINED = "qops_inlined"  # A key of the module's `meta`.
 

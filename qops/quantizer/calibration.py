@@ -16,13 +16,14 @@ from torch.utils import _pytree as pytree
 from torchao.quantization.pt2e import ObserverBase
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
+from qops.graphs.nodes import packet
 from qops.quantizer import blocks, names, rules, tokens, transposed
 from qops.quantizer.annotate import QopsQuantizer
-from qops.quantizer.capture import capture, device_of, in_float32, take_inputs_flat
+from qops.quantizer.capture import Ways, capture, device_of, in_float32, take_inputs_flat
 from qops.quantizer.copies import cloned, precision
 from qops.quantizer.finish import finish
 from qops.quantizer.fold import fold, respell_norms
-from qops.quantizer.nodes import ROW, WEIGHT, adds_gains, is_observer, packet, reading_inputs
+from qops.quantizer.nodes import ROW, WEIGHT, adds_gains, is_observer, reading_inputs
 from qops.quantizer.normalize import overwritten
 from qops.quantizer.options import Options
 from qops.quantizer.result import state
@@ -68,7 +69,8 @@ class Calibrator:
         self.dtype, self.stack, self.options = precision(model), stack, options
         self.model, call = in_float32(model, call, self.dtype)
         self.binder = Binder(inspect.signature(model.forward))
-        traced, self.form = capture(self.model, call, options.sizes, inline=options.inline)
+        ways = Ways(options.inline, rebinds=options.version > 1)
+        traced, self.form = capture(self.model, call, options.sizes, ways=ways)
         self.device = device_of(call)
         self.outputs, self.read = traced._out_spec, set(_attributes(traced))
         self.inlined = blocks.INLINED in traced.meta
@@ -81,7 +83,7 @@ class Calibrator:
         # Names such as "block:add_1" count the ops that are left after folding.
         modules = [s for s in options.skip if isinstance(s, type) or ":" not in s]
         keep = set().union(*(names.matches(traced.graph, s) for s in modules))
-        fold(traced, keep, past_dropouts=options.version > 1)
+        fold(traced, keep, past_views=options.version > 1)
         # If torchao saw a batch norm it would fold it regardless, or trace a hundred patterns.
         respell_norms(traced, torch.ops.aten.batch_norm)
         quantizer = QopsQuantizer(skip=options.skip, **options.quantizer)

@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, redirect_stderr
 from itertools import combinations, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.export import Dim
+from torch.export import Dim, ExportedProgram
 from torch.fx import GraphModule
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
@@ -23,6 +23,7 @@ from torch.utils import _pytree as pytree
 
 from qops.quantizer import blocks, guards, places, recurrent, rehearsal
 from qops.quantizer.copies import cloned, duplicate
+from qops.quantizer.rebinding import rebinding
 from qops.quantizer.signature import PLAIN, Binder, Call, Form, Like
 from qops.quantizer.sizes import ShortSizes, free_ints
 
@@ -30,7 +31,23 @@ aten = torch.ops.aten
 
 _MOST_TRIALS = 64
 _MOST_EXPORTS = 3
+_STORES = "fake tensor in the exported program constant"
 _OURS = (Path(torch.__file__).parent, Path(__file__).parents[1])
+
+
+class Ways(NamedTuple):
+    """What tracing may do, which a release before it did not.
+
+    Attributes:
+        inline: Opens `no_grad` and `autocast` blocks.
+        rebinds: Follows weights that `forward` computes and assigns to a parameter's `.data`.
+    """
+
+    inline: bool = True
+    rebinds: bool = True
+
+
+_EVERY_WAY = Ways()
 
 
 class Untraceable(ValueError):
@@ -56,7 +73,7 @@ def _untraceable(model: nn.Module, error: BaseException) -> Untraceable:
     reason = next(iter(str(error).strip().splitlines()), type(error).__name__)[:200]
     if isinstance(error, GuardOnDataDependentSymNode):
         reason = "what it does depends on a tensor's values"
-    elif "fake tensor in the exported program constant" in reason:
+    elif _STORES in reason:
         reason = "it stores a tensor that it computes"
     for name, number, text in lines[-1:]:
         reason += f" ({name}, line {number}" + (f": `{text}`)" if text else ")")
@@ -108,7 +125,16 @@ def take_inputs_flat(graph: torch.fx.Graph, outputs: Any) -> None:
     )
 
 
-def _export(model: nn.Module, call: Call, sizes: Any, inline: bool) -> tuple[GraphModule, Form]:
+def _program(model: nn.Module, call: Call, shapes: Any, rebinds: bool) -> ExportedProgram:
+    try:
+        return torch.export.export(duplicate(model), *call, dynamic_shapes=shapes)
+    except RuntimeError as error:
+        if not (rebinds and _STORES in str(error)):
+            raise
+    return torch.export.export(rebinding(duplicate(model)), *call, dynamic_shapes=shapes)
+
+
+def _export(model: nn.Module, call: Call, sizes: Any, ways: Ways) -> tuple[GraphModule, Form]:
     # Separate tensors, or one that is passed twice would be traced as a single input.
     call = pytree.tree_map_only(
         torch.Tensor, lambda t: t.clone(memory_format=torch.contiguous_format), call
@@ -125,14 +151,14 @@ def _export(model: nn.Module, call: Call, sizes: Any, inline: bool) -> tuple[Gra
         ShortSizes(),
         nullcontext() if sizes is False else free_ints(model),
     ):
-        program = torch.export.export(duplicate(model), *call, dynamic_shapes=shapes)
+        program = _program(model, call, shapes, ways.rebinds)
     module = program.module(check_guards=False)
     module._forward_pre_hooks.clear()  # Export's checks, which the form replaces.
     recurrent.restore(module.graph)
     for node in module.graph.find_nodes(op="call_function", target=aten.detach_.default):
         if node.args[0].target is not aten.lift_fresh_copy.default:  # It may be a view.
             node.target = aten.detach.default
-    if inline:
+    if ways.inline:
         blocks.inline(module)
     take_inputs_flat(module.graph, module._out_spec)
     places.mark(module)
@@ -148,24 +174,24 @@ def _export(model: nn.Module, call: Call, sizes: Any, inline: bool) -> tuple[Gra
     return module, Form(list(named), len(call[0]), specs, inputs, conditions)
 
 
-def _attempts(model: nn.Module, call: Call, sizes: Any, inline: bool) -> tuple[GraphModule, Form]:
+def _attempts(model: nn.Module, call: Call, sizes: Any, ways: Ways) -> tuple[GraphModule, Form]:
     """Tries free sizes, and then fixed ones."""
     try:
-        return _export(model, call, sizes, inline)
+        return _export(model, call, sizes, ways)
     except (GuardOnDataDependentSymNode, NotImplementedError):
         raise
     except Exception:
         if sizes is not None:
             raise
-    return _export(model, call, False, inline)
+    return _export(model, call, False, ways)
 
 
-def _general(model: nn.Module, call: Call, sizes: Any, inline: bool) -> tuple[GraphModule, Form]:
+def _general(model: nn.Module, call: Call, sizes: Any, ways: Ways) -> tuple[GraphModule, Form]:
     # Tracing can pin a batch size of 1, and only the model knows which dimension is the batch.
     wider = (wide for wide in _widened(call) if sizes is None and _runs(model, wide))
     for wide in islice(wider, _MOST_EXPORTS):
         try:
-            module, form = _export(model, wide, sizes, inline)
+            module, form = _export(model, wide, sizes, ways)
         except (GuardOnDataDependentSymNode, NotImplementedError):
             raise
         except Exception:
@@ -173,7 +199,7 @@ def _general(model: nn.Module, call: Call, sizes: Any, inline: bool) -> tuple[Gr
         leaves = pytree.tree_leaves(call)
         if form.sizes_fit(*leaves) and _runs(module, (tuple(leaves), {})):
             return module, form
-    return _attempts(model, call, sizes, inline)
+    return _attempts(model, call, sizes, ways)
 
 
 def in_float32(model: nn.Module, call: Call, dtype: torch.dtype) -> tuple[nn.Module, Call]:
@@ -189,23 +215,22 @@ def in_float32(model: nn.Module, call: Call, dtype: torch.dtype) -> tuple[nn.Mod
 
 
 def capture(
-    model: nn.Module, call: Call, sizes: Any = None, *, first: bool = True, inline: bool = True
+    model: nn.Module, call: Call, sizes: Any = None, *, first: bool = True, ways: Ways = _EVERY_WAY
 ) -> tuple[GraphModule, Form]:
     """Exports a float32 `model` that is in eval mode, or raises `Untraceable`.
 
     Args:
         sizes: Export's `dynamic_shapes`, None to free all sizes, or False to fix them.
         first: Also checks the graph against the model, and frees a batch size of 1.
-        inline: Opens `no_grad` and `autocast` blocks.
     """
     try:
         with _quiet(), torch.autocast(device_of(call).type, enabled=False):
             _require_plain(call, "takes")
             if not first:
-                return _attempts(model, cloned(call), sizes, inline)
+                return _attempts(model, cloned(call), sizes, ways)
             expected = rehearsal.twice(model, call)
             _require_plain(expected, "returns")
-            module, form = _general(model, call, sizes, inline)
+            module, form = _general(model, call, sizes, ways)
             rehearsal.require_same(module, call, expected)
     except Exception as error:
         raise _untraceable(model, error) from error

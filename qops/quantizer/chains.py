@@ -5,8 +5,10 @@ from collections.abc import Callable, Container
 import torch
 from torch.fx import Node
 
+from qops.graphs.nodes import packet, readers
 from qops.quantizer import rules
-from qops.quantizer.nodes import packet, readers, traced_shape
+from qops.quantizer.nodes import traced_shape
+from qops.quantizer.options import VERSION
 
 aten = torch.ops.aten
 
@@ -35,14 +37,25 @@ def _concatenation(value: Node, user: Node) -> bool:
 _norm = _one_of(aten.batch_norm)  # Left in for quantization-aware training.
 _activation = _one_of(*rules.ACTIVATIONS)
 
-# The ops that start a chain, and the optional steps that may follow them, in order.
-# Where two chains meet in one add, the earlier row takes it.
-CHAINS: list[tuple[tuple[object, ...], tuple[Step, ...]]] = [
-    (rules.BILINEAR, (_concatenation,)),
-    ((*rules.BILINEAR, *rules.NEAREST), (_residual,)),
-    (rules.CONVS, (_norm, _one_of(aten.pixel_shuffle), _activation)),
-    (rules.LAYERS, (_norm, _scaling, _residual, _activation)),
-]
+
+def _kinds(version: int) -> list[tuple[tuple[object, ...], tuple[Step, ...]]]:
+    """The ops that start a chain, and the optional steps that may follow them, in order.
+
+    Where two chains meet in one add, the earlier row takes it.
+    """
+    is_later = version > 1
+    blends = (*rules.BILINEAR, *[aten.upsample_bicubic2d] * is_later)
+    return [
+        (blends, (_concatenation,)),
+        ((*blends, *rules.NEAREST), (_residual,)),
+        ((aten.conv1d, aten.conv2d), (_norm, _one_of(aten.pixel_shuffle), _activation)),
+        (
+            rules.LAYERS if is_later else rules.FIRST_LAYERS,
+            (_norm, _scaling, _residual, _activation),
+        ),
+        ((aten.linear,) * is_later, (_one_of(aten.permute), _residual, _activation)),
+        (rules.NORMS * is_later, (_residual, _activation)),
+    ]
 
 
 def _follow(head: Node, steps: tuple[Step, ...], free: Callable[[Node], bool]) -> list[Node]:
@@ -51,16 +64,20 @@ def _follow(head: Node, steps: tuple[Step, ...], free: Callable[[Node], bool]) -
         users = readers(chain[-1])
         if len(users) == 1 and free(users[0]) and step(chain[-1], users[0]):
             chain.append(users[0])
+    if len(chain) > 1 and packet(chain[1]) is aten.permute and aten.add not in map(packet, chain):
+        return [head]
     if packet(chain[-1]) is aten.pixel_shuffle:
         chain.pop()  # With no activation behind it, a shuffle moves int8 codes by itself.
     return chain
 
 
-def find_chains(heads: list[Node], barred: Container[Node] = ()) -> dict[Node, list[Node]]:
+def find_chains(
+    heads: list[Node], barred: Container[Node] = (), version: int = VERSION
+) -> dict[Node, list[Node]]:
     """Maps each of `heads` that can start a chain to the longest one that avoids `barred`."""
     chains: dict[Node, list[Node]] = {}
     owner: dict[Node, Node] = {}
-    for ops, steps in CHAINS:
+    for ops, steps in _kinds(version):
         for head in reversed(heads):
             if packet(head) not in ops:
                 continue

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule
 
+from qops.graphs.nodes import SIZE_OPS, packet, tensor
 from qops.quantizer import recurrent
-from qops.quantizer.nodes import DEQUANTIZE_OPS, ROW, SIZE_OPS, packet, tensor
+from qops.quantizer.nodes import DEQUANTIZE_OPS, ROW
 from qops.quantizer.result import state
 
 aten = torch.ops.aten

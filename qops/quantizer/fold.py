@@ -10,14 +10,15 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from qops.graphs.nodes import argument, packet, readers, tensor
 from qops.quantizer import places
-from qops.quantizer.nodes import FOLDED, argument, constants, packet, readers, tensor
+from qops.quantizer.nodes import FOLDED, constants
 from qops.quantizer.normalize import is_idle_dropout, overwritten
+from qops.quantizer.rules import CONVS, TRANSPOSED
 
 aten = torch.ops.aten
 
-_TRANSPOSED = (aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d)
-_LAYERS = (aten.conv1d, aten.conv2d, aten.conv3d, aten.linear, *_TRANSPOSED)
+_LAYERS = (*CONVS, aten.linear, *TRANSPOSED)
 
 Affine = tuple[torch.Tensor, torch.Tensor]
 
@@ -31,15 +32,16 @@ def evaluate(module: GraphModule, arg: Any) -> Any:
     return torch.fx.map_arg(arg, run)
 
 
-def _affine(module: GraphModule, layer: Node, end: Node, fixed: set[Node]) -> Affine | None:
+def _affine(
+    module: GraphModule, layer: Node, end: Node, channel: int, fixed: set[Node]
+) -> Affine | None:
     """The scale and shift for each channel, if that is all that the reader of `end` does."""
     user = readers(end)[0]
     others = [node for node in user.all_input_nodes if node is not end]
     if not others or not fixed.issuperset(others):
         return None
-    result = layer.meta["val"]
-    trailing = 0 if packet(layer) is aten.linear else layer.all_input_nodes[1].meta["val"].ndim - 2
-    channel = result.ndim - 1 - trailing
+    result = end.meta["val"]
+    trailing = result.ndim - 1 - channel
     ones = torch.ones(int(result.shape[channel]), device=result.device)
 
     if user.target is aten.batch_norm.default and channel == 1 and not argument(user, 5):
@@ -58,7 +60,7 @@ def _affine(module: GraphModule, layer: Node, end: Node, fixed: set[Node]) -> Af
     return None
 
 
-def _store(module: GraphModule, layer: Node, role: str, value: torch.Tensor) -> Node:
+def store(module: GraphModule, layer: Node, role: str, value: torch.Tensor) -> Node:
     name = f"{layer.name}_{role}"
     while hasattr(module, name):
         name += "_"
@@ -71,18 +73,27 @@ def _store(module: GraphModule, layer: Node, role: str, value: torch.Tensor) -> 
 
 
 def _absorb(
-    module: GraphModule, layer: Node, fixed: set[Node], keep: set[Node], past_dropouts: bool
+    module: GraphModule, layer: Node, fixed: set[Node], keep: set[Node], past_views: bool
 ) -> None:
     weight, bias = evaluate(module, (layer.args[1], argument(layer, 2)))
-    folded, end = False, layer
-    while len(users := readers(end)) == 1 and users[0] not in keep:
-        if past_dropouts and is_idle_dropout(users[0]):
+    # What is computed from other weights is stored, so that no call repeats it.
+    folded = past_views and any(
+        a and a.op != "get_attr" for a in (layer.args[1], argument(layer, 2))
+    )
+    end = layer
+    rank = layer.meta["val"].ndim
+    channel = rank - 1 if packet(layer) is aten.linear else rank + 1 - weight.ndim
+    while len(users := readers(end)) == 1:
+        if past_views and packet(users[0]) is aten.permute:
+            end, channel = users[0], [dim % rank for dim in argument(users[0], 1)].index(channel)
+            continue
+        if past_views and is_idle_dropout(users[0]) and users[0] not in keep:
             end = users[0]
             continue
-        if (affine := _affine(module, layer, end, fixed)) is None:
+        if users[0] in keep or (affine := _affine(module, layer, end, channel, fixed)) is None:
             break
         scale, shift = affine
-        if packet(layer) in _TRANSPOSED:  # [in, out / groups, ...]
+        if packet(layer) in TRANSPOSED:  # [in, out / groups, ...]
             groups = argument(layer, 6)
             rows = scale.view(groups, -1).repeat_interleave(len(weight) // groups, 0)
         else:
@@ -94,19 +105,22 @@ def _absorb(
         module.graph.erase_node(users[0])
         folded = True
     if folded:
-        stored = _store(module, layer, "weight", weight), _store(module, layer, "bias", bias)
+        named = {"weight": weight, "bias": bias}.items()
+        stored = [
+            None if t is None else store(module, layer, role, t.detach()) for role, t in named
+        ]
         layer.args = (layer.args[0], *stored, *layer.args[3:])
 
 
 @torch.no_grad()
-def fold(module: GraphModule, keep: set[Node], past_dropouts: bool = True) -> None:
+def fold(module: GraphModule, keep: set[Node], past_views: bool = True) -> None:
     """Folds batch norms and per-channel constants, other than `keep`, into the layer before."""
     graph = module.graph
     fixed = constants(graph, overwritten(graph))
     for layer in [node for node in graph.nodes if packet(node) in _LAYERS]:
         weights = [arg for arg in layer.args[1:3] if arg is not None]
         if layer not in fixed and fixed.issuperset(weights) and weights[0].meta["val"].ndim > 1:
-            _absorb(module, layer, fixed, keep, past_dropouts)
+            _absorb(module, layer, fixed, keep, past_views)
     graph.eliminate_dead_code()
     module.recompile()
 

@@ -8,7 +8,8 @@ from fnmatch import fnmatchcase
 import torch
 from torch.fx import Graph, Node
 
-from qops.quantizer.nodes import adds_gains, packet
+from qops.graphs.nodes import packet
+from qops.quantizer.nodes import adds_gains
 
 Selector = str | type[torch.nn.Module]
 

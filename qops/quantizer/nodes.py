@@ -6,18 +6,19 @@ import torch
 import torch.ao.quantization.fx._decomposed  # Defines the q and dq ops.
 from torch.fx import Graph, Node
 
+from qops.graphs.nodes import METADATA_OPS, argument, packet, tensor
+
 aten = torch.ops.aten
 _decomposed = torch.ops.quantized_decomposed
 
 _SPANS = ("tensor", "channel", "token")
 QUANTIZE_OPS: Any = tuple(getattr(_decomposed, f"quantize_per_{span}") for span in _SPANS)
 DEQUANTIZE_OPS: Any = tuple(getattr(_decomposed, f"dequantize_per_{span}") for span in _SPANS)
-SIZE_OPS = (aten.sym_size.int, aten.sym_numel.default, aten.sym_stride.int)
-METADATA_OPS = (*SIZE_OPS, aten._assert_tensor_metadata.default, "size", "dim")
 
 # Keys of a node's `meta`.
 SKIPPED = "qops_skipped"  # It stays in float.
 WEIGHT = "qops_weight"  # The parameter that a layer's weight came from.
+BIAS = "qops_bias"  # The parameter that its bias came from, before the gains.
 FOLDED = "qops_folded"  # It is a weight that folding made.
 GAINS = "qops_gains"  # The gains that its channels carry: their name, and the dimensions behind.
 DIVIDED = "qops_divided"  # The gains that a layer's weight is divided by.
@@ -42,11 +43,6 @@ def is_observer(node: Any) -> bool:
     return isinstance(node, Node) and node.op == "call_module"
 
 
-def packet(node: Node) -> Any:
-    """The op that `node` calls, whichever overload it is."""
-    return getattr(node.target, "overloadpacket", node.target)
-
-
 def adds_gains(node: Node) -> bool:
     """Whether `node` is a multiplication that gives a value other gains."""
     factor = node.args[1] if node.target in (aten.mul.Tensor, ungained) else None
@@ -57,30 +53,11 @@ def is_gains(name: Any) -> bool:
     return str(name).startswith(GAINS)
 
 
-def argument(node: Node, index: int) -> Any:
-    """The argument at a position of the op's schema, however it was passed."""
-    if index < len(node.args):
-        return node.args[index]
-    spec = node.target._schema.arguments[index]  # type: ignore[union-attr]
-    return node.kwargs.get(spec.name, spec.default_value)
-
-
 def operands(node: Node, positions: tuple[int, ...]) -> list[Node]:
     """The nodes passed at `positions`, with lists opened."""
     found: list[Node] = []
     torch.fx.map_arg([node.args[i] for i in positions if i < len(node.args)], found.append)
     return found
-
-
-def readers(node: Node) -> list[Node]:
-    """The users of `node` that look at its values."""
-    return [user for user in node.users if user.target not in METADATA_OPS]
-
-
-def tensor(node: Any) -> torch.Tensor | None:
-    """The fake tensor that `node` gave when it was traced, if it gave one."""
-    value = node.meta.get("val") if isinstance(node, Node) else None
-    return value if isinstance(value, torch.Tensor) else None
 
 
 def traced_shape(node: Node) -> list[int | None] | None:

@@ -6,8 +6,9 @@ import torch
 from torch.fx import Graph, Node
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from qops.graphs.nodes import argument, packet, readers, tensor
 from qops.quantizer import rules
-from qops.quantizer.nodes import argument, packet, readers, tensor, written
+from qops.quantizer.nodes import written
 
 aten = torch.ops.aten
 

@@ -4,6 +4,7 @@ Each call of a module is tried unless it is inside one that has traced. So a mod
 whole is one part, and one that does not is opened level by level.
 """
 
+import warnings
 from dataclasses import replace
 
 import torch
@@ -13,8 +14,10 @@ from torch.utils import _pytree as pytree
 from qops.quantizer import rehearsal
 from qops.quantizer.calibration import Calibrator
 from qops.quantizer.capture import Untraceable
-from qops.quantizer.copies import tensors
+from qops.quantizer.copies import duplicate, tensors
 from qops.quantizer.options import Options
+from qops.quantizer.result.dropin import with_parts
+from qops.quantizer.result.part import Part
 from qops.quantizer.signature import Call
 from qops.quantizer.watching import unwatched, watched
 
@@ -103,3 +106,18 @@ class Finder:
             for path, calibrator in self.calibrators.items()
             if not any(path.startswith(f"{other}.") for other in self.calibrators)
         }
+
+
+def rebuilt_in_parts(part: Part, version: int) -> nn.Module | None:
+    """The module, uncalibrated, as a release built it that could not trace it whole."""
+    if part.options is None or part.skeleton is None:
+        return None
+    model = part.float_module()
+    finder = Finder(duplicate(model), replace(part.options, version=version))
+    finder.observe(part.first.form.blank_call(part.device))
+    if "" in finder.calibrators or not finder.calibrators:
+        return None
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "must run observer")
+        parts = {path: each.convert() for path, each in finder.outermost().items()}
+    return with_parts(model, parts).to(part.dtype)

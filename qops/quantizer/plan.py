@@ -7,9 +7,11 @@ from itertools import pairwise
 import torch
 from torch.fx import Graph, Node
 
+from qops.graphs.nodes import packet, readers
 from qops.quantizer import rules
 from qops.quantizer.chains import find_chains
-from qops.quantizer.nodes import constants, operands, packet, readers, written
+from qops.quantizer.functions import inner_values
+from qops.quantizer.nodes import constants, operands, written
 from qops.quantizer.normalize import overwritten
 from qops.quantizer.rules import Rule
 
@@ -47,6 +49,7 @@ def _is_activation(node: Node, constant: set[Node]) -> bool:
 class _Planner:
     graph: Graph
     dynamic: bool
+    version: int
     ops: dict[Node, Observed] = field(default_factory=dict)
     fused: set[tuple[Node, Node]] = field(default_factory=set)
 
@@ -73,7 +76,7 @@ class _Planner:
                 return
             elif packet(node) in rules.LAYERS or arg not in self.constant:
                 inputs.append(arg)  # Any other constant vector is a bias, as in an LSTM's list.
-        if inputs or weights:
+        if inputs or weights or isinstance(rule, rules.Unrounded):
             self.ops[node] = Observed(rule, inputs, weights)
 
     def reads_int8(self, value: Node, user: Node) -> bool:
@@ -87,6 +90,14 @@ class _Planner:
         users = readers(node)
         return [self.reads_int8(node, u) or (u.op == "output" and len(users) == 1) for u in users]
 
+    def drop_steep(self) -> None:
+        inner = inner_values(self.ops, self.changing)
+        self.ops = {
+            n: op
+            for n, op in self.ops.items()
+            if n in inner or not isinstance(op.rule, rules.Inner)
+        }
+
     def drop_unread(self) -> None:
         """Leaves in float the cheap ops whose result would go straight back to float."""
         for node in reversed(list(self.ops)):
@@ -98,7 +109,7 @@ class _Planner:
                 del self.ops[node]
 
     def fuse(self, barred: set[Node]) -> None:
-        for chain in find_chains(list(self.ops), barred | self.changing).values():
+        for chain in find_chains(list(self.ops), barred | self.changing, self.version).values():
             self.fused.update(pairwise(chain))
 
     def place(self) -> None:
@@ -106,6 +117,9 @@ class _Planner:
         inside = {value for value, _ in self.fused}
         ends = {user for _, user in self.fused}
         int8: set[Node] = set()
+        in_tables = (
+            inner_values(self.ops, inside | ends | self.changing) if self.version > 1 else ()
+        )
         for node in self.graph.nodes:
             if node in ends and packet(node) is aten.batch_norm:
                 self.ops[node] = Observed(Rule(), [], [])
@@ -113,6 +127,10 @@ class _Planner:
                 continue
             if op.rule.when == "between" and node not in ends and not int8.issuperset(op.inputs):
                 del self.ops[node]
+                continue
+            if node in in_tables and op.rule.output != "float":
+                self.fused.update((node, user) for user in readers(node))
+                int8.add(node)
                 continue
             exact = op.rule.output == "shared" and bool(op.inputs)
             roundable = _is_float32(node) and node not in inside and node not in self.changing
@@ -133,12 +151,14 @@ def _rule_for(node: Node, table: rules.Table) -> Rule | None:
     return None
 
 
-def plan(graph: Graph, table: rules.Table, skip: set[Node], dynamic: bool) -> dict[Node, Observed]:
+def plan(
+    graph: Graph, table: rules.Table, skip: set[Node], dynamic: bool, version: int
+) -> dict[Node, Observed]:
     """What to observe around each op that runs in int8, in graph order."""
-    planner = _Planner(graph, dynamic)
+    planner = _Planner(graph, dynamic, version)
     # A float layer keeps its activation, or its result would be rounded twice in a row.
     layers = [node for node in graph.nodes if node in skip and packet(node) in rules.LAYERS]
-    skip = skip.union(*find_chains(layers).values())
+    skip = skip.union(*find_chains(layers, (), version).values())
     for node in graph.nodes:
         rule = _rule_for(node, table)
         if rule is None or node in skip:
@@ -147,6 +167,7 @@ def plan(graph: Graph, table: rules.Table, skip: set[Node], dynamic: bool) -> di
         if node.target is operator.getitem and node.args[0] not in planner.ops:
             planner.ops.pop(node, None)
     if not dynamic:
+        planner.drop_steep()
         planner.drop_unread()
         in_float = set(graph.nodes) - set(planner.ops)
         planner.fuse(skip | {node for node in in_float if packet(node) is not aten.batch_norm})

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
-from qops.quantizer.nodes import argument
+from qops.graphs.nodes import argument
 
 LONGEST_SUM = 1536  # Time and memory grow with its square.
 _PIXELS, _FEWEST_PIXELS = 64, 8  # Of each sample. A short sum needs fewer.

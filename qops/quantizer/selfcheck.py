@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from qops.graphs.nodes import packet
 from qops.ops.work import Work
 from qops.quantizer import closeness, names, rehearsal, rules
 from qops.quantizer.accuracy import compare_calls, int8_layers
 from qops.quantizer.copies import cloned, duplicate, unseen
-from qops.quantizer.nodes import packet
 from qops.quantizer.result.dropin import parts_of
 from qops.quantizer.signature import Call
 from qops.quantizer.warning import listed

@@ -9,9 +9,11 @@ from dataclasses import dataclass, field
 
 import torch
 from torch.fx import Graph, Node
+from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
+from qops.graphs.nodes import argument, packet, readers, tensor
 from qops.quantizer import rules
-from qops.quantizer.nodes import argument, is_observer, packet, readers, tensor
+from qops.quantizer.nodes import is_observer
 from qops.quantizer.normalize import overwritten
 
 aten = torch.ops.aten
@@ -22,6 +24,7 @@ TRAILING = {aten.linear: 0, aten.conv1d: 1, aten.conv2d: 2, aten.conv3d: 3}
 _SCALABLE = (aten.hardtanh, aten.relu6, aten.hardswish, aten.silu, aten.gelu)
 # With a positive gain for each channel before these, the result has the same gains.
 _ANYWHERE = (aten.relu, aten.leaky_relu, aten.prelu, aten.contiguous, aten.clone)
+_EPILOGUE = (aten.add, aten.mul, aten.permute)
 _OVER_PIXELS = (
     *(aten.max_pool2d, aten.avg_pool2d, aten.adaptive_avg_pool2d),
     *(*rules.NEAREST, *rules.BILINEAR),
@@ -82,6 +85,10 @@ def _moved(node: Node, before: list[int | None], trailing: int) -> int | None:
         return rank - 1 - {first: second, second: first}.get(channel, channel)
     if op is aten.pad and not argument(node, 3):
         return None if any(argument(node, 1)[2 * trailing :][:2]) else trailing
+    if op is aten.roll:
+        return (
+            None if channel in [dim % rank for dim in argument(node, 2) or [channel]] else trailing
+        )
     if op in (aten.slice, aten.select) and (dim := argument(node, 1) % rank) != channel:
         return trailing - (op is aten.select and dim > channel)
     if op in (aten.flatten, aten.reshape):
@@ -112,30 +119,40 @@ def _carried(node: Node, x: Node, trailing: int) -> int | None:
     return _moved(node, before, trailing)
 
 
+def _inner(step: Node) -> Node | None:
+    """The unrounded value that a step of an epilogue works on."""
+    found = [each for each in step.all_input_nodes[:2] if not is_observer(each)]
+    return found[0] if found and packet(step) in _EPILOGUE else None
+
+
 def _head(value: Node) -> Node | None:
     """The op whose kernel computes `value`, if that is unrounded and has no other reader."""
     while not is_observer(value) and len(readers(value)) == 1:
         if packet(value) in (*rules.LAYERS, *rules.NORMS):
             return value
-        inner = [each for each in value.all_input_nodes[:2] if not is_observer(each)]
-        if not (inner and packet(value) in (aten.add, aten.mul)):
+        if (inner := _inner(value)) is None:
             break
-        value = inner[0]
+        value = inner
     return None
 
 
 def _is_rounded(layer: Node) -> bool:
     """Whether gains in the weights of `layer` would reach an observer."""
     node = layer
-    while len(users := readers(node)) == 1 and packet(users[0]) in (aten.add, aten.mul, *_ANYWHERE):
+    while len(users := readers(node)) == 1 and packet(users[0]) in (*_EPILOGUE, *_ANYWHERE):
         node = users[0]
     return len(users) == 1 and is_observer(users[0])
 
 
-def _trailing_of(head: Node) -> int | None:
-    if packet(head) in rules.NORMS:
-        return 0 if packet(head) in rules.ROW_NORMS else len(_shape(head)) - 2
-    return TRAILING.get(packet(head))
+def _trailing_of(value: Node) -> int | None:
+    """Of a norm or a layer, or of a step of its epilogue."""
+    if packet(value) in rules.NORMS:
+        return 0 if packet(value) in rules.ROW_NORMS else len(_shape(value)) - 2
+    if (inner := _inner(value)) is None:
+        return TRAILING.get(packet(value))
+    trailing = _trailing_of(inner)
+    is_moved = trailing is not None and packet(value) is aten.permute
+    return _moved(value, _shape(inner), trailing or 0) if is_moved else trailing
 
 
 def _enters(observer: Node) -> int | None:
@@ -145,12 +162,9 @@ def _enters(observer: Node) -> int | None:
     source = observer.all_input_nodes[0]
     if packet(source) in rules.NORMS:
         return _trailing_of(source)
-    if packet(source) in _SCALABLE and (head := _head(source.all_input_nodes[0])):
-        return _trailing_of(head)
-    writes_codes = len(readers(source)) == 1 and any(
-        is_observer(each) or (_head(each) and packet(source) not in rules.VIEWS)
-        for each in source.all_input_nodes
-    )
+    if packet(source) in _SCALABLE and _head(source.all_input_nodes[0]):
+        return _trailing_of(source.all_input_nodes[0])
+    writes_codes = getattr(source.meta.get(Q_ANNOTATION_KEY), "output_qspec", None) is not None
     if writes_codes or source.op != "call_function":
         return None
     layers = [user for user in readers(observer) if user.args[0] is observer and weight_of(user)]
@@ -196,7 +210,7 @@ class _Finder:
         sources = [x for x in node.all_input_nodes if x in self.groups and node in readers(x)]
         if added := _residual(node):
             own = next(each for each in node.all_input_nodes if each is not added)
-            self.bridge(node, added, _trailing_of(_head(own) or own))
+            self.bridge(node, added, _trailing_of(own))
             sources = [x for x in sources if x is not added]
         if not sources:
             return

@@ -8,11 +8,12 @@ from typing import Any
 from torch import nn
 from torch.fx import GraphModule, Interpreter, Node
 
+from qops.graphs.nodes import packet, readers
 from qops.ops.work import Work
 from qops.quantizer import names, rehearsal, rules
 from qops.quantizer.accuracy import int8_layers
 from qops.quantizer.copies import duplicate, unseen
-from qops.quantizer.nodes import DEQUANTIZE_OPS, EXACT, QUANTIZE_OPS, adds_gains, packet, readers
+from qops.quantizer.nodes import DEQUANTIZE_OPS, EXACT, QUANTIZE_OPS, adds_gains
 from qops.quantizer.result.dropin import parts_of
 from qops.quantizer.signature import Call
 

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from qops.graphs.nodes import argument, packet
 from qops.quantizer import closeness, rules
 from qops.quantizer.copies import cloned, unseen
-from qops.quantizer.nodes import DEQUANTIZE_OPS, QUANTIZE_OPS, argument, packet, unrounded
+from qops.quantizer.nodes import DEQUANTIZE_OPS, QUANTIZE_OPS, unrounded
 
 _CLEAR = 20.0  # In dB.
 _FEWEST_STEPS = 6  # A channel that never gets this many steps from zero is less clear than that.

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from qops.quantizer.nodes import DEQUANTIZE_OPS, INDICES, QUANTIZE_OPS, packet
+from qops.graphs.nodes import packet
+from qops.quantizer.nodes import DEQUANTIZE_OPS, INDICES, QUANTIZE_OPS
 
 aten = torch.ops.aten
 _decomposed = torch.ops.quantized_decomposed

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
+from qops.graphs.nodes import packet, readers, tensor
 from qops.ops.lstm import LSTM
 from qops.quantizer import names, rules, tokens
 from qops.quantizer.fold import fold
@@ -19,9 +20,6 @@ from qops.quantizer.nodes import (
     QUANTIZE_OPS,
     adds_gains,
     constants,
-    packet,
-    readers,
-    tensor,
     unrounded,
 )
 from qops.quantizer.normalize import normalize, overwritten

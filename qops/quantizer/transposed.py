@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
+from qops.graphs.nodes import argument, packet
 from qops.quantizer.fold import evaluate
-from qops.quantizer.nodes import DEQUANTIZE_OPS, argument, packet
+from qops.quantizer.nodes import DEQUANTIZE_OPS
 
 aten = torch.ops.aten
 

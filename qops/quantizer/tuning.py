@@ -8,18 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
+from qops.graphs.nodes import argument
 from qops.quantizer import gains, names, refit, sensitivity
-from qops.quantizer.fold import evaluate
-from qops.quantizer.nodes import (
-    DIVIDED,
-    EXACT,
-    FOLDED,
-    GAINS,
-    LIFTED,
-    argument,
-    is_observer,
-    ungained,
-)
+from qops.quantizer.fold import evaluate, store
+from qops.quantizer.nodes import BIAS, DIVIDED, EXACT, FOLDED, GAINS, LIFTED, is_observer, ungained
 from qops.quantizer.spreading import Group, find_groups, weight_of
 
 
@@ -148,11 +140,11 @@ class Tuner:
             layer.meta[LIFTED], weight, bias = name, weight_of(layer), argument(layer, 2)
             if factors is not None:
                 self._set(weight, gains.times_outputs(self._get(weight), factors))
-            # Only a folded layer's bias is its own. Any other is still the float module's too.
             if bias is not None and FOLDED in bias.meta:
                 self._set(bias, self._get(bias) * self.held[name])
-            elif bias is not None:
-                self._multiply(layer, bias, name)
+            elif bias is not None:  # Its name must go on standing for the true values.
+                layer.meta[BIAS], lifted = bias.target, self._get(bias) * self.held[name]
+                layer.replace_input_with(bias, store(self.module, layer, "bias", lifted))
 
     def _bridge(self, user: Node, value: Node) -> None:
         wanted, carried = (node.meta.get(GAINS) for node in (user, value))

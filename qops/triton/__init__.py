@@ -1,9 +1,12 @@
 """The Triton kernels. This module implements `qops.ops.kernels.Kernels`."""
 
+from qops.triton.attention import attention
 from qops.triton.conv import conv2d
 from qops.triton.dynamic import dynamic_gemm
 from qops.triton.gemm import gemm
 from qops.triton.lstm import lstm_layer
+from qops.triton.norm import group_norm, layer_norm
+from qops.triton.pad import pad
 from qops.triton.pointwise import pointwise
 from qops.triton.pool import adaptive_avg_pool2d, pool2d
 from qops.triton.replay import record
@@ -12,10 +15,14 @@ from qops.triton.upsample import upsample
 
 __all__ = [
     "adaptive_avg_pool2d",
+    "attention",
     "conv2d",
     "dynamic_gemm",
     "gemm",
+    "group_norm",
+    "layer_norm",
     "lstm_layer",
+    "pad",
     "pixel_shuffle",
     "pixel_unshuffle",
     "pointwise",

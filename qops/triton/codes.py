@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qops.ops.values import CODE_RANGES, QTensor
+from qops.ops.values import CODE_RANGES, Gained, QTensor
 from qops.triton.packed import lift, lifted, saturate
 from qops.triton.views import IN_ORDER, Axes, View, address, constant, view_of
 
@@ -51,6 +51,10 @@ def per_channel_of(value: float | Tensor) -> PerChannel:
     if isinstance(value, Tensor):
         return value, value.stride(0) if value.numel() > 1 else 0
     return float(value), 1
+
+
+def gains_of(x: QTensor | None) -> PerChannel:
+    return per_channel_of(x.gains if isinstance(x, Gained) else 1.0)
 
 
 def input_of(x: QTensor, axes: Axes = IN_ORDER) -> Input:

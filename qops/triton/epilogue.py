@@ -16,6 +16,7 @@ from qops.triton.codes import (
     Weight,
     centred,
     clamp,
+    gains_of,
     input_of,
     load_values,
     per_channel,
@@ -34,7 +35,7 @@ class Tail(NamedTuple):
 
     gain: float | None
     residual: Input | None
-    residual_scale: PerChannel  # Where there is one for each channel. The residual's own is then 1.
+    residual_gains: PerChannel
     slope: PerChannel
     alpha: float
     beta: float
@@ -44,13 +45,10 @@ class Tail(NamedTuple):
 
 def tail_of(epilogue: Epilogue, axes: Axes = IN_ORDER) -> Tail:
     residual = None if epilogue.residual is None else input_of(epilogue.residual, axes)
-    scales = 1.0
-    if residual and isinstance(residual.scale, Tensor) and residual.scale.numel() > 1:
-        residual, scales = residual._replace(scale=1.0), residual.scale
     return Tail(
         None if epilogue.gain == 1 else float(epilogue.gain),
         residual,
-        per_channel_of(scales),
+        gains_of(epilogue.residual),
         per_channel_of(epilogue.alpha if epilogue.slope is None else epilogue.slope),
         float(epilogue.alpha),
         float(epilogue.beta),
@@ -162,7 +160,7 @@ def _folding(activation: str, adds: bool, result: tl.pointer_type) -> str:
 def channel_factors(
     x: Input, weight: Weight, tail: Tail, out: Output, channel: tl.tensor, mask: tl.tensor
 ) -> tl.tuple:
-    """Each channel's scale, bias, slope and residual scale, with all that they can absorb."""
+    """Each channel's scale, bias, slope and residual gain, with all that they can absorb."""
     between: tl.constexpr = _folding(
         tail.activation, tail.residual is not None, out.view.data.dtype
     )
@@ -175,7 +173,7 @@ def channel_factors(
         scale, bias = scale * inverse, tl.fma(bias, inverse, zero_point)
     elif between == "bend":
         scale, bias, slope = scale * inverse, bias * inverse, slope - 1
-    return scale, bias, slope, per_channel(tail.residual_scale, channel, mask)
+    return scale, bias, slope, per_channel(tail.residual_gains, channel, mask)
 
 
 @triton.jit

@@ -1,7 +1,9 @@
 """Elementwise work, including changes of layout."""
 
+from collections.abc import Sequence
 from typing import cast
 
+import numpy as np
 import triton
 import triton.language as tl
 
@@ -23,11 +25,29 @@ from qops.triton.tuning import launch_tuned
 from qops.triton.views import Axes, View, address, divide, program, view_of, with_unit
 
 
+def _words_of(table: Sequence[int]) -> tuple[int, ...]:
+    """Four entries to a number. Each is odd and long, or Triton would compile for each table."""
+    data = np.array(table).astype(np.uint8).view("<u4")
+    return tuple(int(word) << 1 | 1 | 1 << 40 for word in data)
+
+
+@triton.jit
+def _look_up(codes: tl.tensor, table: tl.tuple) -> tl.tensor:
+    """The table comes as arguments, so that it needs no memory that outlives a CUDA graph."""
+    words = tl.full((64,), 0, tl.int32)
+    for i in tl.static_range(64):
+        words = tl.where(tl.arange(0, 64) == i, (table[i] >> 1).to(tl.int32), words)
+    index = codes.to(tl.int32) + (128 if codes.dtype == tl.int8 else 0)
+    found = tl.gather(words, (index >> 2).reshape(index.numel), 0).reshape(index.shape)
+    return found >> (index & 3) * 8
+
+
 @triton.jit
 def _pointwise_kernel(
     x: Input,
     factor: Input,
     slopes: View,
+    table: tl.tuple,
     out: Output,
     tail: Tail,
     planes: tl.tensor,
@@ -47,7 +67,10 @@ def _pointwise_kernel(
     column = across * tile.columns + tl.arange(0, tile.columns)[None, None, :]
     a, b = divide(plane, second_size)
     index, mask = (a, b, row, column), (plane < planes) & (row < rows) & (column < columns)
-    if only_moves:
+    if table is not None:
+        found = _look_up(tl.load(address(x.view, index), mask), table)
+        tl.store(address(out.view, index), found.to(out.view.data.dtype.element_ty), mask)
+    elif only_moves:
         codes = tl.load(address(x.view, index), mask)
         tl.store(address(out.view, index), requantize(codes, x, out, keep), mask)
     else:
@@ -61,7 +84,13 @@ def _pointwise_kernel(
         finish(values, slope, tail, out, index, mask)
 
 
-def pointwise(x: QTensor, factor: QTensor | None, epilogue: Epilogue, out: QTensor) -> None:
+def pointwise(
+    x: QTensor,
+    factor: QTensor | None,
+    epilogue: Epilogue,
+    out: QTensor,
+    table: Sequence[int] | None = None,
+) -> None:
     shape = out.data.shape
     inputs = [operand.data for operand in (x, factor, epilogue.residual) if operand is not None]
     # Rows run along an axis in which an input is contiguous, or else along the longest one.
@@ -81,6 +110,7 @@ def pointwise(x: QTensor, factor: QTensor | None, epilogue: Epilogue, out: QTens
         input_of(x, axes),
         factor and input_of(factor, axes),
         None if epilogue.slope is None else view_of(epilogue.slope, axes),
+        table and _words_of(table),
         output_of(out, axes),
         tail_of(epilogue, axes),
         planes,

@@ -128,6 +128,24 @@ def whole_rows(length: int) -> Tile:
 
 
 @_cached
+def normalizing(pixels: int, channels: int, channels_last: bool) -> Tile:
+    """Pixels by channels. A program takes the moments of `depth` such tiles."""
+    if channels_last:
+        columns = _dividing(channels, 16, 128)
+        return Tile(_covering(pixels, 1, 2048 // columns), columns, 8)
+    rows = _covering(pixels, 1, 2048)
+    return Tile(rows, _covering(channels, 1, min(64, 2048 // rows)), 8)
+
+
+@_cached
+def attending(queries: int, keys: int, head: int) -> Tile:
+    """Queries by keys, and deep enough for a whole head."""
+    depth = _covering(head, 32, 256)
+    columns = _covering(keys, 32, 64 if depth <= 64 else 32)
+    return Tile(_covering(queries, 16, 64 if depth <= 128 else 32), columns, depth, stages=2)
+
+
+@_cached
 def shuffling(channels: int, factor: int, channels_last: bool) -> Tile:
     """Small-image pixels by large-image channels, each of which stands for `factor`² elements."""
     width = _dividing(channels, 16, max(16, 256 // factor**2)) if channels_last else 1

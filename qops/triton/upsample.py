@@ -15,6 +15,7 @@ from qops.triton.bands import (
     store_row,
     tile_bands,
 )
+from qops.triton.bicubic import bicubic
 from qops.triton.codes import (
     Input,
     Output,
@@ -178,6 +179,8 @@ def _doublings(x: Tensor, steps: tuple[float, float], out: Tensor) -> int:
 
 
 def upsample(x: QTensor, resampling: Resampling, epilogue: Epilogue, out: QTensor) -> None:
+    if resampling.mode == "bicubic":
+        return bicubic(x, resampling, epilogue, out)
     operands = input_of(x), output_of(out), tail_of(epilogue)
     (height, width), steps = x.data.shape[2:], resampling.steps
     moving = epilogue.is_identity, keeps_codes(x, out)

@@ -59,6 +59,16 @@ def test_a_gain_for_each_channel_behind_a_gated_activation(activation, shape):
     check_close(model, *inputs, fused=["conv2d"], quantized=shape in [(6, 1, 1), (1, 6, 1, 1)])
 
 
+@pytest.mark.parametrize("shape", [(8, 1, 1), (1, 8, 1, 1), (6,)])
+def test_a_gain_for_each_channel_of_the_residual(shape):
+    def model(x, weight, gains):
+        return (F.conv2d(dq(x), dq_weight(weight)) + dq(x) * gains).relu()
+
+    inputs = codes(2, 8, 6, 6), codes(8, 8, 1, 1), torch.rand(shape) + 0.1
+    (graph,) = check_close(model, *inputs, fused=["conv2d"]).graphs
+    assert ("dequantize" in str(graph)) == (shape == (6,))
+
+
 AROUND_A_SHUFFLE = {
     "alone": lambda y, slope, r: F.pixel_shuffle(y, 2),
     "activation before": lambda y, slope, r: F.pixel_shuffle(F.relu(y), 2),
@@ -113,12 +123,51 @@ def test_residual_before_a_shuffle_stays_apart():
     check_close(model, codes(1, 4, 5, 6), codes(4, 4, 1, 1), fused=["conv2d", "pixel_shuffle"])
 
 
-def test_transposed_convolution_is_declined():
-    def model(x, weight):
-        return q(F.conv_transpose2d(dq(x), dq_weight(weight)))
+@pytest.mark.parametrize(
+    ("shape", "weight", "options", "helpers"),
+    [
+        ((2, 8, 21), (6, 8, 3), {"stride": 2, "padding": 1}, []),
+        ((2, 8, 21), (8, 1, 4), {"padding": "same", "groups": 8, "dilation": 3}, []),
+        ((2, 4, 5, 6, 7), (6, 4, 3, 3, 2), {"padding": (1, 0, 1)}, ["pad", "cat"]),
+        (
+            (1, 4, 7, 6, 7),
+            (6, 2, 2, 1, 3),
+            {"stride": 2, "dilation": (3, 1, 1), "groups": 2},
+            ["cat"],
+        ),
+        ((2, 4, 3, 6, 7), (4, 1, 1, 3, 3), {"groups": 4}, []),
+        ((2, 4, 3, 6, 7), (4, 4, 2, 2, 3), {"padding": "same"}, ["pad", "cat"]),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_one_and_three_dimensions(shape, weight, options, helpers):
+    convolve = F.conv1d if len(shape) == 3 else F.conv3d
 
-    inputs = codes(1, 4, 5, 6), codes(4, 2, 2, 2)
-    check_declined(model, *inputs, op="conv_transpose2d", reason="no int8 kernel")
+    def model(x, weight, scale, bias, residual):
+        return F.gelu(convolve(dq(x), dq_weight(weight, scale), bias, **options) + dq(residual))
+
+    inputs = codes(*shape), codes(*weight), scales(weight[0]), torch.randn(weight[0])
+    residual = codes(*convolve(*(each.float() for each in inputs[:2]), **options).shape)
+    check_close(model, *inputs, residual, fused=[*helpers, "conv2d"])
+
+
+@pytest.mark.parametrize(
+    ("amounts", "fill", "fused"),
+    [
+        ((1, 2, 0, 3), 0, ["conv2d"]),
+        ((2, 0), None, ["conv2d"]),
+        ((1, 1, 1, 1), 0.5, ["pad", "conv2d"]),
+        ((1, -1, 1, 1), 0, ["pad", "conv2d"]),
+        ((0, 0, 0, 0), 1.0, ["conv2d"]),
+    ],
+)
+def test_zero_padding_joins_the_convolution(amounts, fill, fused):
+    def model(x, weight):
+        return F.conv2d(
+            dq(q(F.pad(dq(x), amounts, value=fill), 0.05, 3)), dq_weight(weight), padding=1
+        )
+
+    check_close(model, codes(2, 8, 7, 9), codes(6, 8, 3, 3), fused=fused)
 
 
 def test_unbatched_input_is_declined():

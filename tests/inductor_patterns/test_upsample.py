@@ -73,7 +73,9 @@ def test_float_input():
     check_close(model, torch.randn(1, 3, 4, 5), fused=["upsample"])
 
 
-@pytest.mark.parametrize("resize", [{"mode": "bicubic"}, {"mode": "bilinear", "antialias": True}])
+@pytest.mark.parametrize(
+    "resize", [{"mode": "bicubic", "antialias": True}, {"mode": "bilinear", "antialias": True}]
+)
 def test_other_filters_are_declined(resize):
     def model(x):
         return q(F.interpolate(dq(x), scale_factor=0.5, **resize))

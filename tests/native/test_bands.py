@@ -11,6 +11,10 @@ import torch
 from qops import FLOAT, Epilogue, QParams, QTensor, Resize
 from qops.ops.cat import CAT
 from qops.ops.conv import CONV2D
+from qops.ops.kernels import Norm
+from qops.ops.lookup import LOOKUP
+from qops.ops.norm import GROUP_NORM
+from qops.ops.pad import PAD, PAD_MODES
 from qops.ops.pointwise import POINTWISE
 from qops.ops.pool import ADAPTIVE_AVG_POOL2D, POOL2D
 from qops.ops.shuffle import PIXEL_SHUFFLE, PIXEL_UNSHUFFLE
@@ -38,6 +42,7 @@ class RandomNet(Sketch):
         image = torch.randn(self.pick((1, 1, 2, 7)), 3, rng.randint(20, 90), rng.randint(4, 20))
         self.values = [self.add(POINTWISE, QTensor(image), None, NO_EPILOGUE)]
         kinds = ["conv"] * 4 + ["resize", "cat", "cat", "pool", "shuffle", "gate", "chunk", "other"]
+        kinds += ["pad", "table", "norm"]
         for _ in range(rng.randint(2, 9)):
             self.values.append(getattr(self, self.pick(kinds))(self.values[-1]))
         last = self.add(POINTWISE, self.values[-1], None, NO_EPILOGUE, out=FLOAT)
@@ -80,7 +85,7 @@ class RandomNet(Sketch):
             self.pick(RESIZE_MODES),
         )
         size = max(int(h * factor), 1), self.pick((w, 2 * w, 5))
-        resize = Resize(mode, size, align_corners=mode == "bilinear" and self.pick((False, True)))
+        resize = Resize(mode, size, align_corners="bi" in mode and self.pick((False, True)))
         return self.add(UPSAMPLE, x, resize, self.epilogue((n, c, *size)))
 
     def cat(self, x):
@@ -93,6 +98,17 @@ class RandomNet(Sketch):
             parts[0] = self.pick(self.values)
             resizes[0] = Resize(self.pick(RESIZE_MODES), tuple(x.data.shape[2:]))
         return self.add(CAT, parts, resizes, dim, out=x.qparams)
+
+    def pad(self, x):
+        amounts = [self.pick(range(min(side, 3))) for side in x.data.shape[:1:-1] for _ in "ab"]
+        return self.add(PAD, x, amounts, self.pick(PAD_MODES), 0.5, out=self.pick((x.qparams, Q)))
+
+    def table(self, x):
+        return self.add(LOOKUP, x.data, codes(256).data.tolist())
+
+    def norm(self, x):
+        addend, norm = self.pick([None, *self.like(x.data.shape)]), Norm(None, None, None, 1e-5)
+        return self.add(GROUP_NORM, x, addend, norm, 1, self.epilogue(x.data.shape))
 
     def pool(self, x):
         size, step = self.pick((2, 3, 5)), self.pick((1, 2, 3))
@@ -143,7 +159,7 @@ def test_random_programs_on_threads(set_band_bytes):
 
 
 def test_every_kind_of_layer_does_run_in_bands(set_band_bytes):
-    nets = [RandomNet(seed) for seed in range(40)]
+    nets = [RandomNet(seed) for seed in range(60)]
     set_band_bytes(500)
     banded = set()
     for net in nets:
@@ -152,5 +168,5 @@ def test_every_kind_of_layer_does_run_in_bands(set_band_bytes):
         layers = [e for e in profile.events() if e.cpu_parent and e.cpu_parent.name[:5] == "layer"]
         starts = Counter((event.name, event.cpu_parent.name) for event in layers)
         banded |= {op.removeprefix("qops::") for (op, _), count in starts.items() if count > 3}
-    kinds = CONV2D, UPSAMPLE, CAT, POOL2D, PIXEL_SHUFFLE, PIXEL_UNSHUFFLE, POINTWISE
+    kinds = CONV2D, UPSAMPLE, CAT, POOL2D, PIXEL_SHUFFLE, PIXEL_UNSHUFFLE, POINTWISE, LOOKUP
     assert banded == {op.name for op in kinds}

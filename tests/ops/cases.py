@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from hypothesis import strategies as st
 
 from qops import FLOAT, Epilogue, QParams, QTensor, Resize
-from qops.ops.values import CODE_RANGES, SCALABLE
+from qops.ops.values import BLENDING_MODES, CODE_RANGES, SCALABLE
 from tests.contract import dequantize
 
 INT8, UINT8 = torch.int8, torch.uint8
@@ -163,7 +163,7 @@ class Operands:
 
 
 def interpolate(values, resize):
-    align_corners = resize.align_corners if resize.mode == "bilinear" else None
+    align_corners = resize.align_corners if resize.mode in BLENDING_MODES else None
     return F.interpolate(values, resize.size, resize.scale_factors, resize.mode, align_corners)
 
 

@@ -3,21 +3,10 @@ import ctypes
 import pytest
 import torch
 
-from qops.ops import conv, gemm, pointwise, pool, replay, shuffle, upsample
-from qops.ops.cat import CAT
+from qops.ops import replay
+from qops.ops.schema import OPS
 
 _M_PERTURB = -6
-OPS = (
-    CAT,
-    conv.CONV2D,
-    gemm.GEMM,
-    pointwise.POINTWISE,
-    pool.ADAPTIVE_AVG_POOL2D,
-    pool.POOL2D,
-    shuffle.PIXEL_SHUFFLE,
-    shuffle.PIXEL_UNSHUFFLE,
-    upsample.UPSAMPLE,
-)
 
 
 def _after_poisoning(compute):

@@ -12,7 +12,7 @@ from tests.ops import cases
 from tests.ops.cases import DENSE, EPILOGUES, FORMATS, LAYOUTS, QUANTIZATIONS, Operands, grid, sweep
 
 NEAREST = ("nearest", "nearest-exact")
-MODES = (*NEAREST, "bilinear", "bilinear-aligned")
+MODES = (*NEAREST, "bilinear", "bilinear-aligned", "bicubic", "bicubic-aligned")
 Q = QParams(0.1, 3)
 
 
@@ -229,7 +229,7 @@ def test_opcheck(device, case):
     [
         ((3, 4, 4), Resize("nearest", (8, 8)), "x must have 4 dimensions"),
         ((1, 3, 0, 4), Resize("nearest", (8, 8)), "x must have a height"),
-        ((1, 3, 4, 4), Resize("bicubic", (8, 8)), "mode must be"),
+        ((1, 3, 4, 4), Resize("area", (8, 8)), "mode must be"),
         ((1, 3, 4, 4), Resize("nearest"), "size and scale_factors"),
         ((1, 3, 4, 4), Resize("nearest", (8, 8), (2.0, 2.0)), "size and scale_factors"),
         ((1, 3, 4, 4), Resize("nearest", (8, 8), align_corners=True), "align_corners"),

@@ -129,3 +129,45 @@ class Words(nn.Module):
             words = torch.cat([words, words], 1)
         x = self.words(words) + self.kinds(words % 2)
         return self.head(self.drop(self.mix(x)) * self.gain)
+
+
+class Mixed(nn.Module):
+    """Has the ops that the first release left in float, or rounded for no kernel."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.ReflectionPad2d(1), nn.Conv2d(3, 8, 3), nn.GroupNorm(2, 8))
+        self.up, self.video = nn.ConvTranspose2d(8, 8, 4, 2, 1), nn.Conv3d(2, 2, 3, padding=1)
+        self.line, self.stretch = nn.Conv1d(8, 8, 3, 4), nn.ConvTranspose1d(8, 8, 2, 2)
+        self.norm, self.qkv, self.head = nn.LayerNorm(8), nn.Linear(8, 24), nn.Linear(8, 4)
+
+    def forward(self, x):
+        y = self.stem(x).relu()
+        y = F.mish(self.up(y)) - F.interpolate(y, scale_factor=2, mode="bicubic")
+        y = self.video(torch.stack(y.chunk(2, 1), 1)).flatten(1, 2)
+        y = self.stretch(F.max_pool1d(self.line(y.flatten(2)), 2)).mT
+        q, k, v = self.qkv(self.norm(y)).unflatten(2, (3, 2, 4)).permute(2, 0, 3, 1, 4)
+        mixed = (q @ k.mT * 0.5).softmax(-1) @ F.scaled_dot_product_attention(q, k, v)
+        return self.head(y + mixed.transpose(1, 2).flatten(2))
+
+
+class Merged(nn.Module):
+    """Works its layer's weights out on each call. The first release traced only that layer."""
+
+    def __init__(self):
+        super().__init__()
+        self.wide, self.thin, self.both = (nn.Conv2d(3, 4, size) for size in (3, 1, 3))
+
+    def forward(self, x):
+        self.both.weight.data = self.wide.weight.data + F.pad(self.thin.weight.data, [1] * 4)
+        self.both.bias.data = self.wide.bias.data + self.thin.bias.data
+        return self.both(x).relu()
+
+
+# Each version of the formats has these, each with the options that it is quantized with.
+EVERY_VERSION = {
+    "mobile": (Mobile, {}),
+    "mixed": (Mixed, {}),
+    "merged": (Merged, {}),
+    "words": (Words, {"dynamic": True}),
+}

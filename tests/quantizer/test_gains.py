@@ -72,6 +72,7 @@ def test_submodules_and_the_comparison_see_true_values(pair):
     model, quantized = pair
     for name in ("squeeze", "head", "depthwise.0", "project.0"):
         assert sqnr(model.get_submodule(name).weight, quantized.get_submodule(name).weight) > 20
+    torch.testing.assert_close(quantized.squeeze.bias, model.squeeze.bias)
     layers = qops.compare(model, quantized, images()).layers
     assert min(min(each.sqnr, each.cumulative) for each in layers) > 15
 
@@ -135,6 +136,19 @@ def test_gains_pass_through_what_keeps_channels_apart(read):
     quantized = qops.quantize(model, [images() for _ in range(4)], dynamic_shapes=False)
     assert gains_of(quantized)[0].max() > 8
     assert sqnr(model(x), quantized(x)) > 25
+
+
+def test_a_bias_is_stored_with_its_gains_and_reads_without():
+    model = nn.Sequential(nn.Conv2d(3, 8, 1), nn.ReLU(), Mobile().depthwise).eval()
+    model[0].weight *= torch.logspace(1, -1, 8).view(-1, 1, 1, 1)
+    quantized, other = (
+        qops.quantize(model, [images() for _ in range(4)]),
+        qops.quantize(model, images(2)),
+    )
+    assert gains_of(quantized)[0].max() > 4
+    assert not nodes(quantized, "mul")
+    other.load_state_dict(quantized.state_dict())
+    torch.testing.assert_close(other[0].bias, model[0].bias)
 
 
 @pytest.mark.parametrize(

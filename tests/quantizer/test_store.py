@@ -15,6 +15,7 @@ from torch import nn
 
 import qops
 from inductor_patterns import explain
+from qops.quantizer.options import VERSION
 from tests.quantizer import stored
 from tests.quantizer.graphs import conv, sqnr
 
@@ -73,6 +74,32 @@ def test_files_and_pickles_of_version_1(name, architecture):
     for model in (loaded, pickle.loads(fixture["pickle"])):
         for x, result in fixture["calls"]:
             nearly(result, model(x))
+
+
+@pytest.mark.filterwarnings("ignore::qops.QuantizationWarning")
+@pytest.mark.parametrize("name", stored.EVERY_VERSION)
+@pytest.mark.parametrize("version", range(1, VERSION + 1))
+def test_every_version_keeps_its_answers(version, name):
+    fixture = torch.load(HERE / f"every_version_v{version}.pt")[name]
+    build, options = stored.EVERY_VERSION[name]
+    models = [qops.quantize(build(), [fixture["calls"][0][0]], **options)]
+    models[0].load_state_dict(fixture["state"])
+    assert models[0].state_dict().keys() == fixture["state"].keys()
+    models += [qops.load(saved(models[0]), build())]
+    if "file" in fixture:
+        models += [qops.load(io.BytesIO(fixture["file"]), build())]
+    if "pickle" in fixture:
+        models += [pickle.loads(fixture["pickle"])]
+    for model in models:
+        for x, result in fixture["calls"]:
+            nearly(result, model(x))
+
+
+def test_a_newer_state_dict_is_refused(image):
+    quantized = qops.quantize(nn.Conv2d(3, 4, 1), [image])
+    state = quantized.state_dict() | {"qops_version": torch.tensor(VERSION + 1)}
+    with pytest.raises(RuntimeError, match="from a newer qops"):
+        quantized.load_state_dict(state)
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,10 @@ import torch
 from torch import nn
 from torch.fx import Graph
 
+from qops.graphs.nodes import packet
 from qops.quantizer.copies import duplicate, tensors
 from qops.quantizer.gains import times_inputs, times_outputs
-from qops.quantizer.nodes import DEQUANTIZE_OPS, DIVIDED, LIFTED, WEIGHT, packet
+from qops.quantizer.nodes import BIAS, DEQUANTIZE_OPS, DIVIDED, LIFTED, WEIGHT
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Spare:
 
         values, scales = fetch(self.values), fetch(self.scales)
         if scales is None:
-            return values
+            return values if self.lifts is None else values / fetch(self.lifts)
         if self.factor is not None:
             scales = scales * self.factor.to(scales.device)
         if self.lifts is not None:
@@ -89,6 +90,11 @@ def find_spares(
         for weight in node.all_input_nodes
         if packet(weight) is DEQUANTIZE_OPS[1]
     }
+    biases = {
+        node.meta[BIAS]: Spare(node.args[2].target, lifts=node.meta[LIFTED])
+        for node in graph.nodes
+        if BIAS in node.meta
+    }
     groups: dict[int, list[str]] = {}
     for name, value in (floats := tensors(model)).items():
         groups.setdefault(id(value), []).append(name)
@@ -96,6 +102,7 @@ def find_spares(
     for aliases in groups.values():
         value = floats[aliases[0]].detach()
         spare = next((Spare(name) for name in aliases if name in held), None)
+        spare = spare or next((biases[name] for name in aliases if name in biases), None)
         for name in filter(codes.__contains__, aliases):
             spare = spare or _from_codes(value, codes[name], held)
         is_matrix = value.is_floating_point() and value.ndim > 1 and value.numel() > 0

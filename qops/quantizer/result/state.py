@@ -97,6 +97,21 @@ def _become(module: nn.Module, other: Any) -> None:
     other._qops.attach(module)
 
 
+def _splits_into_parts(module: Any, state: dict[str, Any], prefix: str) -> bool:
+    """Turns `module` into a float one with int8 parts, if `state` of version 1 is of that."""
+    from qops.quantizer.parts import rebuilt_in_parts  # It builds on this module.
+
+    inner = any(key.startswith(prefix) and key.endswith(f".{ACTIVATIONS}") for key in state)
+    is_old = not any(key.startswith(prefix) and key.endswith(VERSION_KEY) for key in state)
+    if prefix + ACTIVATIONS in state or not (inner and is_old):
+        return False
+    if (other := rebuilt_in_parts(module._qops, 1)) is None:
+        return False
+    hooks = {name: value for name, value in vars(module).items() if name.startswith("_forward")}
+    module.__class__, module.__dict__ = type(other), vars(other) | hooks
+    return True
+
+
 def _match_version(module: Any, state: dict[str, Any], prefix: str) -> str | None:
     """Rebuilds `module` as the release that stored `state` built it. Gives the error, if any."""
     from qops.quantizer.calibration import rebuilt  # It builds on this module.
@@ -135,6 +150,8 @@ def _switch_gains(traces: list[GraphModule], state: dict[str, Any], prefix: str)
 
 
 def _load(module: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+    if _splits_into_parts(module, state, prefix):
+        return None
     if error := _match_version(module, state, prefix):
         return rest[-1].append(error)
     part: Any = module._qops

@@ -59,10 +59,11 @@ Converter::Converter(const qops_tensor& x, const qops_epilogue& epilogue, const 
     return;
   }
   uint8_t results[256];
-  (*this)(256, kEveryByte.data(), {results});
+  epilogue.table ? void(std::memcpy(results, epilogue.table, 256))
+                 : (*this)(256, kEveryByte.data(), {results});
   // Looking for a cheaper form than the table takes as long as looking up this many bytes.
   const bool is_small = out.sizes[0] * out.sizes[1] * out.sizes[2] * out.sizes[3] < 4096;
-  table_.assign(results, x, out, is_small ? 0 : slope);
+  table_.assign(results, x, out, is_small || epilogue.table ? 0 : slope);
   is_table_ = true;
   is_copy_ = table_.is_identity();
 }

@@ -21,7 +21,7 @@ enum qops_activation {
   QOPS_TANH
 };
 
-enum qops_resize_mode { QOPS_NEAREST, QOPS_NEAREST_EXACT, QOPS_BILINEAR };
+enum qops_resize_mode { QOPS_NEAREST, QOPS_NEAREST_EXACT, QOPS_BILINEAR, QOPS_BICUBIC };
 
 enum qops_reduction { QOPS_MAX, QOPS_AVG, QOPS_AVG_EXCLUDE_PAD };
 
@@ -56,6 +56,7 @@ struct qops_epilogue {
   qops_activation activation = QOPS_NONE;
   float gain = 1, alpha = 0, beta = 0;
   bool has_slope = false;
+  const uint8_t* table = nullptr;  // Of a lookup: the result for each stored byte.
 };
 
 struct qops_window {
@@ -63,6 +64,8 @@ struct qops_window {
 };
 
 namespace qops {
+
+constexpr int64_t kWidestHead = 256;  // Of attention.
 
 // The weight of a product, and where its packed copies are kept.
 struct Matrix {
@@ -104,6 +107,15 @@ struct Args : Matrix {
   float eps = 0;
   bool symmetric = false, per_row = false;
 
+  // The norms, whose addend is `factor`. They also read `bias`, `groups` and `eps`.
+  qops_vector norm_weight = {}, gains = {};
+  bool rms = false;
+
+  // attention, whose query is `x`, key `factor` and value `slope`. It also reads `gains`.
+  qops_tensor masks[2] = {qops_tensor{}, qops_tensor{}};
+  float score_scale = 1;
+  bool is_causal = false;
+
   // lstm_layer
   const Direction* directions = nullptr;
   int64_t direction_count = 0;
@@ -113,8 +125,8 @@ struct Args : Matrix {
 inline float source_position(const Args& args, int axis, int64_t i) {
   const float centre = args.mode == QOPS_NEAREST || args.align_corners ? 0.0f : 0.5f;
   const float position = (float(i) + centre) * args.steps[axis];
-  if (args.mode != QOPS_BILINEAR) return position;
-  return position > centre ? position - centre : 0.0f;
+  if (args.mode < QOPS_BILINEAR) return position;
+  return position > centre || args.mode == QOPS_BICUBIC ? position - centre : 0.0f;
 }
 
 class Team;
@@ -135,7 +147,9 @@ struct Context {
 void share(const Context& context, void (*work)(void*, int32_t), void* argument);
 
 #define QOPS_FOR_EACH_MOVEMENT(X) \
-  X(pixel_shuffle) X(pixel_unshuffle) X(upsample) X(pointwise) X(pool2d) X(adaptive_avg_pool2d)
+  X(pixel_shuffle)                \
+  X(pixel_unshuffle)              \
+  X(upsample) X(pointwise) X(pool2d) X(adaptive_avg_pool2d) X(layer_norm) X(group_norm) X(attention)
 #define QOPS_FOR_EACH_PRODUCT(X) X(gemm) X(dynamic_gemm) X(lstm_layer) X(conv2d)
 #define QOPS_FOR_EACH_KERNEL(X) QOPS_FOR_EACH_MOVEMENT(X) QOPS_FOR_EACH_PRODUCT(X)
 

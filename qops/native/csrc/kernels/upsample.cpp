@@ -10,10 +10,18 @@
 namespace qops::QOPS_ISA {
 namespace {
 
-// The two source indices that a result reads, and the weight of the second.
+// The first and the last source index that a result reads, and how far it lies past `centre`.
 struct Tap {
   int64_t first, second;
   float weight;
+  int64_t centre;
+
+  // Of the four that a bicubic blend reads, by Keys's kernel with a = -0.75.
+  int64_t index(int i) const { return std::clamp(centre - 1 + i, first, second); }
+  float share(int i) const {
+    const float t = std::abs(weight - float(i - 1));
+    return i % 3 ? (1.25f * t - 2.25f) * t * t + 1 : ((-0.75f * t + 3.75f) * t - 6) * t + 3;
+  }
 };
 
 // The height or the width, cut into pieces that each read `span` source indices at most.
@@ -26,7 +34,7 @@ class Dimension {
         axis_(axis),
         first_source_(axis ? 0 : a.first_x_row),
         first_result_(axis ? 0 : a.first_out_row),
-        blends_(a.mode == QOPS_BILINEAR) {
+        blends_(a.mode >= QOPS_BILINEAR) {
     for (int64_t piece = 0; piece < split.count; ++piece) {
       const int64_t start = split.start(piece);
       span = std::max(span, tap(start + split.length - 1).second - tap(start).first + 1);
@@ -35,9 +43,14 @@ class Dimension {
 
   Tap tap(int64_t i) const {
     const float position = source_position(args_, axis_, first_result_ + i);
+    if (args_.mode == QOPS_BICUBIC) {
+      const int64_t centre = int64_t(std::floor(position)) - first_source_;
+      const auto inside = [&](int64_t index) { return std::clamp<int64_t>(index, 0, size_ - 1); };
+      return {inside(centre - 1), inside(centre + 2), position - std::floor(position), centre};
+    }
     const int64_t first = std::min(int64_t(position) - first_source_, size_ - 1);
     const float weight = std::min(position - float(first_source_ + first), 1.0f);
-    return {first, std::min(first + blends_, size_ - 1), weight};
+    return {first, std::min(first + blends_, size_ - 1), weight, first};
   }
 
   // Whether each source index is read by the same number of results in turn.
@@ -69,7 +82,8 @@ class Dimension {
 struct Tiling {
   explicit Tiling(const Args& a)
       : args(a),
-        blends(a.mode == QOPS_BILINEAR),
+        blends(a.mode >= QOPS_BILINEAR),
+        is_cubic(a.mode == QOPS_BICUBIC),
         depth(is_channels_last(a.out) ? a.out.sizes[1] : 1),
         columns(a, 1, strip_width()),
         rows(a, 0, std::max<double>(blends ? 16 : 4, 8192 / (columns.span * depth)) / a.steps[0]),
@@ -78,17 +92,17 @@ struct Tiling {
         row_length(columns.split.length * depth),
         read(a.x),
         convert(a.x, a.epilogue, a.out),
-        finish(read.scale, read.bound, a.epilogue, a.out) {}
+        finish(read.scale, read.bound * (is_cubic ? 2 : 1), a.epilogue, a.out) {}
 
   // Rows should stay in a near cache, but a planar source needs 16 columns to transpose well.
   double strip_width() const {
-    const double step = args.steps[1], elements = blends ? 4096 : 16384;
+    const double step = args.steps[1], elements = is_cubic ? 1024 : blends ? 4096 : 16384;
     const double width = elements / double(depth) / std::max(step, 1.0);
     return std::max(width, (is_channels_last(args.x) ? 4 : 32) / step);
   }
 
   const Args& args;
-  const bool blends;
+  const bool blends, is_cubic;
   const int64_t depth;
   const Dimension columns, rows;
   const Split planes;
@@ -136,13 +150,13 @@ class Resizer {
     }
 
     const int64_t room = round_up(std::max(t.row_length, t.columns.span * t.depth), 64) + 80;
-    float* floats = scratch_.get<float>(6 * room);
-    for (int i = 0; i < 2; ++i) {
+    const int taps = t.is_cubic ? 4 : 2;
+    float* floats = scratch_.get<float>((3 * taps + 1) * room);
+    for (int i = 0; i < taps; ++i) {
       picked_[i] = reinterpret_cast<uint8_t*>(floats + i * room);
-      blended_[i] = floats + (2 + i) * room;
+      blended_[i] = floats + (taps + i) * room, weights_[i] = floats + (2 * taps + i) * room;
     }
-    weights_ = floats + 4 * room;
-    slopes_ = t.args.epilogue.has_slope ? floats + 5 * room : nullptr;
+    slopes_ = t.args.epilogue.has_slope ? floats + 3 * taps * room : nullptr;
     slopes_channel_ = -1;
   }
 
@@ -150,10 +164,18 @@ class Resizer {
     const int64_t width = t.columns.split.length, bytes = t.depth * element_size(t.args.x);
     const int64_t start = t.columns.split.start(strip), left = t.columns.source_start(strip);
     const auto tap = [&](int64_t i) { return t.columns.tap(start + i); };
+    for (int k = 0; t.is_cubic && k < 4; ++k) {
+      gathers_[k].plan(width, bytes, [&](int64_t i) { return tap(i).index(k) - left; });
+      for (int64_t i = 0; i < width; ++i) {
+        std::fill_n(weights_[k] + i * t.depth, t.depth, tap(i).share(k));
+      }
+    }
+    if (t.is_cubic) return;
     gathers_[0].plan(width, bytes, [&](int64_t i) { return tap(i).first - left; });
     if (!t.blends) return;
     gathers_[1].plan(width, bytes, [&](int64_t i) { return tap(i).second - left; });
-    for (int64_t i = 0; i < width; ++i) std::fill_n(weights_ + i * t.depth, t.depth, tap(i).weight);
+    for (int64_t i = 0; i < width; ++i)
+      std::fill_n(weights_[0] + i * t.depth, t.depth, tap(i).weight);
   }
 
   void load_slopes(const Tiling& t, int64_t channel) {
@@ -169,14 +191,21 @@ class Resizer {
     if (slopes_ && slopes_channel_ != channel) load_slopes(t, channel);
     const qops_tensor& residual = t.args.epilogue.residual;
     const int64_t start = t.rows.split.start(band), top = t.rows.source_start(band);
-    int64_t held[2] = {-1, -1};
+    int64_t held[4] = {-1, -1, -1, -1};
     for (int64_t row = start; row < start + t.rows.split.length; ++row) {
       uint8_t* out = address(t.args.out, image, channel, row, column);
       Destination to{out_.open(out), nullptr, slopes_};
       if (residual.data)
         to.residual = residual_.read(address(residual, image, channel, row, column));
       const Tap tap = t.rows.tap(row);
-      if (t.blends) {
+      if (t.is_cubic) {
+        for (int64_t y = tap.first; y <= tap.second; ++y) {
+          if (held[y & 3] == y) continue;
+          curve_across(t, source + source_.row_offset(y - top), blended_[y & 3]);
+          held[y & 3] = y;
+        }
+        curve_down(t, tap, to);
+      } else if (t.blends) {
         // Neighbouring rows differ in parity, so each has a buffer of its own.
         for (const int64_t y : {tap.first, tap.second}) {
           if (held[y & 1] == y) continue;
@@ -204,7 +233,7 @@ class Resizer {
   void blend_across(const Tiling& t, const uint8_t* source, float* target) const {
     for (int i = 0; i < 2; ++i) gathers_[i](source, picked_[i]);
     const uint8_t *left = picked_[0], *right = picked_[1];
-    const float* weights = weights_;
+    const float* weights = weights_[0];
     const Reader read = t.read;
     for (int64_t i = 0, count = t.row_length; i < count; i += kVectorBytes) {
       const Quad a = read(left, i), b = read(right, i), w = Quad::at(weights, i);
@@ -220,16 +249,43 @@ class Resizer {
     });
   }
 
+  void curve_across(const Tiling& t, const uint8_t* source, float* target) const {
+    for (int j = 0; j < 4; ++j) gathers_[j](source, picked_[j]);
+    const Reader read = t.read;
+    for (int64_t i = 0, count = t.row_length; i < count; i += kVectorBytes) {
+      Quad sum{};
+      for (int j = 0; j < 4; ++j) {
+        const Quad v = read(picked_[j], i), w = Quad::at(weights_[j], i);
+        sum = Quad::of([&](int k) { return multiply_add(v[k], w[k], sum[k]); });
+      }
+      sum.store_at(target, i);
+    }
+  }
+
+  void curve_down(const Tiling& t, const Tap& tap, Destination to) const {
+    const float* rows[4];
+    float shares[4];
+    for (int j = 0; j < 4; ++j) rows[j] = blended_[tap.index(j) & 3], shares[j] = tap.share(j);
+    t.finish(t.row_length, to, [=](int64_t i) {
+      Quad sum{};
+      for (int j = 0; j < 4; ++j) {
+        const Quad v = Quad::at(rows[j], i);
+        sum = Quad::of([&](int k) { return multiply_add(v[k], splat(shares[j]), sum[k]); });
+      }
+      return sum;
+    });
+  }
+
   // Not `a + weight * (b - a)`, which makes NaN of an infinity.
   static QOPS_INLINE Floats blend(Floats a, Floats b, Floats weight) {
     return multiply_add(b, weight, a * (1.0f - weight));
   }
 
   Stage source_, residual_, out_;
-  Gather gathers_[2];
+  Gather gathers_[4];
   Scratch scratch_;
-  uint8_t* picked_[2];
-  float *blended_[2], *weights_, *slopes_;
+  uint8_t* picked_[4];
+  float *blended_[4], *weights_[4], *slopes_;
   int64_t slopes_channel_;
   bool repeats_;
 };

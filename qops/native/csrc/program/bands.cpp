@@ -156,9 +156,8 @@ class Scheduler {
         const Rows rows = chain.bands[band][i - chain.begin];
         hold(step.args.out.place.buffer, rows);
         if (rows.begin == height(step)) continue;
-        for_each_read(step, {rows.begin, rows.begin + 1}, [&](int64_t source, Rows read) {
-          hold(source, {read.begin, 0});
-        });
+        for_each_read(step, {rows.begin, rows.begin + 1},
+                      [&](int64_t source, Rows read) { hold(source, {read.begin, 0}); });
       }
     }
     for (auto& [_, window] : windows) chain.windows.push_back(std::move(window));
@@ -255,9 +254,10 @@ Rows rows_read(const Step& step, Rows rows) {
     // Above the image the rows go on evenly, so that the steps before this one can get their lead.
     const auto source = [&](int64_t row) {
       if (row < 0) return int64_t(std::max(std::floor(double(row) * args.steps[0]), -0x1p40));
-      return std::min(int64_t(source_position(args, 0, row)), args.x.sizes[2] - 1);
+      return std::min(int64_t(std::floor(source_position(args, 0, row))), args.x.sizes[2] - 1);
     };
-    return {source(rows.begin), source(rows.end - 1) + 1 + (args.mode == QOPS_BILINEAR)};
+    const int64_t behind = args.mode == QOPS_BICUBIC, ahead = behind + (args.mode >= QOPS_BILINEAR);
+    return {source(rows.begin) - behind, source(rows.end - 1) + 1 + ahead};
   }
   const qops_window& w = args.window;
   const auto top = [&](int64_t row) {

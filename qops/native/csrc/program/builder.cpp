@@ -10,12 +10,21 @@ namespace {
 // So that a chain of cats cannot exhaust the stack.
 constexpr int kMostNesting = 256;
 
-// A number beyond float32 becomes an infinity.
+}  // namespace
+
 float narrowed(const Item& number) {
   return float(std::abs(number.real) > FLT_MAX ? number.real * INFINITY : number.real);
 }
 
-}  // namespace
+// Scales near the ends of float32 lose codes on the way through a float.
+bool keeps_codes(const Operand& x, const Operand& out) {
+  for (const qops_vector* v : {&x.scale, &x.zero_point, &out.scale, &out.zero_point}) {
+    if (v->data || v->place.buffer >= 0) return false;
+  }
+  return x.dtype == out.dtype && x.qmin == out.qmin && x.qmax == out.qmax &&
+         x.scale.value == out.scale.value && x.zero_point.value == out.zero_point.value &&
+         x.scale.value > 1e-30 && x.scale.value < 1e30;
+}
 
 Plan::Plan(const Program& program, const qops_options& options, const qops_value* inputs)
     : program(program), options(options) {
@@ -74,6 +83,19 @@ qops_vector Builder::vector(std::string_view name, const Item& tensor, int64_t c
   return {view.data, view.count() > 1 ? view.strides[0] : 0, 0, view.dtype, view.place};
 }
 
+qops_vector Builder::floats(std::string_view name, int64_t channels, double otherwise) const {
+  const Item& tensor = (*node_)[name];
+  expect(!tensor ||
+             ((*this)[tensor].dtype == QOPS_FLOAT32 && (*this)[tensor].sizes == Sizes{channels}),
+         name, " must be float32, with one element for each channel");
+  return vector(name, tensor, channels, otherwise);
+}
+
+const void* Builder::keep(const void* data, size_t bytes) {
+  const auto* first = static_cast<const uint8_t*>(data);
+  return plan_.kept.emplace_back(first, first + bytes).data();
+}
+
 Operand Builder::operand(std::string_view name, int64_t channels) const {
   const Item* at = node_->find(name);
   Operand operand = plain((*this)[*at]);
@@ -81,6 +103,14 @@ Operand Builder::operand(std::string_view name, int64_t channels) const {
   operand.zero_point =
       vector(std::string(name) + "'s zero point", at[4], channels, double(at[2].integer));
   return operand;
+}
+
+Operand Builder::gained(std::string_view name, int64_t channels) const {
+  const Item* at = node_->find(name);
+  Operand found = operand(name, channels);
+  expect(!found.zero_point.stride, name, "'s zero point must have one element");
+  if (at[3]) found.scale.value = (*this)[at[3]].count() > 1 ? at[1].real : 1;
+  return found;
 }
 
 qops_epilogue Builder::epilogue(int64_t channels) const {
@@ -96,8 +126,7 @@ qops_epilogue Builder::epilogue(int64_t channels) const {
 
 std::optional<Operand> Builder::residual(const Sizes& shape, int64_t channels) const {
   if (!(*node_)["residual"]) return std::nullopt;
-  const Operand residual = operand("residual", channels);
-  expect(!residual.zero_point.stride, "residual's zero point must have one element");
+  const Operand residual = gained("residual", channels);
   expect(residual.broadcasts_to(shape), "residual does not broadcast to the result");
   return residual.with(residual.expanded(shape));
 }
@@ -123,7 +152,11 @@ const View& Builder::place(int64_t value) {
   if (view.place.buffer >= 0) return view;  // One of its parts came first.
   const Home& home = homes_[value];
   if (home.parent >= 0) {
-    return view = place(home.parent).sliced(home.dim, home.start, home.layout.size(home.dim));
+    View part = place(home.parent);
+    for (int dim = 0; dim < part.rank(); ++dim) {
+      part = part.sliced(dim, home.starts[dim], home.layout.size(dim));
+    }
+    return view = part;
   }
   return view = add_buffer(home.output < 0 ? Buffer::kArena : Buffer::kOutput, home.output,
                            home.layout, value);
@@ -190,9 +223,9 @@ const View* Builder::movable_whole(const View& view) const {
   return home.is_movable && is_free ? &values_[owner] : nullptr;
 }
 
-void Builder::move_into_result(const View& view, int dim, int64_t start) {
+void Builder::move_into_result(const View& view, const Sizes& starts) {
   Home &part = homes_[owners_[view.place.buffer]], &whole = homes_[node_->result];
-  part.parent = node_->result, part.dim = dim, part.start = start;
+  part.parent = node_->result, part.starts = starts;
   whole.depth = std::max(whole.depth, part.depth + 1);
 }
 

@@ -21,6 +21,12 @@ struct Operand : View {
 // With a scale of 1.
 Operand plain(const View& view);
 
+// Whether requantizing from one to the other is known to change no code.
+bool keeps_codes(const Operand& x, const Operand& out);
+
+// A number beyond float32 becomes an infinity.
+float narrowed(const Item& number);
+
 class Builder {
  public:
   Builder(Plan& plan, const qops_value* inputs) : plan_(plan), inputs_(inputs) {}
@@ -38,8 +44,14 @@ class Builder {
   // A tensor of one element or one for each channel, or else the number `otherwise`.
   qops_vector vector(std::string_view name, const Item& tensor, int64_t channels,
                      double otherwise = 0) const;
+  // The argument `name`, which is float32 with one element for each channel, or else `otherwise`.
+  qops_vector floats(std::string_view name, int64_t channels, double otherwise) const;
+  // A copy that lasts as long as the plan.
+  const void* keep(const void* data, size_t bytes);
   // The argument `name`, with those that hold its scale and zero point.
   Operand operand(std::string_view name, int64_t channels = 1) const;
+  // One whose tensor of scales, if it has several, multiplies the number in `scale.value`.
+  Operand gained(std::string_view name, int64_t channels) const;
   // With the residual still to be set, since each op has its own view of it.
   qops_epilogue epilogue(int64_t channels) const;
   std::optional<Operand> residual(const Sizes& shape, int64_t channels = 1) const;
@@ -60,8 +72,8 @@ class Builder {
   void add_output(const Item& value, const Order& order);
   // The result that `view` is a part of, if it may still be moved.
   const View* movable_whole(const View& view) const;
-  // Moves that result into this node's own, from `start` on along `dim`.
-  void move_into_result(const View& view, int dim, int64_t start);
+  // Moves that result into this node's own, from the indices `starts` on.
+  void move_into_result(const View& view, const Sizes& starts);
 
   // Null if the result is empty, so that there is nothing to do.
   Step* add(Kernel kernel, const Args& args, bool is_local);
@@ -70,8 +82,9 @@ class Builder {
   // Where a result is written: into an output, or into part of another value.
   struct Home {
     bool is_movable = false;
-    int64_t output = -1, parent = -1, start = 0;
-    int dim = 0, depth = 0;
+    int64_t output = -1, parent = -1;
+    Sizes starts = {};
+    int depth = 0;
     View layout = {};
   };
 
@@ -88,11 +101,11 @@ class Builder {
   std::vector<int64_t> owners_;  // The result that each buffer was made for, or -1.
 };
 
-// In ops/pointwise.cpp. The operands broadcast to `out`.
-void add_pointwise(Builder& builder, const Operand& out, const Operand& x,
-                   const qops_epilogue& epilogue = {}, const std::optional<Operand>& factor = {},
-                   const std::optional<Operand>& residual = {},
-                   const std::optional<View>& slope = {});
+// In ops/pointwise.cpp. The operands broadcast to `out`. Null if that is empty.
+Step* add_pointwise(Builder& builder, const Operand& out, const Operand& x,
+                    const qops_epilogue& epilogue = {}, const std::optional<Operand>& factor = {},
+                    const std::optional<Operand>& residual = {},
+                    const std::optional<View>& slope = {});
 
 inline void expect_image(const View& image, std::string_view name) {
   expect(image.rank() == 4 && image.size(2) && image.size(3), name,

@@ -77,7 +77,7 @@ struct Checker {
 
   void resize(const Item& mode, const Item& align_corners, const Item* factors) const {
     require(index_in(kModes, mode) < std::size(kModes), "mode is unknown");
-    require(!align_corners.integer || mode.text == "bilinear",
+    require(!align_corners.integer || index_in(kModes, mode) >= QOPS_BILINEAR,
             "align_corners does not apply to this mode");
     for (int i = 0; factors && i < 2; ++i) {
       require(factors[i].real > 0 && std::isfinite(factors[i].real),
@@ -153,9 +153,12 @@ struct Checker {
 void check_arguments(const Program& program, const Node& node) {
   const Checker check{program, node};
   const auto lower = node.op->lower;
-  check.operand("x", lower == ops::upsample || lower == ops::pointwise);
-  check.operand("weight", false);
-  for (const char* name : {"factor", "residual"}) check.operand(name, true);
+  const bool reads_codes = lower == ops::pixel_shuffle || lower == ops::pixel_unshuffle ||
+                           lower == ops::pool2d || lower == ops::adaptive_avg_pool2d ||
+                           node.find("weight_scale");
+  for (const Schema::Field& field : node.op->fields) {
+    check.operand(field.name, !reads_codes || field.name == "residual");
+  }
   for (const char* name : {"bias", "slope"}) check.floats(node.find(name), name);
   for (const char* name : {"factor", "groups", "shuffle", "step"}) check.integers(name, 1, 1);
   for (const char* name : {"kernel_size", "stride", "dilation"}) check.integers(name, 2, 1);

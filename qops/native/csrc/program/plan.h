@@ -52,7 +52,9 @@ void for_each_place(Matrix& matrix, const Visit& visit) {
 template <typename Visit>
 void for_each_place(Args& args, Direction* directions, const Visit& visit) {
   for (qops_tensor* tensor : tensors_of(args)) for_each_place(*tensor, visit);
+  for (qops_tensor& mask : args.masks) visit(mask);
   for_each_place(args, visit), visit(args.epilogue.slope);
+  visit(args.norm_weight), visit(args.gains);
   for (Direction* d = directions; d < directions + args.direction_count; ++d) {
     for (Matrix* matrix : {&d->input, &d->state, &d->projection}) for_each_place(*matrix, visit);
     visit(d->h), visit(d->c), visit(d->out);
@@ -91,6 +93,7 @@ struct Plan {
   std::vector<Step> steps;
   std::vector<Chain> chains;
   std::vector<View> outputs;
+  std::vector<std::vector<uint8_t>> kept;  // Tables and numbers that steps point to.
   int64_t arena_bytes = 0;
   bool needs_team = false;
 };

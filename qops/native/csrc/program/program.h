@@ -13,7 +13,7 @@ namespace qops {
 inline constexpr const char* kActivations[] = {"none",  "relu",    "hardtanh",    "leaky_relu",
                                                "prelu", "sigmoid", "hardsigmoid", "hardswish",
                                                "silu",  "gelu",    "gelu_tanh",   "tanh"};
-inline constexpr const char* kModes[] = {"nearest", "nearest-exact", "bilinear"};
+inline constexpr const char* kModes[] = {"nearest", "nearest-exact", "bilinear", "bicubic"};
 inline constexpr const char* kReductions[] = {"max", "avg", "avg_exclude_pad"};
 
 // `kCount` if the text is none of the names.

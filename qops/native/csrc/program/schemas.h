@@ -14,6 +14,9 @@ namespace qops {
 #define QOPS_EPILOGUE                                                            \
   "str activation, float gain, float alpha, float beta, Tensor? slope, Tensor? " \
   "residual, " QOPS_AFFINE("residual")
+#define QOPS_NORM                        \
+  QOPS_X "Tensor? addend, " QOPS_AFFINE( \
+      "addend") "Tensor? weight, Tensor? bias, Tensor? gains, float eps, "
 #define QOPS_RESULT                                                 \
   "ScalarType out_dtype, int out_qmin, int out_qmax, " QOPS_AFFINE( \
       "out") "MemoryFormat? memory_format"
@@ -38,6 +41,13 @@ namespace qops {
   X(dynamic_gemm, "Tensor x, ScalarType x_dtype, int x_qmin, int x_qmax, float eps, "              \
                   "bool symmetric, " QOPS_WEIGHT QOPS_EPILOGUE QOPS_RESULT                         \
                   ", bool per_row=False) -> Tensor")                                               \
+  X(layer_norm, QOPS_NORM "bool rms, " QOPS_EPILOGUE QOPS_OUT)                                     \
+  X(group_norm, QOPS_NORM "int groups, " QOPS_EPILOGUE QOPS_OUT)                                   \
+  X(attention, "Tensor query, " QOPS_AFFINE("query") "Tensor key, " QOPS_AFFINE("key")             \
+               "Tensor value, " QOPS_AFFINE("value") "float scale, Tensor? bias, Tensor? mask, "   \
+               "bool is_causal, Tensor? gains, " QOPS_OUT)                                         \
+  X(pad, QOPS_X "SymInt[] amounts, str mode, float value, " QOPS_OUT)                              \
+  X(lookup, "Tensor codes, int[] table, " QOPS_OUT)                                                \
   X(lstm, "Tensor x, Tensor h, Tensor c, Tensor[] weights, Tensor[] scales, "                      \
           "Tensor?[] zero_points, Tensor[] biases, bool bidirectional, bool batch_first) "         \
           "-> (Tensor, Tensor, Tensor)")

@@ -75,7 +75,8 @@ void ResultWriter::prepare(Columns& columns) const {
   }
   list_runs(product_.out, panel, columns.out);
   if (epilogue.residual.data) {
-    read(epilogue.residual.scale, 1, columns.residual_scale);
+    const qops_vector& scale = epilogue.residual.scale;
+    read(scale, scale.data ? float(scale.value) : 1, columns.residual_scale);
     list_runs(epilogue.residual, panel, columns.residual);
   } else {
     std::fill_n(columns.residual_scale, kPanelVectors, Floats{});

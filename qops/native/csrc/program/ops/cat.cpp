@@ -11,16 +11,6 @@ struct Part {
   int64_t start = 0;
 };
 
-// Scales near the ends of float32 lose codes on the way through a float.
-bool keeps_codes(const Part& part, const Operand& out) {
-  const Operand& x = part.x;
-  const auto is_number = [](const qops_vector& v) { return !v.data && v.place.buffer < 0; };
-  return !part.resize && x.dtype == out.dtype && x.qmin == out.qmin && x.qmax == out.qmax &&
-         is_number(out.scale) && is_number(out.zero_point) && x.scale.value == out.scale.value &&
-         x.zero_point.value == out.zero_point.value && x.scale.value > 1e-30 &&
-         x.scale.value < 1e30;
-}
-
 // Whether the parts from `first` on are all of `whole`, as the chunks of a split are.
 bool make_up(const std::vector<Part>& parts, size_t first, const View& whole, int dim,
              const Operand& out) {
@@ -28,7 +18,7 @@ bool make_up(const std::vector<Part>& parts, size_t first, const View& whole, in
   int64_t covered = 0;
   for (size_t i = first; i < parts.size() && covered < whole.size(dim); ++i) {
     const int64_t length = parts[i].shape[dim];
-    if (length > whole.size(dim) - covered || !keeps_codes(parts[i], out) ||
+    if (length > whole.size(dim) - covered || parts[i].resize || !keeps_codes(parts[i].x, out) ||
         !parts[i].x.is(whole.sliced(dim, covered, length))) {
       return false;
     }
@@ -72,7 +62,9 @@ void cat(Builder& b, const Node& node) {
   for (size_t i = 0; i < parts.size(); ++i) {
     const Part& part = parts[i];
     const View* whole = b.movable_whole(part.x);
-    if (whole && make_up(parts, i, *whole, dim, out)) b.move_into_result(part.x, dim, part.start);
+    Sizes starts(rank);
+    starts[dim] = part.start;
+    if (whole && make_up(parts, i, *whole, dim, out)) b.move_into_result(part.x, starts);
     const Operand place = out.with(out.sliced(dim, part.start, part.shape[dim]));
     if (part.resize) {
       part.resize->add(b, part.x, place);

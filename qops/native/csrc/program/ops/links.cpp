@@ -70,8 +70,10 @@ void output(Builder& b, const Node& node) {
 void slice(Builder& b, const Node& node) {
   const View& x = b[node["x"]];
   const int64_t dim = node["dim"].integer, step = node["step"].integer;
-  const int64_t start = b.integer(node["start"]), length = b.integer(node["length"]);
   expect(dim >= 0 && dim < x.rank(), "dim is out of range");
+  // A negative length is so much less than the size.
+  const int64_t start = b.integer(node["start"]), given = b.integer(node["length"]);
+  const int64_t length = given < 0 ? x.sizes[dim] + given : given;
   const bool is_inside = start >= 0 && start < x.sizes[dim] && length > 0 &&
                          length - 1 <= (x.sizes[dim] - 1 - start) / step;
   expect(is_inside || !length, "a slice reaches outside its tensor");

@@ -30,10 +30,10 @@ std::vector<Loop> merged(const std::array<std::optional<View>, 5>& views) {
 
 }  // namespace
 
-void add_pointwise(Builder& b, const Operand& out, const Operand& x, const qops_epilogue& epilogue,
-                   const std::optional<Operand>& factor, const std::optional<Operand>& residual,
-                   const std::optional<View>& slope) {
-  if (!out.count()) return;
+Step* add_pointwise(Builder& b, const Operand& out, const Operand& x, const qops_epilogue& epilogue,
+                    const std::optional<Operand>& factor, const std::optional<Operand>& residual,
+                    const std::optional<View>& slope) {
+  if (!out.count()) return nullptr;
   expect(x.dtype <= QOPS_FLOAT32, "only int8, uint8 and float32 tensors can be copied");
   Args args;
   args.epilogue = epilogue;
@@ -55,7 +55,9 @@ void add_pointwise(Builder& b, const Operand& out, const Operand& x, const qops_
     }
     loops.erase(loops.begin(), loops.begin() + 4);
   }
-  b.add(Kernel::pointwise, args, out.rank() == 4)->loops = loops;
+  Step* step = b.add(Kernel::pointwise, args, out.rank() == 4);
+  step->loops = loops;
+  return step;
 }
 
 void ops::pointwise(Builder& b, const Node& node) {
@@ -84,6 +86,25 @@ void ops::pointwise(Builder& b, const Node& node) {
   add_pointwise(b, b.out(layout, true), b.operand("x"), epilogue,
                 node["factor"] ? std::optional(b.operand("factor")) : std::nullopt,
                 b.residual(shape), slope);
+}
+
+void ops::lookup(Builder& b, const Node& node) {
+  const View& codes = b[node["codes"]];
+  const auto dtype = qops_dtype(node["out_dtype"].integer);
+  expect(codes.dtype <= QOPS_UINT8 && dtype <= QOPS_UINT8, "codes and dtype must be int8 or uint8");
+  expect(node["table"].items.size() == 256, "table must hold 256 integers");
+  uint8_t table[256];
+  for (int i = 0; i < 256; ++i) {
+    const int64_t entry = node["table"][i].integer, low = dtype == QOPS_INT8 ? -128 : 0;
+    expect(entry >= low && entry <= low + 255, "table does not fit dtype");
+    table[codes.dtype == QOPS_INT8 ? i ^ 0x80 : i] = uint8_t(entry);
+  }
+  const View layout = node["memory_format"]
+                          ? View::dense(codes.sizes, dtype, b.order(codes.rank(), false))
+                          : b.eager(node["codes"]).like(dtype);
+  qops_epilogue epilogue;
+  epilogue.table = static_cast<const uint8_t*>(b.keep(table, sizeof table));
+  add_pointwise(b, b.out(layout, true), plain(codes), epilogue);
 }
 
 }  // namespace qops

@@ -1,0 +1,64 @@
+"""Spells ops of one or three spatial dimensions in the two that the kernels have."""
+
+from dataclasses import replace
+from typing import Any
+
+from inductor_patterns.chain import Chain
+from inductor_patterns.nodes import constant, require, value
+from inductor_patterns.targets import aten
+from qops.graphs.nodes import per_axis
+from qops.ops.cat import CAT
+from qops.ops.pad import PAD
+from qops.ops.values import Epilogue, QTensor
+
+
+def along_axes(argument: Any, rank: int, name: str) -> list[int]:
+    return per_axis(constant(argument, name), rank)
+
+
+def to_planes(chain: Chain, data: Any) -> Any:
+    """[N, C, L] as [N, C, 1, L], and [N, C, D, H, W] as [N·D, C, H, W]."""
+    if (rank := value(data).dim()) == 5:
+        return chain.add(aten.flatten.using_ints, chain.add(aten.transpose.int, data, 1, 2), 0, 1)
+    return chain.add(aten.unsqueeze.default, data, 2) if rank == 3 else data
+
+
+def from_planes(chain: Chain, planes: Any, like: Any) -> Any:
+    """The inverse, to the rank and the batch of `like`."""
+    if (rank := value(like).dim()) == 5:
+        split = chain.add(aten.unflatten.int, planes, 0, [chain.size(like, 0), -1])
+        return chain.add(aten.transpose.int, split, 1, 2)
+    return chain.add(aten.squeeze.dim, planes, 2) if rank == 3 else planes
+
+
+def residual_in_planes(chain: Chain, epilogue: Epilogue) -> Epilogue:
+    """Its residual must have the whole shape of the result."""
+    if (residual := epilogue.residual) is None:
+        return epilogue
+    return replace(epilogue, residual=residual.with_data(to_planes(chain, residual.data)))
+
+
+def along_depth(chain: Chain, planes: Any, like: Any) -> tuple[Any, list[Any]]:
+    """[N·D, C, H, W] as [N, C, D, H·W], for a second pass. The list is that H and W."""
+    sides = [chain.size(planes, dim) for dim in (2, 3)]
+    return chain.add(aten.flatten.using_ints, from_planes(chain, planes, like), 3, 4), sides
+
+
+def depth_taps(
+    chain: Chain, x: QTensor, size: int, stride: int, padding: list[int], gap: int
+) -> list[Any]:
+    """What each tap of a window along the depth of `x` reads, as [N, D', H, W, C]."""
+    require(isinstance(x.qparams.scale, float), "its input's scale is a tensor")
+    data = chain.add(aten.permute.default, x.data, [0, 2, 3, 4, 1])
+    if any(padding):
+        amounts = [0] * 6 + padding
+        data = chain.step(PAD, x.with_data(data), amounts, "constant", 0.0, out=x.qparams)
+    ends = [(tap + 1 - size) * gap or None for tap in range(size)]
+    return [chain.add(aten.slice.Tensor, data, 1, i * gap, e, stride) for i, e in enumerate(ends)]
+
+
+def stacked(chain: Chain, x: QTensor, taps: list[Any], dim: int) -> Any:
+    """The `taps` of `x`, joined along `dim`."""
+    if len(taps) == 1:
+        return taps[0]
+    return chain.step(CAT, list(map(x.with_data, taps)), [None] * len(taps), dim, out=x.qparams)

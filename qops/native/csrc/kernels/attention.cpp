@@ -1,0 +1,290 @@
+// Attention with a running softmax, on blocks of keys that stay in the first cache.
+//
+// Both products are of 16-bit integers. Each block's probabilities are scaled to its own largest,
+// so their 15 bits err by far less than a step of the result.
+#include <cfloat>
+
+#include "finisher.h"
+#include "parallel.h"
+#include "products/dot.h"
+
+namespace qops::QOPS_ISA {
+namespace {
+
+using products::Operand, products::Sums;
+
+constexpr int64_t kRows = kLanes == 16 ? 8 : 4;  // A tile of sums is this many by two vectors.
+constexpr int64_t kColumns = 2 * kLanes;
+constexpr int64_t kQueries = 32, kKeys = 64;
+constexpr float kOne = 32767;
+
+// For x up to 0, with a relative error below 3e-6. It keeps NaN, and never quite reaches 0.
+QOPS_INLINE Floats decay(Floats x) {
+  constexpr float kOnesPlace = 1.5f * (1 << 23) + 127;
+  x = max(splat(-60.0f), x * 1.44269504f);
+  const Floats shifted = x + kOnesPlace, r = x - (shifted - kOnesPlace);
+  Floats sum = splat(9.570102e-3f);
+  for (float term : {5.591786e-2f, 0.2402474f, 0.6931218f, 0.9999993f}) {
+    sum = multiply_add(sum, r, splat(term));
+  }
+  return sum * Floats(Sums(shifted) << 23);
+}
+
+template <int kDistance = kLanes / 2, typename Join>
+QOPS_INLINE float fold_lanes(Floats v, const Join& join) {
+  v = join(v, Floats(products::swap_lanes<kDistance>(Sums(v))));
+  if constexpr (kDistance > 1) return fold_lanes<kDistance / 2>(v, join);
+  return v[0];
+}
+
+// `count` pairs of operands from each of the rows at `left`, times two vectors of pairs each.
+template <typename Take>
+QOPS_INLINE void multiply(const uint32_t* left, int64_t stride, const Sums* right, int64_t count,
+                          const Take& take) {
+  Sums sums[kRows][2] = {};
+  for (int64_t i = 0; i < count; ++i) {
+#pragma GCC unroll 8
+    for (int row = 0; row < kRows; ++row) {
+      const Sums pair = load<uint32_t>(left + row * stride + i) + Sums{};
+      sums[row][0] = products::dot(sums[row][0], pair, right[2 * i]);
+      sums[row][1] = products::dot(sums[row][1], pair, right[2 * i + 1]);
+    }
+  }
+#pragma GCC unroll 8
+  for (int row = 0; row < kRows; ++row) {
+    take(row, 0, to_floats(Ints(sums[row][0]))), take(row, kLanes, to_floats(Ints(sums[row][1])));
+  }
+}
+
+// Widens the rows of a tensor, and takes their zero point off.
+class Widener {
+ public:
+  explicit Widener(const qops_tensor& t) : t_(t), encode_(products::Encoding::of_codes(t)) {}
+
+  // Writes whole vectors, and a 0 behind the last operand.
+  void operator()(int64_t batch, int64_t head, int64_t token, Operand* target) const {
+    const uint8_t* row = address(t_, batch, head, token);
+    const int64_t count = t_.sizes[3], stride = t_.strides[3];
+    if (stride == 1 && count >= products::kVectorDepth) {
+      for_each_span<products::kVectorDepth>(
+          count, [&](int64_t i) { store(target + i, encode_(products::load_operands(row + i))); });
+    } else {
+      for (int64_t i = 0; i < count; ++i) target[i] = encode_(Operand{row[i * stride]});
+    }
+    target[count] = 0;
+  }
+
+ private:
+  const qops_tensor& t_;
+  const products::Encoding encode_;
+};
+
+// One thread's work, on one head at a time.
+class Attender {
+ public:
+  explicit Attender(const Args& a)
+      : a_(a),
+        keys_(a.factor.sizes[2]),
+        pairs_(ceil_div(a.x.sizes[3], 2)),
+        width_(round_up(a.out.sizes[3], kColumns)),
+        pitch_(round_up(a.out.sizes[3], kVectorBytes)),
+        factor_(a.score_scale * float(element(a.x.scale) * element(a.factor.scale))),
+        packed_keys_(scratch<Sums>(ceil_div(keys_, kColumns) * 2 * pairs_)),
+        packed_values_(scratch<Sums>(round_up(keys_, kKeys) / kColumns * width_)),
+        queries_(scratch<uint32_t>(kQueries * (pairs_ + 1))),
+        sums_(scratch<float>(kQueries * pitch_)),
+        gains_(scratch<float>(pitch_)),
+        finish_(float(element(a.slope.scale)), INFINITY, kNoEpilogue, a.out) {}
+
+  void run(int64_t batch, int64_t head, int64_t first) {
+    const int64_t shared = head / (a_.x.sizes[1] / a_.factor.sizes[1]);
+    if (batch != batch_ || shared != shared_) pack(batch, shared);
+    batch_ = batch, shared_ = shared, head_ = head, first_ = first;
+    count_ = std::min(kQueries, a_.x.sizes[2] - first);
+    const int64_t rows = round_up(count_, kRows);
+    const Widener widen(a_.x);
+    for (int64_t row = 0; row < rows; ++row) {
+      widen(batch, head, first + std::min(row, count_ - 1), operands_[0]);
+      std::memcpy(queries_ + row * pairs_, operands_[0], 4 * pairs_);
+    }
+    std::fill_n(sums_, rows * pitch_, 0);
+    std::fill_n(totals_, kQueries, Floats{});
+    std::fill_n(highest_, kQueries, -FLT_MAX), std::fill_n(peaks_, kQueries, 0);
+    const int64_t end = a_.is_causal ? std::min(keys_, first + count_) : keys_;
+    for (int64_t key = 0; key < end; key += kKeys) {
+      const int64_t columns = round_up(std::min(kKeys, end - key), kColumns);
+      score(key, columns, rows);
+      weigh(key, columns, rows);
+      mix(key, columns, rows);
+    }
+    finish();
+  }
+
+ private:
+  // A key has a lane of two vectors. A value is paired with the one that is a vector further on.
+  void pack(int64_t batch, int64_t head) {
+    const Widener widen_key(a_.factor), widen_value(a_.slope);
+    auto* words = reinterpret_cast<uint8_t*>(packed_keys_);
+    for (int64_t key = 0; key < round_up(keys_, kColumns); ++key) {
+      if (key < keys_) widen_key(batch, head, key, operands_[0]);
+      uint8_t* lane = words + 4 * (key / kColumns * kColumns * pairs_ + key % kColumns);
+      for (int64_t i = 0, count = pairs_; i < count; ++i) {
+        std::memcpy(lane + 4 * kColumns * i, operands_[0] + 2 * i, 4);
+      }
+    }
+    for (int64_t pair = 0; pair < round_up(keys_, kColumns) / 2; ++pair) {
+      for (const int half : {0, 1}) {
+        const int64_t key = pair / kLanes * kColumns + half * kLanes + pair % kLanes;
+        widen_value(batch, head, std::min(key, keys_ - 1), operands_[half]);
+      }
+      Sums* block = packed_values_ + pair / (kKeys / 2) * (kKeys / kColumns) * width_;
+      for (int64_t i = 0; i < width_ / kLanes; ++i) {
+        block[i / 2 * kKeys + pair % (kKeys / 2) * 2 + i % 2] =
+            products::widen_operands(operands_[0] + i * kLanes) |
+            products::widen_operands(operands_[1] + i * kLanes) << 16;
+      }
+    }
+  }
+
+  void score(int64_t key, int64_t columns, int64_t rows) {
+    const float factor = factor_;
+    for (int64_t row = 0; row < rows; row += kRows) {
+      for (int64_t column = 0; column < columns; column += kColumns) {
+        const Sums* keys = packed_keys_ + (key + column) / kLanes * pairs_;
+        multiply(queries_ + row * pairs_, pairs_, keys, pairs_, [&](int i, int j, Floats sums) {
+          store(scores_[row + i] + column + j, sums * factor);
+        });
+      }
+    }
+  }
+
+  void add_mask(const qops_tensor& t, int64_t key, int64_t count) {
+    const uint8_t* first = address(t, batch_ % t.sizes[0], head_, first_, key);
+    for (int64_t row = 0; row < count_; ++row) {
+      const float* added = reinterpret_cast<const float*>(first) + row * t.strides[2];
+      float* scores = scores_[row];
+      int64_t i = 0;
+      for (; t.strides[3] == 1 && i + kLanes <= count; i += kLanes) {
+        store(scores + i, load<Floats>(scores + i) + load<Floats>(added + i));
+      }
+      for (; i < count; ++i) scores[i] += added[i * t.strides[3]];
+    }
+  }
+
+  // Turns the scores into probabilities, and works out what they and the sums so far are worth.
+  void weigh(int64_t key, int64_t columns, int64_t rows) {
+    const int64_t count = std::min(columns, keys_ - key);
+    for (const qops_tensor& mask : a_.masks) {
+      if (mask.data) add_mask(mask, key, count);
+    }
+    for (int64_t row = 0; row < rows; ++row) {
+      const int64_t seen = a_.is_causal ? std::min(count, first_ + row + 1 - key) : count;
+      std::fill(scores_[row] + std::max<int64_t>(seen, 0), scores_[row] + columns, -INFINITY);
+    }
+    for (int64_t row = 0; row < rows; ++row) {
+      Floats peak = splat(-FLT_MAX);
+      for (int64_t i = 0; i < columns; i += kLanes)
+        peak = max(load<Floats>(scores_[row] + i), peak);
+      peaks_[row] = fold_lanes(peak, [](Floats a, Floats b) { return max(a, b); });
+    }
+    for (int64_t row = 0; row < rows; row += kLanes) {
+      const Floats old = load<Floats>(highest_ + row), own = load<Floats>(peaks_ + row);
+      const Floats higher = max(old, own);
+      store(highest_ + row, higher), store(fading_ + row, decay(old - higher));
+      store(worth_ + row, decay(own - higher));
+    }
+    for (int64_t row = 0; row < rows; ++row) {
+      Floats total{};
+      for (int64_t i = 0; i < columns; i += kColumns) {
+        const auto weight = [&](int64_t j) {
+          return decay(load<Floats>(scores_[row] + i + j) - peaks_[row]) * kOne;
+        };
+        const Floats low = weight(0), high = weight(kLanes);
+        total += low + high;
+        store(weights_[0][row] + i / 2, paired(low, high));
+        if (!is_float(a_.out)) continue;
+        // A float result has no step to hide in, so what rounding left gets a second product.
+        const auto rest = [](Floats v) { return (v - to_floats(round_to_ints(v))) * kOne; };
+        store(weights_[1][row] + i / 2, paired(rest(low), rest(high)));
+      }
+      totals_[row] = multiply_add(totals_[row], splat(fading_[row]), total * worth_[row]);
+    }
+  }
+
+  static QOPS_INLINE Sums paired(Floats low, Floats high) {
+    return (Sums(round_to_ints(low)) & 0xffff) | Sums(round_to_ints(high)) << 16;
+  }
+
+  void mix(int64_t key, int64_t columns, int64_t rows) {
+    for (int part = 0; part <= is_float(a_.out); ++part) {
+      for (int64_t row = 0; row < rows; row += kRows) {
+        for (int64_t d = 0; d < width_; d += kColumns) {
+          const Sums* values = packed_values_ + (key * width_ + d * kKeys) / kColumns;
+          float* first = sums_ + row * pitch_ + d;
+          multiply(weights_[part][row], kKeys / 2, values, columns / 2,
+                   [&, pitch = pitch_](int i, int j, Floats sums) {
+                     float* place = first + i * pitch + j;
+                     store(place, multiply_add(load<Floats>(place), splat(fading_[row + i]),
+                                               sums * worth_[row + i]));
+                   });
+        }
+      }
+      for (int64_t row = 0; row < rows && is_float(a_.out); ++row) {
+        fading_[row] = 1, worth_[row] /= kOne;
+      }
+    }
+  }
+
+  void finish() {
+    const int64_t count = a_.out.sizes[3];
+    for (int64_t i = 0; i < pitch_; ++i) {
+      gains_[i] = i < count ? float(element(a_.gains, head_ * count + i)) : 0;
+    }
+    for (int64_t row = 0; row < count_; ++row) {
+      const float total = fold_lanes(totals_[row], [](Floats a, Floats b) { return a + b; });
+      const float* sums = sums_ + row * pitch_;
+      uint8_t *out = address(a_.out, batch_, head_, first_ + row), short_row[4 * kVectorBytes];
+      finish_(count, {count < kVectorBytes ? short_row : out}, [&, share = 1 / total](int64_t i) {
+        const Quad v = Quad::at(sums, i), gain = Quad::at(gains_, i);
+        return Quad::of([&](int k) { return v[k] * gain[k] * share; });
+      });
+      if (count < kVectorBytes) std::memcpy(out, short_row, count * element_size(a_.out));
+    }
+  }
+
+  const Args& a_;
+  const int64_t keys_, pairs_, width_, pitch_;
+  const float factor_;
+  Sums *packed_keys_, *packed_values_;
+  uint32_t* queries_;
+  float *sums_, *gains_;
+  const Finisher finish_;
+  int64_t batch_ = -1, shared_ = -1, head_ = 0, first_ = 0, count_ = 0;
+
+  alignas(64) float scores_[kQueries][kKeys];
+  uint32_t weights_[2][kQueries][kKeys / 2];
+  Floats totals_[kQueries];
+  float highest_[kQueries], peaks_[kQueries], fading_[kQueries], worth_[kQueries];
+  Operand operands_[2][kWidestHead + kColumns] = {};
+};
+
+}  // namespace
+
+void attention(const Context& context, const Args& a) {
+  const auto [batches, heads, length, depth] = a.x.sizes;
+  const int64_t pieces = ceil_div(length, kQueries), count = batches * heads * pieces;
+  const double work = double(std::min(length, kQueries)) * double(a.factor.sizes[2] * depth);
+  // A thread packs each head that it meets, so it takes whole ones where there are enough.
+  const int64_t unit = batches * heads >= 4 * int64_t{context.threads} || pieces < 8 ? pieces : 1;
+  const auto grain = int64_t(std::ceil(4 * kGrainElements / work / double(unit)));
+  parallel_tasks(context, count / unit, grain, [&, heads = heads](Ranges ranges) {
+    Attender attender(a);
+    for (int64_t task; (task = ranges.next()) >= 0;) {
+      for (int64_t i = task * unit; i < (task + 1) * unit; ++i) {
+        attender.run(i / pieces / heads, i / pieces % heads, i % pieces * kQueries);
+      }
+    }
+  });
+}
+
+}  // namespace qops::QOPS_ISA

@@ -1,0 +1,297 @@
+// Layer norm, which finishes a row at a time, and group norm, which reads its images twice.
+#include "finisher.h"
+#include "mover.h"
+#include "parallel.h"
+#include "row_buffer.h"
+
+namespace qops::QOPS_ISA {
+namespace {
+
+float sum_of(Floats v) {
+  float sum = 0;
+  for (int lane = 0; lane < kLanes; ++lane) sum += v[lane];
+  return sum;
+}
+
+float* zeros(int64_t count) {
+  const int64_t room = round_up(count, kVectorBytes);
+  return static_cast<float*>(std::memset(scratch<float>(room), 0, room * sizeof(float)));
+}
+
+// What both norms know of each channel, and their ways to the result.
+struct Norm {
+  // A statistic covers `count` values.
+  Norm(const Args& a, int64_t channels, int64_t count)
+      : read_x(a.x),
+        read_addend(a.factor),
+        x_scale(zeros(channels)),
+        weight(zeros(channels)),
+        bias(zeros(channels)),
+        slope(a.epilogue.has_slope ? zeros(channels) : nullptr),
+        general(1, INFINITY, a.epilogue, a.out),
+        finite(1, fill(a, channels, std::sqrt(float(count))), a.epilogue, a.out) {}
+
+  // Gives a bound on the results, or NaN.
+  float fill(const Args& a, int64_t channels, float most_deviations) const {
+    const double shared = a.x.scale.data ? a.x.scale.value : 1;
+    float bound = 0;
+    for (int64_t c = 0; c < channels; ++c) {
+      x_scale[c] = float(element(a.x.scale, c) * shared);
+      weight[c] = float(element(a.norm_weight, c) * element(a.gains, c));
+      bias[c] = float(element(a.bias, c) * element(a.gains, c));
+      if (slope) slope[c] = float(element(a.epilogue.slope, c));
+      const float reach = std::abs(weight[c]) * most_deviations + std::abs(bias[c]);
+      if (reach > bound || std::isnan(reach)) bound = reach;
+    }
+    return bound;
+  }
+
+  // Of the rows `x` and `addend`, which may be null.
+  QOPS_INLINE Quad values(const uint8_t* x, const uint8_t* addend, const float* scales,
+                          int64_t i) const {
+    const Quad steps = read_x(x, i), scale = Quad::at(scales, i);
+    const Quad own = Quad::of([&](int k) { return steps[k] * scale[k]; });
+    if (!addend) return own;
+    const Quad more = read_addend(addend, i);
+    return Quad::of([&](int k) { return multiply_add(more[k], splat(read_addend.scale), own[k]); });
+  }
+
+  Reader read_x, read_addend;
+  float *x_scale, *weight, *bias, *slope;
+  Finisher general, finite;
+};
+
+// Of `term(values)` over a row that ends in whole Quads.
+template <typename Term>
+QOPS_INLINE float sum_over(const float* row, int64_t count, const Term& term) {
+  Quad sums{};
+  for (int64_t i = 0; i < count; i += kVectorBytes) {
+    const Quad v = Quad::at(row, i);
+    sums = Quad::of([&](int k) { return sums[k] + term(v[k]); });
+  }
+  return sum_of((sums[0] + sums[1]) + (sums[2] + sums[3]));
+}
+
+// Rows of [N, C, S] that hold some pixels of all the channels, or of one.
+struct Tiling {
+  explicit Tiling(const qops_tensor& x)
+      : depth(x.strides[1] < x.strides[2] || x.sizes[2] == 1 ? x.sizes[1] : 1),
+        planes(x.sizes[1] / depth),
+        pixels(x.sizes[2], 512 / depth),
+        length(depth * pixels.length),
+        parts(std::clamp<int64_t>(pixels.count * length / kGrainElements, 1,
+                                  std::min<int64_t>(pixels.count, 16))) {}
+
+  struct Task {
+    int64_t image, channel, part, begin, end;  // The last two count pieces of the pixels.
+  };
+  Task task(int64_t i) const {
+    const int64_t part = i % parts, plane = i / parts;
+    return {plane / planes, plane % planes, part, pixels.count * part / parts,
+            pixels.count * (part + 1) / parts};
+  }
+
+  // Gives each element of a row the value `of(its channel)`.
+  template <typename Of>
+  void spread(float* row, const Task& task, const Of& of) const {
+    for (int64_t c = 0; c < depth; ++c) row[c] = of(task.channel + c);
+    for (int64_t done = depth; done < length; done *= 2) {
+      std::memcpy(row + done, row, std::min(done, length - done) * sizeof(float));
+    }
+  }
+
+  int64_t depth, planes;
+  Split pixels;
+  int64_t length, parts;
+};
+
+class Staged {
+ public:
+  Staged(const Tiling& tiling, const qops_tensor& t, Stage::Use use) : tiling_(tiling), t_(t) {
+    const Axes<1> row{{tiling.depth, {t.strides[1]}}, {tiling.pixels.length, {t.strides[2]}}};
+    if (t.data) stage.plan(use, row, 2, element_size(t));
+  }
+
+  uint8_t* place(const Tiling::Task& task, int64_t piece) const {
+    return address(t_, task.image, task.channel, tiling_.pixels.start(piece));
+  }
+  const uint8_t* read(const Tiling::Task& task, int64_t piece) {
+    return t_.data ? stage.read(place(task, piece)) : nullptr;
+  }
+
+  Stage stage;
+
+ private:
+  const Tiling& tiling_;
+  const qops_tensor& t_;
+};
+
+// Of one part of a channel. The sums are taken about its first value, so that they do not cancel.
+struct Moments {
+  double pivot, sum, squares;
+};
+
+class Summer {
+ public:
+  Summer(const Args& a, const Norm& norm, const Tiling& t)
+      : norm_(norm), t_(t), x_(t, a.x, Stage::kRead), addend_(t, a.factor, Stage::kRead) {
+    for (float** row : {&scales_, &pivots_, &sums_, &squares_}) *row = zeros(t.length);
+  }
+
+  // `moments` has one for each channel of a row, `parts` apart.
+  void run(const Tiling::Task& task, Moments* moments) {
+    t_.spread(scales_, task, [&](int64_t c) { return norm_.x_scale[c]; });
+    const uint8_t *x = x_.read(task, task.begin), *addend = addend_.read(task, task.begin);
+    for_each_span(t_.length,
+                  [&](int64_t i) { norm_.values(x, addend, scales_, i).store_at(pivots_, i); });
+    t_.spread(pivots_, task, [&](int64_t c) { return pivots_[c - task.channel]; });
+    for (int64_t c = 0; c < t_.depth; ++c) moments[c * t_.parts] = {pivots_[c], 0, 0};
+    for (int64_t piece = task.begin; piece < task.end; ++piece) {
+      const int64_t overlap = piece * t_.pixels.length - t_.pixels.start(piece);
+      add(x_.read(task, piece), addend_.read(task, piece), overlap * t_.depth);
+      if (piece % 256 == 255 || piece + 1 == task.end) flush(moments);
+    }
+  }
+
+ private:
+  // Leaves out the first `counted` elements.
+  void add(const uint8_t* x, const uint8_t* addend, int64_t counted) const {
+    const Norm norm = norm_;
+    const float *scales = scales_, *pivots = pivots_;
+    float *sums = sums_, *squares = squares_;
+    for_each_span(t_.length, [&](int64_t i) {
+      const Quad v = norm.values(x, addend, scales, i), pivot = Quad::at(pivots, i);
+      Quad d = Quad::of([&](int k) { return v[k] - pivot[k]; });
+      if (i < counted) {
+        float spilled[kVectorBytes];
+        d.store_at(spilled, 0);
+        std::fill_n(spilled, std::min<int64_t>(counted - i, kVectorBytes), 0);
+        d = Quad::at(spilled, 0);
+      }
+      counted = std::max(counted, i + kVectorBytes);
+      const Quad sum = Quad::at(sums, i), square = Quad::at(squares, i);
+      Quad::of([&](int k) { return sum[k] + d[k]; }).store_at(sums, i);
+      Quad::of([&](int k) { return multiply_add(d[k], d[k], square[k]); }).store_at(squares, i);
+    });
+  }
+
+  void flush(Moments* moments) const {
+    for (int64_t c = 0; c < t_.depth; ++c) {
+      double sum = 0, squares = 0;
+      for (int64_t i = c; i < t_.length; i += t_.depth) sum += sums_[i], squares += squares_[i];
+      moments[c * t_.parts].sum += sum, moments[c * t_.parts].squares += squares;
+    }
+    for (float* row : {sums_, squares_}) std::fill_n(row, t_.length, 0);
+  }
+
+  const Norm& norm_;
+  const Tiling& t_;
+  Staged x_, addend_;
+  float *scales_, *pivots_, *sums_, *squares_;
+};
+
+struct Statistics {
+  float mean, inverse_deviation;
+};
+
+// `moments` has the parts of each of the group's `width` channels.
+Statistics join(const Tiling& t, const Moments* moments, int64_t width, float eps) {
+  const auto count = [&](int64_t i) {
+    const Tiling::Task task = t.task(i % t.parts);
+    return double(std::min(task.end * t.pixels.length, t.pixels.size) -
+                  task.begin * t.pixels.length);
+  };
+  const double all = double(width * t.pixels.size);
+  double mean = 0, variance = 0;
+  for (int64_t i = 0; i < width * t.parts; ++i) {
+    mean += (moments[i].pivot * count(i) + moments[i].sum) / all;
+  }
+  for (int64_t i = 0; i < width * t.parts; ++i) {
+    const double offset = moments[i].pivot - mean;
+    variance += (moments[i].squares + offset * (2 * moments[i].sum + offset * count(i))) / all;
+  }
+  return {float(mean), float(1 / std::sqrt(std::max(variance, 0.0) + eps))};
+}
+
+}  // namespace
+
+void layer_norm(const Context& context, const Args& a) {
+  const int64_t m = a.out.sizes[1], n = a.out.sizes[2], room = round_up(n, kVectorBytes);
+  const Norm shared(a, n, n);
+  const int64_t grain = ceil_div(kGrainElements / 8, n);
+  parallel_for(context, a.out.sizes[0] * m, grain, [&](int64_t begin, int64_t end) {
+    const Norm norm = shared;
+    RowBuffer x(a.x), addend(a.factor), residual(a.epilogue.residual), out(a.out);
+    float* values = scratch<float>(room);
+    for (int64_t batch = begin / m, row = begin % m; begin < end; ++begin) {
+      const uint8_t *own = x.read(batch, row), *added = addend.read(batch, row);
+      for_each_span(
+          n, [&](int64_t i) { norm.values(own, added, norm.x_scale, i).store_at(values, i); });
+      std::fill(values + n, values + room, 0);
+      const float mean = a.rms ? 0 : sum_over(values, n, [](Floats v) { return v; }) / float(n);
+      std::fill(values + n, values + room, mean);
+      const float squares = sum_over(values, n, [=](Floats v) { return (v - mean) * (v - mean); });
+      const float inverse = 1 / std::sqrt(squares / float(n) + a.eps);
+      const Destination to{out.place(batch, row), residual.read(batch, row), norm.slope};
+      (std::isfinite(squares + inverse) ? norm.finite : norm.general)(n, to, [&](int64_t i) {
+        const Quad v = Quad::at(values, i), w = Quad::at(norm.weight, i),
+                   b = Quad::at(norm.bias, i);
+        return Quad::of([&](int k) { return multiply_add((v[k] - mean) * inverse, w[k], b[k]); });
+      });
+      out.write(batch, row);
+      if (++row == m) ++batch, row = 0;
+    }
+  });
+}
+
+void group_norm(const Context& context, const Args& a) {
+  const int64_t images = a.x.sizes[0], channels = a.x.sizes[1], width = channels / a.groups;
+  const Norm shared(a, channels, width * a.x.sizes[2]);
+  const Tiling t(a.x);
+  const int64_t tasks = images * t.planes * t.parts;
+  const int64_t grain = kGrainElements / 2 * t.parts / (t.depth * t.pixels.size);
+
+  Moments* moments = scratch<Moments>(images * channels * t.parts);
+  parallel_for(context, tasks, grain, [&](int64_t begin, int64_t end) {
+    for (Summer summer(a, shared, t); begin < end; ++begin) {
+      const Tiling::Task task = t.task(begin);
+      summer.run(task, moments + (task.image * channels + task.channel) * t.parts + task.part);
+    }
+  });
+  Statistics* statistics = scratch<Statistics>(images * a.groups);
+  bool is_finite = true;
+  for (int64_t i = 0; i < images * a.groups; ++i) {
+    statistics[i] = join(t, moments + i * width * t.parts, width, a.eps);
+    is_finite &= std::isfinite(statistics[i].mean + statistics[i].inverse_deviation);
+  }
+
+  parallel_for(context, tasks, grain, [&](int64_t begin, int64_t end) {
+    const Norm norm = shared;
+    Staged x(t, a.x, Stage::kRead), addend(t, a.factor, Stage::kRead);
+    Staged residual(t, a.epilogue.residual, Stage::kRead), out(t, a.out, Stage::kWrite);
+    float *scales = zeros(t.length), *means = zeros(t.length), *factors = zeros(t.length);
+    float *biases = zeros(t.length), *slopes = norm.slope ? zeros(t.length) : nullptr;
+    for (; begin < end; ++begin) {
+      const Tiling::Task task = t.task(begin);
+      const auto of = [&](int64_t c) { return statistics[task.image * a.groups + c / width]; };
+      t.spread(scales, task, [&](int64_t c) { return norm.x_scale[c]; });
+      t.spread(means, task, [&](int64_t c) { return of(c).mean; });
+      t.spread(factors, task, [&](int64_t c) { return of(c).inverse_deviation * norm.weight[c]; });
+      t.spread(biases, task, [&](int64_t c) { return norm.bias[c]; });
+      if (slopes) t.spread(slopes, task, [&](int64_t c) { return norm.slope[c]; });
+      for (int64_t piece = task.begin; piece < task.end; ++piece) {
+        const uint8_t *own = x.read(task, piece), *added = addend.read(task, piece);
+        uint8_t* place = out.place(task, piece);
+        const Destination to{out.stage.open(place), residual.read(task, piece), slopes};
+        (is_finite ? norm.finite : norm.general)(t.length, to, [&](int64_t i) {
+          const Quad v = norm.values(own, added, scales, i), mean = Quad::at(means, i);
+          const Quad w = Quad::at(factors, i), b = Quad::at(biases, i);
+          return Quad::of([&](int k) { return multiply_add(v[k] - mean[k], w[k], b[k]); });
+        });
+        out.stage.write(place);
+      }
+    }
+  });
+}
+
+}  // namespace qops::QOPS_ISA

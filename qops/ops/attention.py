@@ -1,0 +1,119 @@
+"""Scaled dot-product attention that never stores its scores."""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from qops.ops.checks import check_broadcasts, check_codes, check_vector
+from qops.ops.kernels import Kernels, Scoring
+from qops.ops.layout import new_result
+from qops.ops.schema import OPERAND, Kind, Op, plain
+from qops.ops.values import QParams, QTensor
+
+WIDEST_HEAD = 256  # A GPU's program holds whole heads.
+
+
+def attention(
+    query: QTensor,
+    key: QTensor,
+    value: QTensor,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    *,
+    scale: float | None = None,
+    is_causal: bool = False,
+    out: QParams,
+) -> Tensor:
+    """`softmax(query @ key.mT * scale + bias + mask) @ value`, as [B, L, H, E].
+
+    Takes [B, H, L, D], [B, G, S, D] and [B, G, S, E], where G divides H. `bias` and `mask` are
+    float32 and broadcast to [B, H, L, S], and their batches repeat if they are fewer than B.
+    """
+    if scale is None:
+        scale = math.prod(query.data.shape[-1:]) ** -0.5 if query.data.numel() else 1.0
+    return ATTENTION(query, key, value, Scoring(scale, bias, mask, is_causal), None, out, None)
+
+
+def _check_addend(name: str, addend: Tensor, device: torch.device, scores: list[int]) -> None:
+    if addend.dtype != torch.float32:
+        raise TypeError(f"{name} must be float32, got {addend.dtype}")
+    if addend.device != device:
+        raise ValueError(f"{name} must be on {device}, got {addend.device}")
+    repeats = addend.dim() == 4 and addend.shape[0] > 1 and scores[0] % addend.shape[0] == 0
+    check_broadcasts(name, addend, [addend.shape[0] if repeats else scores[0], *scores[1:]])
+
+
+def _allocate(
+    query: QTensor,
+    key: QTensor,
+    value: QTensor,
+    scoring: Scoring,
+    gains: Tensor | None,
+    out: QParams,
+    memory_format: torch.memory_format | None,
+) -> Tensor:
+    device = query.data.device
+    for name, operand in {"query": query, "key": key, "value": value}.items():
+        check_codes(name, operand, device)
+        if operand.data.dim() != 4 or not 0 < operand.data.shape[3] <= WIDEST_HEAD:
+            raise ValueError(
+                f"{name} must have 4 dimensions, the last from 1 to {WIDEST_HEAD}, "
+                f"got shape {list(operand.data.shape)}"
+            )
+    (batch, heads, length, depth), keys = query.data.shape, key.data.shape
+    if keys[0] != batch or keys[3] != depth or keys[1] == 0 or heads % keys[1] != 0:
+        raise ValueError(f"key of shape {list(keys)} does not fit {list(query.data.shape)}")
+    if keys[2] == 0:
+        raise ValueError(f"key must hold a token, got shape {list(keys)}")
+    if value.data.shape[:3] != keys[:3]:
+        raise ValueError(f"value of shape {list(value.data.shape)} does not fit {list(keys)}")
+    if not math.isfinite(scoring.scale):
+        raise ValueError(f"scale must be finite, got {scoring.scale}")
+    for name, addend in {"bias": scoring.bias, "mask": scoring.mask}.items():
+        if addend is not None:
+            _check_addend(name, addend, device, [batch, heads, length, keys[2]])
+    shape = batch, length, heads, value.data.shape[3]
+    if gains is not None:
+        check_vector("gains", gains, (torch.float32,), device, heads * shape[3], broadcasts=False)
+    if memory_format not in (None, torch.contiguous_format):
+        raise ValueError(f"memory_format must be contiguous, got {memory_format}")
+    return new_result(query.data, shape, out, torch.contiguous_format)
+
+
+def _compute(
+    kernels: Kernels,
+    query: QTensor,
+    key: QTensor,
+    value: QTensor,
+    scoring: Scoring,
+    gains: Tensor | None,
+    out: QTensor,
+) -> None:
+    def expanded(addend: Tensor | None) -> Tensor | None:
+        if addend is None:
+            return None
+        batch = addend.shape[0] if addend.dim() == 4 else 1
+        return addend.expand(batch, *query.data.shape[1:3], key.data.shape[2])
+
+    scoring = replace(scoring, bias=expanded(scoring.bias), mask=expanded(scoring.mask))
+    kernels.attention(query, key, value, scoring, gains, out.with_data(out.data.transpose(1, 2)))
+
+
+_SCORING = Kind(
+    ("float scale", "Tensor? bias", "Tensor? mask", "bool is_causal"),
+    lambda scoring: (scoring.scale, scoring.bias, scoring.mask, scoring.is_causal),
+    Scoring,
+)
+
+ATTENTION = Op(
+    "attention",
+    {
+        **dict.fromkeys(("query", "key", "value"), OPERAND),
+        "scoring": _SCORING,
+        "gains": plain("Tensor?"),
+    },
+    _allocate,
+    _compute,
+)

@@ -1,0 +1,155 @@
+"""Layer, RMS, group and instance norm."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from qops.ops.checks import check_epilogue, check_gained, check_operand, check_vector
+from qops.ops.kernels import Kernels, Norm
+from qops.ops.layout import expand_epilogue, format_of, map_residual, new_result
+from qops.ops.schema import EPILOGUE, GAINED, OPTIONAL_OPERAND, Kind, Op, plain
+from qops.ops.values import NO_EPILOGUE, Epilogue, QParams, QTensor
+
+
+def layer_norm(
+    x: QTensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    rms: bool = False,
+    addend: QTensor | None = None,
+    epilogue: Epilogue = NO_EPILOGUE,
+    out: QParams,
+) -> Tensor:
+    """Normalizes `x + addend` over the last dimension, which holds the channels.
+
+    With `rms`, the mean is not taken off.
+    """
+    return LAYER_NORM(x, addend, Norm(weight, bias, None, eps), rms, epilogue, out, None)
+
+
+def group_norm(
+    x: QTensor,
+    groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    addend: QTensor | None = None,
+    epilogue: Epilogue = NO_EPILOGUE,
+    out: QParams,
+    memory_format: torch.memory_format | None = None,
+) -> Tensor:
+    """Normalizes `x + addend`, of shape [N, C, ...]. With C groups it is an instance norm."""
+    norm = Norm(weight, bias, None, eps)
+    return GROUP_NORM(x, addend, norm, groups, epilogue, out, memory_format)
+
+
+def _check(x: QTensor, addend: QTensor | None, norm: Norm, epilogue: Epilogue, dim: int) -> None:
+    device, shape = x.data.device, x.data.shape
+    if not -len(shape) <= dim < len(shape):
+        raise ValueError(f"x of shape {list(shape)} has no dimension for the channels")
+    check_gained("x", x, device, shape[dim])
+    if addend is not None:
+        check_operand("addend", addend, device)
+        if addend.data.shape != shape:
+            raise ValueError(f"addend must have x's shape, got {list(addend.data.shape)}")
+    for name in ("weight", "bias", "gains"):
+        if (vector := getattr(norm, name)) is not None:
+            check_vector(name, vector, (torch.float32,), device, shape[dim], broadcasts=False)
+    if not 0 <= norm.eps < math.inf:
+        raise ValueError(f"eps must be finite and not negative, got {norm.eps}")
+    check_epilogue(epilogue, device, shape, shape[dim])
+
+
+def _allocate_rows(
+    x: QTensor,
+    addend: QTensor | None,
+    norm: Norm,
+    rms: bool,
+    epilogue: Epilogue,
+    out: QParams,
+    memory_format: torch.memory_format | None,
+) -> Tensor:
+    _check(x, addend, norm, epilogue, -1)
+    if memory_format not in (None, torch.contiguous_format):
+        raise ValueError(f"memory_format must be contiguous, got {memory_format}")
+    return new_result(x.data, x.data.shape, out, torch.contiguous_format)
+
+
+def _allocate_groups(
+    x: QTensor,
+    addend: QTensor | None,
+    norm: Norm,
+    groups: int,
+    epilogue: Epilogue,
+    out: QParams,
+    memory_format: torch.memory_format | None,
+) -> Tensor:
+    _check(x, addend, norm, epilogue, 1)
+    if not 0 < groups < 2**20 or x.data.shape[1] % groups:
+        raise ValueError(f"groups must divide the {x.data.shape[1]} channels, got {groups}")
+    return new_result(x.data, x.data.shape, out, memory_format or format_of(x.data))
+
+
+def _reshaped(
+    shape: tuple[int, ...], x: QTensor, addend: QTensor | None, epilogue: Epilogue, out: QTensor
+) -> tuple[QTensor, QTensor | None, Epilogue, QTensor]:
+    return (
+        x.with_data(x.data.reshape(shape)),
+        addend and addend.with_data(addend.data.reshape(shape)),
+        map_residual(epilogue, lambda residual: residual.reshape(shape)),
+        out.with_data(out.data.view(shape)),
+    )
+
+
+def _compute_rows(
+    kernels: Kernels,
+    x: QTensor,
+    addend: QTensor | None,
+    norm: Norm,
+    rms: bool,
+    epilogue: Epilogue,
+    out: QTensor,
+) -> None:
+    *leading, channels = shape = x.data.shape
+    rows = leading[0] if len(leading) > 1 else 1, -1, channels
+    epilogue = expand_epilogue(epilogue, shape, channels)
+    kernels.layer_norm(norm, rms, *_reshaped(rows, x, addend, epilogue, out))
+
+
+def _compute_groups(
+    kernels: Kernels,
+    x: QTensor,
+    addend: QTensor | None,
+    norm: Norm,
+    groups: int,
+    epilogue: Epilogue,
+    out: QTensor,
+) -> None:
+    shape = x.data.shape
+    epilogue = expand_epilogue(epilogue, shape, shape[1])
+    kernels.group_norm(norm, groups, *_reshaped((*shape[:2], -1), x, addend, epilogue, out))
+
+
+_NORM = Kind(
+    ("Tensor? weight", "Tensor? bias", "Tensor? gains", "float eps"),
+    lambda norm: (norm.weight, norm.bias, norm.gains, norm.eps),
+    Norm,
+)
+_SHARED = {"x": GAINED, "addend": OPTIONAL_OPERAND, "norm": _NORM}
+
+LAYER_NORM = Op(
+    "layer_norm",
+    {**_SHARED, "rms": plain("bool"), "epilogue": EPILOGUE},
+    _allocate_rows,
+    _compute_rows,
+)
+GROUP_NORM = Op(
+    "group_norm",
+    {**_SHARED, "groups": plain("int"), "epilogue": EPILOGUE},
+    _allocate_groups,
+    _compute_groups,
+)

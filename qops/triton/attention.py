@@ -1,0 +1,132 @@
+"""Attention with a running softmax, so that no score leaves the registers.
+
+Scores are exact int8 products. The probabilities are never rounded to int8, so they and the
+values meet in float16, where every code less its zero point is exact.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from qops.ops.kernels import Scoring
+from qops.ops.values import QTensor
+from qops.triton import tiles
+from qops.triton.codes import (
+    Input,
+    Output,
+    centred,
+    input_of,
+    output_of,
+    per_channel,
+    per_channel_of,
+    quantize,
+    scalar,
+)
+from qops.triton.launch import launch
+from qops.triton.products import multiply, signed, signed_zero_point
+from qops.triton.views import View, address, divide, program, unravel, view_of, with_unit
+
+_LOWEST = tl.constexpr(-3.4028234663852886e38)
+_LIFT = tl.constexpr(14.0)  # As a power of two. It keeps small probabilities normal in float16.
+
+
+@triton.jit
+def _load_signed(x: Input, index: tl.tuple, mask: tl.tensor) -> tl.tensor:
+    codes = signed(tl.load(address(x.view, index), mask))
+    return tl.where(mask, codes, tl.full((), 0, tl.int8))
+
+
+@triton.jit
+def _attention_kernel(
+    query: Input,
+    key: Input,
+    value: Input,
+    out: Output,
+    bias: View,
+    mask: View,
+    gains: tl.tuple,
+    periods: tl.tuple,
+    heads: tl.tensor,
+    sharing: tl.tensor,
+    length: tl.tensor,
+    key_factors: tl.tuple,
+    depth_factors: tl.tuple,
+    width_factors: tl.tuple,
+    scale: tl.tensor,
+    is_causal: tl.constexpr,
+    tile: tl.constexpr,
+) -> None:
+    """The key's zero point moves a whole row of scores, which a softmax does not notice."""
+    keys, depth = key_factors[0] * key_factors[1], depth_factors[0] * depth_factors[1]
+    width = width_factors[0] * width_factors[1]
+    pieces = (length + (tile.rows - 1)) // tile.rows
+    b, h, piece = unravel(program(query.view, out.view), heads, pieces)
+    shared = divide(h, sharing)[0]
+    row = piece * tile.rows + tl.arange(0, tile.rows)[:, None]
+    d = tl.arange(0, tile.depth)[None, :]
+    queries = _load_signed(query, (b, h, row, d), (row < length) & (d < depth))
+    factor = scalar(scale) * scalar(query.scale) * scalar(key.scale)
+
+    highest = tl.full((tile.rows, 1), _LOWEST, tl.float32)
+    totals = tl.full((tile.rows, 1), 0.0, tl.float32)
+    sums = tl.full((tile.rows, tile.depth), 0.0, tl.float32)
+    end = keys
+    if is_causal:
+        end = tl.minimum(keys, (piece + 1) * tile.rows)
+    for first in range(0, end, tile.columns):
+        column = first + tl.arange(0, tile.columns)
+        index, exists = (b, shared, column[:, None], d), column[:, None] < keys
+        codes = _load_signed(key, index, exists & (d < depth))
+        products = multiply(queries, codes, tl.full((tile.rows, tile.columns), 0, tl.int32))
+        products -= (signed_zero_point(query) * tl.sum(codes.to(tl.int32), 1))[None, :]
+        scores = products.to(tl.float32) * factor
+        seen = (row < length) & (column[None, :] < keys)
+        if bias is not None:
+            place = address(bias, (divide(b, periods[0])[1], h, row, column[None, :]))
+            scores += tl.load(place, seen, other=0.0)
+        if mask is not None:
+            place = address(mask, (divide(b, periods[1])[1], h, row, column[None, :]))
+            scores += tl.load(place, seen, other=0.0)
+        if is_causal:
+            seen &= column[None, :] <= row
+        scores = tl.where(seen, scores, float("-inf"))
+
+        higher = tl.maximum(highest, tl.max(scores, 1, keep_dims=True))
+        fading = tl.exp2((highest - higher) * 1.4426950408889634)
+        weights = tl.exp2((scores - higher) * 1.4426950408889634 + _LIFT)
+        highest, totals = higher, totals * fading + tl.sum(weights, 1, keep_dims=True)
+        codes = tl.load(address(value.view, index), exists & (d < width))
+        values = centred(codes, scalar(value.zero_point)).to(tl.float16)
+        halves = weights.to(tl.float16)
+        sums = tl.dot(halves, values, sums * fading)
+        if out.view.data.dtype.element_ty.is_floating():
+            sums = tl.dot((weights - halves.to(tl.float32)).to(tl.float16), values, sums)
+
+    result = sums * (scalar(value.scale) / tl.where(totals == 0, 1.0, totals))
+    result *= per_channel(gains, h * width + d, d < width)
+    place = address(out.view, (b, h, row, d))
+    tl.store(place, quantize(result, out, True), (row < length) & (d < width))
+
+
+def attention(
+    query: QTensor,
+    key: QTensor,
+    value: QTensor,
+    scoring: Scoring,
+    gains: Tensor | None,
+    out: QTensor,
+) -> None:
+    (batch, heads, length, width), (_, shared, keys, depth) = out.data.shape, key.data.shape
+    tile, addends = tiles.attending(length, keys, max(depth, width)), (scoring.bias, scoring.mask)
+    launch(
+        _attention_kernel,
+        batch * heads * tile.programs(length, 1),
+        tile,
+        out.data.device,
+        *(input_of(query), input_of(key), input_of(value), output_of(out)),
+        *(None if each is None else view_of(each) for each in addends),
+        per_channel_of(1.0 if gains is None else gains),
+        tuple(1 if each is None else len(each) for each in addends),
+        *(heads, heads // shared, length, *map(with_unit, (keys, depth, width))),
+        *(float(scoring.scale), scoring.is_causal),
+    )

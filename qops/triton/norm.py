@@ -1,0 +1,251 @@
+"""Norms. A row's statistics take one launch with its result, and a group's take two before it."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from qops.ops.kernels import Norm
+from qops.ops.values import Epilogue, QTensor
+from qops.triton import tiles
+from qops.triton.codes import (
+    Input,
+    Output,
+    PerChannel,
+    gains_of,
+    input_of,
+    load_values,
+    output_of,
+    per_channel,
+    per_channel_of,
+    scalar,
+)
+from qops.triton.epilogue import Tail, finish, tail_of
+from qops.triton.launch import launch, scratch
+from qops.triton.skinny import MATRIX
+from qops.triton.views import Axes, divide, program, unravel, with_unit
+
+_PLANES: Axes = (0, 1, 2, None)
+
+
+class Affine(NamedTuple):
+    """For each channel: the gain that `x` comes with, and those of `Norm`."""
+
+    x_gains: PerChannel
+    weight: PerChannel
+    bias: PerChannel
+    gains: PerChannel
+
+
+def _affine(x: QTensor, norm: Norm) -> Affine:
+    given = (norm.weight, 1.0), (norm.bias, 0.0), (norm.gains, 1.0)
+    return Affine(gains_of(x), *(per_channel_of(n if t is None else t) for t, n in given))
+
+
+@triton.jit
+def _summed(
+    x: Input, addend: Input, affine: Affine, index: tl.tuple, exists: tl.tensor, mask: tl.tensor
+) -> tl.tensor:
+    values = load_values(x, index, mask) * per_channel(affine.x_gains, index[1], exists)
+    if addend is not None:
+        values += load_values(addend, index, mask)
+    return tl.where(mask, values, 0.0)
+
+
+@triton.jit
+def _finish(
+    normal: tl.tensor,
+    affine: Affine,
+    tail: Tail,
+    out: Output,
+    index: tl.tuple,
+    exists: tl.tensor,
+    mask: tl.tensor,
+) -> None:
+    gains = per_channel(affine.gains, index[1], exists)
+    weight = per_channel(affine.weight, index[1], exists) * gains
+    values = normal * weight + per_channel(affine.bias, index[1], exists) * gains
+    finish(values, per_channel(tail.slope, index[1], exists), tail, out, index, mask)
+
+
+@triton.jit
+def _layer_norm_kernel(
+    x: Input,
+    addend: Input,
+    affine: Affine,
+    out: Output,
+    tail: Tail,
+    count: tl.tensor,
+    m: tl.tensor,
+    factors: tl.tuple,
+    eps: tl.tensor,
+    rms: tl.constexpr,
+    tile: tl.constexpr,
+) -> None:
+    """Reads each row three times, the last two from the cache, so that no sum cancels."""
+    channels = factors[0] * factors[1]
+    flat = program(x.view, out.view) * tile.rows + tl.arange(0, tile.rows)[:, None]
+    batch, row = divide(flat, m)
+    means = tl.full((tile.rows, 1), 0.0, tl.float32)
+    if not rms:
+        sums = tl.full((tile.rows, tile.columns), 0.0, tl.float32)
+        for first in range(0, channels, tile.columns):
+            c = first + tl.arange(0, tile.columns)[None, :]
+            mask = (flat < count) & (c < channels)
+            sums += _summed(x, addend, affine, (batch, c, row, 0), c < channels, mask)
+        means = tl.sum(sums, 1, keep_dims=True) / channels
+    squares = tl.full((tile.rows, tile.columns), 0.0, tl.float32)
+    for first in range(0, channels, tile.columns):
+        c = first + tl.arange(0, tile.columns)[None, :]
+        mask = (flat < count) & (c < channels)
+        values = _summed(x, addend, affine, (batch, c, row, 0), c < channels, mask) - means
+        squares += tl.where(mask, values * values, 0.0)
+    inverse = tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / channels + scalar(eps))
+    for first in range(0, channels, tile.columns):
+        c = first + tl.arange(0, tile.columns)[None, :]
+        index, mask = (batch, c, row, 0), (flat < count) & (c < channels)
+        values = _summed(x, addend, affine, index, c < channels, mask) - means
+        _finish(values * inverse, affine, tail, out, index, c < channels, mask)
+
+
+@triton.jit
+def _locate(
+    number: tl.tensor, pieces: tl.tensor, channels: tl.tensor, tile: tl.constexpr
+) -> tl.tuple:
+    """The image, the piece of its pixels, and the channels as a row."""
+    n, piece, across = unravel(number, pieces, (channels + (tile.columns - 1)) // tile.columns)
+    return n, piece, across * tile.columns + tl.arange(0, tile.columns)[None, :]
+
+
+@triton.jit
+def _moments_kernel(
+    x: Input,
+    addend: Input,
+    affine: Affine,
+    moments: tl.tensor,
+    pixel_factors: tl.tuple,
+    channel_factors: tl.tuple,
+    parts: tl.tensor,
+    tile: tl.constexpr,
+) -> None:
+    """Of each channel in `tile.depth` tiles of pixels: the mean, and the squares about it."""
+    pixels, channels = pixel_factors[0] * pixel_factors[1], channel_factors[0] * channel_factors[1]
+    n, part, c = _locate(program(x.view, x.view), parts, channels, tile)
+    start = part * (tile.rows * tile.depth)
+    count = tl.minimum(pixels - start, tile.rows * tile.depth)
+    sums = tl.full((tile.rows, tile.columns), 0.0, tl.float32)
+    for first in range(0, count, tile.rows):
+        pixel = start + first + tl.arange(0, tile.rows)[:, None]
+        mask = (pixel < pixels) & (c < channels)
+        sums += _summed(x, addend, affine, (n, c, pixel, 0), c < channels, mask)
+    means = tl.sum(sums, 0, keep_dims=True) / count
+    squares = tl.full((tile.rows, tile.columns), 0.0, tl.float32)
+    for first in range(0, count, tile.rows):
+        pixel = start + first + tl.arange(0, tile.rows)[:, None]
+        mask = (pixel < pixels) & (c < channels)
+        values = _summed(x, addend, affine, (n, c, pixel, 0), c < channels, mask) - means
+        squares += tl.where(mask, values * values, 0.0)
+    place = moments + 2 * ((n.to(tl.int64) * channels + c) * parts + part)
+    tl.store(place, means, c < channels)
+    tl.store(place + 1, tl.sum(squares, 0, keep_dims=True), c < channels)
+
+
+@triton.jit
+def _statistics_kernel(
+    moments: tl.tensor,
+    statistics: tl.tensor,
+    entries: tl.tensor,
+    parts: tl.tensor,
+    lengths: tl.tuple,
+    count: tl.tensor,
+    eps: tl.tensor,
+    tile: tl.constexpr,
+) -> None:
+    """Joins a group's `entries` into its mean and its inverse deviation.
+
+    `lengths` are the pixels of a whole part and of the last.
+    """
+    group = tl.program_id(0).to(tl.int64)
+    mean = tl.full((), 0.0, tl.float32)
+    for step in tl.static_range(2):
+        sums = tl.full((tile.columns,), 0.0, tl.float32)
+        for first in range(0, entries, tile.columns):
+            i = first + tl.arange(0, tile.columns)
+            place = moments + 2 * (group * entries + i)
+            length = tl.where(i % parts == parts - 1, scalar(lengths[1]), scalar(lengths[0]))
+            offset = tl.load(place, i < entries, other=0.0) - mean
+            term = length * offset
+            if step == 1:
+                term = term * offset + tl.load(place + 1, i < entries, other=0.0)
+            sums += tl.where(i < entries, term, 0.0)
+        if step == 0:
+            mean = tl.sum(sums) / scalar(count)
+    tl.store(statistics + 2 * group, mean)
+    tl.store(statistics + 2 * group + 1, tl.rsqrt(tl.sum(sums) / scalar(count) + scalar(eps)))
+
+
+@triton.jit
+def _group_norm_kernel(
+    x: Input,
+    addend: Input,
+    affine: Affine,
+    out: Output,
+    tail: Tail,
+    statistics: tl.tensor,
+    pixel_factors: tl.tuple,
+    channel_factors: tl.tuple,
+    groups: tl.tensor,
+    tile: tl.constexpr,
+) -> None:
+    pixels, channels = pixel_factors[0] * pixel_factors[1], channel_factors[0] * channel_factors[1]
+    pieces = (pixels + (tile.rows - 1)) // tile.rows
+    n, piece, c = _locate(program(x.view, out.view), pieces, channels, tile)
+    pixel = piece * tile.rows + tl.arange(0, tile.rows)[:, None]
+    index, exists = (n, c, pixel, 0), c < channels
+    place = statistics + 2 * (n.to(tl.int64) * groups + c // (channels // groups))
+    mask = (pixel < pixels) & exists
+    values = _summed(x, addend, affine, index, exists, mask) - tl.load(place, exists)
+    _finish(values * tl.load(place + 1, exists), affine, tail, out, index, exists, mask)
+
+
+def _operands(x: QTensor, addend: QTensor | None, norm: Norm, axes: Axes) -> tuple:
+    return input_of(x, axes), addend and input_of(addend, axes), _affine(x, norm)
+
+
+def layer_norm(
+    norm: Norm, rms: bool, x: QTensor, addend: QTensor | None, epilogue: Epilogue, out: QTensor
+) -> None:
+    batch, m, channels = out.data.shape
+    tile = tiles.whole_rows(channels)
+    launch(
+        _layer_norm_kernel,
+        tile.programs(batch * m, 1),
+        tile,
+        out.data.device,
+        *(*_operands(x, addend, norm, MATRIX), output_of(out, MATRIX), tail_of(epilogue, MATRIX)),
+        *(batch * m, m, with_unit(channels), float(norm.eps), rms),
+    )
+
+
+def group_norm(
+    norm: Norm, groups: int, x: QTensor, addend: QTensor | None, epilogue: Epilogue, out: QTensor
+) -> None:
+    (batch, channels, pixels), device = out.data.shape, out.data.device
+    tile = tiles.normalizing(pixels, channels, x.data.stride(1) < x.data.stride(2))
+    operands, sizes = _operands(x, addend, norm, _PLANES), (with_unit(pixels), with_unit(channels))
+    length = tile.rows * tile.depth
+    parts, width = -(-pixels // length), channels // groups
+    moments = scratch(out.data, [batch, channels, parts, 2], torch.float32)
+    statistics = scratch(out.data, [batch, groups, 2], torch.float32)
+
+    programs = batch * parts * tile.programs(1, channels)
+    launch(_moments_kernel, programs, tile, device, *operands, moments, *sizes, parts)
+    lengths = float(length), float(pixels - (parts - 1) * length)
+    counts = width * parts, parts, lengths, float(width * pixels), float(norm.eps)
+    launch(
+        _statistics_kernel, batch * groups, tiles.Tile(1, 256), device, moments, statistics, *counts
+    )
+    ending = output_of(out, _PLANES), tail_of(epilogue, _PLANES), statistics, *sizes, groups
+    programs = batch * tile.programs(pixels, channels)
+    launch(_group_norm_kernel, programs, tile, device, *operands, *ending)
