@@ -110,7 +110,9 @@ def main():
     parser.add_argument("photos", type=Path, metavar="PHOTOS")
     parser.add_argument("--model", nargs="+", choices=MODELS, default=MODELS)
     parser.add_argument("--quantizer", nargs="+", choices=QUANTIZERS, default=QUANTIZERS)
+    parser.add_argument("--judged", type=int, default=trained.JUDGED, help="photos, up to 936")
     options = parser.parse_args()
+    trained.JUDGED = options.judged
     rows = (row(name, options) for name in options.model)
     print_table(["Model", "Float", *options.quantizer], rows)
 

@@ -7,6 +7,7 @@ import torch
 
 import qops
 from qops.quantizer import capture, copies, finish, fold, normalize, plan, rules
+from qops.quantizer.options import VERSION
 
 HAS_TORCHAO = importlib.util.find_spec("torchao") is not None
 EPS = torch.finfo(torch.float32).eps
@@ -64,7 +65,9 @@ def quantize_without_torchao(model, calibration, dynamic=False):
     graph = module.graph
     fold.fold(module, keep=set())
     normalize.normalize(graph)
-    ops = plan.plan(graph, rules.DYNAMIC if dynamic else rules.STATIC, set(), dynamic)
+    ops = plan.plan(
+        graph, rules.DYNAMIC if dynamic else rules.table(False, VERSION), set(), dynamic, VERSION
+    )
     qparams, twins = {} if dynamic else activation_qparams(module, calibration), {}
 
     def rounded(node):

@@ -54,7 +54,7 @@ class _FloatChain(Chain):
         erase_unused(self._added)
         self.core.meta[DECLINED_FLOAT] = reason
 
-    def fuse(self, op: Any, *parameters: Any, then: Any = None) -> None:
+    def fuse(self, op: Any, *parameters: Any, then: Any = None) -> Any:
         x, weight, bias, epilogue = parameters
         n, k = value(weight.data).shape[-2:]
         known = internals.statically_known_true

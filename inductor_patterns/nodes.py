@@ -26,7 +26,7 @@ def value_key(node: Node) -> str:
     return "example_value" if "example_value" in node.meta else "val"
 
 
-def value(node: Node) -> Any:
+def value(node: Any) -> Any:
     """What eager would hold here, as fake tensors and symbolic numbers."""
     return node.meta.get(value_key(node))
 

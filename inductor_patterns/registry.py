@@ -38,15 +38,10 @@ class Pattern:
     targets: tuple[Any, ...]
     handler: Callable[..., None]
     through: tuple[Any, ...] = ()  # Other ops that it looks at.
+    obstacle: Callable[[Node], str | None] = lambda _: None
 
 
 PATTERNS: list[Pattern] = []
-
-
-def _within_limits(family: Family, handler: Callable[..., None], chain: Chain, *args: Any) -> None:
-    if obstacle := family.obstacle(chain.core):
-        raise Declined(obstacle)
-    handler(chain, *args)
 
 
 def pattern(
@@ -59,9 +54,7 @@ def pattern(
 
     def register(handler: Handler) -> Handler:
         for family in (each for each in kinds if isinstance(each, Family)):
-            PATTERNS.append(
-                Pattern(stage, family.targets, partial(_within_limits, family, handler))
-            )
+            PATTERNS.append(Pattern(stage, family.targets, handler, (), family.obstacle))
         if targets := tuple(each for each in kinds if not isinstance(each, Family)):
             PATTERNS.append(Pattern(stage, targets, handler, through))
         return handler
@@ -70,7 +63,7 @@ def pattern(
 
 
 def _attempt(
-    handler: Callable[..., None],
+    pattern: Pattern,
     start: Callable[[Node], Chain],
     match: internals.Match,
     *_: Any,
@@ -78,7 +71,9 @@ def _attempt(
 ) -> None:
     chain = start(match.output_node())
     try:
-        handler(chain, *arguments(chain.core))
+        if obstacle := pattern.obstacle(chain.core):
+            raise Declined(obstacle)
+        pattern.handler(chain, *arguments(chain.core))
     except Declined as reason:
         chain.abandon(str(reason))
 
@@ -91,5 +86,5 @@ def apply_patterns(graph: Graph, patterns: list[Pattern], start: Callable[[Node]
                 # Only the core op is matched, so that a near miss still gets its reason.
                 core = internals.CallFunctionVarArgs(list(each.targets), users=internals.MULTIPLE)
                 register = internals.register_graph_pattern(core, pass_dict=matcher)
-                register(partial(_attempt, each.handler, start))
+                register(partial(_attempt, each, start))
         matcher.apply(graph)

@@ -109,6 +109,10 @@ def _respelled(node: Node, known: Collection[Any]) -> Node:
         source = inputs[result][0]
         if held is not value(source) or op_name(node) not in ("contiguous", "float", "to"):
             return node
+        if op_name(node) == "contiguous" and len(node.args) == 1:
+            # The example's strides may yet be corrected.
+            same = insert(node, aten.contiguous.default, source, result=held, **node.kwargs)
+            return _replace(node, same)
         return _replace(node, insert(node, aten.alias.default, source, result=held))
     if not _is_known(result, known):
         return node

@@ -10,6 +10,8 @@ from inductor_patterns.normalise import normalise
 from inductor_patterns.recompose import recompose
 from inductor_patterns.registry import PATTERNS, Pattern, apply_patterns
 from inductor_patterns.respell import respell
+from inductor_patterns.strides import correct_strides
+from inductor_patterns.windows import absorb_windows
 
 
 def rewrite(graph: Graph, patterns: list[Pattern] = PATTERNS, accept: Accept | None = None) -> None:
@@ -22,7 +24,9 @@ def rewrite(graph: Graph, patterns: list[Pattern] = PATTERNS, accept: Accept | N
     writes = Writes(graph)
     for node in reached:
         writes.make_out_of_place(node)
+    correct_strides(graph)
     recompose(graph, known, writes)
     normalise(graph, known, writes)
     apply_patterns(graph, patterns, lambda core: Chain(core, writes, accept))
+    absorb_windows(graph, writes)
     choose_layouts(graph, writes)

@@ -1,5 +1,6 @@
 """Reads edge programs, and copies parts of them into graphs that the rewrites can work on."""
 
+import operator
 from collections.abc import Callable, Collection, Iterable
 
 import torch
@@ -95,6 +96,13 @@ def feeds_only(
         and not is_constant(node, constants)
         and all(is_taken(user) or feeds_only(user, is_taken) for user in node.users)
     )
+
+
+def comes_from(node: Node, is_taken: Callable[[Node], bool]) -> bool:
+    """Whether `node` is a view or a copy of a taken op's result."""
+    if not (is_tensor(node) and is_link(node)) or node.target is operator.getitem:
+        return False
+    return is_taken(source := source_of(node)) or comes_from(source, is_taken)
 
 
 def fused_nodes(graph: Graph) -> list[Node]:

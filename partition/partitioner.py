@@ -26,12 +26,12 @@ from inductor_patterns.regions.convex import find_regions
 from inductor_patterns.regions.sizes import Sizes
 from inductor_patterns.registry import Pattern, Stage
 from inductor_patterns.report import Fused, Report, Skipped, add_to_report
-from inductor_patterns.targets import QUANTIZE, aten, is_copy, is_fused
+from inductor_patterns.targets import QUANTIZE, aten, is_fused
 from partition.backend import QopsBackend
 from partition.cats import match_cat_scales
 from partition.chains import chain_of
 from partition.configs import QopsConfig, default_configs, patterns_of
-from partition.graphs import aten_copy, feeds_only, fuse_copy, fused_nodes, origin
+from partition.graphs import aten_copy, comes_from, feeds_only, fuse_copy, fused_nodes, origin
 from partition.leftovers import ends_a_quantized_layer, ready_for_xnnpack
 from partition.neighbours import wanted_by_others
 from partition.orders import order_for_portable_kernels
@@ -161,7 +161,7 @@ class QopsPartitioner(ConfigerationBasedPartitioner):
             if node.op != "call_function" or not origin(node) or origin(node) in claimed:
                 return node in chains
             # ExecuTorch's own copies are slow.
-            if is_copy(node) and node.all_input_nodes[0] in chains:
+            if comes_from(node, chains.__contains__):
                 return True
             return feeds_only(node, chains.__contains__, constants)
 

@@ -33,6 +33,17 @@ def _faint_norm(channels):
     return layer
 
 
+def _attend(m, x, attention=F.scaled_dot_product_attention):
+    tokens = x.flatten(2).mT
+    heads = m.a(F.layer_norm(tokens, x.shape[1:2])).unflatten(2, (3, 2, -1)).permute(2, 0, 3, 1, 4)
+    mixed = attention(*heads.unbind()).transpose(1, 2).flatten(2)
+    return (tokens + m.b(mixed)).mT.unflatten(2, x.shape[2:])
+
+
+def _attend_by_hand(m, x):
+    return _attend(m, x, lambda q, k, v: ((q * 0.5) @ k.mT).softmax(-1) @ v)
+
+
 def _block(pick, c):
     """A module that keeps the number of channels."""
 
@@ -71,6 +82,11 @@ def _block(pick, c):
                 act=act(),
             )
         ],
+        lambda: [nn.ConvTranspose2d(c, c, pick([3, 4]), 2, 1), nn.InstanceNorm2d(c), act()],
+        lambda: [_conv(pick, c), nn.Upsample(scale_factor=1.5, mode="bicubic")],
+        lambda: [Net(lambda m, x: m.a(x[:, None]).flatten(1, 2), a=nn.Conv3d(1, 1, 3, padding=1))],
+        lambda: [two(lambda m, x: m.b((m.a(x).sigmoid() - 0.5) * x))],
+        lambda: [Net(pick([_attend, _attend_by_hand]), a=nn.Linear(c, 3 * c), b=nn.Linear(c, c))],
         lambda: [
             Net(
                 lambda m, x: x + m.a(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2),

@@ -130,14 +130,14 @@ def test_one_compile_serves_every_size(name):
 def test_unsupported_layer_is_reported_and_still_runs():
     layers = (
         torch.nn.Conv2d(3, 8, 3),
-        torch.nn.ConvTranspose2d(8, 8, 2, 2),
+        torch.nn.Softmax(1),
         torch.nn.Conv2d(8, 3, 3),
     )
     images = models.inputs("espcn", size=(16, 24))
     quantized = qops.quantize(torch.nn.Sequential(*layers), images)
     report = inductor_patterns.explain(quantized, images[0])
     assert [entry.module for entry in report.fused if entry.op == "conv2d"] == ["0", "2"]
-    assert [(entry.module, entry.op) for entry in report.skipped] == [("1", "conv_transpose2d")]
+    assert [(entry.module, entry.op) for entry in report.skipped] == [("1", "softmax")]
     compiled = torch.compile(quantized, backend=inductor_patterns.backend)
     assert _sqnr(compiled(images[0]), quantized(images[0])) > 40
 

@@ -60,7 +60,7 @@ def _fuse(chain: Chain, operands: list[QTensor], scoring: Scoring) -> None:
         then = lambda node: chain.add(view, node, *sizes)  # noqa: E731
     chain.absorb_quantize()
     heads = [each.with_data(_with_heads(chain, each.data)) for each in operands]
-    chain.fuse(ATTENTION, *heads, scoring, gains, then=then)
+    chain.fuse(ATTENTION, *heads, scoring, gains, None, then=then)
 
 
 @pattern(Stage.ATTENTION, table.ATTENTION)

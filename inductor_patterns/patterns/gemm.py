@@ -45,6 +45,7 @@ def _fuse(chain: Chain, x: Any, weight: QTensor, addend: Any) -> None:
     else:
         epilogue = Epilogue(residual=chain.operand(addend, "bias"))
     is_layer = value(weight.data).dim() == 2 and epilogue.residual is None
+    is_layer = is_layer and not codes.qparams.is_float
     codes = move_rows_first(chain, codes) if is_layer else codes
     order = _absorb_transpose(chain) if is_layer else None
     last = value(chain.last).dim() - 1

@@ -12,11 +12,11 @@ from torch.fx.node import map_arg
 from inductor_patterns import internals
 from inductor_patterns.chain import Chain
 from inductor_patterns.epilogue import ACTIVATIONS, MULTIPLIES
-from inductor_patterns.nodes import arguments, is_float32, require, value
+from inductor_patterns.nodes import is_float32, require, value
 from inductor_patterns.operands import codes_behind, dequantize_behind, skip_copies
 from inductor_patterns.registry import Stage, pattern
 from inductor_patterns.targets import decomposed, is_copy
-from qops.graphs.table import ELEMENTWISE
+from qops.graphs.table import ARITHMETIC, ELEMENTWISE
 from qops.ops.lookup import LOOKUP
 from qops.ops.values import CODE_RANGES, QParams
 
@@ -45,9 +45,11 @@ def _identity(leaf: Node) -> Any:
 
 def _is_an_epilogue(steps: list[Node]) -> bool:
     """The kernel for those needs no table, and may take scales that are tensors."""
-    kinds = [step.target for step in steps if not is_copy(step)]
-    is_scaled = kinds[0] in MULTIPLIES and isinstance(arguments(steps[0])[1], int | float)
-    rest = kinds[is_scaled:]
+    first, *later = (step for step in steps if not is_copy(step))
+    is_binary = first.target in ARITHMETIC.targets and isinstance(first.args[1], Node)
+    rest = [
+        step.target for step in [first] * (not is_binary and first.target not in MULTIPLIES) + later
+    ]
     return not rest or (len(rest) == 1 and rest[0] in ACTIVATIONS)
 
 
@@ -75,6 +77,7 @@ def lookup(chain: Chain, *_: Any) -> None:
     x = chain.codes(leaves[0], "input")
     given = x.qparams.scale, x.qparams.zero_point, out.scale, out.zero_point
     require(not any(isinstance(each, Node) for each in given), "its scale is a tensor")
+    require(out.scale, "its scale is 0")
     chain.sources += [node for leaf in leaves[1:] for node in codes_behind(leaf, "input").path]
     chain.absorbed[:0] = steps[:-1]
     chain.fuse(LOOKUP, x.data, _table(steps, x.qparams, out))

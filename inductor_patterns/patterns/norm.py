@@ -53,7 +53,7 @@ def row_norm(chain: Chain, x: Any, sizes: Any, weight: Any, *rest: Any) -> None:
         terms, gains = _terms(chain, x, last), absorb_factors(chain, last)
         epilogue = absorb_epilogue(chain, NO_EPILOGUE, last)
         _finish(chain, terms, epilogue)
-        chain.fuse(LAYER_NORM, *terms, Norm(weight, bias, gains, eps), rms, epilogue)
+        chain.fuse(LAYER_NORM, *terms, Norm(weight, bias, gains, eps), rms, None, epilogue)
         return
 
     def flat(data: Any) -> Any:
@@ -65,7 +65,7 @@ def row_norm(chain: Chain, x: Any, sizes: Any, weight: Any, *rest: Any) -> None:
     rows, epilogue = chain.operand(x, "input"), absorb_activation(chain, NO_EPILOGUE, -1)
     _finish(chain, (rows, None), epilogue)
     rows, norm = rows.with_data(flat(rows.data)), Norm(flat(weight), flat(bias), None, eps)
-    chain.fuse(LAYER_NORM, rows, None, norm, rms, epilogue, then=unflattened)
+    chain.fuse(LAYER_NORM, rows, None, norm, rms, None, epilogue, then=unflattened)
 
 
 @pattern(Stage.NORM, table.GROUP_NORMS)

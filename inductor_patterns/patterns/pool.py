@@ -65,7 +65,7 @@ def max_pool(chain: Chain, x: Any, *arguments: Any) -> None:
 
 @pattern(Stage.MOVEMENT, table.AVERAGE_POOLS)
 def avg_pool(chain: Chain, x: Any, *arguments: Any) -> None:
-    codes, window = _codes(chain, x), _window(x, *arguments[:3], 1)
+    codes, window = _codes(chain, x), _window(x, *(*arguments[:3], 1))
     ceil_mode, count_include_pad = arguments[3:5]
     if len(window[0]) == 3:
         # The taps along the depth become rows, so that one window holds them all.

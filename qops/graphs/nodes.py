@@ -43,7 +43,7 @@ def shape(node: Any) -> Sequence[Any]:
     return () if found is None else found.shape
 
 
-def example(size: Any) -> int:
+def example(size: Any) -> Any:
     """The value that a size, or a node that holds one, had while tracing. It adds no guard."""
     if isinstance(size, Node):
         size = size.meta.get("example_value", size.meta.get("val"))

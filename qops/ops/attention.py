@@ -11,6 +11,7 @@ from qops.ops.kernels import Kernels, Scoring
 from qops.ops.layout import new_result
 from qops.ops.schema import OPERAND, Kind, Op, plain
 from qops.ops.values import QParams, QTensor
+from qops.ops.windows import WINDOWS, Windows, check_windows
 
 WIDEST_HEAD = 256  # A GPU's program holds whole heads.
 
@@ -33,7 +34,9 @@ def attention(
     """
     if scale is None:
         scale = math.prod(query.data.shape[-1:]) ** -0.5 if query.data.numel() else 1.0
-    return ATTENTION(query, key, value, Scoring(scale, bias, mask, is_causal), None, out, None)
+    return ATTENTION(
+        query, key, value, Scoring(scale, bias, mask, is_causal), None, None, out, None
+    )
 
 
 def _check_addend(name: str, addend: Tensor, device: torch.device, scores: list[int]) -> None:
@@ -51,6 +54,7 @@ def _allocate(
     value: QTensor,
     scoring: Scoring,
     gains: Tensor | None,
+    windows: Windows,
     out: QParams,
     memory_format: torch.memory_format | None,
 ) -> Tensor:
@@ -75,6 +79,7 @@ def _allocate(
         if addend is not None:
             _check_addend(name, addend, device, [batch, heads, length, keys[2]])
     shape = batch, length, heads, value.data.shape[3]
+    check_windows(windows, batch * length)
     if gains is not None:
         check_vector("gains", gains, (torch.float32,), device, heads * shape[3], broadcasts=False)
     if memory_format not in (None, torch.contiguous_format):
@@ -89,6 +94,7 @@ def _compute(
     value: QTensor,
     scoring: Scoring,
     gains: Tensor | None,
+    windows: Windows,
     out: QTensor,
 ) -> None:
     def expanded(addend: Tensor | None) -> Tensor | None:
@@ -98,7 +104,9 @@ def _compute(
         return addend.expand(batch, *query.data.shape[1:3], key.data.shape[2])
 
     scoring = replace(scoring, bias=expanded(scoring.bias), mask=expanded(scoring.mask))
-    kernels.attention(query, key, value, scoring, gains, out.with_data(out.data.transpose(1, 2)))
+    kernels.attention(
+        query, key, value, scoring, gains, windows, out.with_data(out.data.transpose(1, 2))
+    )
 
 
 _SCORING = Kind(
@@ -113,6 +121,7 @@ ATTENTION = Op(
         **dict.fromkeys(("query", "key", "value"), OPERAND),
         "scoring": _SCORING,
         "gains": plain("Tensor?"),
+        "windows": WINDOWS,
     },
     _allocate,
     _compute,

@@ -203,12 +203,13 @@ class Kernels(Protocol):
         self,
         norm: Norm,
         rms: bool,
+        windows: Sequence[int] | None,
         x: QTensor,
         addend: QTensor | None,
         epilogue: Epilogue,
         out: QTensor,
     ) -> None:
-        """Of [B, M, C]. `x` may be float or `Gained`."""
+        """Of [B, M, C]. `x` may be float or `Gained`. `windows.py` says where the rows go."""
 
     def group_norm(
         self,
@@ -228,6 +229,7 @@ class Kernels(Protocol):
         value: QTensor,
         scoring: Scoring,
         gains: Tensor | None,
+        windows: Sequence[int] | None,
         out: QTensor,
     ) -> None:
         """To [B, H, L, E], times `gains` of H·E. A query that sees no key gives zeros.

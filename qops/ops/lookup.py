@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from qops.ops.checks import check_qparams
 from qops.ops.kernels import Kernels
 from qops.ops.layout import new_result
 from qops.ops.pointwise import compute_pointwise
@@ -29,6 +30,7 @@ def _allocate(
     for name, dtype in {"codes": codes.dtype, "dtype": out.dtype}.items():
         if dtype not in CODE_RANGES:
             raise TypeError(f"{name} must be int8 or uint8, got {dtype}")
+    check_qparams("out", out, codes.device)
     low, high = CODE_RANGES[out.dtype]
     if len(table) != 256 or not low <= min(table) <= max(table) <= high:
         raise ValueError(f"table must hold 256 integers in {low}..{high}")

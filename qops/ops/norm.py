@@ -10,6 +10,7 @@ from qops.ops.kernels import Kernels, Norm
 from qops.ops.layout import expand_epilogue, format_of, map_residual, new_result
 from qops.ops.schema import EPILOGUE, GAINED, OPTIONAL_OPERAND, Kind, Op, plain
 from qops.ops.values import NO_EPILOGUE, Epilogue, QParams, QTensor
+from qops.ops.windows import WINDOWS, Windows, check_windows
 
 
 def layer_norm(
@@ -27,7 +28,7 @@ def layer_norm(
 
     With `rms`, the mean is not taken off.
     """
-    return LAYER_NORM(x, addend, Norm(weight, bias, None, eps), rms, epilogue, out, None)
+    return LAYER_NORM(x, addend, Norm(weight, bias, None, eps), rms, None, epilogue, out, None)
 
 
 def group_norm(
@@ -69,11 +70,13 @@ def _allocate_rows(
     addend: QTensor | None,
     norm: Norm,
     rms: bool,
+    windows: Windows,
     epilogue: Epilogue,
     out: QParams,
     memory_format: torch.memory_format | None,
 ) -> Tensor:
     _check(x, addend, norm, epilogue, -1)
+    check_windows(windows, math.prod(x.data.shape[:-1]))
     if memory_format not in (None, torch.contiguous_format):
         raise ValueError(f"memory_format must be contiguous, got {memory_format}")
     return new_result(x.data, x.data.shape, out, torch.contiguous_format)
@@ -111,13 +114,14 @@ def _compute_rows(
     addend: QTensor | None,
     norm: Norm,
     rms: bool,
+    windows: Windows,
     epilogue: Epilogue,
     out: QTensor,
 ) -> None:
     *leading, channels = shape = x.data.shape
     rows = leading[0] if len(leading) > 1 else 1, -1, channels
     epilogue = expand_epilogue(epilogue, shape, channels)
-    kernels.layer_norm(norm, rms, *_reshaped(rows, x, addend, epilogue, out))
+    kernels.layer_norm(norm, rms, windows, *_reshaped(rows, x, addend, epilogue, out))
 
 
 def _compute_groups(
@@ -143,7 +147,7 @@ _SHARED = {"x": GAINED, "addend": OPTIONAL_OPERAND, "norm": _NORM}
 
 LAYER_NORM = Op(
     "layer_norm",
-    {**_SHARED, "rms": plain("bool"), "epilogue": EPILOGUE},
+    {**_SHARED, "rms": plain("bool"), "windows": WINDOWS, "epilogue": EPILOGUE},
     _allocate_rows,
     _compute_rows,
 )

@@ -166,7 +166,7 @@ def _rounded(module: GraphModule, node: Node, value: Any) -> Any:
         users, gains, value = readers(users[0]), gains * added, value * added
     if len(users) == 1 and users[0].target is QUANTIZE_OPS[0].default:
         parameters = users[0].args[1:]
-        value = DEQUANTIZE_OPS[0].default(QUANTIZE_OPS[0].default(value, *parameters), *parameters)
+        value = DEQUANTIZE_OPS[0](QUANTIZE_OPS[0](value, *parameters), *parameters)
     return value / gains if torch.is_tensor(gains) else value
 
 

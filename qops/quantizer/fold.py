@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node
 
 from qops.graphs.nodes import argument, packet, readers, tensor
 from qops.quantizer import places
-from qops.quantizer.nodes import FOLDED, constants
+from qops.quantizer.nodes import FOLDED, constants, operands
 from qops.quantizer.normalize import is_idle_dropout, overwritten
 from qops.quantizer.rules import CONVS, TRANSPOSED
 
@@ -77,9 +77,8 @@ def _absorb(
 ) -> None:
     weight, bias = evaluate(module, (layer.args[1], argument(layer, 2)))
     # What is computed from other weights is stored, so that no call repeats it.
-    folded = past_views and any(
-        a and a.op != "get_attr" for a in (layer.args[1], argument(layer, 2))
-    )
+    given = operands(layer, (1, 2))
+    folded = past_views and any(each.op != "get_attr" for each in given)
     end = layer
     rank = layer.meta["val"].ndim
     channel = rank - 1 if packet(layer) is aten.linear else rank + 1 - weight.ndim

@@ -165,6 +165,7 @@ _VIEW = replace(_MOVES, when="between")
 _UNARY = Rule(inputs=(0,), when="read")
 
 _GLUE = Rule(inputs=(0,), when="between", where=_feeds_a_layer)
+_NORM = Unrounded(where=_feeds_a_layer)
 _BINARY = Rule(inputs=(0, 1), when="read", where=lambda n: not has_scalar(n))
 
 
@@ -183,10 +184,9 @@ _ROLES: dict[str, list[Rule]] = {
     ],
     "biased product": [Rule(inputs=(1,), weights=(2,), axis=-1)],
     "attention": [Rule(inputs=(0, 1, 2), output="float")],
-    "norm": [
-        _only(Rule(inputs=(0,)), _is_behind_a_convolution, _feeds_a_layer),
-        Unrounded(where=_feeds_a_layer),
-    ],
+    # A token's channels differ too much for one scale, and its norm reads them only once.
+    "row norm": [_NORM],
+    "group norm": [_only(Rule(inputs=(0,)), _is_behind_a_convolution, _feeds_a_layer), _NORM],
     "moves": [_MOVES],
     "moves if read": [replace(_MOVES, when="read")],
     "blends": [Rule(inputs=(0,))],

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from qops.ops.kernels import Scoring
 from qops.ops.values import QTensor
+from qops.ops.windows import Windows
 from qops.triton import tiles
 from qops.triton.codes import (
     Input,
@@ -25,6 +26,7 @@ from qops.triton.codes import (
 from qops.triton.launch import launch
 from qops.triton.products import multiply, signed, signed_zero_point
 from qops.triton.views import View, address, divide, program, unravel, view_of, with_unit
+from qops.triton.windows import destination
 
 _LOWEST = tl.constexpr(-3.4028234663852886e38)
 _LIFT = tl.constexpr(14.0)  # As a power of two. It keeps small probabilities normal in float16.
@@ -46,6 +48,7 @@ def _attention_kernel(
     mask: View,
     gains: tl.tuple,
     periods: tl.tuple,
+    windows: tl.tuple,
     heads: tl.tensor,
     sharing: tl.tensor,
     length: tl.tensor,
@@ -104,7 +107,8 @@ def _attention_kernel(
 
     result = sums * (scalar(value.scale) / tl.where(totals == 0, 1.0, totals))
     result *= per_channel(gains, h * width + d, d < width)
-    place = address(out.view, (b, h, row, d))
+    to = destination(b, row, length, windows)
+    place = address(out.view, (to[0], h, to[1], d))
     tl.store(place, quantize(result, out, True), (row < length) & (d < width))
 
 
@@ -114,6 +118,7 @@ def attention(
     value: QTensor,
     scoring: Scoring,
     gains: Tensor | None,
+    windows: Windows,
     out: QTensor,
 ) -> None:
     (batch, heads, length, width), (_, shared, keys, depth) = out.data.shape, key.data.shape
@@ -127,6 +132,7 @@ def attention(
         *(None if each is None else view_of(each) for each in addends),
         per_channel_of(1.0 if gains is None else gains),
         tuple(1 if each is None else len(each) for each in addends),
+        windows and tuple(windows),
         *(heads, heads // shared, length, *map(with_unit, (keys, depth, width))),
         *(float(scoring.scale), scoring.is_causal),
     )

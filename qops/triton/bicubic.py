@@ -52,6 +52,8 @@ def _bicubic_kernel(
 
 def bicubic(x: QTensor, resampling: Resampling, epilogue: Epilogue, out: QTensor) -> None:
     image, tile, extent = tile_image(out.data, 2048, 64)
-    operands = input_of(x), output_of(out), tail_of(epilogue), image, *x.data.shape[2:]
+    operands = output_of(out), tail_of(epilogue), image, *x.data.shape[2:]
     centre = 0.0 if resampling.align_corners else 0.5
-    launch_tuned(_bicubic_kernel, extent, tile, out.data, *operands, resampling.steps, centre)
+    launch_tuned(
+        _bicubic_kernel, extent, tile, out.data, input_of(x), *operands, resampling.steps, centre
+    )

@@ -8,6 +8,7 @@ import triton.language as tl
 
 from qops.ops.kernels import Norm
 from qops.ops.values import Epilogue, QTensor
+from qops.ops.windows import Windows
 from qops.triton import tiles
 from qops.triton.codes import (
     Input,
@@ -19,12 +20,14 @@ from qops.triton.codes import (
     output_of,
     per_channel,
     per_channel_of,
+    quantize,
     scalar,
 )
-from qops.triton.epilogue import Tail, finish, tail_of
+from qops.triton.epilogue import Tail, apply_tail, tail_of
 from qops.triton.launch import launch, scratch
 from qops.triton.skinny import MATRIX
-from qops.triton.views import Axes, divide, program, unravel, with_unit
+from qops.triton.views import Axes, address, divide, program, unravel, with_unit
+from qops.triton.windows import destination
 
 _PLANES: Axes = (0, 1, 2, None)
 
@@ -62,11 +65,13 @@ def _finish(
     index: tl.tuple,
     exists: tl.tensor,
     mask: tl.tensor,
+    place: tl.tuple,
 ) -> None:
     gains = per_channel(affine.gains, index[1], exists)
     weight = per_channel(affine.weight, index[1], exists) * gains
     values = normal * weight + per_channel(affine.bias, index[1], exists) * gains
-    finish(values, per_channel(tail.slope, index[1], exists), tail, out, index, mask)
+    values = apply_tail(values, per_channel(tail.slope, index[1], exists), tail, index, mask)
+    tl.store(address(out.view, place), quantize(values, out, True), mask)
 
 
 @triton.jit
@@ -80,6 +85,7 @@ def _layer_norm_kernel(
     m: tl.tensor,
     factors: tl.tuple,
     eps: tl.tensor,
+    windows: tl.tuple,
     rms: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
@@ -101,12 +107,15 @@ def _layer_norm_kernel(
         mask = (flat < count) & (c < channels)
         values = _summed(x, addend, affine, (batch, c, row, 0), c < channels, mask) - means
         squares += tl.where(mask, values * values, 0.0)
-    inverse = tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / channels + scalar(eps))
+    to = destination(batch, row, m, windows)
+    inverse = 1.0 / tl.sqrt_rn(tl.sum(squares, 1, keep_dims=True) / channels + scalar(eps))
     for first in range(0, channels, tile.columns):
         c = first + tl.arange(0, tile.columns)[None, :]
         index, mask = (batch, c, row, 0), (flat < count) & (c < channels)
         values = _summed(x, addend, affine, index, c < channels, mask) - means
-        _finish(values * inverse, affine, tail, out, index, c < channels, mask)
+        _finish(
+            values * inverse, affine, tail, out, index, c < channels, mask, (to[0], c, to[1], 0)
+        )
 
 
 @triton.jit
@@ -182,7 +191,9 @@ def _statistics_kernel(
         if step == 0:
             mean = tl.sum(sums) / scalar(count)
     tl.store(statistics + 2 * group, mean)
-    tl.store(statistics + 2 * group + 1, tl.rsqrt(tl.sum(sums) / scalar(count) + scalar(eps)))
+    tl.store(
+        statistics + 2 * group + 1, 1.0 / tl.sqrt_rn(tl.sum(sums) / scalar(count) + scalar(eps))
+    )
 
 
 @triton.jit
@@ -206,7 +217,7 @@ def _group_norm_kernel(
     place = statistics + 2 * (n.to(tl.int64) * groups + c // (channels // groups))
     mask = (pixel < pixels) & exists
     values = _summed(x, addend, affine, index, exists, mask) - tl.load(place, exists)
-    _finish(values * tl.load(place + 1, exists), affine, tail, out, index, exists, mask)
+    _finish(values * tl.load(place + 1, exists), affine, tail, out, index, exists, mask, index)
 
 
 def _operands(x: QTensor, addend: QTensor | None, norm: Norm, axes: Axes) -> tuple:
@@ -214,7 +225,13 @@ def _operands(x: QTensor, addend: QTensor | None, norm: Norm, axes: Axes) -> tup
 
 
 def layer_norm(
-    norm: Norm, rms: bool, x: QTensor, addend: QTensor | None, epilogue: Epilogue, out: QTensor
+    norm: Norm,
+    rms: bool,
+    windows: Windows,
+    x: QTensor,
+    addend: QTensor | None,
+    epilogue: Epilogue,
+    out: QTensor,
 ) -> None:
     batch, m, channels = out.data.shape
     tile = tiles.whole_rows(channels)
@@ -224,7 +241,7 @@ def layer_norm(
         tile,
         out.data.device,
         *(*_operands(x, addend, norm, MATRIX), output_of(out, MATRIX), tail_of(epilogue, MATRIX)),
-        *(batch * m, m, with_unit(channels), float(norm.eps), rms),
+        *(batch * m, m, with_unit(channels), float(norm.eps), windows and tuple(windows), rms),
     )
 
 

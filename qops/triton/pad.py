@@ -75,7 +75,7 @@ def _pad_kernel(
 
 
 def pad(x: QTensor, starts: Sequence[int], mode: str, value: float, out: QTensor) -> None:
-    order = sorted(range(1, 5), key=lambda dim: (out.data.shape[dim] > 1, -out.data.stride(dim)))
+    order = sorted(range(1, 5), key=lambda dim: (out.data.shape[dim] > 1, -out.data.stride()[dim]))
     axes = order[0], order[1], order[2], order[3]
     sizes, padded = (tuple(each.data.shape[dim] for dim in order) for each in (x, out))
     rows, columns = out.data.numel() // padded[3], padded[3]

@@ -2,7 +2,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.inductor_patterns.harness import check_close, check_declined, codes, dq, q, run
+from tests.inductor_patterns.harness import (
+    OUT,
+    check_close,
+    check_declined,
+    codes,
+    dq,
+    dq_weight,
+    q,
+    run,
+)
 
 FUSED = ["attention"]
 
@@ -69,6 +78,37 @@ def test_written_out(name):
         return F.dropout(scores.softmax(-1), 0.1, training=False) @ value
 
     check_close(model, codes(4, 7, 48), *torch.randn(2, 2, 7, 7), fused=FUSED)
+
+
+def in_windows(image, shift):
+    """Each is 4 by 2."""
+    n, h, w, c = image.shape
+    rolled = image.roll((-shift, -1), (1, 2)) if shift else image
+    return rolled.view(n, h // 4, 4, w // 2, 2, c).permute(0, 1, 3, 2, 4, 5).reshape(-1, 8, c)
+
+
+def as_image(windows, like, shift):
+    n, h, w, _ = like.shape
+    image = windows.view(n, h // 4, w // 2, 4, 2, -1).permute(0, 1, 3, 2, 4, 5).reshape(n, h, w, -1)
+    return image.roll((shift, 1), (1, 2)) if shift else image
+
+
+@pytest.mark.parametrize(("shift", "dynamic"), [(0, False), (2, False), (2, True)])
+def test_windows_cost_no_copy(device, shift, dynamic):
+    def model(x, first, second):
+        tokens = dq(q(in_windows(F.layer_norm(x, [16]), shift), 0.03), 0.03, OUT.zero_point)
+        mixed = F.scaled_dot_product_attention(*heads(q(F.linear(tokens, dq_weight(first)))))
+        mixed = dq(q(mixed.transpose(1, 2).reshape(-1, 8, 16), 0.01), 0.01, OUT.zero_point)
+        return x + as_image(F.linear(mixed, dq_weight(second)), x, shift)
+
+    x, *weights = torch.randn(2, 12, 10, 16), codes(48, 16), codes(16, 16)
+    x, *weights = (each.to(device) for each in (x, *weights))
+    for dim in (1, 2) * dynamic:
+        torch._dynamo.maybe_mark_dynamic(x, dim)
+    actual = run(model, x, *weights, inductor=True)
+    assert actual.fused == {"layer_norm": 1, "gemm": 2, "attention": 1}
+    assert "clone" not in str(actual.graphs[0])
+    torch.testing.assert_close(actual.result, model(x, *weights), rtol=0, atol=0.03)
 
 
 LOOK_ALIKES = {

@@ -60,7 +60,7 @@ def test_write_inside_a_chain(write, place):
     # stops it, unless it comes after all that the shuffle reads and writes.
     goes_out_of_place = write in ("+=", "method", "inplace=True") and place != "codes"
     fused = ["pixel_shuffle"] * (place == "result" or goes_out_of_place)
-    fused += ["pointwise"] * (goes_out_of_place and place == "copy")
+    fused += ["lookup" if write == "+=" else "pointwise"] * (goes_out_of_place and place == "copy")
     check_exact(model, codes(2, 8, 3, 5), fused=fused)
 
 

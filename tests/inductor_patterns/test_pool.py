@@ -35,8 +35,8 @@ def test_through_inductor(device):
     check_close(model, x, fused=["pool2d", "adaptive_avg_pool2d"], inductor=True, dynamic=True)
 
 
-def test_mean_over_channels_is_declined():
-    check_declined(lambda x: q(dq(x).mean(1)), codes(2, 3, 4, 5), op="mean", reason="height and")
+def test_mean_over_channels():
+    check_close(lambda x: dq(x).mean(1), codes(2, 3, 4, 5), fused=["adaptive_avg_pool2d"])
 
 
 def test_divisor_is_declined():

@@ -65,9 +65,30 @@ def _float_step(rng, x):
         weight = dq(w[:8, :channels, :size, :size], 2**-4, 0)
         return F.conv2d(x, weight, w[0, :8, 0, 0] / 4, padding=size // 2)
 
+    def transposed(x, y, w):
+        weight = dq(w[:channels, :4, :size, :size], 2**-4, 0)
+        return F.conv_transpose2d(x, weight, stride=stride, padding=size // 2)
+
+    def along_rows(x, y, w):
+        weight = dq(w[:8, :channels, 0, :size], 2**-4, 0)
+        return F.conv1d(x.flatten(2), weight, padding="same").unflatten(2, x.shape[2:])
+
+    def in_depth(x, y, w):
+        return F.conv3d(x[:, None], dq(w[:1, None, :3, :size, :1], 2**-4, 0), padding=1)[:, 0]
+
+    stride, border = rng.choice([1, 2, (2, 1)]), rng.choice(["constant", "reflect", "circular"])
     return rng.choice(
         [
             *[convolve] * 4,
+            *(transposed, along_rows, in_depth),
+            *[lambda x, y, w: F.pad(x, (1, 0, 1, 1), border)] * 2,
+            lambda x, y, w: x.roll(1, dim),
+            lambda x, y, w: F.channel_shuffle(x, 2),
+            lambda x, y, w: torch.stack([x, y], 2).flatten(1, 2),
+            lambda x, y, w: x.narrow(dim, 0, 2).sum(dim, keepdim=True),
+            lambda x, y, w: F.max_pool3d(x[:, None], 2, 1)[:, 0],
+            lambda x, y, w: x - y,
+            lambda x, y, w: F.hardshrink(x).abs() - 0.5,
             lambda x, y, w: F.linear(x, dq(w[:width, :width, 0, 0], 2**-4, 0)),
             *[lambda x, y, w: F.pixel_shuffle(x, 2)] * 2,
             lambda x, y, w: F.pixel_unshuffle(x, 2),

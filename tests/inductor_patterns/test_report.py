@@ -16,10 +16,14 @@ class Conv(nn.Module):
         return q(F.relu(self.convolve(dq(x), dq_weight(self.weight))))
 
 
+def unbatched(x, weight):
+    return F.conv_transpose2d(x[0], weight)
+
+
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
-        self.body = nn.Sequential(Conv(F.conv2d), Conv(F.conv_transpose2d))
+        self.body = nn.Sequential(Conv(F.conv2d), Conv(unbatched))
         self.heads = nn.ModuleDict({"main": nn.PixelShuffle(2)})
 
     def forward(self, x):
@@ -67,20 +71,20 @@ def test_every_float_op_is_listed_costliest_first():
     weights = torch.rand(2, 4, 1, 1), torch.rand(8, 4, 3, 3)
 
     def model(x, *, weight):
-        y = F.group_norm(dq(q(F.conv2d(dq(x), dq_weight(weight)))), 2).sin()
+        y = dq(q(F.conv2d(dq(x), dq_weight(weight)))).cumsum(1).sin()
         return [F.conv2d(y, each).view(-1).softmax(0) for each in weights]
 
     report = explain(model, codes(1, 4, 5, 5), weight=codes(4, 4, 1, 1))
     assert [(entry.op, entry.multiply_adds) for entry in report.skipped] == [
         *[("conv2d", 9 * 288), ("conv2d", 25 * 8)],
-        *[("group_norm", 0), ("sin", 0), ("softmax", 0), ("softmax", 0)],
+        *[("cumsum", 0), ("sin", 0), ("softmax", 0), ("softmax", 0)],
     ]
     assert report.int8_share == 400 / (400 + 2592 + 200)
     assert "In int8: 12.5% of 3,192 multiply-adds" in str(report)
 
 
 def test_what_follows_a_float_op_is_listed_with_it():
-    report = explain(Conv(F.conv_transpose2d), codes(1, 4, 3, 5))
+    report = explain(Conv(unbatched), codes(1, 4, 3, 5))
     assert report.skipped[0].followers == ("relu",)
     assert "relu" in str(report)
 

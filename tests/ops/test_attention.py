@@ -108,4 +108,6 @@ def test_bad_arguments(shapes, options, message):
 @pytest.mark.compiled
 def test_opcheck(device):
     x = Operands(device).operand((2, 3, 5, 4), CODES)
-    opcheck(ATTENTION, x, x, x, Scoring(0.5, torch.zeros(5, 5, device=device)), None, OUT, None)
+    opcheck(
+        ATTENTION, x, x, x, Scoring(0.5, torch.zeros(5, 5, device=device)), None, None, OUT, None
+    )

@@ -145,5 +145,5 @@ def test_bad_arguments(call, message):
 @pytest.mark.compiled
 def test_opcheck(device):
     x, norm = Operands(device).operand((2, 4, 3, 4), CODES), Norm(None, None, None, 1e-5)
-    opcheck(LAYER_NORM, x, x, norm, False, NO_EPILOGUE, OUT, None)
+    opcheck(LAYER_NORM, x, x, norm, False, [1, 2, 2, 2, 1, 0, 0, 0], NO_EPILOGUE, OUT, None)
     opcheck(GROUP_NORM, x, None, norm, 2, NO_EPILOGUE, OUT, None)

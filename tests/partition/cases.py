@@ -128,3 +128,30 @@ CASES = {
     "average pool": Case("pool2d", lambda x: F.avg_pool2d(dq(x), 2), FLOAT),
     "mean": Case("adaptive_avg_pool2d", lambda x: dq(x).mean((2, 3))),
 }
+
+_doubling, _line, _bias = weight(8, 3, 4, 4, axis=1), weight(5, 8, 3), floats(8, 1, 10)
+
+
+def _attend(x, **options):
+    tokens = dq(x, 0.02).mT
+    return F.scaled_dot_product_attention(tokens, tokens, dq(x).mT, **options)
+
+
+# These are whole only before decomposition.
+MORE_CASES = {
+    "transposed": Case(
+        "conv2d", lambda x: F.conv_transpose2d(dq(x), _doubling(), stride=2, padding=1).relu()
+    ),
+    "one dimension": Case("conv2d", lambda x: F.conv1d(dq(x).flatten(2), _line(), padding=1)),
+    "scaled residual": Case("conv2d", lambda x: _pointwise(dq(x)) + dq(x) * _GAINS),
+    "bicubic": Case("upsample", resize(scale_factor=1.5, mode="bicubic")),
+    "layer norm": Case(
+        "layer_norm", lambda x: F.layer_norm(dq(x).permute(0, 2, 3, 1), [8], _slopes).relu()
+    ),
+    "group norm": Case("group_norm", lambda x: F.group_norm(dq(x), 2, _slopes) + dq(x), FLOAT),
+    "attention": Case("attention", lambda x: _attend(x, attn_mask=_bias)),
+    "causal attention": Case("attention", lambda x: _attend(x, is_causal=True), FLOAT),
+    "reflection": Case("pad", lambda x: F.pad(dq(x), (1, 2, 2, 0), "reflect"), exact=True),
+    "constant pad": Case("pad", lambda x: F.pad(dq(x), (1, -2), value=1.0), UNSIGNED, True),
+    "table": Case("lookup", lambda x: F.mish(dq(x)) - 0.5, exact=True),
+}

@@ -32,7 +32,7 @@ def test_an_app_gets_python_s_results_and_allocates_nothing_per_call(tmp_path):
     batch = inputs(128, 128, 4096)  # Large enough for the thread pool.
     for number, tensor in enumerate(batch):
         tensor.numpy().tofile(tmp_path / f"input{number}")
-    for fixture in FIXTURES.values():
+    for fixture in (FIXTURES[1], FIXTURES[2]):  # These take any size.
         printed = subprocess.check_output([tmp_path / "app", fixture, tmp_path])
         first, *later = map(int, printed.split())
         assert first > 0  # It reshapes, which shows that the counter works.

@@ -63,6 +63,14 @@ def test_version_2_still_runs():
         check(result=result, **{**expected, "out": QParams(**expected["out"])})
 
 
+def test_norms_attention_padding_and_tables_still_run():
+    pte = Pte(FIXTURES["2_more"].read_bytes())
+    recorded = torch.load(FIXTURES["2_more"].with_suffix(".pt"), weights_only=True)
+    assert set(pte.ops) > {"layer_norm", "group_norm", "attention", "pad", "lookup"}
+    for result, expected in zip(pte(*recorded["inputs"]), recorded["results"], strict=True):
+        check(result=result, **{**expected, "out": QParams(**expected["out"])})
+
+
 def test_the_tracer_gets_each_layer_under_its_module(tmp_path):
     net, x = torch.nn.Sequential(Net()), codes(2, 8, 21, 18)
     pte, _ = lower(torch.export.export(net, (x,)))

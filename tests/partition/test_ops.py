@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 import torch
 
-from tests.partition.cases import CASES, FREE_SIZES, check_all, inputs, together
+from tests.partition.cases import CASES, FREE_SIZES, MORE_CASES, check_all, inputs, together
 from tests.partition.harness import export, lower
 
 # `to_edge` takes these apart, so that they run outside the delegate.
@@ -16,7 +16,7 @@ COMPUTE_SIZES = ["shuffle", "unshuffle", "bilinear to a computed size", "linear"
 
 
 def lowered(names, route, batch, free_sizes=None):
-    cases = {name: CASES[name] for name in names}
+    cases = {name: (CASES | MORE_CASES)[name] for name in names}
     pte, report = lower(export(together(cases), *batch, free_sizes=free_sizes), route)
     assert pte.ops == Counter(case.op for case in cases.values()), report
     assert Counter(entry.op for entry in report.fused) == pte.ops
@@ -33,8 +33,10 @@ def lowered(names, route, batch, free_sizes=None):
         ("alone", torch.contiguous_format, CASES),
         ("before xnnpack", torch.channels_last, CASES),
         ("decomposed", torch.channels_last, SURVIVE_DECOMPOSITION),
+        ("alone", torch.channels_last, MORE_CASES),
+        ("before xnnpack", torch.contiguous_format, MORE_CASES),
     ],
-    ids=["alone", "before xnnpack", "decomposed"],
+    ids=["alone", "before xnnpack", "decomposed", "more alone", "more before xnnpack"],
 )
 def test_every_op(route, layout, names):
     lowered(names, route, inputs(layout=layout))

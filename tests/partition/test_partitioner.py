@@ -125,10 +125,18 @@ def test_the_default_target_is_this_machine(monkeypatch, machine, target):
 
 
 @torch.no_grad()
+class NoShuffles(partition.Conv2dConfig):
+    def check(self, **arguments):
+        if arguments["shuffle"] > 1:
+            raise partition.Declined("it is transposed")
+
+
 def test_a_layer_that_is_left_keeps_its_quantize():
     layers = nn.Conv2d(3, 8, 3), nn.ConvTranspose2d(8, 8, 2, 2), nn.ReLU(), nn.Conv2d(8, 4, 3)
     model, x = nn.Sequential(*layers).eval(), torch.rand(1, 3, 8, 8)
-    pte, report = lower(torch.export.export(qops.quantize(model, [x]), (x,)), "before xnnpack")
+    program = torch.export.export(qops.quantize(model, [x]), (x,))
+    configs = [partition.PointwiseConfig(), NoShuffles(general=True)]
+    pte, report = lower(program, "before xnnpack", configs)
     assert pte.backends == {"QopsBackend": 2, "XnnpackBackend": 1}
     assert [entry.replaces for entry in report.fused].count(("quantize_per_tensor",)) == 1
     assert partition.check(pte.data, model, x) > 30

@@ -220,7 +220,7 @@ def test_tracing_a_branch_while_compiling_runs_none_of_the_callers_code():
 
 
 def test_little_or_nothing_in_int8_is_named():
-    model, x = nn.Sequential(nn.Conv3d(4, 4, 3)), torch.rand(1, 4, 6, 6, 6)
+    model, x = nn.Sequential(nn.Conv3d(4, 4, 3)), torch.rand(4, 6, 6, 6)  # It has no batch.
     with pytest.warns(QuantizationWarning, match=r"nothing was quantized.*'0'"):
         qops.quantize(model, [x])
     with pytest.warns(QuantizationWarning, match=r"little was quantized: 4%.*'0'"):

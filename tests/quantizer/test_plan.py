@@ -61,7 +61,7 @@ def test_every_activation_joins_its_layer(x, inplace):
         case("Q conv2d mean", lambda m, x: m.a(x).mean(1)),
         case("Q hardswish Q", lambda m, x: F.hardswish(x)),
         case("mul Q conv2d Q", lambda m, x: m.a(x * 2)),
-        case("Q add Q mul Q conv2d Q", lambda m, x: m.a((x + x) * 2)),
+        case("Q add mul Q conv2d Q", lambda m, x: m.a((x + x) * 2)),
         case("Q conv2d add sin", lambda m, x: (m.a(x) + x).sin()),
     ],
 )

@@ -6,7 +6,7 @@ import importlib
 import torch
 
 import qops.triton as kernels
-from qops.ops.kernels import Direction, Resampling, Rounding, Window
+from qops.ops.kernels import Direction, Norm, Resampling, Rounding, Scoring, Window
 from qops.ops.values import FLOAT, NO_EPILOGUE, Epilogue, QParams, QTensor
 
 NCHW, NHWC, HWOI = (0, 1, 2, 3), (0, 2, 3, 1), (2, 3, 0, 1)
@@ -183,6 +183,47 @@ def adaptive(shape, size, order):
     return call
 
 
+def lookup(shape):
+    def call(t):
+        function = functools.partial(kernels.pointwise, table=range(127, -129, -1))
+        return function, (t.operand(UINT8, shape), None, NO_EPILOGUE, t.operand(RESULT, shape))
+
+    return call
+
+
+def pad(mode, shape, order, margin=2):
+    def call(t):
+        padded = (*shape[:3], shape[3] + 2 * margin, shape[4] + margin)
+        x, out = t.operand(INT8, shape, order), t.operand(RESULT, padded, order)
+        return kernels.pad, (x, [0, 0, margin, 0], mode, 0.5, out)
+
+    return call
+
+
+def norm(shape, groups=None, order=None):
+    def call(t):
+        channels = shape[1 if groups else 2]
+        affine = Norm(*(t.tensor(torch.float32, [channels]).mul_(100) for _ in range(3)), 1e-5)
+        terms = t.operand(INT8, shape, order), t.operand(FLOAT, shape)
+        ending = t.epilogue(shape, order, channels), t.operand(RESULT, shape, order)
+        if groups:
+            return kernels.group_norm, (affine, groups, *terms, *ending)
+        return kernels.layer_norm, (affine, False, [1, *shape[:2], 1, 1, -1, 1, 0], *terms, *ending)
+
+    return call
+
+
+def attention(b, h, length, keys, depth, is_causal=False):
+    def call(t):
+        operands = (t.operand(UINT8, (b, h, n, depth)) for n in (length, keys, keys))
+        masks = (t.tensor(torch.float32, (n, h, length, keys)) for n in (1, b))
+        scoring, gains = Scoring(0.01, *masks, is_causal), t.tensor(torch.float32, [h * depth])
+        out = t.operand(FLOAT, (b, h, length, depth), (0, 2, 1, 3))
+        return kernels.attention, (*operands, scoring, gains, [1, b, length, 1, 0, 1, -1, 0], out)
+
+    return call
+
+
 CALLS = {
     "shuffle": shuffle(2, 3, 3, 5, 7, NCHW, NCHW),
     "shuffle-mixed": shuffle(4, 3, 17, 3, 5, NHWC, NCHW),
@@ -224,6 +265,13 @@ CALLS = {
     "max-pool": pool("max", (3, 24, 5, 7), NHWC, dilation=2),
     "average-pool": pool("avg", (3, 3, 5, 7), NCHW),
     "adaptive-pool": adaptive((3, 24, 7, 9), (3, 4), NHWC),
+    "bicubic": upsample("bicubic", (3, 3, 3, 7), (7, 13), NHWC),
+    "lookup": lookup((3, 3, 5, 37)),
+    "pad-constant": pad("constant", (3, 2, 3, 5, 7), None),
+    "pad-reflect": pad("reflect", (3, 2, 20, 5, 7), (0, 1, 3, 4, 2)),
+    "layer-norm": norm((3, 5, 37)),
+    "group-norm": norm((3, 6, 37), 2, (0, 2, 1)),
+    "attention": attention(3, 2, 17, 35, 12, is_causal=True),
     "global-pool": adaptive((3, 5, 7, 9), (1, 1), NCHW),
 }
 
@@ -250,6 +298,12 @@ SINGLE_ELEMENTS = {
     "one-depthwise-3x3": conv((1, 4, 1, 1), 4, NHWC, groups=4, gap=1),
     "one-pointwise": pointwise((1, 1, 1, 1), NCHW),
     "one-pool": pool("avg_exclude_pad", (1, 1, 1, 1), NCHW),
+    "one-bicubic": upsample("bicubic", (1, 1, 1, 1), (1, 1), NCHW),
+    "one-lookup": lookup((1, 1, 1, 1)),
+    "one-pad": pad("circular", (1, 1, 1, 1, 1), None, 0),
+    "one-layer-norm": norm((1, 1, 1)),
+    "one-group-norm": norm((1, 1, 1), 1),
+    "one-attention": attention(1, 1, 1, 1, 1, is_causal=True),
     "one-adaptive": adaptive((1, 1, 1, 1), (1, 1), NCHW),
 }
 

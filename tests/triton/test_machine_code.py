@@ -29,10 +29,12 @@ NARROW_LOADS = {
     *("packing RGB", "packing OIHW", "LSTM: steps, 250 cells"),  # Unaligned rows.
     *("stem 3×3 3→64", "stem 7×7 3→64", "conv 3×3 4→32", "conv 3×3 8→32"),  # Short pixels.
     *("conv 3×3 24→32", "conv 3×3 40→32"),  # Pixels that are no multiple of 16 bytes.
+    "group norm: statistics",  # Few.
 }
 NARROW_STORES = {
     *("one column, K=64", "bf16 one column, K=64", "global average pool"),  # Few.
-    *("sums of weights", "rest of a split sum"),  # Likewise.
+    *("sums of weights", "rest of a split sum", "group norm: moments"),  # Likewise.
+    "group norm: statistics",
     *("depthwise 3×3", "packing RGB"),  # A word for each thread, so that it holds few weights.
     *("dynamic GEMM: range", "dynamic GEMM: parameters"),  # Scalars.
     *("quantize RGB to NHWC", "LSTM: steps, 250 cells"),  # Unaligned rows.
@@ -40,7 +42,7 @@ NARROW_STORES = {
 # Triton 3.6 reloads eight words in a loop of 700 instructions. The kernel that has room for
 # them reads over three times the bytes.
 SPILLED_BYTES = {"conv 3×3 64→64, 64-bit": 32}
-PRODUCTS = ("GEMM 4", "GEMM M", "1×1", "product", "steps", "conv", "stem")
+PRODUCTS = ("GEMM 4", "GEMM M", "1×1", "product", "steps", "conv", "stem", "attention")
 
 # The most that sm_90 may take, whatever the baseline says.
 LIMITS = {

@@ -8,14 +8,19 @@ from qops import FLOAT, QParams, QTensor
 from qops.triton import devices
 from qops.triton.tools.cases import kernel_names
 from tests import contract
+from tests.ops import test_attention as attention
 from tests.ops import test_conv as conv
 from tests.ops import test_dynamic as dynamic
 from tests.ops import test_gemm as gemm
+from tests.ops import test_lookup as lookup
 from tests.ops import test_lstm as lstm
+from tests.ops import test_norm as norm
+from tests.ops import test_pad as pad
 from tests.ops import test_pointwise as pointwise
 from tests.ops import test_pool as pool
 from tests.ops import test_shuffle as shuffle
 from tests.ops import test_upsample as upsample
+from tests.ops import test_windows as windows
 from tests.ops.cases import Operands
 
 pytestmark = pytest.mark.slow
@@ -44,6 +49,11 @@ SLICE = {
     "pointwise": (pointwise.check, (2, 16, 3, 5), NHWC, "rescaled", "add_relu"),
     "pool": (pool.check, "max", (1, 16, 5, 7), pool.OVERLAP, NHWC),
     "adaptive": (pool.check_adaptive, (2, 16, 7, 7), 1, NHWC),
+    "bicubic": (upsample.check, (1, 16, 3, 5), "bicubic", (2.0, 2.0), NHWC, "rescaled"),
+    "pad": (pad.check, ((2, 16, 5, 7), (1, 2, 2, 1)), "reflect"),
+    "layer_norm": (norm.check_rows, (3, 9, 40), "gains", "float"),
+    "moments statistics group_norm": (norm.check_groups, ((2, 16, 9, 31), 4)),
+    "attention": (attention.check, (2, 2, 1, 49, 70, 30, 30), "windows"),
     "small_nk": (gemm.check, ((38, 16), (8, 16))),
     "one_column": (gemm.check, ((3, 37, 40), (3, 1, 40)), "to_int8"),
     "gemm": (gemm.check, ((130, 272), (112, 272)), "to_int8", "asymmetric_per_channel"),
@@ -64,6 +74,15 @@ def test_matches_eager(simulated, kernels):
     check(torch.device("cpu"), *arguments)
     launched = {launch.kernel.strip("_") for launch in simulated.launches}
     assert {f"{name}_kernel" for name in kernels.split()} <= launched
+
+
+def test_rows_in_windows(simulated):
+    for op in (windows.norm, windows.attention):
+        windows.test_rows_go_where_the_copies_would_put_them("cpu", op, [2, 2, 3, 5, 4, 7, 5, -3])
+
+
+def test_a_table(simulated):
+    lookup.check(torch.device("cpu"), (2, 16, 19, 21))
 
 
 def test_the_slice_holds_every_kernel():

@@ -4,13 +4,14 @@ import importlib
 import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import qops.triton as kernels
-from qops.ops.kernels import Direction, Resampling, Rounding, Window
+from qops.ops.kernels import Direction, Norm, Resampling, Rounding, Scoring, Window
 from qops.ops.values import FLOAT, NO_EPILOGUE, Epilogue, QParams, QTensor
 
 NCHW, NHWC = torch.contiguous_format, torch.channels_last
@@ -200,6 +201,41 @@ def global_pool() -> Case:
     return Case(kernels.adaptive_avg_pool2d, (x, out))
 
 
+def lookup() -> Case:
+    x, out = (_tensor(INT8, 1, 1, 1, 64 * 270 * 480) for _ in range(2))
+    return Case(partial(kernels.pointwise, table=range(-128, 128)), (x, None, NO_EPILOGUE, out))
+
+
+def reflection() -> Case:
+    def image(margin: int) -> QTensor:
+        codes = _tensor(INT8, 1, 64, 270 + margin, 480 + margin, layout=NHWC)
+        return codes.with_data(codes.data[None])
+
+    return Case(kernels.pad, (image(0), [0, 0, 1, 1], "reflect", 0.0, image(2)))
+
+
+def layer_norm() -> Case:
+    x, out = (_tensor(q, 8, 197, 768) for q in (FLOAT, INT8))
+    norm = Norm(_vector(768), _vector(768), _vector(768), 1e-5)
+    return Case(kernels.layer_norm, (norm, False, None, x, None, NO_EPILOGUE, out))
+
+
+def group_norm(launch: int) -> Case:
+    """Launches the moments, the statistics and the norm."""
+    x, out = (_tensor(q, 8, 128 * 128, 64) for q in (INT8, RESCALED))
+    x, out = x.with_data(x.data.mT), out.with_data(out.data.mT)
+    norm = Norm(_vector(64), _vector(64), None, 1e-5)
+    return Case(kernels.group_norm, (norm, 32, x, None, RELU, out), launch)
+
+
+def attention(length: int, depth: int, has_bias: bool) -> Case:
+    x = _tensor(INT8, 8, length, 6, depth)
+    x = x.with_data(x.data.transpose(1, 2))
+    bias = _tensor(FLOAT, 1, 6, length, length).data if has_bias else None
+    windows = [2, 2, 8, 8, 0, 0, 4, 4] if has_bias else None
+    return Case(kernels.attention, (x, x, x, Scoring(0.1, bias), None, windows, x))
+
+
 CASES = {
     "shuffle ×2 NCHW": shuffle(2, NCHW, NCHW),
     "shuffle ×2 NCHW, requantized": shuffle(2, NCHW, NCHW, RESCALED),
@@ -267,4 +303,13 @@ CASES = {
     "max pool 3×3": pool("max"),
     "average pool 3×3": pool("avg"),
     "global average pool": global_pool(),
+    "bicubic ×2 NHWC": replace(upsample("bicubic", NHWC, RESCALED), loops=((0, 4),)),
+    "lookup": lookup(),
+    "reflection": reflection(),
+    "layer norm": layer_norm(),
+    "group norm: moments": group_norm(0),
+    "group norm: statistics": group_norm(1),
+    "group norm": group_norm(2),
+    "attention, 1,500 tokens": attention(1500, 64, False),
+    "attention in windows": attention(64, 32, True),
 }

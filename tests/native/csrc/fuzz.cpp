@@ -152,16 +152,19 @@ void qops::launch(Kernel kernel, qops_isa, const Context& context, const Args& a
            "in bounds");
   };
   if (context.purpose != Purpose::kRun) return;
-  for (const qops_tensor* t :
-       {&args.x, &args.weight, &args.out, &args.factor, &args.slope, &args.epilogue.residual}) {
+  for (const qops_tensor* t : {&args.x, &args.weight, &args.out, &args.factor, &args.slope,
+                               &args.epilogue.residual, &args.masks[0], &args.masks[1]}) {
     int64_t last = 0;
     for (int dim = 0; dim < 4; ++dim) last += (t->sizes[dim] - 1) * t->strides[dim];
     check(t->data, last, t->dtype);
   }
-  const int64_t channels =
-      kernel == Kernel::upsample ? args.out.sizes[1] : args.weight.sizes[kernel != Kernel::conv2d];
-  for (const qops_vector& v :
-       {args.weight.scale, args.weight.zero_point, args.bias, args.epilogue.slope}) {
+  const int64_t* sizes = args.out.sizes;
+  const int64_t channels = args.weight.data ? args.weight.sizes[kernel != Kernel::conv2d]
+                           : kernel == Kernel::attention
+                               ? sizes[1] * sizes[3]
+                               : sizes[1 + (kernel == Kernel::layer_norm)];
+  for (const qops_vector& v : {args.weight.scale, args.weight.zero_point, args.bias, args.x.scale,
+                               args.epilogue.slope, args.norm_weight, args.gains}) {
     check(v.data, (channels - 1) * v.stride, v.dtype);
   }
 }

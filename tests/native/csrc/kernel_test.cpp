@@ -129,7 +129,7 @@ struct Epilogue : qops_epilogue {
     if (identity) return;
     activation = qops_activation(between(QOPS_NONE, QOPS_TANH));
     gain = one_of({1.0f, 0.5f});
-    if (activation == QOPS_PRELU) slope = vector_of(slopes);
+    if ((has_slope = activation == QOPS_PRELU)) slope = vector_of(slopes);
     if (between(0, 1)) return;
     const Index shape{out.sizes[0], out.sizes[1], out.sizes[2], out.sizes[3]};
     added = std::make_unique<Tensor>(shape, any_type(), 0.01);

@@ -7,6 +7,7 @@
 #include "finisher.h"
 #include "parallel.h"
 #include "products/dot.h"
+#include "windows.h"
 
 namespace qops::QOPS_ISA {
 namespace {
@@ -240,10 +241,11 @@ class Attender {
     for (int64_t i = 0; i < pitch_; ++i) {
       gains_[i] = i < count ? float(element(a_.gains, head_ * count + i)) : 0;
     }
+    Destinations destinations(a_, batch_ * a_.out.sizes[2] + first_);  // The result is dense.
     for (int64_t row = 0; row < count_; ++row) {
       const float total = fold_lanes(totals_[row], [](Floats a, Floats b) { return a + b; });
       const float* sums = sums_ + row * pitch_;
-      uint8_t *out = address(a_.out, batch_, head_, first_ + row), short_row[4 * kVectorBytes];
+      uint8_t *out = address(a_.out, 0, head_, destinations.next()), short_row[4 * kVectorBytes];
       finish_(count, {count < kVectorBytes ? short_row : out}, [&, share = 1 / total](int64_t i) {
         const Quad v = Quad::at(sums, i), gain = Quad::at(gains_, i);
         return Quad::of([&](int k) { return v[k] * gain[k] * share; });

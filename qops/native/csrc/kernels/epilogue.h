@@ -42,6 +42,34 @@ QOPS_INLINE Floats normal_cdf(Floats x) {
   return x < 0.0f ? tail : 1.0f - tail;
 }
 
+// `numerator` times the gate of SiLU or GELU at `x`, for results that are rounded to codes. It
+// takes no NaN, and errs by 8e-5 of itself: 0.02 of a step at most. GELU may be off by `kGateError`
+// more.
+constexpr float kGateError = 1e-6f;
+template <qops_activation kActivation>
+QOPS_INLINE Floats gated(Floats numerator, Floats x) {
+  constexpr float kToPower = -1.44269504f, kOnesPlace = 1.5f * (1 << 23) + 127;
+  Floats slope = splat(kToPower);
+  if constexpr (kActivation == QOPS_GELU_TANH) {
+    slope = multiply_add(x * x, splat(0.0713548163f * kToPower), splat(1.59576912f * kToPower));
+  } else if constexpr (kActivation == QOPS_GELU) {
+    // A least-squares fit of the logit of the normal distribution function.
+    const Floats square = min(x * x, splat(30.0f));
+    slope = splat(-1.13631271e-7f * kToPower);
+    for (float term :
+         {5.60948966e-6f, -9.46570374e-5f, -1.15226589e-4f, 0.0727305759f, 1.59574556f}) {
+      slope = multiply_add(slope, square, splat(term * kToPower));
+    }
+  }
+  const Floats power = clamp(x * slope, -60.0f, 60.0f), shifted = power + kOnesPlace;
+  const Floats rest = power - (shifted - kOnesPlace);
+  Floats sum = splat(0.05517083f);
+  for (float term : {0.24261096f, 0.69326108f, 0.99992809f}) {
+    sum = multiply_add(sum, rest, splat(term));
+  }
+  return numerator / multiply_add(sum, Floats((Ints(shifted) & 0xff) << 23), splat(1.0f));
+}
+
 QOPS_INLINE Floats hardsigmoid(Floats x) { return clamp(x + 3.0f, 0.0f, 6.0f) * (1.0f / 6); }
 
 // `slope` is 1 where the epilogue has none.

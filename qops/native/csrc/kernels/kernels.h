@@ -116,6 +116,9 @@ struct Args : Matrix {
   float score_scale = 1;
   bool is_causal = false;
 
+  // layer_norm and attention. Zeros keep the rows in their order.
+  int64_t windows[8] = {};
+
   // lstm_layer
   const Direction* directions = nullptr;
   int64_t direction_count = 0;

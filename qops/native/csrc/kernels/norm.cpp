@@ -3,6 +3,7 @@
 #include "mover.h"
 #include "parallel.h"
 #include "row_buffer.h"
+#include "windows.h"
 
 namespace qops::QOPS_ISA {
 namespace {
@@ -223,6 +224,7 @@ void layer_norm(const Context& context, const Args& a) {
     const Norm norm = shared;
     RowBuffer x(a.x), addend(a.factor), residual(a.epilogue.residual), out(a.out);
     float* values = scratch<float>(room);
+    Destinations destinations(a, begin);
     for (int64_t batch = begin / m, row = begin % m; begin < end; ++begin) {
       const uint8_t *own = x.read(batch, row), *added = addend.read(batch, row);
       for_each_span(
@@ -232,13 +234,14 @@ void layer_norm(const Context& context, const Args& a) {
       std::fill(values + n, values + room, mean);
       const float squares = sum_over(values, n, [=](Floats v) { return (v - mean) * (v - mean); });
       const float inverse = 1 / std::sqrt(squares / float(n) + a.eps);
-      const Destination to{out.place(batch, row), residual.read(batch, row), norm.slope};
+      const int64_t place = destinations.next();  // The result is dense.
+      const Destination to{out.place(0, place), residual.read(batch, row), norm.slope};
       (std::isfinite(squares + inverse) ? norm.finite : norm.general)(n, to, [&](int64_t i) {
         const Quad v = Quad::at(values, i), w = Quad::at(norm.weight, i),
                    b = Quad::at(norm.bias, i);
         return Quad::of([&](int k) { return multiply_add((v[k] - mean) * inverse, w[k], b[k]); });
       });
-      out.write(batch, row);
+      out.write(0, place);
       if (++row == m) ++batch, row = 0;
     }
   });

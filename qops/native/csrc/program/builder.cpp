@@ -91,6 +91,18 @@ qops_vector Builder::floats(std::string_view name, int64_t channels, double othe
   return vector(name, tensor, channels, otherwise);
 }
 
+void Builder::read_windows(Args& args, int64_t rows) const {
+  if (!(*node_)["windows"]) return;
+  const Sizes w = integers((*node_)["windows"]);
+  const int64_t image = w.size() == 8 ? count_of({w.begin(), w.begin() + 4}) : 0;
+  expect(image && rows % image == 0, "windows do not fit the rows");
+  const int64_t sides[] = {w[0] * w[1], w[2] * w[3], w[0] * w[2], w[1] * w[3]};
+  for (int i = 0; i < 4; ++i) {
+    expect(-sides[i] <= w[4 + i] && w[4 + i] <= sides[i], "windows roll by more than an image");
+  }
+  std::copy(w.begin(), w.end(), args.windows);
+}
+
 const void* Builder::keep(const void* data, size_t bytes) {
   const auto* first = static_cast<const uint8_t*>(data);
   return plan_.kept.emplace_back(first, first + bytes).data();

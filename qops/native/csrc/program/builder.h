@@ -46,6 +46,8 @@ class Builder {
                      double otherwise = 0) const;
   // The argument `name`, which is float32 with one element for each channel, or else `otherwise`.
   qops_vector floats(std::string_view name, int64_t channels, double otherwise) const;
+  // The argument `windows`, for a dense result of so many rows.
+  void read_windows(Args& args, int64_t rows) const;
   // A copy that lasts as long as the plan.
   const void* keep(const void* data, size_t bytes);
   // The argument `name`, with those that hold its scale and zero point.

@@ -41,11 +41,11 @@ namespace qops {
   X(dynamic_gemm, "Tensor x, ScalarType x_dtype, int x_qmin, int x_qmax, float eps, "              \
                   "bool symmetric, " QOPS_WEIGHT QOPS_EPILOGUE QOPS_RESULT                         \
                   ", bool per_row=False) -> Tensor")                                               \
-  X(layer_norm, QOPS_NORM "bool rms, " QOPS_EPILOGUE QOPS_OUT)                                     \
+  X(layer_norm, QOPS_NORM "bool rms, SymInt[]? windows, " QOPS_EPILOGUE QOPS_OUT)                                     \
   X(group_norm, QOPS_NORM "int groups, " QOPS_EPILOGUE QOPS_OUT)                                   \
   X(attention, "Tensor query, " QOPS_AFFINE("query") "Tensor key, " QOPS_AFFINE("key")             \
                "Tensor value, " QOPS_AFFINE("value") "float scale, Tensor? bias, Tensor? mask, "   \
-               "bool is_causal, Tensor? gains, " QOPS_OUT)                                         \
+               "bool is_causal, Tensor? gains, SymInt[]? windows, " QOPS_OUT)                                         \
   X(pad, QOPS_X "SymInt[] amounts, str mode, float value, " QOPS_OUT)                              \
   X(lookup, "Tensor codes, int[] table, " QOPS_OUT)                                                \
   X(lstm, "Tensor x, Tensor h, Tensor c, Tensor[] weights, Tensor[] scales, "                      \

@@ -88,10 +88,9 @@ void ResultWriter::prepare(Columns& columns) const {
 // code has no time for NaN or overflow, so it is used only where neither can arise.
 bool ResultWriter::divide_into_steps(Columns& columns) const {
   const qops_epilogue& epilogue = product_.epilogue;
-  const bool sloped = epilogue.activation == QOPS_LEAKY_RELU || epilogue.activation == QOPS_PRELU ||
-                      epilogue.activation == QOPS_HARDSWISH || epilogue.activation == QOPS_HARDTANH;
-  const bool commutes =
-      sloped || epilogue.activation == QOPS_NONE || epilogue.activation == QOPS_RELU;
+  const bool sloped = epilogue.activation != QOPS_NONE && epilogue.activation != QOPS_RELU;
+  const bool commutes = epilogue.activation != QOPS_SIGMOID &&
+                        epilogue.activation != QOPS_HARDSIGMOID && epilogue.activation != QOPS_TANH;
   // Bounds that hold 0 make no value larger.
   const bool is_bounded = epilogue.activation == QOPS_HARDTANH && epilogue.has_slope;
   if (is_bounded && (epilogue.alpha > 0 || epilogue.beta < 0)) return false;
@@ -106,6 +105,9 @@ bool ResultWriter::divide_into_steps(Columns& columns) const {
     Floats largest = magnitude(columns.scale[v]) * largest_sum + magnitude(columns.bias[v]);
     largest = (largest + magnitude(columns.residual_scale[v]) * largest_residual) * inverse_scale_;
     safe &= (sloped ? largest * (1.0f + magnitude(columns.slope[v])) : largest) < 2e9f;
+    if (epilogue.activation == QOPS_GELU) {
+      safe &= magnitude(columns.slope[v]) * inverse_scale_ * kGateError < 0.05f;
+    }
   }
   for (int lane = 0; lane < kLanes; ++lane) {
     if (!safe[lane]) return false;
@@ -212,32 +214,36 @@ void ResultWriter::prefetch(int64_t index, Pixel start, int64_t count) const {
 }
 
 void ResultWriter::finish_rows(const Columns& columns, const Rows& rows) const {
-  if (is_float(product_.out) && !rows.residual && product_.epilogue.activation == QOPS_NONE) {
+  const bool adds_codes = rows.residual && !is_float(product_.epilogue.residual);
+  if (is_float(product_.out) && !adds_codes && product_.epilogue.activation == QOPS_NONE) {
     return finish_floats(columns, rows);
   }
   if (!columns.in_steps) return finish_values(columns, rows);
   switch (product_.epilogue.activation) {
     case QOPS_LEAKY_RELU:
     case QOPS_PRELU:
-      return rows.residual ? finish_steps<QOPS_PRELU, true>(columns, rows)
-                           : finish_steps<QOPS_PRELU, false>(columns, rows);
+      return finish_steps<QOPS_PRELU>(columns, rows);
     case QOPS_HARDSWISH:
-      return rows.residual ? finish_steps<QOPS_HARDSWISH, true>(columns, rows)
-                           : finish_steps<QOPS_HARDSWISH, false>(columns, rows);
+      return finish_steps<QOPS_HARDSWISH>(columns, rows);
+    case QOPS_SILU:
+      return finish_steps<QOPS_SILU>(columns, rows);
+    case QOPS_GELU:
+      return finish_steps<QOPS_GELU>(columns, rows);
+    case QOPS_GELU_TANH:
+      return finish_steps<QOPS_GELU_TANH>(columns, rows);
     case QOPS_HARDTANH:
-      if (product_.epilogue.has_slope) {
-        return rows.residual ? finish_steps<QOPS_HARDTANH, true>(columns, rows)
-                             : finish_steps<QOPS_HARDTANH, false>(columns, rows);
-      }
+      if (product_.epilogue.has_slope) return finish_steps<QOPS_HARDTANH>(columns, rows);
       [[fallthrough]];
     default:
-      return rows.residual ? finish_steps<QOPS_NONE, true>(columns, rows)
-                           : finish_steps<QOPS_NONE, false>(columns, rows);
+      return finish_steps<QOPS_NONE>(columns, rows);
   }
 }
 
 template <qops_activation kActivation, bool kResidual>
 void ResultWriter::finish_steps(const Columns& table, Rows rows) const {
+  if constexpr (!kResidual) {
+    if (rows.residual) return finish_steps<kActivation, true>(table, rows);
+  }
   // Copies, which the stores below cannot alias, stay in registers.
   Floats scale[kPanelVectors], bias[kPanelVectors], slope[kPanelVectors];
   Floats residual_scale[kPanelVectors];
@@ -250,7 +256,7 @@ void ResultWriter::finish_steps(const Columns& table, Rows rows) const {
   const Bytes low = Bytes{} + uint8_t(low_), high = Bytes{} + uint8_t(high_);
   const uint8_t flip = sign_flip(product_.out);
   const Dequantizer dequantize(product_.epilogue.residual);
-  const Floats sixth = splat(1 / (6 * inverse_scale_));
+  const Floats step = splat(1 / inverse_scale_), sixth = splat(1 / (6 * inverse_scale_));
   const float alpha = product_.epilogue.alpha * inverse_scale_,
               beta = product_.epilogue.beta * inverse_scale_;
   const auto [first_sums, first_residual, first_out, sums_stride, residual_stride, out_stride,
@@ -277,6 +283,7 @@ void ResultWriter::finish_steps(const Columns& table, Rows rows) const {
       if (kActivation == QOPS_HARDSWISH) {
         x = x * slope[v] * clamp(multiply_add(x, sixth, splat(0.5f)), 0, 1);
       }
+      if (kActivation >= QOPS_SILU) x = gated<kActivation>(x * slope[v], x * step);
       rounded[v] = round_steps(x, zero);
     }
     const Bytes codes = min(max(saturate(rounded), low), high) ^ flip;
@@ -290,8 +297,12 @@ void ResultWriter::finish_floats(const Columns& columns, Rows rows) const {
     const Floats scale = columns.scale[v], bias = columns.bias[v];
     const int bytes = 4 * std::min(kLanes, rows.lanes - lane);
     for (int64_t row = 0; row < rows.count; ++row) {
-      const Floats x = multiply_add(
-          to_floats(load<Ints>(rows.sums + row * rows.sums_stride + lane)), scale, bias);
+      Floats x = multiply_add(to_floats(load<Ints>(rows.sums + row * rows.sums_stride + lane)),
+                              scale, bias);
+      if (rows.residual) {
+        const uint8_t* added = rows.residual + row * rows.residual_stride + 4 * lane;
+        x += bytes == kVectorBytes ? load<Floats>(added) : Floats(load_first(added, bytes));
+      }
       uint8_t* out = rows.out + row * rows.out_stride + 4 * lane;
       bytes == kVectorBytes ? store(out, x) : store_first(out, Bytes(x), bytes);
     }

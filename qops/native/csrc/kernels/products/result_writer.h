@@ -60,7 +60,7 @@ class ResultWriter {
   void finish_rows(const Columns& columns, const Rows& rows) const;
   void finish_floats(const Columns& columns, Rows rows) const;
   void finish_values(const Columns& columns, Rows rows) const;
-  template <qops_activation kActivation, bool kResidual>
+  template <qops_activation kActivation, bool kResidual = false>
   void finish_steps(const Columns& columns, Rows rows) const;
 
   const Product& product_;

@@ -21,6 +21,7 @@ void add_norm(Builder& b, const Node& node, Kernel kernel, Args args, const Oper
     args.factor = flattened(b.operand("addend"));
   }
   if (const auto residual = b.residual(out.sizes)) args.epilogue.residual = flattened(*residual);
+  if (kernel == Kernel::layer_norm) args.out.strides[1] = channels;  // Also for one row a batch.
   b.add(kernel, args, false);
 }
 
@@ -34,6 +35,7 @@ void layer_norm(Builder& b, const Node& node) {
   const int64_t rows = count_of({shape.begin() + (shape.size() > 2), shape.end() - 1});
   Args args;
   args.rms = node["rms"].integer;
+  b.read_windows(args, batch * rows);
   const Operand out = b.out(shape, default_order(shape.size()), false);
   add_norm(b, node, Kernel::layer_norm, args, out, shape.back(), {batch, rows, shape.back()});
 }

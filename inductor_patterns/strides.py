@@ -1,0 +1,44 @@
+"""Corrects example values where PyTorch's shape functions miss the layout that eager gives."""
+
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from inductor_patterns import internals
+from inductor_patterns.nodes import same_strides, value, value_key, values
+from inductor_patterns.targets import aten
+from qops.ops.layout import format_of
+
+# On the CPU these keep a channels-last input's layout.
+_MISJUDGED = (aten.roll.default, aten.channel_shuffle.default, aten.group_norm.default)
+
+
+def _eager(node: Node, changed: set[Node]) -> Any:
+    args, kwargs = values((node.args, node.kwargs))
+    with internals.fake_mode_of(value(node)):
+        if node.target in _MISJUDGED and args[0].device.type == "cpu":
+            return torch.empty_like(value(node), memory_format=format_of(args[0]))
+        is_repeatable = torch.Tag.inplace_view not in node.target.tags  # type: ignore[union-attr]
+        if is_repeatable and not changed.isdisjoint(node.all_input_nodes):
+            with suppress(RuntimeError, ValueError):  # Then eager fails too.
+                return node.target(*args, **kwargs)  # type: ignore[operator]
+    return value(node)
+
+
+def correct_strides(graph: Graph) -> None:
+    """Each value keeps its storage, by which writes to it are found."""
+    changed: set[Node] = set()
+    for node in graph.nodes:
+        old = value(node)
+        is_plain = isinstance(node.target, internals.OpOverload) and torch.is_tensor(old)
+        if not is_plain or (node.target not in _MISJUDGED and not changed):
+            continue
+        if internals.depends_on_data(old) or same_strides(new := _eager(node, changed), old):
+            continue
+        if internals.storage_id(new) != internals.storage_id(old):
+            with internals.fake_mode_of(old):
+                new = old.as_strided(new.shape, new.stride())
+        node.meta[value_key(node)] = new
+        changed.add(node)
