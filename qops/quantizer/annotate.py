@@ -25,6 +25,7 @@ from qops.quantizer.rules import Rule, table
 ObserverName = Literal["minmax", "histogram"]
 
 _OBSERVERS = {"minmax": pt2e.MinMaxObserver, "histogram": pt2e.HistogramObserver}
+_FEWEST_SEVEN_BIT_INPUTS = 8
 
 
 def _op(key: Any) -> Any:
@@ -54,6 +55,7 @@ class QopsQuantizer(Quantizer):
         observer: How an activation's range is chosen, "minmax" or "histogram".
         dynamic: Quantize only Linear and LSTM, with ranges found at run time.
         qat: Use fake quantization, for `prepare_qat_pt2e`.
+        weight_bits: 8, or 7 for more speed on x86 processors without VNNI.
     """
 
     def __init__(
@@ -64,16 +66,19 @@ class QopsQuantizer(Quantizer):
         observer: ObserverName = "minmax",
         dynamic: bool = False,
         qat: bool = False,
+        weight_bits: int = 8,
     ) -> None:
         super().__init__()
         if observer not in _OBSERVERS:
             raise ValueError(f"observer must be 'minmax' or 'histogram', not {observer!r}")
         if observer != "minmax" and (dynamic or qat):
             raise ValueError("observer must be 'minmax' with dynamic=True or qat=True")
+        if weight_bits not in (7, 8):
+            raise ValueError(f"weight_bits must be 7 or 8, not {weight_bits!r}")
         self.skip = names.selectors(skip)
         # Where a list is put here, it takes the entries that name nothing, in place of an error.
         self.unmatched: list[names.Selector] | None = None
-        self._dynamic, self._qat = dynamic, qat
+        self._dynamic, self._qat, self._weight_bits = dynamic, qat, weight_bits
         custom = {_op(key): rule for key, rule in (rules or {}).items()}
         self._table = [((op,), _checked(op, rule)) for op, rule in custom.items()]
         # A training checkpoint numbers its observers, so more rules would keep it from loading.
@@ -96,7 +101,11 @@ class QopsQuantizer(Quantizer):
             is_dynamic=dynamic,
         )
 
-    def _weight(self, axis: int) -> QuantizationSpec:
+    def _weight(self, shape: torch.Size, axis: int) -> QuantizationSpec:
+        axis %= len(shape)
+        # Depthwise layers and those that read a photo would lose a bit and gain no speed.
+        is_narrow = len(shape) > 1 and shape[1 if axis == 0 else 0] < _FEWEST_SEVEN_BIT_INPUTS
+        largest = 63 if self._weight_bits == 7 and not is_narrow else 127
         watcher = pt2e.PerChannelMinMaxObserver
         if self._qat:
             watcher = pt2e.FakeQuantize.with_args(
@@ -105,8 +114,8 @@ class QopsQuantizer(Quantizer):
         return QuantizationSpec(
             dtype=torch.int8,
             observer_or_fake_quant_ctr=watcher,
-            quant_min=-127,
-            quant_max=127,
+            quant_min=-largest,
+            quant_max=largest,
             qscheme=torch.per_channel_symmetric,
             ch_axis=axis,
         )
@@ -114,7 +123,7 @@ class QopsQuantizer(Quantizer):
     def _annotation(self, node: Node, op: Observed) -> QuantizationAnnotation:
         picks_part = node.target is operator.getitem
         specs = {} if picks_part else dict.fromkeys(op.inputs, self._activation)
-        specs |= {w: self._weight(op.rule.axis % w.meta["val"].ndim) for w in op.weights}
+        specs |= {w: self._weight(w.meta["val"].shape, op.rule.axis) for w in op.weights}
         output = self._activation if op.output else None
         if op.output and op.rule.output == "shared":
             source = op.inputs[0]

@@ -91,6 +91,7 @@ def quantize(
     min_sqnr: float | None = None,
     metric: Metric | None = None,
     max_drop: float | None = None,
+    weight_bits: int = 8,
 ) -> torch.nn.Module:
     """Returns an int8 copy of `model` in eval mode, with its signature, attributes and methods.
 
@@ -113,12 +114,14 @@ def quantize(
             The result's `qops_float_layers` lists them, each with its share of the work.
         metric: Scores a model, higher being better. It is called about 20 times at most.
         max_drop: Keeps layers in float until `metric` is at most this far below `model`'s.
+        weight_bits: 8, or 7 for more speed on x86 processors without VNNI.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     if isinstance(unwrapped(model), torch.jit.ScriptModule):
         raise TypeError("model is TorchScript, which torch.export cannot trace: pass its source")
     settings: dict[str, Any] = {"rules": rules, "observer": observer, "dynamic": dynamic}
+    settings["weight_bits"] = weight_bits
     selectors = QopsQuantizer(skip=skip, **settings).skip
     inner = next(path for path, each in model.named_modules() if each is unwrapped(model))
     selectors = [s.removeprefix(f"{inner}.") if isinstance(s, str) else s for s in selectors]

@@ -23,14 +23,14 @@ _DISTRUST = 0.3
 _BLOCK = 32  # The errors of so many inputs are passed on in one product.
 
 
-def _round_in_turn(exact: Tensor, passed: Tensor) -> Tensor:
+def _round_in_turn(exact: Tensor, passed: Tensor, largest: int) -> Tensor:
     """The codes for [group, input, output]. NumPy's small calls are several times as quick."""
     errors = torch.zeros_like(exact)
     for first in range(0, exact.shape[1], _BLOCK):
         block = slice(first, first + _BLOCK)
         values = exact[:, block].numpy()
         wanted = (exact[:, block] + passed[:, block, :first] @ errors[:, :first]).numpy()
-        low, high = np.floor(values).clip(-127, 127), np.ceil(values).clip(-127, 127)
+        low, high = (way(values).clip(-largest, largest) for way in (np.floor, np.ceil))
         own, weights = errors[:, block].numpy(), passed[:, block, block].numpy()
         for i in range(values.shape[1]):
             codes = np.rint(wanted[:, i] + (weights[:, i : i + 1, :i] @ own[:, :i])[:, 0])
@@ -102,7 +102,7 @@ class Moments:
             taps = gains.repeat_interleave(self.shape[2:].numel()).view(len(self.sums), -1, 1)
             self.sums = self.sums * taps * taps.mT
 
-    def rounded(self, weight: Tensor, scales: Tensor) -> Tensor:
+    def rounded(self, weight: Tensor, scales: Tensor, largest: int) -> Tensor:
         """`weight` on the steps of `scales`, or as it is if too few inputs were seen."""
         self._sum()
         if self.rows < _FEWEST_ROWS or not self.sums.isfinite().all():
@@ -120,5 +120,7 @@ class Moments:
         factor, order = factor.flip(1, 2), order.flip(0)
         passed = (factor / factor.diagonal(0, 1, 2)[:, None]).mT.contiguous()
         exact = (weight.flatten(1) / scales[:, None]).cpu().view(len(sums), -1, depth)
-        codes = _round_in_turn(exact.mT[:, order], passed)[:, order.argsort()].mT.flatten(0, 1)
-        return (codes.to(weight.device) * scales[:, None]).reshape(weight.shape)
+        codes = _round_in_turn(exact.mT[:, order], passed, largest)
+        codes = codes[:, order.argsort()].mT.flatten(0, 1)
+        values = codes.to(weight.device) * scales[:, None]
+        return torch.empty_like(weight).copy_(values.reshape(weight.shape))

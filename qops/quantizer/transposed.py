@@ -49,7 +49,8 @@ def regroup(converted: GraphModule, floats: list[torch.Tensor | None]) -> None:
             continue
         groups = argument(layer, 6)
         values = _swapped(weight, groups)
-        scales = (values.abs().amax((1, 2, 3)) / 127).clamp_min(torch.finfo(torch.float32).eps)
+        largest = dequantize.args[5]
+        scales = (values.abs().amax((1, 2, 3)) / largest).clamp_min(torch.finfo(torch.float32).eps)
         codes = (values / scales.view(-1, 1, 1, 1)).round().to(torch.int8)
         stored = codes, scales, torch.zeros_like(scales, dtype=torch.int64)
         for node, value in zip(dequantize.args, stored, strict=False):

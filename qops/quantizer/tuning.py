@@ -163,7 +163,8 @@ class Tuner:
             for layer in observer.users if keeps_exact else ():
                 layer.meta[EXACT] = weight
             if moments := self.moments.get(name):
-                self._set(observer.args[0], moments.rounded(weight, watcher.calculate_qparams()[0]))
+                scales = watcher.calculate_qparams()[0]
+                self._set(observer.args[0], moments.rounded(weight, scales, watcher.quant_max))
         for user, value in self.bridges:
             self._bridge(user, value)
         self.module.recompile()
