@@ -14,6 +14,14 @@ from inductor_patterns.strides import correct_strides
 from inductor_patterns.windows import absorb_windows
 
 
+def _hoist_attributes(graph: Graph) -> None:
+    """Frozen weights are fetched at their first use. A fused op may need them earlier."""
+    first = next(node for node in graph.nodes if node.op not in ("placeholder", "get_attr"))
+    for node in list(graph.nodes):
+        if node.op == "get_attr" and node > first:
+            first.prepend(node)
+
+
 def rewrite(graph: Graph, patterns: list[Pattern] = PATTERNS, accept: Accept | None = None) -> None:
     """Fuses what fits. A graph with no q or dq in it is left as it is."""
     known = {target for pattern in patterns for target in pattern.targets}
@@ -21,6 +29,7 @@ def rewrite(graph: Graph, patterns: list[Pattern] = PATTERNS, accept: Accept | N
     reached = respell(graph, {t for each in PATTERNS for t in (*each.targets, *each.through)})
     if not reached:
         return
+    _hoist_attributes(graph)
     writes = Writes(graph)
     for node in reached:
         writes.make_out_of_place(node)

@@ -95,6 +95,14 @@ def test_full_size_network(name, device):
 
 @needs_torchao
 @pytest.mark.native
+@pytest.mark.parametrize("name", ["lraspp", "unet"])
+def test_frozen_network(name):
+    with torch._inductor.config.patch(freezing=True):
+        _check(name, True, "qops", "cpu", _rewrites_alone, (32, 48))
+
+
+@needs_torchao
+@pytest.mark.native
 @pytest.mark.parametrize("quantizer", ["x86", "xnnpack"])
 @pytest.mark.parametrize("name", NAMES)
 def test_graphs_of_other_quantizers(name, quantizer):
