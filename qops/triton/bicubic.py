@@ -6,7 +6,7 @@ import triton.language as tl
 from qops.ops.kernels import Resampling
 from qops.ops.values import Epilogue, QTensor
 from qops.triton.codes import Input, Output, input_of, load_values, output_of, per_channel
-from qops.triton.epilogue import Tail, finish, tail_of
+from qops.triton.epilogue import EpilogueArgs, epilogue_args_of, finish
 from qops.triton.images import Image, locate, tile_image
 from qops.triton.tuning import launch_tuned
 from qops.triton.views import program
@@ -31,7 +31,7 @@ def _tap(position: tl.tuple, offset: tl.tensor, size: tl.tensor) -> tl.tuple:
 def _bicubic_kernel(
     x: Input,
     out: Output,
-    tail: Tail,
+    epilogue_args: EpilogueArgs,
     image: Image,
     height: tl.tensor,
     width: tl.tensor,
@@ -47,12 +47,19 @@ def _bicubic_kernel(
         for j in tl.static_range(-1, 3):
             pixel, weight = _tap(across, j, width)
             sums = tl.fma(load_values(x, (n, c, row, pixel), mask), row_weight * weight, sums)
-    finish(sums, per_channel(tail.slope, c, exists), tail, out, (n, c, y, column), mask)
+    finish(
+        sums,
+        per_channel(epilogue_args.slope, c, exists),
+        epilogue_args,
+        out,
+        (n, c, y, column),
+        mask,
+    )
 
 
 def bicubic(x: QTensor, resampling: Resampling, epilogue: Epilogue, out: QTensor) -> None:
     image, tile, extent = tile_image(out.data, 2048, 64)
-    operands = output_of(out), tail_of(epilogue), image, *x.data.shape[2:]
+    operands = output_of(out), epilogue_args_of(epilogue), image, *x.data.shape[2:]
     centre = 0.0 if resampling.align_corners else 0.5
     launch_tuned(
         _bicubic_kernel, extent, tile, out.data, input_of(x), *operands, resampling.steps, centre

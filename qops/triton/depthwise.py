@@ -8,7 +8,7 @@ from qops.ops.kernels import Window
 from qops.triton import tiles
 from qops.triton.bands import has_channel_runs
 from qops.triton.codes import Input, Output, Weight, per_channel, scalar
-from qops.triton.epilogue import Tail, channel_factors, finish_sums
+from qops.triton.epilogue import EpilogueArgs, channel_factors, finish_sums
 from qops.triton.images import Image, locate, tile_image
 from qops.triton.packed import dot, side_by_side
 from qops.triton.products import any_of, weight_zero_points
@@ -59,7 +59,7 @@ def _depthwise_kernel(
     x: Input,
     weight: Weight,
     out: Output,
-    tail: Tail,
+    epilogue_args: EpilogueArgs,
     image: Image,
     source: tl.tuple,
     multiplier: tl.constexpr,
@@ -71,7 +71,14 @@ def _depthwise_kernel(
     index = (n, c, y, column)
     planar: tl.constexpr = not image.channels_last
     sums = _sum_window(x, weight, index, (mask, exists), source, multiplier, window, planar)
-    finish_sums(sums, channel_factors(x, weight, tail, out, c, exists), tail, out, index, mask)
+    finish_sums(
+        sums,
+        channel_factors(x, weight, epilogue_args, out, c, exists),
+        epilogue_args,
+        out,
+        index,
+        mask,
+    )
 
 
 @triton.jit
@@ -111,7 +118,7 @@ def _three_by_three_kernel(
     x: Input,
     weight: Weight,
     out: Output,
-    tail: Tail,
+    epilogue_args: EpilogueArgs,
     batch: tl.tensor,
     source: tl.tuple,
     target: tl.tuple,
@@ -133,14 +140,14 @@ def _three_by_three_kernel(
     c = block * tile.depth + tl.arange(0, tile.depth)[None, :]
     exists, across = c < channels, across * run
     mask = exists & (n < batch)
-    factors = channel_factors(x, weight, tail, out, c, exists)
+    factors = channel_factors(x, weight, epilogue_args, out, c, exists)
     if any_of(weight_zero_points(weight, c, exists, 0)):
         # Such weights are rare, and a byte cannot hold their distance from the zero point.
         for result in range(tile.rows * run):
             index = (n, c, top + result // run, across + result % run)
             inside = mask & (index[2] < target[0]) & (index[3] < target[1])
             sums = _sum_window(x, weight, index, (inside, exists), source, 1, window, False)
-            finish_sums(sums, factors, tail, out, index, inside)
+            finish_sums(sums, factors, epilogue_args, out, index, inside)
         return
 
     # Without gaps, a word of four taps holds two windows.
@@ -168,11 +175,11 @@ def _three_by_three_kernel(
                 taps = words[((y * window.stride[0] + i) * run + j) // step]
                 total = dot(taps, x_type, filters[i] << 8 * (j % step), w_type, total)
             stored = mask & (across + j < target[1]) & (top + y < target[0])
-            finish_sums(total, factors, tail, out, (n, c, top + y, across + j), stored)
+            finish_sums(total, factors, epilogue_args, out, (n, c, top + y, across + j), stored)
 
 
 def depthwise(
-    operands: tuple[Input, Weight, Output, Tail], multiplier: int, window: Window
+    operands: tuple[Input, Weight, Output, EpilogueArgs], multiplier: int, window: Window
 ) -> None:
     """Output channel `c` filters input channel `c // multiplier`."""
     x: Tensor = operands[0].view.data
@@ -184,10 +191,10 @@ def depthwise(
         length = n * -(-width // run)
         tile = tiles.depthwise(height, length, channels, window.stride[0])
         extent = Extent(-(-channels // tile.depth), height, length)
-        image_in, weight, result, tail = operands
+        image_in, weight, result, epilogue_args = operands
         image_in = image_in._replace(view=with_pitch(image_in.view))
         result = result._replace(view=with_pitch(result.view))
-        arguments = weight, result, tail, n, source, (height, width), channels, window, run
+        arguments = weight, result, epilogue_args, n, source, (height, width), channels, window, run
         launch_tuned(_three_by_three_kernel, extent, tile, out, image_in, *arguments)
     else:
         image, tile, extent = tile_image(out, 4096, 64)

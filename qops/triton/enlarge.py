@@ -8,7 +8,7 @@ import triton.language as tl
 from qops.triton import tiles
 from qops.triton.codes import Input, Output, per_channel, scalar, unrounding
 from qops.triton.columns import columns_of, from_columns
-from qops.triton.epilogue import Tail, round_blend
+from qops.triton.epilogue import EpilogueArgs, round_blend
 from qops.triton.packed import lift, lifted
 from qops.triton.tiles import Extent
 from qops.triton.tuning import launch_tuned
@@ -45,7 +45,7 @@ def _widen_row(
 def _enlarging_kernel(
     x: Input,
     out: Output,
-    tail: Tail,
+    epilogue_args: EpilogueArgs,
     batch: tl.tensor,
     channels: tl.tensor,
     height: tl.tensor,
@@ -66,7 +66,7 @@ def _enlarging_kernel(
     # Runs past the end fall in the last image, so that loading them needs no mask.
     n = tl.minimum(n, batch - 1)
     column = across * factor + tl.arange(0, run * factor)[None, :]
-    slope, affine = per_channel(tail.slope, c, exists), (scalar(x.scale), 0.0)
+    slope, affine = per_channel(epilogue_args.slope, c, exists), (scalar(x.scale), 0.0)
     if folds:
         inverse, zero_point = unrounding(out)
         affine = (affine[0] * inverse, zero_point)
@@ -78,11 +78,11 @@ def _enlarging_kernel(
             y = row * factor + (i - factor // 2)
             values = tl.fma(lower - upper, (i + 0.5) / factor - 1, lower)
             mask = exists & (y >= 0) & (y < height * factor)
-            result = round_blend(values, slope, tail, out, (n, c, y, column), mask, folds)
+            result = round_blend(values, slope, epilogue_args, out, (n, c, y, column), mask, folds)
             tl.store(address(out.view, (n, c, y, column)), result, mask)
 
 
-def enlarge(operands: tuple[Input, Output, Tail], factor: int, folds: bool) -> None:
+def enlarge(operands: tuple[Input, Output, EpilogueArgs], factor: int, folds: bool) -> None:
     """The input holds codes, in rows of an even length."""
     n, channels, height, width = operands[0].view.data.shape
     run = math.gcd(width, 16 // factor)

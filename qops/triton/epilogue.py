@@ -30,7 +30,7 @@ from qops.triton.codes import (
 from qops.triton.views import IN_ORDER, Axes, address, constant
 
 
-class Tail(NamedTuple):
+class EpilogueArgs(NamedTuple):
     """An `Epilogue` as a kernel argument. A leaky ReLU's `alpha` is its `slope`."""
 
     gain: float | None
@@ -43,9 +43,9 @@ class Tail(NamedTuple):
     scales: tl.constexpr  # Whether the slope multiplies the result.
 
 
-def tail_of(epilogue: Epilogue, axes: Axes = IN_ORDER) -> Tail:
+def epilogue_args_of(epilogue: Epilogue, axes: Axes = IN_ORDER) -> EpilogueArgs:
     residual = None if epilogue.residual is None else input_of(epilogue.residual, axes)
-    return Tail(
+    return EpilogueArgs(
         None if epilogue.gain == 1 else float(epilogue.gain),
         residual,
         gains_of(epilogue.residual),
@@ -77,54 +77,63 @@ def _sigmoid(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _activate(x: tl.tensor, tail: Tail, slope: tl.tensor) -> tl.tensor:
-    if tail.activation == "relu":
+def _activate(x: tl.tensor, epilogue_args: EpilogueArgs, slope: tl.tensor) -> tl.tensor:
+    if epilogue_args.activation == "relu":
         x = tl.maximum(x, 0.0, tl.PropagateNan.ALL)
-    elif tail.activation == "hardtanh":
-        x = clamp(x, tail.alpha, tail.beta)
-    elif tail.activation == "leaky_relu" or tail.activation == "prelu":
+    elif epilogue_args.activation == "hardtanh":
+        x = clamp(x, epilogue_args.alpha, epilogue_args.beta)
+    elif epilogue_args.activation == "leaky_relu" or epilogue_args.activation == "prelu":
         x = tl.where(x > 0, x, x * slope)
-    elif tail.activation == "sigmoid":
+    elif epilogue_args.activation == "sigmoid":
         x = _sigmoid(x)
-    elif tail.activation == "hardsigmoid":
+    elif epilogue_args.activation == "hardsigmoid":
         x = clamp(x + 3.0, 0.0, 6.0) * (1 / 6)
-    elif tail.activation == "hardswish":
+    elif epilogue_args.activation == "hardswish":
         x = x * (clamp(x + 3.0, 0.0, 6.0) * (1 / 6))
-    elif tail.activation == "silu":
+    elif epilogue_args.activation == "silu":
         x = x * _sigmoid(x)
-    elif tail.activation == "gelu":
+    elif epilogue_args.activation == "gelu":
         x = 0.5 * x * (1.0 + tl.erf(x * 0.7071067811865476))
-    elif tail.activation == "gelu_tanh":
+    elif epilogue_args.activation == "gelu_tanh":
         x = x * _sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
-    elif tail.activation == "tanh":
+    elif epilogue_args.activation == "tanh":
         # Near zero the difference cancels, and the series does not.
         series = x * (1.0 + x * x * (x * x * (2 / 15) - 1 / 3))
         x = tl.where(tl.abs(x) < 0.125, series, 2.0 * _sigmoid(2.0 * x) - 1.0)
     else:
-        tl.static_assert(tail.activation == "none", "this activation has no Triton code")
-    if tail.scales:
+        tl.static_assert(epilogue_args.activation == "none", "this activation has no Triton code")
+    if epilogue_args.scales:
         x = x * slope
     return x
 
 
 @triton.jit
-def apply_tail(
-    values: tl.tensor, slope: tl.tensor, tail: Tail, index: tl.tuple, mask: tl.tensor
+def apply_epilogue(
+    values: tl.tensor,
+    slope: tl.tensor,
+    epilogue_args: EpilogueArgs,
+    index: tl.tuple,
+    mask: tl.tensor,
 ) -> tl.tensor:
     """The epilogue of the `values` at `index`, which is four tensors that broadcast."""
-    if tail.gain is not None:
-        values = values * tl.cast(tail.gain, tl.float32)
-    if tail.residual is not None:
-        values = values + load_values(tail.residual, index, mask)
-    return _activate(values, tail, slope)
+    if epilogue_args.gain is not None:
+        values = values * tl.cast(epilogue_args.gain, tl.float32)
+    if epilogue_args.residual is not None:
+        values = values + load_values(epilogue_args.residual, index, mask)
+    return _activate(values, epilogue_args, slope)
 
 
 @triton.jit
 def finish(
-    values: tl.tensor, slope: tl.tensor, tail: Tail, out: Output, index: tl.tuple, mask: tl.tensor
+    values: tl.tensor,
+    slope: tl.tensor,
+    epilogue_args: EpilogueArgs,
+    out: Output,
+    index: tl.tuple,
+    mask: tl.tensor,
 ) -> None:
     """Stores the epilogue of `values` at `index`."""
-    result = quantize(apply_tail(values, slope, tail, index, mask), out, True)
+    result = quantize(apply_epilogue(values, slope, epilogue_args, index, mask), out, True)
     tl.store(address(out.view, index), result, mask)
 
 
@@ -132,7 +141,7 @@ def finish(
 def round_blend(
     values: tl.tensor,
     slope: tl.tensor,
-    tail: Tail,
+    epilogue_args: EpilogueArgs,
     out: Output,
     index: tl.tuple,
     mask: tl.tensor,
@@ -142,7 +151,7 @@ def round_blend(
     if folds:
         result = round_codes(values, out)
     else:
-        result = quantize_roughly(apply_tail(values, slope, tail, index, mask), out)
+        result = quantize_roughly(apply_epilogue(values, slope, epilogue_args, index, mask), out)
     return result
 
 
@@ -158,44 +167,59 @@ def _folding(activation: str, adds: bool, result: tl.pointer_type) -> str:
 
 @triton.jit
 def channel_factors(
-    x: Input, weight: Weight, tail: Tail, out: Output, channel: tl.tensor, mask: tl.tensor
+    x: Input,
+    weight: Weight,
+    epilogue_args: EpilogueArgs,
+    out: Output,
+    channel: tl.tensor,
+    mask: tl.tensor,
 ) -> tl.tuple:
     """Each channel's scale, bias, slope and residual gain, with all that they can absorb."""
     between: tl.constexpr = _folding(
-        tail.activation, tail.residual is not None, out.view.data.dtype
+        epilogue_args.activation, epilogue_args.residual is not None, out.view.data.dtype
     )
     scale = scalar(x.scale) * per_channel(weight.scale, channel, mask)
-    bias, slope = per_channel(weight.bias, channel, mask), per_channel(tail.slope, channel, mask)
-    if tail.gain is not None:
-        scale, bias = scale * scalar(tail.gain), bias * scalar(tail.gain)
+    bias, slope = (
+        per_channel(weight.bias, channel, mask),
+        per_channel(epilogue_args.slope, channel, mask),
+    )
+    if epilogue_args.gain is not None:
+        scale, bias = scale * scalar(epilogue_args.gain), bias * scalar(epilogue_args.gain)
     inverse, zero_point = unrounding(out)
     if between == "nothing":
         scale, bias = scale * inverse, tl.fma(bias, inverse, zero_point)
     elif between == "bend":
         scale, bias, slope = scale * inverse, bias * inverse, slope - 1
-    return scale, bias, slope, per_channel(tail.residual_gains, channel, mask)
+    return scale, bias, slope, per_channel(epilogue_args.residual_gains, channel, mask)
 
 
 @triton.jit
 def finish_sums(
-    sums: tl.tensor, factors: tl.tuple, tail: Tail, out: Output, index: tl.tuple, mask: tl.tensor
+    sums: tl.tensor,
+    factors: tl.tuple,
+    epilogue_args: EpilogueArgs,
+    out: Output,
+    index: tl.tuple,
+    mask: tl.tensor,
 ) -> None:
     """Stores the epilogue of a product's `sums` at `index`."""
     between: tl.constexpr = _folding(
-        tail.activation, tail.residual is not None, out.view.data.dtype
+        epilogue_args.activation, epilogue_args.residual is not None, out.view.data.dtype
     )
     values = tl.fma(sums.to(tl.float32), factors[0], factors[1])
     inverse, zero_point = unrounding(out)
     if between == "nothing":
-        if tail.residual is not None:
-            codes = tl.load(address(tail.residual.view, index), mask)
-            steps = centred(codes, scalar(tail.residual.zero_point), True)
-            values = tl.fma(steps, scalar(tail.residual.scale) * inverse * factors[3], values)
+        if epilogue_args.residual is not None:
+            codes = tl.load(address(epilogue_args.residual.view, index), mask)
+            steps = centred(codes, scalar(epilogue_args.residual.zero_point), True)
+            values = tl.fma(
+                steps, scalar(epilogue_args.residual.scale) * inverse * factors[3], values
+            )
         result = round_codes(values, out)
     elif between == "bend":
         result = round_codes(tl.fma(tl.minimum(values, 0.0), factors[2], values) + zero_point, out)
     else:
-        if tail.residual is not None:
-            values = tl.fma(load_values(tail.residual, index, mask), factors[3], values)
-        result = quantize_roughly(_activate(values, tail, factors[2]), out)
+        if epilogue_args.residual is not None:
+            values = tl.fma(load_values(epilogue_args.residual, index, mask), factors[3], values)
+        result = quantize_roughly(_activate(values, epilogue_args, factors[2]), out)
     tl.store(address(out.view, index), result, mask)

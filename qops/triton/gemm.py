@@ -8,7 +8,13 @@ from qops.ops.prepared import Prepared
 from qops.ops.values import Epilogue, QTensor
 from qops.triton import devices, tiles
 from qops.triton.codes import Input, Output, Weight, input_of, output_of, weight_of
-from qops.triton.epilogue import Tail, channel_factors, finish_sums, fold_clamp, tail_of
+from qops.triton.epilogue import (
+    EpilogueArgs,
+    channel_factors,
+    epilogue_args_of,
+    finish_sums,
+    fold_clamp,
+)
 from qops.triton.launch import launch
 from qops.triton.products import (
     add_parts,
@@ -34,7 +40,7 @@ def _gemm_kernel(
     x: Input,
     weight: Weight,
     out: Output,
-    tail: Tail,
+    epilogue_args: EpilogueArgs,
     m: tl.tensor,
     n_factors: tl.tuple,
     k_factors: tl.tuple,
@@ -66,8 +72,8 @@ def _gemm_kernel(
         if weight_sums is not None:
             totals = tl.load(address(weight_sums, (batch, column, 0, 0)), exists)
             sums -= signed_zero_point(x) * (totals - k * middle(weight.view.data.dtype))
-        factors = channel_factors(x, weight, tail, out, column, exists)
-        finish_sums(sums, factors, tail, out, (batch, column, row, 0), (row < m) & exists)
+        factors = channel_factors(x, weight, epilogue_args, out, column, exists)
+        finish_sums(sums, factors, epilogue_args, out, (batch, column, row, 0), (row < m) & exists)
 
 
 def _sums_of(weight: QTensor) -> View:
@@ -86,7 +92,7 @@ def gemm(
     if n <= 8 and k <= 16:
         return small_nk(x, weight, bias, epilogue, out)
     rows, columns = input_of(x, MATRIX), weight_of(weight, bias, MATRIX)
-    operands = rows, columns, output_of(out, MATRIX), tail_of(epilogue, MATRIX)
+    operands = rows, columns, output_of(out, MATRIX), epilogue_args_of(epilogue, MATRIX)
     centring = None if is_centred(x) else _sums_of(weight), is_centred(weight)
     arguments = *operands, m, with_unit(n), with_unit(k), *centring
 

@@ -22,7 +22,7 @@ from qops.triton.codes import (
     per_channel_of,
     weight_of,
 )
-from qops.triton.epilogue import Tail, _activate, tail_of
+from qops.triton.epilogue import EpilogueArgs, _activate, epilogue_args_of
 from qops.triton.gemm import gemm
 from qops.triton.launch import launch
 from qops.triton.products import centre_weights, loads_of, sum_products
@@ -121,8 +121,8 @@ def _steps_kernel(
     projection: Weight,
     state: _State,
     out: View,
-    sigmoid: Tail,
-    tanh: Tail,
+    sigmoid: EpilogueArgs,
+    tanh: EpilogueArgs,
     length: tl.tensor,
     batch: tl.tensor,
     backwards: tl.tensor,
@@ -199,7 +199,7 @@ def _run_steps(products: Tensor, scales: Tensor, direction: Direction, backwards
         *(weight, state_bias, projecting),
         _State(*floats, codes, with_unit(cells), with_unit(outputs)),
         view_of(direction.out, _SEQUENCES),
-        *(tail_of(Epilogue("sigmoid")), tail_of(Epilogue("tanh"))),
+        *(epilogue_args_of(Epilogue("sigmoid")), epilogue_args_of(Epilogue("tanh"))),
         *(length, batch, int(backwards)),
     )
 

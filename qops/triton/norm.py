@@ -23,7 +23,7 @@ from qops.triton.codes import (
     quantize,
     scalar,
 )
-from qops.triton.epilogue import Tail, apply_tail, tail_of
+from qops.triton.epilogue import EpilogueArgs, apply_epilogue, epilogue_args_of
 from qops.triton.launch import launch, scratch
 from qops.triton.skinny import MATRIX
 from qops.triton.views import Axes, address, divide, program, unravel, with_unit
@@ -60,7 +60,7 @@ def _summed(
 def _finish(
     normal: tl.tensor,
     affine: Affine,
-    tail: Tail,
+    epilogue_args: EpilogueArgs,
     out: Output,
     index: tl.tuple,
     exists: tl.tensor,
@@ -70,7 +70,9 @@ def _finish(
     gains = per_channel(affine.gains, index[1], exists)
     weight = per_channel(affine.weight, index[1], exists) * gains
     values = normal * weight + per_channel(affine.bias, index[1], exists) * gains
-    values = apply_tail(values, per_channel(tail.slope, index[1], exists), tail, index, mask)
+    values = apply_epilogue(
+        values, per_channel(epilogue_args.slope, index[1], exists), epilogue_args, index, mask
+    )
     tl.store(address(out.view, place), quantize(values, out, True), mask)
 
 
@@ -80,7 +82,7 @@ def _layer_norm_kernel(
     addend: Input,
     affine: Affine,
     out: Output,
-    tail: Tail,
+    epilogue_args: EpilogueArgs,
     count: tl.tensor,
     m: tl.tensor,
     factors: tl.tuple,
@@ -114,7 +116,14 @@ def _layer_norm_kernel(
         index, mask = (batch, c, row, 0), (flat < count) & (c < channels)
         values = _summed(x, addend, affine, index, c < channels, mask) - means
         _finish(
-            values * inverse, affine, tail, out, index, c < channels, mask, (to[0], c, to[1], 0)
+            values * inverse,
+            affine,
+            epilogue_args,
+            out,
+            index,
+            c < channels,
+            mask,
+            (to[0], c, to[1], 0),
         )
 
 
@@ -202,7 +211,7 @@ def _group_norm_kernel(
     addend: Input,
     affine: Affine,
     out: Output,
-    tail: Tail,
+    epilogue_args: EpilogueArgs,
     statistics: tl.tensor,
     pixel_factors: tl.tuple,
     channel_factors: tl.tuple,
@@ -217,7 +226,9 @@ def _group_norm_kernel(
     place = statistics + 2 * (n.to(tl.int64) * groups + c // (channels // groups))
     mask = (pixel < pixels) & exists
     values = _summed(x, addend, affine, index, exists, mask) - tl.load(place, exists)
-    _finish(values * tl.load(place + 1, exists), affine, tail, out, index, exists, mask, index)
+    _finish(
+        values * tl.load(place + 1, exists), affine, epilogue_args, out, index, exists, mask, index
+    )
 
 
 def _operands(x: QTensor, addend: QTensor | None, norm: Norm, axes: Axes) -> tuple:
@@ -240,7 +251,11 @@ def layer_norm(
         tile.programs(batch * m, 1),
         tile,
         out.data.device,
-        *(*_operands(x, addend, norm, MATRIX), output_of(out, MATRIX), tail_of(epilogue, MATRIX)),
+        *(
+            *_operands(x, addend, norm, MATRIX),
+            output_of(out, MATRIX),
+            epilogue_args_of(epilogue, MATRIX),
+        ),
         *(batch * m, m, with_unit(channels), float(norm.eps), windows and tuple(windows), rms),
     )
 
@@ -263,6 +278,12 @@ def group_norm(
     launch(
         _statistics_kernel, batch * groups, tiles.Tile(1, 256), device, moments, statistics, *counts
     )
-    ending = output_of(out, _PLANES), tail_of(epilogue, _PLANES), statistics, *sizes, groups
+    ending = (
+        output_of(out, _PLANES),
+        epilogue_args_of(epilogue, _PLANES),
+        statistics,
+        *sizes,
+        groups,
+    )
     programs = batch * tile.programs(pixels, channels)
     launch(_group_norm_kernel, programs, tile, device, *operands, *ending)

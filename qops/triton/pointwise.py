@@ -19,7 +19,7 @@ from qops.triton.codes import (
     requantize,
     scalar,
 )
-from qops.triton.epilogue import Tail, finish, tail_of
+from qops.triton.epilogue import EpilogueArgs, epilogue_args_of, finish
 from qops.triton.tiles import Extent
 from qops.triton.tuning import launch_tuned
 from qops.triton.views import Axes, View, address, divide, program, view_of, with_unit
@@ -49,7 +49,7 @@ def _pointwise_kernel(
     slopes: View,
     table: tl.tuple,
     out: Output,
-    tail: Tail,
+    epilogue_args: EpilogueArgs,
     planes: tl.tensor,
     second_size: tl.tensor,
     row_factors: tl.tuple,
@@ -80,8 +80,8 @@ def _pointwise_kernel(
         if slopes is not None:
             slope = tl.load(address(slopes, index), mask)
         else:
-            slope = scalar(tail.slope[0])
-        finish(values, slope, tail, out, index, mask)
+            slope = scalar(epilogue_args.slope[0])
+        finish(values, slope, epilogue_args, out, index, mask)
 
 
 def pointwise(
@@ -112,7 +112,7 @@ def pointwise(
         None if epilogue.slope is None else view_of(epilogue.slope, axes),
         table and _words_of(table),
         output_of(out, axes),
-        tail_of(epilogue, axes),
+        epilogue_args_of(epilogue, axes),
         planes,
         shape[b],
         with_unit(rows),

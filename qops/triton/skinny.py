@@ -22,7 +22,7 @@ from qops.triton.codes import (
     weight_of,
 )
 from qops.triton.columns import columns_of
-from qops.triton.epilogue import Tail, channel_factors, finish_sums, tail_of
+from qops.triton.epilogue import EpilogueArgs, channel_factors, epilogue_args_of, finish_sums
 from qops.triton.packed import dot
 from qops.triton.products import loads_of, sum_type
 from qops.triton.tiles import Extent
@@ -68,7 +68,7 @@ def _small_nk_kernel(
     x: Input,
     weight: Weight,
     out: Output,
-    tail: Tail,
+    epilogue_args: EpilogueArgs,
     m: tl.tensor,
     n: tl.constexpr,
     k: tl.constexpr,
@@ -106,9 +106,9 @@ def _small_nk_kernel(
     column = tl.arange(0, fold * tile.columns)[None, :]
     channel = column % tile.columns
     sums = sums.reshape(tile.rows // fold, fold * tile.columns)
-    factors = channel_factors(x, weight, tail, out, channel, channel < n)
+    factors = channel_factors(x, weight, epilogue_args, out, channel, channel < n)
     mask = (row < m // fold) & (column < fold * n)
-    finish_sums(sums, factors, tail, out, (batch, column, row, 0), mask)
+    finish_sums(sums, factors, epilogue_args, out, (batch, column, row, 0), mask)
 
 
 def small_nk(
@@ -131,7 +131,7 @@ def small_nk(
         Extent(batches, m, n),
         tile,
         out.data,
-        *(rows, columns, output_of(out, MATRIX), tail_of(epilogue, MATRIX)),
+        *(rows, columns, output_of(out, MATRIX), epilogue_args_of(epilogue, MATRIX)),
         *(m, n, k, fold, loads_of(rows.view, k), loads_of(columns.view, k)),
     )
 
@@ -141,7 +141,7 @@ def _one_column_kernel(
     x: Input,
     weight: Weight,
     out: Output,
-    tail: Tail,
+    epilogue_args: EpilogueArgs,
     batches: tl.tensor,
     m: tl.tensor,
     k_factors: tl.tuple,
@@ -169,8 +169,8 @@ def _one_column_kernel(
             sums -= w_zero * dot(a, x_type, ones, tl.int8, zero)
             sums -= x_zero * dot(b, w_type, ones, tl.int8, zero)
     total = tl.sum(sums, 2, keep_dims=True) + k * x_zero * w_zero
-    factors = channel_factors(x, weight, tail, out, zero, zero == 0)
-    finish_sums(total, factors, tail, out, (batch, 0, row, 0), mask)
+    factors = channel_factors(x, weight, epilogue_args, out, zero, zero == 0)
+    finish_sums(total, factors, epilogue_args, out, (batch, 0, row, 0), mask)
 
 
 def one_column(
@@ -184,6 +184,6 @@ def one_column(
         Extent(1, batches, m),
         tile,
         out.data,
-        *(rows, columns, output_of(out, MATRIX), tail_of(epilogue, MATRIX)),
+        *(rows, columns, output_of(out, MATRIX), epilogue_args_of(epilogue, MATRIX)),
         *(batches, m, with_unit(k), loads_of(rows.view, k), loads_of(columns.view, k)),
     )

@@ -11,7 +11,7 @@ from qops.ops.kernels import Rounding
 from qops.ops.values import NO_EPILOGUE, Epilogue, QTensor
 from qops.triton import tiles
 from qops.triton.codes import Output, output_of, per_channel, per_channel_of
-from qops.triton.epilogue import Tail, finish, tail_of
+from qops.triton.epilogue import EpilogueArgs, epilogue_args_of, finish
 from qops.triton.gemm import gemm
 from qops.triton.launch import launch, scratch
 from qops.triton.skinny import MATRIX
@@ -70,7 +70,7 @@ def _finish_tokens_kernel(
     offsets: tl.tensor,
     bias: tl.tuple,
     out: Output,
-    tail: Tail,
+    epilogue_args: EpilogueArgs,
     m: tl.tensor,
     n_factors: tl.tuple,
     tile: tl.constexpr,
@@ -84,7 +84,14 @@ def _finish_tokens_kernel(
     values = tl.load(address(sums, index), (row < m) & exists)
     values = tl.fma(totals, -tl.load(offsets + row, row < m), values)
     values = values * tl.load(scales + row, row < m) + per_channel(bias, column, exists)
-    finish(values, per_channel(tail.slope, column, exists), tail, out, index, (row < m) & exists)
+    finish(
+        values,
+        per_channel(epilogue_args.slope, column, exists),
+        epilogue_args,
+        out,
+        index,
+        (row < m) & exists,
+    )
 
 
 def gemm_of_tokens(
@@ -111,5 +118,5 @@ def gemm_of_tokens(
         tile,
         x.device,
         *(view_of(sums, MATRIX), *rows, per_channel_of(0.0 if bias is None else bias)),
-        *(output_of(out, MATRIX), tail_of(epilogue, MATRIX), m, with_unit(n)),
+        *(output_of(out, MATRIX), epilogue_args_of(epilogue, MATRIX), m, with_unit(n)),
     )

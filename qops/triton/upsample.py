@@ -30,7 +30,7 @@ from qops.triton.codes import (
     unrounding,
 )
 from qops.triton.enlarge import enlarge
-from qops.triton.epilogue import Tail, apply_tail, finish, round_blend, tail_of
+from qops.triton.epilogue import EpilogueArgs, apply_epilogue, epilogue_args_of, finish, round_blend
 from qops.triton.images import Image, is_channels_last, locate, tile_image
 from qops.triton.packed import lift, lifted
 from qops.triton.tuning import launch_tuned
@@ -54,7 +54,7 @@ def _source(index: tl.tensor, step: tl.tensor, size: tl.tensor, rule: tl.constex
 def _doubling_kernel(
     x: Input,
     out: Output,
-    tail: Tail,
+    epilogue_args: EpilogueArgs,
     image: Image,
     narrow: Image,
     doublings: tl.constexpr,
@@ -73,15 +73,15 @@ def _doubling_kernel(
     if only_moves:
         tl.store(out.view.data + offsets(out.view, n, c, y, column), result, mask)
     else:
-        slope = per_channel(tail.slope, c, exists)
-        finish(dequantize(result, x), slope, tail, out, (n, c, y, column), mask)
+        slope = per_channel(epilogue_args.slope, c, exists)
+        finish(dequantize(result, x), slope, epilogue_args, out, (n, c, y, column), mask)
 
 
 @triton.jit
 def _nearest_kernel(
     x: Input,
     out: Output,
-    tail: Tail,
+    epilogue_args: EpilogueArgs,
     bands: Bands,
     height: tl.tensor,
     width: tl.tensor,
@@ -96,7 +96,7 @@ def _nearest_kernel(
         program(x.view, out.view), out.view, bands, tile
     )
     sources = offsets(x.view, n, c, 0, _source(column, steps[1], width, rule)[0])
-    slope = per_channel(tail.slope, c, has_channel(c, bands))
+    slope = per_channel(epilogue_args.slope, c, has_channel(c, bands))
     wanted = _source(y, steps[0], height, rule)[0]
     while y < stop:
         row = wanted
@@ -105,7 +105,7 @@ def _nearest_kernel(
         while (y < stop) & (wanted == row):
             result = widened
             if not only_moves:
-                values = apply_tail(widened, slope, tail, (n, c, y, column), mask)
+                values = apply_epilogue(widened, slope, epilogue_args, (n, c, y, column), mask)
                 result = quantize(values, out, True)
             store_row(out.view, y, places, result, mask)
             y += 1
@@ -122,7 +122,7 @@ def _mix(a: tl.tensor, b: tl.tensor, weight: tl.tensor, finite: tl.constexpr) ->
 def _bilinear_kernel(
     x: Input,
     out: Output,
-    tail: Tail,
+    epilogue_args: EpilogueArgs,
     bands: Bands,
     height: tl.tensor,
     width: tl.tensor,
@@ -148,7 +148,7 @@ def _bilinear_kernel(
     lefts = offsets(x.view, n, c, 0, left)
     rights = offsets(x.view, n, c, 0, tl.minimum(left + 1, width - 1))
     scale, zero_point, affine = scalar(x.scale), scalar(x.zero_point), unrounding(out)
-    slope = per_channel(tail.slope, c, has_channel(c, bands))
+    slope = per_channel(epilogue_args.slope, c, has_channel(c, bands))
     top, down = _source(y, steps[0], height, rule)
     row, lower = top, tl.full(mask.shape, 0, tl.float32)
     while y < stop:
@@ -163,7 +163,7 @@ def _bilinear_kernel(
         lower = tl.fma(lower, scale * affine[0], affine[1]) if folds else lower * scale
         while (y < stop) & (top < row):
             values = _mix(upper, lower, down, finite)
-            result = round_blend(values, slope, tail, out, (n, c, y, column), mask, folds)
+            result = round_blend(values, slope, epilogue_args, out, (n, c, y, column), mask, folds)
             store_row(out.view, y, places, result, mask)
             y += 1
             top, down = _source(y, steps[0], height, rule)
@@ -181,7 +181,7 @@ def _doublings(x: Tensor, steps: tuple[float, float], out: Tensor) -> int:
 def upsample(x: QTensor, resampling: Resampling, epilogue: Epilogue, out: QTensor) -> None:
     if resampling.mode == "bicubic":
         return bicubic(x, resampling, epilogue, out)
-    operands = input_of(x), output_of(out), tail_of(epilogue)
+    operands = input_of(x), output_of(out), epilogue_args_of(epilogue)
     (height, width), steps = x.data.shape[2:], resampling.steps
     moving = epilogue.is_identity, keeps_codes(x, out)
     folds = epilogue.is_identity and not out.qparams.is_float

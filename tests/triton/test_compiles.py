@@ -17,7 +17,7 @@ import qops.triton as kernels
 from qops.ops.kernels import Window
 from qops.ops.values import ACTIVATIONS, NO_EPILOGUE, Epilogue, QParams
 from qops.triton.codes import input_of, output_of, weight_of
-from qops.triton.epilogue import tail_of
+from qops.triton.epilogue import epilogue_args_of
 from qops.triton.images import tile_image
 from qops.triton.launch import INTERPRETED
 from qops.triton.tools.machine_code import compile_call
@@ -93,19 +93,24 @@ def test_a_negative_fill_is_found(dtype, fill, ir):
 
 
 @triton.jit
-def _constants_kernel(x, weight, out, tail, image):
+def _constants_kernel(x, weight, out, epilogue_args, image):
     for i in range(image.pixels):
         tl.store(out.view.data + i, 0)
     tl.static_assert(x.view.wide and weight.view.wide and out.view.wide)
-    tl.static_assert(tail.residual.view.wide and tail.slope[1] == 1 and weight.scale[1] == 1)
+    tl.static_assert(
+        epilogue_args.residual.view.wide and epilogue_args.slope[1] == 1 and weight.scale[1] == 1
+    )
     tl.static_assert(image.channels[1] == 8 and x.view.steps[1] == 1)
 
 
 def test_nested_constants_outlive_a_loop(force_wide, ir):
     def call(t):
         shape = 2, 24, 3, 5
-        x, tail = t.operand(INT8, shape, NHWC), tail_of(t.epilogue(shape, NHWC, 24))
-        operands = input_of(x), weight_of(t.weight(2, shape), None), output_of(x), tail
+        x, epilogue_args = (
+            t.operand(INT8, shape, NHWC),
+            epilogue_args_of(t.epilogue(shape, NHWC, 24)),
+        )
+        operands = input_of(x), weight_of(t.weight(2, shape), None), output_of(x), epilogue_args
         return _constants_kernel[(1,)], (*operands, tile_image(x.data, 4096, 64)[0])
 
     force_wide()

@@ -11,7 +11,7 @@ from qops.triton.conv.implicit_gemm import implicit_gemm_kernel
 from qops.triton.conv.pixels import Layer, Sizes, padding_slots
 from qops.triton.conv.walking import walking_kernel
 from qops.triton.depthwise import depthwise
-from qops.triton.epilogue import fold_clamp, tail_of
+from qops.triton.epilogue import epilogue_args_of, fold_clamp
 from qops.triton.images import is_channels_last
 from qops.triton.launch import launch
 from qops.triton.products import is_centred, loads_of, middle_of, phases
@@ -43,7 +43,7 @@ def conv2d(
     out: QTensor,
 ) -> None:
     epilogue, out = fold_clamp(epilogue, out)
-    ending = output_of(out), tail_of(epilogue)
+    ending = output_of(out), epilogue_args_of(epilogue)
     outputs, inputs = weight.data.shape[0] // groups, weight.data.shape[1]
     if inputs == 1 and shuffle == 1 and outputs < 16:
         depthwise((input_of(x), weight_of(weight, bias, fixed=True), *ending), outputs, window)

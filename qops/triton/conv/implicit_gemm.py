@@ -12,7 +12,7 @@ from qops.triton.conv.pixels import (
     store_results,
     write_padding,
 )
-from qops.triton.epilogue import Tail, channel_factors
+from qops.triton.epilogue import EpilogueArgs, channel_factors
 from qops.triton.products import (
     add_parts,
     any_of,
@@ -135,7 +135,7 @@ def implicit_gemm_kernel(
     x: Input,
     weight: Weight,
     out: Output,
-    tail: Tail,
+    epilogue_args: EpilogueArgs,
     slots: tl.tensor,
     sizes: Sizes,
     layer: tl.constexpr,
@@ -174,5 +174,5 @@ def implicit_gemm_kernel(
             layer,
             tile,
         )
-        factors = channel_factors(x, weight, tail, out, channel, exists)
-        store_results(sums, factors, tail, out, places, 0, layer)
+        factors = channel_factors(x, weight, epilogue_args, out, channel, exists)
+        store_results(sums, factors, epilogue_args, out, places, 0, layer)

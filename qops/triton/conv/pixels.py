@@ -9,7 +9,7 @@ from torch import Tensor
 
 from qops.ops.kernels import Window
 from qops.triton.codes import Input, Output, scalar
-from qops.triton.epilogue import Tail, finish_sums
+from qops.triton.epilogue import EpilogueArgs, finish_sums
 from qops.triton.launch import scratch
 from qops.triton.views import unravel
 
@@ -145,7 +145,7 @@ def _interleave_rows(block: tl.tensor, r: tl.constexpr) -> tl.tensor:
 def store_results(
     sums: tl.tensor,
     factors: tl.tuple,
-    tail: Tail,
+    epilogue_args: EpilogueArgs,
     out: Output,
     places: tl.tuple,
     down: tl.tensor,
@@ -161,6 +161,6 @@ def store_results(
             if factor.type.is_block():
                 factor = _interleave_rows(tl.broadcast_to(factor, sums.shape), layer.r)
             moved += (factor,)
-        finish_sums(_interleave_rows(sums, layer.r), moved, tail, out, index, mask)
+        finish_sums(_interleave_rows(sums, layer.r), moved, epilogue_args, out, index, mask)
     else:
-        finish_sums(sums, factors, tail, out, index, mask)
+        finish_sums(sums, factors, epilogue_args, out, index, mask)

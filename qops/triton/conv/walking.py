@@ -18,7 +18,7 @@ from qops.triton.conv.pixels import (
     store_results,
     write_padding,
 )
-from qops.triton.epilogue import Tail, channel_factors
+from qops.triton.epilogue import EpilogueArgs, channel_factors
 from qops.triton.products import any_of, multiply, signed, signed_zero_point, weight_zero_points
 from qops.triton.views import View, address, corner, divide, offsets, program
 
@@ -91,7 +91,7 @@ def walking_kernel(
     x: Input,
     weight: Weight,
     out: Output,
-    tail: Tail,
+    epilogue_args: EpilogueArgs,
     slots: tl.tensor,
     sizes: Sizes,
     layer: tl.constexpr,
@@ -114,7 +114,7 @@ def walking_kernel(
 
     column = first_column + tl.arange(0, tile.columns)[None, :]
     channel, exists = channel_of(0, column, layer), column < layer.outputs
-    factors = channel_factors(x, weight, tail, out, channel, exists)
+    factors = channel_factors(x, weight, epilogue_args, out, channel, exists)
     walk = (1, 2 * pairs)
     if not layer.weight_is_centred:  # noqa: SIM102  Only the outer test is made when compiling.
         if any_of(weight_zero_points(weight, channel, exists, layer.weight_middle)):
@@ -129,7 +129,7 @@ def walking_kernel(
                 places = locate_results(
                     first, pixel_order(tile.rows, layer), walk, 0, first_column, sizes, layer, tile
                 )
-                store_results(sums, factors, tail, out, places, y, layer)
+                store_results(sums, factors, epilogue_args, out, places, y, layer)
             return
 
     within = _merged_pixels(layer, tile)
@@ -152,7 +152,7 @@ def walking_kernel(
         if step >= 2:
             even, odd = _add_row(pixels, filters[2], two[0], two[1])
             merged = _merge(even, odd, layer, tile)
-            store_results(merged, factors, tail, out, results, top + step - 2, layer)
+            store_results(merged, factors, epilogue_args, out, results, top + step - 2, layer)
         # Moving the sums to other registers takes the input's zero point off for nothing.
         two = (one[0] - excess, one[1] - excess)
         if (step >= 1) & (step <= rows):
