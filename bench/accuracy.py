@@ -1,17 +1,13 @@
 """Compares the accuracy of qops's defaults with other int8 quantizers', on trained models."""
 
 import argparse
-import os
-import tempfile
 import time
 from functools import partial
 from pathlib import Path
 
 import torch
 
-import inductor_patterns
-import qops
-from bench import trained
+from bench import quantizers, trained
 
 MODELS = {
     "EfficientNet-B0": partial(trained.classifier, "efficientnet_b0.ra_in1k"),
@@ -25,53 +21,11 @@ MODELS = {
 }
 
 
-def with_qops(trial):
-    quantized = qops.quantize(trial.model, trial.calibration)
-    return torch.compile(quantized, backend=inductor_patterns.backend)
-
-
-def with_nncf(trial):
-    os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"  # Both would report their use to Intel.
-    import nncf
-    import openvino
-
-    converted = openvino.convert_model(trial.model, example_input=trial.calibration[0])
-    quantized = nncf.quantize(
-        converted,
-        nncf.Dataset([each.numpy() for each in trial.calibration]),
-        subset_size=len(trial.calibration),
-        model_type=nncf.ModelType.TRANSFORMER if trial.is_transformer else None,
-    )
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
-    compiled = openvino.compile_model(quantized, "CPU", settings)
-    return lambda x: torch.from_numpy(compiled(x.numpy())[0])
-
-
-def with_onnx_runtime(trial):
-    import onnxruntime
-    from onnxruntime import quantization
-
-    class Reader(quantization.CalibrationDataReader):
-        feeds = ({"x": each.numpy()} for each in trial.calibration)
-
-        def get_next(self):
-            return next(self.feeds, None)
-
-    with tempfile.TemporaryDirectory() as folder:
-        exported, folded, quantized = (Path(folder, f"{step}.onnx") for step in range(3))
-        example = (trial.calibration[0],)
-        torch.onnx.export(trial.model, example, exported, input_names=["x"], external_data=False)
-        quantization.quant_pre_process(exported, folded, skip_symbolic_shape=True)
-        quantization.quantize_static(folded, quantized, Reader(), per_channel=True)
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = torch.get_num_threads()
-        # Its int8 sums saturate without VNNI, which is no fault of its quantizer.
-        options.add_session_config_entry("session.disable_quant_qdq", "1")
-        session = onnxruntime.InferenceSession(quantized, options)
-    return lambda x: torch.from_numpy(session.run(None, {"x": x.numpy()})[0])
-
-
-QUANTIZERS = {"qops": with_qops, "NNCF": with_nncf, "ONNX Runtime": with_onnx_runtime}
+QUANTIZERS = {
+    "qops": quantizers.with_qops,
+    "NNCF": quantizers.with_nncf,
+    "ONNX Runtime": quantizers.with_onnx_runtime,
+}
 
 
 def results(run, trial):
@@ -89,19 +43,17 @@ def row(name, options):
     cells = [name, trial.score(exact)]
     for quantizer in options.quantizer:
         start = time.perf_counter()
-        run = QUANTIZERS[quantizer](trial)
+        run = QUANTIZERS[quantizer](trial)()
         seconds = time.perf_counter() - start
         found = results(run, trial)
         figures = trial.score(found), sqnr(exact, found), f"{seconds:.0f} s"
         cells.append(", ".join(filter(None, figures)))
+    print(*cells, sep=" | ", flush=True)
     return cells
 
 
 def print_table(header, rows):
-    done = [header, ["---", *["--:"] * (len(header) - 1)]]
-    for cells in rows:
-        done.append(cells)
-        print(*cells, sep=" | ", flush=True)
+    done = [header, ["---", *["--:"] * (len(header) - 1)], *rows]
     print("".join(f"\n| {' | '.join(cells)} |" for cells in done))
 
 

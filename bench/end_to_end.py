@@ -11,7 +11,7 @@ from torch import nn
 
 import inductor_patterns
 import qops
-from bench import accuracy, timing, trained
+from bench import accuracy, quantizers, timing, trained
 
 CALIBRATION, JUDGED = 16, 8
 
@@ -93,14 +93,11 @@ def row(name, photos):
     exact, x = accuracy.results(trial.model, trial), trial.judged[0]
     quantized = qops.quantize(trial.model, trial.calibration)
     share = inductor_patterns.explain(quantized, x).int8_share
-    frozen = {"options": {"freezing": True}, "dynamic": False}
-    ours = torch.compile(quantized, backend=inductor_patterns.backend, **frozen)
-    floats = torch.compile(trial.model, **frozen)
-    sqnrs = [
-        accuracy.sqnr(exact, accuracy.results(r, trial)) for r in (ours, accuracy.with_nncf(trial))
-    ]
+    ours = quantizers.frozen_inductor(quantized, x, backend="qops")
+    floats = quantizers.frozen_inductor(trial.model, x)
+    peer = quantizers.with_nncf(trial)()
+    sqnrs = [accuracy.sqnr(exact, accuracy.results(run, trial)) for run in (ours, peer)]
 
-    floats(x)
     profile = inductor_patterns.profile(ours, x)
     rounds = [
         [timing.host_seconds(partial(run, x), 0.3) for run in (ours, floats)] for _ in range(5)
@@ -108,7 +105,9 @@ def row(name, photos):
     own, theirs = map(min, zip(*rounds, strict=True))
     outside = 1 - sum(layer.seconds for layer in profile.layers) / profile.seconds
     times = f"{outside:.1%}", f"{1e3 * own:.1f} ms", f"{theirs / own:.2f}×"
-    return [name, weights, f"{share:.1%}", *times, *sqnrs]
+    cells = [name, weights, f"{share:.1%}", *times, *sqnrs]
+    print(*cells, sep=" | ", flush=True)
+    return cells
 
 
 def main():

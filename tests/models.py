@@ -251,7 +251,7 @@ def calibration(name, small=False, size=None):
 
 
 @torch.no_grad()
-def _condition(model, images, branch_ends):
+def condition(model, images, branch_ends):
     """Draws weights that keep every layer's output near unit size on `images`.
 
     Default initialisation lets the signal fade until a net returns its biases, and then no fault
@@ -293,5 +293,5 @@ def build(name, small=False):
         model = spec.create(small).eval()
         if not spec.trained or (small and name != "espcn") or lacks_its_weights(name):
             size = spec.small_size if small else [side // 2 for side in spec.size]
-            _condition(model, torch.cat(calibration(name, size=size)), spec.branch_ends)
+            condition(model, torch.cat(calibration(name, size=size)), spec.branch_ends)
     return model
