@@ -13,7 +13,7 @@ export PYTHONPATH := $(abspath $(PTXSIM))$(if $(PYTHONPATH),:$(PYTHONPATH))
 # Compiling all of PyTorch to bytecode takes minutes, so Python caches what it imports instead.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo quick test lint sanitize bench sweep native ptx gpu
+.PHONY: demo quick test lint sanitize bench sweep native ptx gpu emulate
 
 demo: $(VENV)/demo.installed
 	$(BIN)/python examples/upscale.py $(if $(PHOTO),"$(PHOTO)")
@@ -42,6 +42,12 @@ sanitize: $(VENV)/test.installed
 		ASAN_OPTIONS=detect_leaks=0 QOPS_NATIVE_LIBRARY=build/sanitize/libqops_native.so \
 		OMP_NUM_THREADS=1 $(PYTEST) -q -n auto --maxprocesses 8 --capture sys tests/ops tests/native \
 		tests/partition/test_fuzz.py
+
+# Tests the x86 instruction sets that this processor lacks. It needs AVX2 and Linux.
+emulate:
+	cmake -S tests/native/csrc -B build/emulated -DEMULATE=ON
+	cmake --build build/emulated -j $(shell nproc)
+	for isa in avx_vnni avx512 avx512_vnni amx; do build/emulated/kernel_test $$isa || exit; done
 
 bench: $(VENV)/bench.installed
 	$(PYTEST) -q bench

@@ -14,11 +14,13 @@ LIBRARIES = ("libqops_native", "libqops_torch")
 
 class BuildWithCMake(build_ext):
     def get_ext_filename(self, name):
-        return os.path.join(*name.split(".")) + ".so"
+        return os.path.join(*name.split(".")) + (".dll" if os.name == "nt" else ".so")
 
     def build_extension(self, extension):
         build = "build/native"  # Kept, so that the next build is incremental.
-        subprocess.run(["cmake", "-S", "qops/native/csrc", "-B", build], check=True)
+        # The kernels use GCC's vector types, which MSVC lacks. Clang has them, and PyTorch's ABI.
+        tools = ["-GNinja", "-DCMAKE_CXX_COMPILER=clang++"] if os.name == "nt" else []
+        subprocess.run(["cmake", "-S", "qops/native/csrc", "-B", build, *tools], check=True)
         subprocess.run(["cmake", "--build", build, "-j", str(os.cpu_count())], check=True)
         target = Path(self.get_ext_fullpath(extension.name))
         target.parent.mkdir(parents=True, exist_ok=True)

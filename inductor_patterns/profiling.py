@@ -13,9 +13,12 @@ _CALLS = 5
 
 @dataclass(frozen=True)
 class Layer:
+    """`kernel` says how a convolution or a GEMM was computed."""
+
     module: str
     op: str
     seconds: float
+    kernel: str = ""
 
 
 @dataclass(frozen=True)
@@ -26,11 +29,14 @@ class Profile:
     seconds: float
 
     def __str__(self) -> str:
-        rows = [(each.module or "(model)", f"qops.{each.op}", each.seconds) for each in self.layers]
+        rows = [
+            (each.module or "(model)", f"qops.{each.op} {each.kernel}", each.seconds)
+            for each in self.layers
+        ]
         rows.append(("(outside qops's layers)", "", self.seconds - sum(row[2] for row in rows)))
         width = max(len(row[0]) for row in rows)
         lines = [
-            f"{module:{width}}  {op:24}{1e3 * seconds:10.3f} ms{seconds / self.seconds:7.1%}"
+            f"{module:{width}}  {op:32}{1e3 * seconds:10.3f} ms{seconds / self.seconds:7.1%}"
             for module, op, seconds in [*rows, ("(all)", "", self.seconds)]
         ]
         if not self.layers:
@@ -44,9 +50,11 @@ def _one_call(call: Callable[[], Any]) -> Profile:
         call()
         seconds = time.perf_counter() - start
     totals: Any = Counter()
-    for op, module, taken in timed:
+    kernels: dict[tuple[str, str], str] = {}
+    for op, module, kernel, taken in timed:
         totals[module, op] += taken
-    return Profile([Layer(module, op, taken) for (module, op), taken in totals.items()], seconds)
+        kernels[module, op] = kernels.get((module, op)) or kernel
+    return Profile([Layer(*key, taken, kernels[key]) for key, taken in totals.items()], seconds)
 
 
 def profile(model: Callable[..., Any], *inputs: Any, **keywords: Any) -> Profile:

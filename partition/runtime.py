@@ -1,7 +1,6 @@
 """Builds the delegate for the installed ExecuTorch, whose C++ interface changes with releases."""
 
 import ctypes
-import fcntl
 import functools
 import hashlib
 import importlib
@@ -10,6 +9,8 @@ import os
 import shlex
 import subprocess
 from pathlib import Path
+
+from filelock import FileLock
 
 from qops.native import library
 
@@ -35,9 +36,8 @@ def _command(package: Path, native: str) -> list[str]:
 
 def _build(command: list[str], target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
-    with target.with_suffix(".lock").open("w") as lock:
-        # Of processes that start together, one builds and the rest wait for it.
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    # Of processes that start together, one builds and the rest wait for it.
+    with FileLock(target.with_suffix(".lock")):
         if target.exists():
             return
         draft = target.with_suffix(".draft")  # So that nobody ever loads half a file.

@@ -61,7 +61,7 @@ def _providers():
         return [*library.supported_isas(), *CUDA]
     except RuntimeError:
         # These tests then fail with the loader's message, and `-m cuda` can still be collected.
-        return [library.ISAS[0], *CUDA]
+        return ["portable", *CUDA]
 
 
 # Where each fixture runs, unless `--ptx` says otherwise.
@@ -128,7 +128,7 @@ def _placed(name, monkeypatch):
 @pytest.fixture
 def provider(request, monkeypatch):
     """Selects one set of kernels, and is the device whose tensors reach them."""
-    if request.param in library.ISAS:
+    if request.param not in ("cuda", "interpreter", *simulator.TARGETS):
         monkeypatch.setenv("QOPS_MAX_ISA", request.param)
         library.serve()
     with _placed(request.param, monkeypatch) as device:

@@ -94,3 +94,11 @@ def layers_run(function):
     with library.timing() as layers:
         function()
     return [op for (op, _), _ in groupby(layers, key=itemgetter(0, 1))]
+
+
+def with_kernel(function):
+    """The result of a function that runs one product, and the kernel that took it."""
+    with library.timing() as layers:
+        result = function()
+    (kernel,) = {kernel for _, _, kernel, _ in layers if kernel}
+    return result, kernel

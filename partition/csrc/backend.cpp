@@ -91,7 +91,7 @@ struct Tracing {
     t.event = et::event_tracer_start_profiling_delegate(t.tracer, *module ? module : op,
                                                         et::kUnsetDelegateDebugIntId);
   }
-  static void end(void* self) {
+  static void end(void* self, int32_t) {
     const Tracing& t = *static_cast<Tracing*>(self);
     et::event_tracer_end_profiling_delegate(t.tracer, t.event);
   }
@@ -134,7 +134,7 @@ class Backend final : public et::BackendInterface {
     for (int32_t i = 0; i < inputs; ++i)
       handle.inputs[i] = value_of(*arguments[i], handle.layouts[i]);
     const auto threads = int32_t(executorch::extension::get_thread_count());
-    const qops_options options{run_on_pool, threads, qops_best_isa(), 0};
+    const qops_options options{run_on_pool, threads, -1, 0, 0};
     const qops_plan* plan;
     if (const qops_status status =
             qops_reshape(handle.program, &options, handle.inputs, inputs, &plan)) {

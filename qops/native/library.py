@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 import os
 import threading
 import weakref
@@ -12,8 +13,6 @@ from pathlib import Path
 import torch
 from torch import Tensor, UntypedStorage
 
-ISAS = ("portable", "avx2", "avx512", "avx512_vnni")
-
 is_serving = False
 _lock = threading.Lock()
 # The address and the size of each tensor of a storage for which the library keeps something.
@@ -23,7 +22,7 @@ _watched: weakref.WeakKeyDictionary[UntypedStorage, dict[int, int]] = weakref.We
 def path(name: str = "native") -> Path:
     """Of the kernels, or with "torch" of the ops that call them."""
     kernels = os.environ.get("QOPS_NATIVE_LIBRARY") or __file__
-    return Path(kernels).resolve().with_name(f"libqops_{name}.so")
+    return Path(kernels).resolve().with_name(f"libqops_{name}.{'dll' if os.name == 'nt' else 'so'}")
 
 
 @functools.cache
@@ -36,19 +35,40 @@ def load() -> ctypes.CDLL:
         ) from error
 
 
+@functools.cache
+def _native() -> ctypes.CDLL:
+    load()
+    return ctypes.CDLL(str(path()))
+
+
+def _names(kind: str) -> list[str]:
+    name_of = getattr(_native(), f"qops_{kind}_name")
+    name_of.restype = ctypes.c_char_p
+    found = itertools.takewhile(lambda name: name is not None, map(name_of, itertools.count()))
+    return [name.decode() for name in found]
+
+
 def supported_isas() -> tuple[str, ...]:
-    return ISAS[: load().qops_best_isa() + 1]
+    """The best is last."""
+    return tuple(name for i, name in enumerate(_names("isa")) if _native().qops_best_isa(i) == i)
+
+
+def _setting(variable: str, names: list[str], default: int) -> int:
+    if (name := os.environ.get(variable)) is None:
+        return default
+    if name not in names:
+        raise ValueError(f"{variable} must be one of {tuple(filter(None, names))}, got {name!r}")
+    return names.index(name)
 
 
 def serve(serves: bool = True) -> None:
     """Makes the library's kernels those of the CPU, with the settings in the environment."""
     global is_serving
-    max_isa = os.environ.get("QOPS_MAX_ISA", ISAS[-1])
-    if max_isa not in ISAS:
-        raise ValueError(f"QOPS_MAX_ISA must be one of {ISAS}, got {max_isa!r}")
+    max_isa = _setting("QOPS_MAX_ISA", _names("isa"), -1)
+    kernel = _setting("QOPS_KERNEL", _names("kernel"), 0)
     band_bytes = ctypes.c_int64(int(os.environ.get("QOPS_BAND_BYTES", "0")))
     with _lock:
-        load().qops_torch_configure(ISAS.index(max_isa), band_bytes)
+        load().qops_torch_configure(max_isa, band_bytes, kernel)
         python = ctypes.pythonapi
         load().qops_torch_set_lock(python.PyGILState_Ensure, python.PyGILState_Release)
         load().qops_torch_serve(serves)
@@ -56,16 +76,18 @@ def serve(serves: bool = True) -> None:
 
 
 @contextmanager
-def timing() -> Iterator[list[tuple[str, str, float]]]:
-    """Once it ends, the list holds the op, module and seconds of each layer run on this thread.
+def timing() -> Iterator[list[tuple[str, str, str, float]]]:
+    """Once it ends, the list has the op, module, kernel and seconds of this thread's layers.
 
     A layer that runs in bands is there once for each.
     """
-    layers: list[tuple[str, str, float]] = []
+    layers: list[tuple[str, str, str, float]] = []
 
-    @ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_double)
-    def report(op: bytes, module: bytes, seconds: float) -> None:
-        layers.append((op.decode().removeprefix("qops::"), module.decode(), seconds))
+    @ctypes.CFUNCTYPE(None, *[ctypes.c_char_p] * 3, ctypes.c_double)
+    def report(op: bytes, module: bytes, kernel: bytes, seconds: float) -> None:
+        layers.append(
+            (op.decode().removeprefix("qops::"), module.decode(), kernel.decode(), seconds)
+        )
 
     load().qops_torch_start_timing()
     try:

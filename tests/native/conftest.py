@@ -19,3 +19,20 @@ def set_band_bytes(monkeypatch):
 
     yield configure
     library.serve(False)
+
+
+@pytest.fixture
+def isa(provider, request):
+    return request.node.callspec.params["provider"]
+
+
+@pytest.fixture
+def force(monkeypatch):
+    """Has products take a kernel wherever it applies."""
+
+    def configure(kernel):
+        monkeypatch.setenv("QOPS_KERNEL", kernel)
+        library.serve()
+
+    yield configure
+    library.serve(False)

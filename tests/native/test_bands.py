@@ -168,5 +168,5 @@ def test_every_kind_of_layer_does_run_in_bands(set_band_bytes):
         layers = [e for e in profile.events() if e.cpu_parent and e.cpu_parent.name[:5] == "layer"]
         starts = Counter((event.name, event.cpu_parent.name) for event in layers)
         banded |= {op.removeprefix("qops::") for (op, _), count in starts.items() if count > 3}
-    kinds = CONV2D, UPSAMPLE, CAT, POOL2D, PIXEL_SHUFFLE, PIXEL_UNSHUFFLE, POINTWISE, LOOKUP
+    kinds = CONV2D, UPSAMPLE, CAT, POOL2D, PIXEL_SHUFFLE, PIXEL_UNSHUFFLE, POINTWISE, LOOKUP, PAD
     assert banded == {op.name for op in kinds}

@@ -143,7 +143,7 @@ def test_upsample(provider, seed):
     case.check(
         *(UPSAMPLE, x, resize, epilogue),
         values=apply_epilogue(resized, epilogue),
-        exact=resize.mode != "bilinear" and epilogue.is_identity,
+        exact=resize.mode.startswith("nearest") and epilogue.is_identity,
     )
 
 

@@ -108,11 +108,12 @@ def test_rows_with_bias_and_epilogue(provider, shape, n, out):
 
 
 @pytest.mark.parametrize("bad", [torch.nan, -torch.nan, torch.inf, -torch.inf])
-def test_a_value_that_is_not_finite_spoils_its_row_alone(provider, bad):
-    x = torch.randn(5, 20, device=provider)
+@pytest.mark.parametrize("rows", [3, 5])
+def test_a_value_that_is_not_finite_spoils_its_row_alone(provider, bad, rows):
+    x = torch.randn(rows, 20, device=provider)
     x[1, 17] = bad
     result = qops.dynamic_gemm(x, random_weight(12, 20, provider), per_row=True, out=FLOAT)
-    assert result.isnan().sum(1).tolist() == [0, 12, 0, 0, 0]
+    assert result.isnan().sum(1).tolist() == [0, 12, 0, 0, 0][:rows]
 
 
 def test_the_range_covers_every_share_of_the_work(provider, three_threads):

@@ -102,7 +102,7 @@ def test_values(provider, sizes, options):
 
 @pytest.mark.native
 @pytest.mark.parametrize(
-    "sizes", [(100, 1, 33, 64), (11, 7, 64, 15), (3, 48, 4, 17), (2, 97, 8, 8)]
+    "sizes", [(100, 1, 33, 64), (11, 7, 64, 15), (3, 48, 4, 17), (2, 97, 8, 8), (3, 1, 5, 261)]
 )
 def test_around_a_block_of_rows(provider, sizes):
     Case(provider, *sizes, num_layers=3, bidirectional=True).check()

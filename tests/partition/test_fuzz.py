@@ -17,7 +17,7 @@ MAIN = Path(__file__).parents[1] / "native" / "csrc" / "fuzz.cpp"
 
 
 def test_damaged_blobs_are_refused_or_run_in_bounds(tmp_path):
-    sources = [each for each in (SOURCES / "program").rglob("*.cpp") if each.stem != "dispatch"]
+    sources = [each for each in (SOURCES / "program").rglob("*.cpp") if each.stem != "isas"]
     kernels = ["-DSTAND_IN"]
     if "QOPS_NATIVE_LIBRARY" in os.environ:  # `make sanitize` has built the real ones.
         sources = [each for each in sources if each.stem in ("blob", "version_1", "view")]

@@ -81,7 +81,7 @@ void call(qops_program* program, const Seed& seed) {
                       is_number ? -1 : view.rank(), view.dtype,
                       one_of<int64_t>({-1, 1, 5, 9, 9, 9, INT64_MAX}), nullptr});
   }
-  const qops_options options{nullptr, 1, qops_isa(below(4)), one_of({0, 32})};
+  const qops_options options{nullptr, 1, int32_t(below(8)), one_of({0, 32}), int32_t(below(6))};
   const qops_plan* plan;
   if (qops_reshape(program, &options, inputs.data(), int32_t(inputs.size()), &plan))
     return void(++refused_calls);
@@ -143,9 +143,9 @@ Seed read_seed(const char* path) {
 }  // namespace
 
 #ifdef STAND_IN
-qops_isa qops_best_isa() { return QOPS_PORTABLE; }
+int32_t qops_best_isa(int32_t) { return 0; }
 
-void qops::launch(Kernel kernel, qops_isa, const Context& context, const Args& args) {
+void qops::launch(Kernel kernel, int32_t, const Context& context, const Args& args) {
   const auto check = [](const void* data, int64_t last, qops_dtype dtype) {
     demand(!data || (last >= 0 && !__asan_region_is_poisoned(const_cast<void*>(data),
                                                              (last + 1) * element_size(dtype))),

@@ -1,5 +1,6 @@
 // The kernels against scalar references, for targets that have no PyTorch.
-// `kernel_test NAME` runs one group, and `kernel_test` runs all of them.
+// `kernel_test ISA GROUP...` runs those groups, or else all, and lists the kernels that they took.
+// The ISA is taken on trust, since it may be emulated. "best" asks the processor.
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -7,6 +8,7 @@
 #include <cstring>
 #include <memory>
 #include <random>
+#include <set>
 #include <string>
 #include <thread>
 #include <vector>
@@ -20,7 +22,8 @@ using qops::Args, qops::Kernel;
 using Index = std::array<int64_t, 4>;
 
 std::mt19937 generator;
-int failures = 0;
+int failures = 0, isa;
+std::set<qops::Method> methods;
 
 int between(int low, int high) { return low + int(generator() % unsigned(high - low + 1)); }
 float uniform(float low, float high) { return low + (high - low) * float(between(0, 1000)) / 1000; }
@@ -92,6 +95,12 @@ class Tensor : public qops_tensor {
     return std::abs(stored(i) - code) <= 0.6;
   }
 
+  // Brings the codes closer to the middle of their range, by this many bits.
+  void shrink(int bits) {
+    const uint8_t flip = dtype == QOPS_UINT8 ? 0x80 : 0;
+    for_each(sizes, [&](Index i) { *at(i) = uint8_t(int8_t(*at(i) ^ flip) >> bits) ^ flip; });
+  }
+
   // Overwrites the elements.
   bool guards_are_whole() {
     for_each(sizes, [&](Index i) { std::memset(at(i), kGuard, width()); });
@@ -150,7 +159,7 @@ struct Epilogue : qops_epilogue {
         x * ramp,
         x * sigmoid,
         x / 2 * (1 + std::erf(x / std::sqrt(2.0))),
-        x / 2 * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))),
+        x / 2 * (1 + std::tanh(std::sqrt(2 / std::acos(-1.0)) * (x + 0.044715 * x * x * x))),
         std::tanh(x)};
     return in_the_enums_order[activation];
   }
@@ -196,8 +205,13 @@ void two_threads(void (*task)(void*, int32_t), void* argument, int32_t) {
 }
 
 template <typename Check>
-bool passes(Kernel kernel, const Args& args, Tensor& out, const Check& is_right) {
-  qops::launch(kernel, qops_best_isa(), {two_threads, between(1, 2)}, args);
+bool passes(Kernel kernel, const Args& args, Tensor& out, const Check& is_right,
+            qops::Method forced = qops::kAnyMethod) {
+  qops::Method used = qops::kAnyMethod;
+  qops::Context context{two_threads, between(1, 2)};
+  context.forced = forced, context.used = &used;
+  qops::launch(kernel, isa, context, args);
+  methods.insert(used);
   bool right = true;
   for_each(out.sizes, [&](Index i) { right = right && is_right(i); });
   return right && out.guards_are_whole();
@@ -254,7 +268,7 @@ bool resizes(qops_resize_mode mode) {
 }
 
 bool multiplies() {
-  const int64_t b = between(1, 2), m = awkward_size(), n = awkward_size();
+  const int64_t b = between(1, 2), m = awkward_size() * one_of({1, 1, 5}), n = awkward_size();
   const int64_t k = one_of({1, 3, 4, 8, 15, 16, 33, 64, 131});
   Tensor x({b, m, k, 1}, code_type(), 0.02), out({b, m, n, 1}, any_type(), 0.031);
   Weight weight({b, n, k, 1}, n, k);
@@ -269,41 +283,91 @@ bool multiplies() {
   });
 }
 
-bool convolves() {
-  const bool depthwise = !between(0, 4), plain = !between(0, 2);
+// If `exactly`, with unit scales and no epilogue, so that the result is the integer sum itself.
+bool convolves(bool exactly) {
+  const bool depthwise = !between(0, 4), plain = !between(0, 2), is_gemm = !plain && between(0, 1);
   const int64_t groups = depthwise ? awkward_size() : one_of({1, 1, 1, 2});
   const int64_t r = depthwise ? 1 : one_of({1, 1, 2, 3});
-  const int64_t inputs = depthwise ? 1 : one_of({1, 3, 8, 17, 32});
-  const int64_t outputs = depthwise ? 1 : r > 1 ? r * r * between(1, 3) : one_of({1, 3, 16, 19});
+  const int64_t inputs = depthwise ? 1 : one_of({1, 3, 8, 17, 20, 24, 32, 80});
+  const int64_t outputs = depthwise ? 1
+                          : r > 1   ? r * r * between(1, 3)
+                                    : one_of({1, 3, 16, 19, 48, 70});
   const int64_t channels = groups * outputs;
   Index shape{between(1, 2), groups * inputs}, size{shape[0], channels / (r * r)};
   qops_window w{};
   for (int axis = 0; axis < 2; ++axis) {
-    w.size[axis] = plain ? 3 : one_of({1, 2, 3, 5});
+    w.size[axis] = plain ? 3 : is_gemm ? 1 : one_of({1, 2, 3, 5});
     w.stride[axis] = plain ? 1 : between(1, 2);
     w.dilation[axis] = plain ? 1 : between(1, 2);
-    w.padding[axis] = between(0, 2);
+    w.padding[axis] = is_gemm ? 0 : between(0, 2);
     const int64_t reach = w.dilation[axis] * (w.size[axis] - 1) + 1;
-    shape[2 + axis] = reach + between(0, axis ? 17 : 3);
+    shape[2 + axis] = reach + between(0, axis ? 21 : 5);
     size[2 + axis] = ((shape[2 + axis] + 2 * w.padding[axis] - reach) / w.stride[axis] + 1) * r;
   }
-  Tensor x(shape, code_type(), 0.02), out(size, any_type(), 0.031);
+  Tensor x(shape, code_type(), exactly ? 1 : 0.02);
+  Tensor out(size, exactly ? QOPS_FLOAT32 : any_type(), 0.031);
   Weight weight({channels, inputs, w.size[0], w.size[1]}, channels, inputs * w.size[0] * w.size[1]);
-  const Epilogue epilogue(out, channels, between(0, 1));
+  if (exactly) {
+    std::fill(weight.scales.begin(), weight.scales.end(), 1);
+    std::fill(weight.biases.begin(), weight.biases.end(), 0);
+    x.shrink(one_of({0, 1, 2})), weight.shrink(between(0, 1));
+  }
+  const Epilogue epilogue(out, channels, exactly || between(0, 1));
   Args args = args_of(x, out, epilogue, &weight);
   args.window = w, args.groups = groups, args.shuffle = r;
-  return passes(Kernel::conv2d, args, out, [&](Index i) {
-    const int64_t channel = (i[1] * r + i[2] % r) * r + i[3] % r;
-    double sum = weight.biases[channel];
-    for_each(Index{1, inputs, w.size[0], w.size[1]}.data(), [&](Index tap) {
-      const int64_t y = i[2] / r * w.stride[0] + tap[2] * w.dilation[0] - w.padding[0];
-      const int64_t z = i[3] / r * w.stride[1] + tap[3] * w.dilation[1] - w.padding[1];
-      if (y < 0 || y >= shape[2] || z < 0 || z >= shape[3]) return;
-      sum += x.real({i[0], channel / outputs * inputs + tap[1], y, z}) *
-             weight.real({channel, tap[1], tap[2], tap[3]}, channel);
-    });
-    return out.holds_nearly(i, epilogue(sum, i, channel));
+  return passes(
+      Kernel::conv2d, args, out,
+      [&](Index i) {
+        const int64_t channel = (i[1] * r + i[2] % r) * r + i[3] % r;
+        double sum = weight.biases[channel];
+        for_each(Index{1, inputs, w.size[0], w.size[1]}.data(), [&](Index tap) {
+          const int64_t y = i[2] / r * w.stride[0] + tap[2] * w.dilation[0] - w.padding[0];
+          const int64_t z = i[3] / r * w.stride[1] + tap[3] * w.dilation[1] - w.padding[1];
+          if (y < 0 || y >= shape[2] || z < 0 || z >= shape[3]) return;
+          sum += x.real({i[0], channel / outputs * inputs + tap[1], y, z}) *
+                 weight.real({channel, tap[1], tap[2], tap[3]}, channel);
+        });
+        return exactly ? out.holds_exactly(i, float(sum))
+                       : out.holds_nearly(i, epilogue(sum, i, channel));
+      },
+      qops::Method(exactly ? between(qops::kAnyMethod, qops::kWinograd) : 0));
+}
+
+// One step of an LSTM, from a state of zeros. Each row of the input is rounded to its own scale.
+bool recurs() {
+  const int64_t batch = between(1, 7), inputs = awkward_size(), cells = awkward_size();
+  Tensor x({1, batch, inputs, 1}, QOPS_FLOAT32, 1);
+  Weight input({4 * cells, inputs, 1, 1}, 4 * cells, inputs);
+  Weight state({4 * cells, cells, 1, 1}, 4 * cells, cells);
+  std::vector<float> h(batch * cells), c(h), result(h);
+  const auto dense = [&](std::vector<float>& data, int rank) {
+    qops_tensor t{data.data(), {batch, cells, 1, 1}, {cells, 1}};
+    if (rank == 3) t = {data.data(), {1, batch, cells, 1}, {0, cells, 1}};
+    return t.dtype = QOPS_FLOAT32, t;
+  };
+  const qops::Direction direction{
+      {input, vector_of(input.biases)}, {state}, {}, dense(h, 2), dense(c, 2), dense(result, 3)};
+  Args args;
+  args.x = x, args.directions = &direction, args.direction_count = 1;
+  qops::launch(Kernel::lstm_layer, isa, {}, args);
+  bool right = true;
+  for_each(Index{1, batch, cells, 1}.data(), [&](Index i) {
+    float largest = 0;
+    for (int64_t k = 0; k < inputs; ++k)
+      largest = std::max(largest, std::abs(x.real({0, i[1], k})));
+    const auto gate = [&](int number) {
+      const int64_t row = number * cells + i[2];
+      double sum = input.biases[row];
+      for (int64_t k = 0; k < inputs; ++k) {
+        const float code = std::nearbyint(x.real({0, i[1], k}) * (127 / largest));
+        sum += code * largest / 127 * input.real({row, k}, row);
+      }
+      return number == 2 ? std::tanh(sum) : 1 / (1 + std::exp(-sum));
+    };
+    const double expected = gate(3) * std::tanh(gate(0) * gate(2));
+    right = right && std::abs(result[i[1] * cells + i[2]] - expected) < 1e-4;
   });
+  return right;
 }
 
 const struct {
@@ -313,21 +377,26 @@ const struct {
 } kGroups[] = {
     {"shuffle", 200, [] { return shuffles(false); }},
     {"unshuffle", 200, [] { return shuffles(true); }},
-    {"nearest", 200,
-     [] {
-       return resizes(one_of({QOPS_NEAREST, QOPS_NEAREST_EXACT}));
-     }},
+    {"nearest", 200, [] { return resizes(one_of({QOPS_NEAREST, QOPS_NEAREST_EXACT})); }},
     {"bilinear", 150, [] { return resizes(QOPS_BILINEAR); }},
     {"gemm", 200, multiplies},
-    {"conv2d", 100, convolves},
+    {"conv2d", 100, [] { return convolves(false); }},
+    {"sums", 150, [] { return convolves(true); }},
+    {"lstm", 30, recurs},
 };
 
 }  // namespace
 
 int main(int count, char** arguments) {
+  const std::vector<std::string> words(arguments + 1, arguments + count);
+  isa = qops_best_isa(-1);
+  if (words.at(0) != "best") {
+    for (isa = 0; qops_isa_name(isa) && words[0] != qops_isa_name(isa);) ++isa;
+    if (!qops_isa_name(isa)) return 2;
+  }
   int ran = 0;
   for (const auto& group : kGroups) {
-    if (count > 1 && std::string(arguments[1]) != group.name) continue;
+    if (count > 2 && !std::count(words.begin(), words.end(), group.name)) continue;
     for (int seed = 0; seed < group.cases; ++seed, ++ran) {
       generator.seed(seed);
       if (group.passes()) continue;
@@ -335,6 +404,10 @@ int main(int count, char** arguments) {
       ++failures;
     }
   }
-  std::printf("%s: %d of %d cases pass\n", count > 1 ? arguments[1] : "all", ran - failures, ran);
+  std::printf("%s: %d of %d cases pass", qops_isa_name(isa), ran - failures, ran);
+  for (const qops::Method method : methods) {
+    if (method) std::printf(", %s", qops_kernel_name(method));
+  }
+  std::puts("");
   return failures || !ran;
 }

@@ -11,7 +11,13 @@
 extern "C" {
 #endif
 
+#if !defined(_WIN32)
 #define QOPS_API __attribute__((visibility("default")))
+#elif defined(QOPS_EXPORTS)
+#define QOPS_API __declspec(dllexport)
+#else
+#define QOPS_API
+#endif
 
 typedef enum {
   QOPS_OK,
@@ -20,8 +26,6 @@ typedef enum {
   QOPS_BAD_ARGUMENT,
   QOPS_OUT_OF_MEMORY
 } qops_status;
-
-typedef enum { QOPS_PORTABLE, QOPS_AVX2, QOPS_AVX512, QOPS_AVX512_VNNI } qops_isa;
 
 // Blobs hold these numbers.
 typedef enum {
@@ -58,20 +62,25 @@ typedef void (*qops_thread_pool)(void (*task)(void*, int32_t), void* argument, i
 typedef struct {
   qops_thread_pool pool;  // May be null for one thread.
   int32_t threads;
-  qops_isa max_isa;
+  int32_t max_isa;     // Or -1 for the best.
   int64_t band_bytes;  // About the size of a band of the largest image. 0 is the default.
+  int32_t kernel;      // To take for each product that allows it. 0 picks the fastest.
 } qops_options;
 
 // Is told of each layer's start and end, on the thread of task 0. A layer that runs in bands starts
 // once for each band.
 typedef struct {
   void (*start)(void* self, const char* op, const char* module);
-  void (*end)(void* self);
+  void (*end)(void* self, int32_t kernel);
   void* self;
 } qops_observer;
 
-// The widest instruction set that this processor runs. It runs all the earlier ones too.
-QOPS_API qops_isa qops_best_isa(void);
+// Instruction sets and the products' kernels are numbered from 0. Past the last, the name is null.
+QOPS_API const char* qops_isa_name(int32_t isa);
+QOPS_API const char* qops_kernel_name(int32_t kernel);
+
+// The last instruction set up to `most` that this processor runs, or with -1 the last of all.
+QOPS_API int32_t qops_best_isa(int32_t most);
 
 // Why this thread's last call failed.
 QOPS_API const char* qops_error(void);

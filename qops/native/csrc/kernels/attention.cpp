@@ -4,10 +4,10 @@
 // so their 15 bits err by far less than a step of the result.
 #include <cfloat>
 
-#include "finisher.h"
+#include "epilogue_writer.h"
 #include "parallel.h"
 #include "products/dot.h"
-#include "windows.h"
+#include "row_windows.h"
 
 namespace qops::QOPS_ISA {
 namespace {
@@ -139,10 +139,11 @@ class Attender {
         widen_value(batch, head, std::min(key, keys_ - 1), operands_[half]);
       }
       Sums* block = packed_values_ + pair / (kKeys / 2) * (kKeys / kColumns) * width_;
-      for (int64_t i = 0; i < width_ / kLanes; ++i) {
-        block[i / 2 * kKeys + pair % (kKeys / 2) * 2 + i % 2] =
-            products::widen_operands(operands_[0] + i * kLanes) |
-            products::widen_operands(operands_[1] + i * kLanes) << 16;
+      for (int64_t i = 0; i < width_ / kColumns; ++i) {
+        const auto of = [&](int half) { return load<Words>(operands_[half] + i * kColumns); };
+        const Bytes low = Bytes(zip<false>(of(0), of(1))), high = Bytes(zip<true>(of(0), of(1)));
+        Sums* target = block + i * kKeys + pair % (kKeys / 2) * 2;
+        target[0] = Sums(zip_parts<false>(low, high)), target[1] = Sums(zip_parts<true>(low, high));
       }
     }
   }
@@ -260,7 +261,7 @@ class Attender {
   Sums *packed_keys_, *packed_values_;
   uint32_t* queries_;
   float *sums_, *gains_;
-  const Finisher finish_;
+  const EpilogueWriter finish_;
   int64_t batch_ = -1, shared_ = -1, head_ = 0, first_ = 0, count_ = 0;
 
   alignas(64) float scores_[kQueries][kKeys];

@@ -40,7 +40,7 @@ class ByteTable {
   void apply_table(int64_t count, const uint8_t* source, uint8_t* target) const;
 
   alignas(64) uint8_t results_[256];
-  Line line_;
+  [[maybe_unused]] Line line_;
   bool is_identity_ = false, is_line_ = false;
 };
 

@@ -98,6 +98,18 @@ QOPS_INLINE Bytes zip(Bytes a, Bytes b) {
 #endif
 }
 
+template <bool kSecondHalf>
+QOPS_INLINE Words zip(Words a, Words b) {
+#ifdef QOPS_X86
+  return Words(kSecondHalf ? QOPS_X86(unpackhi_epi16, a, b) : QOPS_X86(unpacklo_epi16, a, b));
+#else
+  const Bytes x = Bytes(a), y = Bytes(b);
+  return Words(
+      kSecondHalf ? QOPS_SHUFFLE(x, y, 8, 9, 24, 25, 10, 11, 26, 27, 12, 13, 28, 29, 14, 15, 30, 31)
+                  : QOPS_SHUFFLE(x, y, 0, 1, 16, 17, 2, 3, 18, 19, 4, 5, 20, 21, 6, 7, 22, 23));
+#endif
+}
+
 // In each part, the low byte of every word of `a`, then of `b`. The high bytes must be zero.
 QOPS_INLINE Bytes narrow(Words a, Words b) {
 #ifdef QOPS_X86

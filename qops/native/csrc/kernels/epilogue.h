@@ -42,32 +42,41 @@ QOPS_INLINE Floats normal_cdf(Floats x) {
   return x < 0.0f ? tail : 1.0f - tail;
 }
 
-// `numerator` times the gate of SiLU or GELU at `x`, for results that are rounded to codes. It
-// takes no NaN, and errs by 8e-5 of itself: 0.02 of a step at most. GELU may be off by `kGateError`
-// more.
-constexpr float kGateError = 1e-6f;
+// SiLU or GELU for results that are rounded to codes. It takes its argument in units of
+// `1 / kGateUnit`, and gives its result in those, over `divisor`. It takes no NaN, and errs by 8e-5
+// of itself: 0.02 of a step at most. GELU may be off by `kGateError` more.
+constexpr float kGateError = 1e-6f, kToPower = -1.44269504f;
 template <qops_activation kActivation>
-QOPS_INLINE Floats gated(Floats numerator, Floats x) {
-  constexpr float kToPower = -1.44269504f, kOnesPlace = 1.5f * (1 << 23) + 127;
-  Floats slope = splat(kToPower);
-  if constexpr (kActivation == QOPS_GELU_TANH) {
-    slope = multiply_add(x * x, splat(0.0713548163f * kToPower), splat(1.59576912f * kToPower));
-  } else if constexpr (kActivation == QOPS_GELU) {
-    // A least-squares fit of the logit of the normal distribution function.
-    const Floats square = min(x * x, splat(30.0f));
-    slope = splat(-1.13631271e-7f * kToPower);
-    for (float term :
-         {5.60948966e-6f, -9.46570374e-5f, -1.15226589e-4f, 0.0727305759f, 1.59574556f}) {
-      slope = multiply_add(slope, square, splat(term * kToPower));
+constexpr float kGateUnit = kActivation == QOPS_SILU ? kToPower : 1;
+
+template <qops_activation kActivation>
+QOPS_INLINE Floats gated(Floats x, Floats divisor) {
+  Floats power;  // The gate is 1 / (1 + 2^power).
+  if constexpr (kActivation == QOPS_SILU) {
+    x = min(x, splat(60.0f)), power = max(x, splat(-60.0f));
+  } else {
+    x = max(x, splat(-5.5f));
+    const Floats near = min(x, splat(5.5f)), square = near * near;
+    Floats slope = splat(-1.13631271e-7f * kToPower);
+    if constexpr (kActivation == QOPS_GELU_TANH) {
+      slope = multiply_add(square, splat(0.0713548163f * kToPower), splat(1.59576912f * kToPower));
+    } else {
+      // A least-squares fit of the logit of the normal distribution function.
+      for (float term :
+           {5.60948966e-6f, -9.46570374e-5f, -1.15226589e-4f, 0.0727305759f, 1.59574556f}) {
+        slope = multiply_add(slope, square, splat(term * kToPower));
+      }
     }
+    power = near * slope;
   }
-  const Floats power = clamp(x * slope, -60.0f, 60.0f), shifted = power + kOnesPlace;
-  const Floats rest = power - (shifted - kOnesPlace);
+  constexpr float kOnesPlace = 1.5f * (1 << 23);
+  const Floats shifted = power + kOnesPlace, rest = power - (shifted - kOnesPlace);
   Floats sum = splat(0.05517083f);
   for (float term : {0.24261096f, 0.69326108f, 0.99992809f}) {
     sum = multiply_add(sum, rest, splat(term));
   }
-  return numerator / multiply_add(sum, Floats((Ints(shifted) & 0xff) << 23), splat(1.0f));
+  using Bits = uint32_t __attribute__((vector_size(kVectorBytes)));
+  return x / multiply_add(Floats(Bits(sum) + (Bits(shifted) << 23)), divisor, divisor);
 }
 
 QOPS_INLINE Floats hardsigmoid(Floats x) { return clamp(x + 3.0f, 0.0f, 6.0f) * (1.0f / 6); }

@@ -139,11 +139,33 @@ class Team;
 // would.
 enum class Purpose { kRun, kPack, kReserve };
 
+// The ways to compute a product, as profiles name them.
+#define QOPS_FOR_EACH_METHOD(X)   \
+  X(kAnyMethod, "")               \
+  X(kTiles, "tiles")              \
+  X(kMatrixUnit, "matrix_unit")   \
+  X(kShortSums, "short_sums")     \
+  X(kCentredSums, "centred_sums") \
+  X(kWinograd, "winograd")        \
+  X(kDepthwise, "depthwise")      \
+  X(kShortRows, "short_rows")     \
+  X(kFewRowsMethod, "few_rows")   \
+  X(kOneColumn, "one_column")
+#define QOPS_LIST(method, name) method,
+enum Method : int32_t { QOPS_FOR_EACH_METHOD(QOPS_LIST) };
+#undef QOPS_LIST
+
 struct Context {
   qops_thread_pool pool = nullptr;
   int32_t threads = 1;
   Team* team = nullptr;  // The pool's threads, if they are held already.
   Purpose purpose = Purpose::kRun;
+  Method forced = kAnyMethod;  // Taken wherever it applies and is exact, whatever it costs.
+  Method* used = nullptr;
+
+  void report(Method method) const {
+    if (used) *used = method;
+  }
 };
 
 // Calls `work(argument, member)` on the calling thread, and on any others that come in time.
@@ -160,7 +182,11 @@ void share(const Context& context, void (*work)(void*, int32_t), void* argument)
 enum class Kernel { QOPS_FOR_EACH_KERNEL(QOPS_LIST) };
 #undef QOPS_LIST
 
+#define QOPS_COUNT(name) +1
+using KernelTable = void (*const[QOPS_FOR_EACH_KERNEL(QOPS_COUNT)])(const Context&, const Args&);
+#undef QOPS_COUNT
+
 // Calls the copy of `kernel` that was compiled for `isa`. It may throw `std::bad_alloc`.
-void launch(Kernel kernel, qops_isa isa, const Context& context, const Args& args);
+void launch(Kernel kernel, int32_t isa, const Context& context, const Args& args);
 
 }  // namespace qops

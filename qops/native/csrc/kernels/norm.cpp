@@ -1,9 +1,9 @@
 // Layer norm, which finishes a row at a time, and group norm, which reads its images twice.
-#include "finisher.h"
-#include "mover.h"
+#include "block_copy.h"
+#include "epilogue_writer.h"
 #include "parallel.h"
 #include "row_buffer.h"
-#include "windows.h"
+#include "row_windows.h"
 
 namespace qops::QOPS_ISA {
 namespace {
@@ -59,16 +59,16 @@ struct Norm {
 
   Reader read_x, read_addend;
   float *x_scale, *weight, *bias, *slope;
-  Finisher general, finite;
+  EpilogueWriter general, finite;
 };
 
-// Of `term(values)` over a row that ends in whole Quads.
+// Of `term(values, their place)` over a row that ends in whole Quads.
 template <typename Term>
 QOPS_INLINE float sum_over(const float* row, int64_t count, const Term& term) {
   Quad sums{};
   for (int64_t i = 0; i < count; i += kVectorBytes) {
     const Quad v = Quad::at(row, i);
-    sums = Quad::of([&](int k) { return sums[k] + term(v[k]); });
+    sums = Quad::of([&](int k) { return sums[k] + term(v[k], i + k * kLanes); });
   }
   return sum_of((sums[0] + sums[1]) + (sums[2] + sums[3]));
 }
@@ -223,26 +223,46 @@ void layer_norm(const Context& context, const Args& a) {
   parallel_for(context, a.out.sizes[0] * m, grain, [&](int64_t begin, int64_t end) {
     const Norm norm = shared;
     RowBuffer x(a.x), addend(a.factor), residual(a.epilogue.residual), out(a.out);
-    float* values = scratch<float>(room);
+    // Short rows go through each pass several at a time, so that none waits for its own sums.
+    constexpr int kMostRows = 8;
+    const int64_t most = std::clamp<int64_t>(1024 / room, 1, kMostRows);
+    float* const all = zeros(most * room);
+    float* const inside = zeros(room);
+    std::fill_n(inside, n, 1);
     Destinations destinations(a, begin);
-    for (int64_t batch = begin / m, row = begin % m; begin < end; ++begin) {
-      const uint8_t *own = x.read(batch, row), *added = addend.read(batch, row);
-      for_each_span(
-          n, [&](int64_t i) { norm.values(own, added, norm.x_scale, i).store_at(values, i); });
-      std::fill(values + n, values + room, 0);
-      const float mean = a.rms ? 0 : sum_over(values, n, [](Floats v) { return v; }) / float(n);
-      std::fill(values + n, values + room, mean);
-      const float squares = sum_over(values, n, [=](Floats v) { return (v - mean) * (v - mean); });
-      const float inverse = 1 / std::sqrt(squares / float(n) + a.eps);
-      const int64_t place = destinations.next();  // The result is dense.
-      const Destination to{out.place(0, place), residual.read(batch, row), norm.slope};
-      (std::isfinite(squares + inverse) ? norm.finite : norm.general)(n, to, [&](int64_t i) {
-        const Quad v = Quad::at(values, i), w = Quad::at(norm.weight, i),
-                   b = Quad::at(norm.bias, i);
-        return Quad::of([&](int k) { return multiply_add((v[k] - mean) * inverse, w[k], b[k]); });
-      });
-      out.write(0, place);
-      if (++row == m) ++batch, row = 0;
+    for (int64_t rows; begin < end; begin += rows) {
+      const int64_t batch = begin / m, first = begin % m;
+      rows = std::min({most, end - begin, m - first});
+      for (int64_t r = 0; r < rows; ++r) {
+        const uint8_t *own = x.read(batch, first + r), *added = addend.read(batch, first + r);
+        float* const values = all + r * room;
+        for_each_span(
+            n, [&](int64_t i) { norm.values(own, added, norm.x_scale, i).store_at(values, i); });
+        if (n < kVectorBytes) std::fill(values + n, values + room, 0);
+      }
+      float means[kMostRows] = {}, inverses[kMostRows];
+      for (int64_t r = 0; r < rows && !a.rms; ++r) {
+        means[r] = sum_over(all + r * room, n, [](Floats v, int64_t) { return v; }) / float(n);
+      }
+      for (int64_t r = 0; r < rows; ++r) {
+        const float squares =
+            sum_over(all + r * room, n, [=, mean = means[r]](Floats v, int64_t i) {
+              const Floats deviation = (v - mean) * load<Floats>(inside + i);
+              return deviation * deviation;
+            });
+        inverses[r] = 1 / std::sqrt(squares / float(n) + a.eps);
+      }
+      for (int64_t r = 0; r < rows; ++r) {
+        const float *values = all + r * room, mean = means[r], inverse = inverses[r];
+        const int64_t place = destinations.next();  // The result is dense.
+        const Destination to{out.place(0, place), residual.read(batch, first + r), norm.slope};
+        (std::isnormal(inverse) ? norm.finite : norm.general)(n, to, [&](int64_t i) {
+          const Quad v = Quad::at(values, i), w = Quad::at(norm.weight, i),
+                     b = Quad::at(norm.bias, i);
+          return Quad::of([&](int k) { return multiply_add((v[k] - mean) * inverse, w[k], b[k]); });
+        });
+        out.write(0, place);
+      }
     }
   });
 }

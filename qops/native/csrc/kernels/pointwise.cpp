@@ -1,11 +1,11 @@
 // Works on blocks that fit the first cache: stage the inputs, compute dense rows, store the result.
 #include <array>
 
+#include "block_copy.h"
 #include "elementwise.h"
-#include "finisher.h"
-#include "mover.h"
+#include "epilogue_writer.h"
+#include "narrow_shuffle.h"
 #include "parallel.h"
-#include "weave.h"
 
 namespace qops::QOPS_ISA {
 namespace {
@@ -124,15 +124,14 @@ Operand choose_lead(const Args& a, const Axes<kOperands>& axes, const Converter&
 }
 
 void copy_blocks(const Blocks& blocks, int64_t begin, int64_t end, const Operands& operands) {
-  Mover mover;
+  BlockCopy copy;
   Axes<2> block;
   for (auto& axis : blocks.block)
     block.push_back({axis.size, {axis.strides[kX], axis.strides[kOut]}});
-  mover.plan(block, element_size(*operands[kX]));
-  blocks.for_each(begin, end, operands, mover.is_streaming() ? 0 : mover.steps(),
-                  [&](auto& origins, Prefetcher* prefetcher) {
-                    mover(origins[kX], origins[kOut], prefetcher);
-                  });
+  copy.plan(block, element_size(*operands[kX]));
+  blocks.for_each(
+      begin, end, operands, copy.is_streaming() ? 0 : copy.steps(),
+      [&](auto& origins, Prefetcher* prefetcher) { copy(origins[kX], origins[kOut], prefetcher); });
 }
 
 // `compute(x, factor, destination)` takes one row.
@@ -183,11 +182,11 @@ void compute_blocks(const Blocks& blocks, int64_t begin, int64_t end, const Oper
 void elementwise(const Context& context, const Args& a, const Axes<kOperands>& axes) {
   const Operands operands = {&a.x, &a.out, &a.factor, &a.epilogue.residual, &a.slope};
   const Converter convert(a.x, a.epilogue, a.out);
-  if (weave(context, a, axes, convert)) return;
+  if (shuffle_narrow_pixels(context, a, axes, convert)) return;
   const Blocks blocks(axes, choose_lead(a, axes, convert));
   const Reader read_x(a.x), read_factor(a.factor);
-  const Finisher finish(read_x.scale * read_factor.scale, read_x.bound * read_factor.bound,
-                        a.epilogue, a.out);
+  const EpilogueWriter finish(read_x.scale * read_factor.scale, read_x.bound * read_factor.bound,
+                              a.epilogue, a.out);
   const auto compute = [&](int64_t count, const uint8_t* x, const uint8_t* factor, Destination to) {
     if (!factor) return convert(count, x, to);
     finish(count, to, [=](int64_t i) {

@@ -1,10 +1,10 @@
 // Each result row reduces its source rows down to one, and then reduces that one across.
 #include <iterator>
 
-#include "finisher.h"
+#include "block_copy.h"
+#include "epilogue_writer.h"
 #include "gather.h"
 #include "image.h"
-#include "mover.h"
 #include "parallel.h"
 
 namespace qops::QOPS_ISA {
@@ -135,9 +135,9 @@ class Maximum {
 
 class Average {
  public:
-  using Shared = Finisher;
+  using Shared = EpilogueWriter;
 
-  void prepare(const Pool& p, const Finisher&) {
+  void prepare(const Pool& p, const EpilogueWriter&) {
     const int64_t room = round_up(p.length, kVectorBytes) + kLanes;
     down_ = floats_.get<float>(room + p.out_length + kVectorBytes);
     means_ = down_ + room;
@@ -183,7 +183,7 @@ class Average {
     }
   }
 
-  void finish(const Pool& p, const Finisher& finish, Taps taps, uint8_t* out) {
+  void finish(const Pool& p, const EpilogueWriter& finish, Taps taps, uint8_t* out) {
     const int64_t depth = p.depth;
     float* means = means_;
     const Span* spans = spans_;
@@ -259,7 +259,7 @@ void reduce(const Context& context, const Pool& p, const typename Reduction::Sha
 
 void average(const Context& context, const Pool& p) {
   const Reader read(p.x);
-  reduce<Average>(context, p, Finisher(read.scale, read.bound, kNoEpilogue, p.out));
+  reduce<Average>(context, p, EpilogueWriter(read.scale, read.bound, kNoEpilogue, p.out));
 }
 
 }  // namespace

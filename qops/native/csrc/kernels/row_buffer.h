@@ -1,4 +1,5 @@
-// The rows of a [B, M, N] tensor as a `Finisher` needs them: dense, and at least a vector long.
+// The rows of a [B, M, N] tensor as a `EpilogueWriter` needs them: dense, and at least a vector
+// long.
 #pragma once
 
 #include <cstring>

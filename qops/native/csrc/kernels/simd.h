@@ -69,6 +69,8 @@ QOPS_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   return _mm512_fmadd_ps(a, b, c);
 #elif defined(__AVX2__)
   return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+  return vfmaq_f32(c, a, b);
 #else
   return a * b + c;
 #endif
@@ -114,6 +116,9 @@ QOPS_INLINE void narrow_to_bytes(uint8_t* target, Ints v) {
   const __m256i packed = _mm256_shuffle_epi8(__m256i(v), _mm256_set1_epi32(0x0c080400));
   const __m128i high = _mm256_extracti128_si256(packed, 1);
   store(target, _mm_cvtsi128_si64(_mm_unpacklo_epi32(_mm256_castsi256_si128(packed), high)));
+#elif defined(__aarch64__)
+  const int16x4_t words = vmovn_s32(int32x4_t(v));
+  store(target, vget_lane_u32(uint32x2_t(vmovn_s16(vcombine_s16(words, words))), 0));
 #else
   for (int lane = 0; lane < kLanes; ++lane) target[lane] = uint8_t(v[lane]);
 #endif

@@ -1,5 +1,5 @@
 // The end of a dynamic GEMM whose rows each have their own scale and zero point.
-#include "finisher.h"
+#include "epilogue_writer.h"
 #include "parallel.h"
 #include "row_buffer.h"
 
@@ -19,7 +19,7 @@ void finish_tokens(const Context& context, const Args& args, const qops_tensor& 
   };
   const float *bias = dense(args.bias), *totals = dense({row_of(m), 1, 0, QOPS_FLOAT32});
   const float* slopes = args.epilogue.has_slope ? dense(args.epilogue.slope) : nullptr;
-  const Finisher finish(1, INFINITY, args.epilogue, out);
+  const EpilogueWriter finish(1, INFINITY, args.epilogue, out);
   parallel_for(context, m, ceil_div(kGrainElements, n), [&](int64_t begin, int64_t end) {
     RowBuffer own(sums), added(residual), result(out);
     for (int64_t row = begin; row < end; ++row) {

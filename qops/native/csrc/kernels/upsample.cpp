@@ -1,10 +1,10 @@
 // Works on tiles of the result. Each source row of a tile is resized across once, and then serves
 // every result row that reads it.
+#include "block_copy.h"
 #include "elementwise.h"
-#include "finisher.h"
+#include "epilogue_writer.h"
 #include "gather.h"
 #include "image.h"
-#include "mover.h"
 #include "parallel.h"
 
 namespace qops::QOPS_ISA {
@@ -109,7 +109,7 @@ struct Tiling {
   const int64_t row_length;
   const Reader read;
   const Converter convert;
-  const Finisher finish;
+  const EpilogueWriter finish;
 };
 
 // One thread's buffers.

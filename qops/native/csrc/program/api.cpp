@@ -1,6 +1,4 @@
 // The C interface.
-#include <unistd.h>
-
 #include <algorithm>
 #include <atomic>
 #include <cstdio>
@@ -9,6 +7,7 @@
 #include "error.h"
 #include "lock.h"
 #include "plan.h"
+#include "processor.h"
 #include "workspace.h"
 
 using namespace qops;
@@ -55,7 +54,7 @@ template <typename Visit>
 void for_each_fact(const qops_options& options, const qops_value* inputs, int32_t count,
                    const Visit& visit) {
   visit(reinterpret_cast<intptr_t>(options.pool)), visit(options.threads);
-  visit(options.max_isa), visit(options.band_bytes);
+  visit(options.max_isa), visit(options.band_bytes), visit(options.kernel);
   for (const qops_value* input = inputs; input < inputs + count; ++input) {
     visit(input->rank), visit(input->rank < 0 ? input->integer : int64_t{input->dtype});
     for (int32_t dim = 0; dim < input->rank; ++dim)
@@ -80,7 +79,7 @@ const qops_plan* find_plan(qops_program& program, const qops_options& options,
 }
 
 void refuse_beyond_memory(double bytes) {
-  static const double memory = double(sysconf(_SC_PHYS_PAGES)) * double(sysconf(_SC_PAGESIZE));
+  static const double memory = physical_memory_bytes();
   if (bytes <= memory) return;
   fail(QOPS_OUT_OF_MEMORY, "these shapes need ", std::to_string(int64_t(bytes / 1e9)),
        " GB, which is more memory than this machine has");
@@ -129,6 +128,13 @@ void finish(qops_plan& plan) {
 
 const char* qops_error() { return last_error; }
 
+const char* qops_kernel_name(int32_t kernel) {
+#define QOPS_NAME(method, name) name,
+  static constexpr const char* kNames[] = {QOPS_FOR_EACH_METHOD(QOPS_NAME)};
+#undef QOPS_NAME
+  return size_t(kernel) < std::size(kNames) ? kNames[kernel] : nullptr;
+}
+
 qops_status qops_create(const void* blob, size_t size, qops_program** program) {
   return guarded([&] { *program = new qops_program(static_cast<const uint8_t*>(blob), size); });
 }
@@ -153,7 +159,7 @@ qops_status qops_reshape(qops_program* program, const qops_options* options,
 
     qops_options own = *options;
     own.threads = own.pool ? std::max(own.threads, 1) : 1;
-    own.max_isa = qops_isa(std::min<unsigned>(own.max_isa, qops_best_isa()));
+    own.max_isa = qops_best_isa(own.max_isa);
     auto plan = std::make_unique<qops_plan>(*program, own, inputs);
     for_each_fact(*options, inputs, count, [&](int64_t fact) { plan->key.push_back(fact); });
     finish(*plan);

@@ -1,7 +1,9 @@
 // One lock for all the brief look-ups of a library.
 #pragma once
 
+#ifndef _WIN32
 #include <pthread.h>
+#endif
 
 #include <mutex>
 
@@ -16,8 +18,10 @@ class Lock {
 
  private:
   static inline std::mutex mutex_;
+#ifndef _WIN32
   [[maybe_unused]] static inline const int fork_handlers_ =
       pthread_atfork([] { mutex_.lock(); }, [] { mutex_.unlock(); }, [] { mutex_.unlock(); });
+#endif
 };
 
 }  // namespace qops

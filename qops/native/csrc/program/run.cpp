@@ -45,7 +45,8 @@ class Runner {
         observer_(observer),
         arena_(Workspace::of_this_thread().arena.data()) {}
 
-  void run(const Context& context) const {
+  void run(Context context) const {
+    context.forced = Method(plan_.options.kernel), context.used = &used_;
     auto chain = plan_.chains.begin();
     for (int64_t i = 0; i < int64_t(plan_.steps.size()); ++i) {
       const ScratchScope scope;
@@ -63,6 +64,7 @@ class Runner {
 
   // For each height of band, since a kernel's choices depend on it.
   void pack(Context context) const {
+    context.forced = Method(plan_.options.kernel);
     auto chain = plan_.chains.begin();
     for (int64_t i = 0; i < int64_t(plan_.steps.size()); ++i) {
       if (chain != plan_.chains.end() && chain->end == i) ++chain;
@@ -116,9 +118,10 @@ class Runner {
   void observed(const Step& step, const Work& work) const {
     if (!observer_) return work();
     struct Ending {
-      ~Ending() { observer->end(observer->self); }
+      ~Ending() { observer->end(observer->self, used); }
       const qops_observer* observer;
-    } const ending{observer_};
+      const Method& used;
+    } const ending{observer_, used_ = kAnyMethod};
     observer_->start(observer_->self, step.node->op->label, step.node->module.c_str());
     work();
   }
@@ -213,6 +216,7 @@ class Runner {
   void* const* outputs_;
   const qops_observer* observer_;
   uint8_t* arena_;
+  mutable Method used_ = kAnyMethod;
 };
 
 }  // namespace

@@ -18,7 +18,7 @@ const int32_t kTorchDtypes[] = {aoti_torch_dtype_int8(),    aoti_torch_dtype_uin
 
 int (*lock_python)();
 void (*unlock_python)(int);
-std::atomic<qops_isa> max_isa{QOPS_AVX512_VNNI};
+std::atomic<int32_t> max_isa{-1}, forced_kernel{0};
 std::atomic<int64_t> band_bytes{0};
 
 // PyTorch's own threads: a second pool would fight their spinning for the cores.
@@ -34,7 +34,7 @@ void run_on_pool(void (*task)(void*, int32_t), void* argument, int32_t count) {
 // Each time that a thread has run a layer. The programs hold the names.
 struct Timings {
   struct Layer {
-    const char *op, *module;
+    const char *op, *module, *kernel;
     Clock::duration time;
   };
   std::vector<Layer> layers;
@@ -52,9 +52,10 @@ struct Observer {
     if (o.own) o.started = Clock::now();
   }
 
-  static void end(void* self) {
+  static void end(void* self, int32_t kernel) {
     Observer& o = *static_cast<Observer*>(self);
-    if (o.own) o.own->layers.push_back({o.op, o.module, Clock::now() - o.started});
+    if (o.own)
+      o.own->layers.push_back({o.op, o.module, qops_kernel_name(kernel), Clock::now() - o.started});
     for (AtenRecordFunctionOpaque*& event : o.events) {
       if (event) aoti_record_function_end(event), event = nullptr;
     }
@@ -107,7 +108,7 @@ void Session::add_tensor(uint64_t handle) {
 void Session::run(const Program& program, const std::vector<int64_t>* layouts) {
   uint32_t threads = 1;
   check(torch_get_num_threads(&threads));
-  const qops_options options{run_on_pool, int32_t(threads), max_isa, band_bytes};
+  const qops_options options{run_on_pool, int32_t(threads), max_isa, band_bytes, forced_kernel};
   const qops_plan* plan;
   raise_unless_ok(
       qops_reshape(program.get(), &options, inputs.data(), int32_t(inputs.size()), &plan));
@@ -148,8 +149,9 @@ void Session::clear() {
 // These are for qops/native/library.py.
 extern "C" {
 
-QOPS_API void qops_torch_configure(int32_t max_isa, int64_t band_bytes) {
-  qops::bridge::max_isa = qops_isa(max_isa), qops::bridge::band_bytes = band_bytes;
+QOPS_API void qops_torch_configure(int32_t max_isa, int64_t band_bytes, int32_t kernel) {
+  qops::bridge::forced_kernel = kernel;
+  qops::bridge::max_isa = max_isa, qops::bridge::band_bytes = band_bytes;
 }
 
 QOPS_API void qops_torch_set_lock(int (*lock)(), void (*unlock)(int)) {
@@ -158,10 +160,11 @@ QOPS_API void qops_torch_set_lock(int (*lock)(), void (*unlock)(int)) {
 
 QOPS_API void qops_torch_start_timing() { qops::bridge::timings.emplace().layers.reserve(1024); }
 
-// Calls `report` with each layer's op and module, and its seconds.
-QOPS_API void qops_torch_stop_timing(void (*report)(const char*, const char*, double)) {
+// Calls `report` with each layer's op, module and kernel, and its seconds.
+QOPS_API void qops_torch_stop_timing(void (*report)(const char*, const char*, const char*,
+                                                    double)) {
   for (const auto& layer : qops::bridge::timings->layers) {
-    report(layer.op, layer.module, std::chrono::duration<double>(layer.time).count());
+    report(layer.op, layer.module, layer.kernel, std::chrono::duration<double>(layer.time).count());
   }
   qops::bridge::timings.reset();
 }

@@ -1,7 +1,7 @@
 // Picks a convolution's kernel.
 #include "short_sums.h"
 
-namespace qops::avx512 {
+namespace qops::QOPS_BASE_ISA {
 void conv2d(const Context& context, const Args& args);
 }
 
@@ -49,7 +49,7 @@ void conv2d(const Context& context, const Args& args) {
   if (multiply_pixels_as_rows(context, args)) return;
   const Product product{args, 0};
   if constexpr (kByteOperands) {
-    if (!fits_byte_operands(product)) return avx512::conv2d(context, args);
+    if (!fits_byte_operands(product)) return QOPS_BASE_ISA::conv2d(context, args);
   }
   const bool depthwise = args.weight.sizes[1] == 1 && args.groups == product.channels();
   if (depthwise && args.shuffle == 1) return multiply_depthwise(context, product);

@@ -1,77 +1,32 @@
-// Exact integer multiply-adds, and the form in which they take their operands.
-//
-// VNNI multiplies unsigned codes by signed weights, four to a lane. Elsewhere the byte instruction
-// saturates, so operands are widened to 16 bits, two to a lane, and lose their zero points. The
-// copy for short sums (short_sums.h) keeps to bytes, and to codes with which it cannot.
+// The operands of this copy's multiply-add, which its file in isa/ defines.
 #pragma once
 
+#include <type_traits>
 #include <utility>
 
-#include "bytes.h"
+#include QOPS_ISA_FILE
 #include "requantize.h"
 
 namespace qops::QOPS_ISA::products {
 
 #ifdef QOPS_SHORT_SUMS
-constexpr bool kShortSums = true;
+constexpr bool kHasShortSums = true;
 #else
-constexpr bool kShortSums = false;
+constexpr bool kHasShortSums = false;
 #endif
 
-#if defined(__AVX512VNNI__) || defined(QOPS_SHORT_SUMS)
-#define QOPS_BYTE_OPERANDS
-using Operand = uint8_t;
-#else
-using Operand = uint16_t;
+#ifndef QOPS_MATRIX_UNIT
+using MatrixUnit = NoMatrixUnit;
 #endif
-constexpr bool kByteOperands = sizeof(Operand) == 1;
+
+constexpr bool kByteOperands = kOperandKind != OperandKind::kWords;
+constexpr bool kSignedCodes = kOperandKind == OperandKind::kSignedBytes;
+using Operand = std::conditional_t<kByteOperands, uint8_t, uint16_t>;
 constexpr int kLaneDepth = 4 / sizeof(Operand);
 constexpr int kVectorDepth = kLanes * kLaneDepth;
 
-// Unsigned, so that a zero point far outside its dtype overflows without undefined behaviour.
-using Sums = uint32_t __attribute__((vector_size(kVectorBytes)));
 using Operands = Operand __attribute__((vector_size(kVectorBytes)));
 using Register = long long __attribute__((vector_size(kVectorBytes)));
-
-// In each lane, the sum of two products of signed 16-bit numbers.
-QOPS_INLINE Sums dot_halves(Sums a, Sums b) {
-#ifdef QOPS_X86
-  return Sums(QOPS_X86(madd_epi16, a, b));
-#else
-  const auto low = [](Sums v) { return Sums(Ints(v << 16) >> 16); };
-  const auto high = [](Sums v) { return Sums(Ints(v) >> 16); };
-  return low(a) * low(b) + high(a) * high(b);
-#endif
-}
-
-// Assembly, because GCC copies or spills the accumulators around the intrinsics.
-QOPS_INLINE Sums dot(Sums sums, Sums codes, Sums weights) {
-#if defined(__AVX512VNNI__)
-  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(weights));
-#elif defined(QOPS_SHORT_SUMS)
-  Sums products;
-  asm("vpmaddubsw %3, %2, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
-      : "+v"(sums), "=&v"(products)
-      : "v"(codes), "v"(weights), "vm"(Words{} + 1));
-#elif defined(__AVX2__)
-  Sums products;
-  asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
-      : "+v"(sums), "=&v"(products)
-      : "v"(codes), "v"(weights));
-#else
-  sums += dot_halves(codes, weights);
-#endif
-  return sums;
-}
-
-QOPS_INLINE Sums dot_words(Sums sums, Sums codes, Sums weights) {
-#if defined(__AVX512VNNI__)
-  asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(weights));
-  return sums;
-#else
-  return dot(sums, codes, weights);
-#endif
-}
 
 // Lane `i` is lane `Pattern::at(i)` of `a` followed by `b`.
 template <typename Pattern, int... kLane>
@@ -134,26 +89,20 @@ QOPS_INLINE void add_runs(Sums* sums, int64_t count, int length) {
   }
 }
 
-// One operand to each lane, zero-extended.
-QOPS_INLINE Sums widen_operands(const Operand* source) {
-#if defined(QOPS_BYTE_OPERANDS)
-  return Sums(widen_bytes(source));
-#elif defined(__AVX512F__)
-  return Sums(_mm512_maskz_cvtepu16_epi32(0xffff, load<__m256i>(source)));
+// Half a vector of bytes, one to each word.
+QOPS_INLINE Words widen_to_words(const void* source) {
+#if defined(__AVX512F__)
+  return Words(_mm512_cvtepu8_epi16(load<__m256i>(source)));
 #elif defined(__AVX2__)
-  return Sums(_mm256_cvtepu16_epi32(load<__m128i>(source)));
+  return Words(_mm256_cvtepu8_epi16(load<__m128i>(source)));
 #else
-  return Sums{source[0], source[1], source[2], source[3]};
+  return Words(zip<false>(Bytes(Register{load<long long>(source), 0}), Bytes{}));
 #endif
 }
 
 // One operand to each word.
 QOPS_INLINE Words load_words(const Operand* source) {
-#if defined(__AVX512VNNI__)
-  return Words(_mm512_cvtepu8_epi16(load<__m256i>(source)));
-#else
-  return load<Words>(source);
-#endif
+  return kByteOperands ? widen_to_words(source) : load<Words>(source);
 }
 
 // Copies up to a vector of bytes as two moves that may overlap.
@@ -192,30 +141,13 @@ QOPS_INLINE void store_first(uint8_t* target, Bytes v, int64_t count) {
 #endif
 }
 
-// The first bytes of a vector, one to each operand.
-QOPS_INLINE Operands to_operands(Bytes v) {
-#if defined(QOPS_BYTE_OPERANDS)
-  return v;
-#elif defined(__AVX512F__)
-  return Operands(_mm512_cvtepu8_epi16(load<__m256i>(&v)));
-#elif defined(__AVX2__)
-  return Operands(_mm256_cvtepu8_epi16(_mm256_castsi256_si128(Register(v))));
-#else
-  using Half = uint8_t __attribute__((vector_size(kVectorDepth)));
-  return __builtin_convertvector(load<Half>(&v), Operands);
-#endif
+QOPS_INLINE Operands load_operands(const uint8_t* source) {
+  return kByteOperands ? load<Operands>(source) : Operands(widen_to_words(source));
 }
 
-QOPS_INLINE Operands load_operands(const uint8_t* source) {
-#if defined(QOPS_BYTE_OPERANDS)
-  return load<Operands>(source);
-#elif defined(__AVX512F__)
-  return Operands(_mm512_cvtepu8_epi16(load<__m256i>(source)));
-#elif defined(__AVX2__)
-  return Operands(_mm256_cvtepu8_epi16(load<__m128i>(source)));
-#else
-  return to_operands(Bytes(Register{load<long long>(source), 0}));
-#endif
+// The first bytes of a vector, one to each operand.
+QOPS_INLINE Operands to_operands(Bytes v) {
+  return load_operands(reinterpret_cast<const uint8_t*>(&v));
 }
 
 // The zero point of a tensor's codes once `sign_flip` has made them unsigned.
@@ -228,7 +160,8 @@ struct Encoding {
   Operand flip, zero;
 
   static Encoding of_codes(const qops_tensor& x) {
-    return {sign_flip(x), Operand(unsigned_zero(x))};
+    const uint8_t to_signed = kSignedCodes ? 0x80 : 0;
+    return {Operand(sign_flip(x) ^ to_signed), Operand(unsigned_zero(x) ^ to_signed)};
   }
 
   // Byte operands are for weights whose zero point is the middle of their range.

@@ -4,6 +4,7 @@
 
 #include "float_row.h"
 #include "parallel.h"
+#include "product.h"
 
 namespace qops::QOPS_BASE_ISA {
 void finish_tokens(const Context& context, const Args& args, const qops_tensor& sums);
@@ -86,6 +87,25 @@ std::pair<float, float> round_token(const Args& args, FloatRow row, uint8_t* tar
   return {scale, float(zero) - qmin};
 }
 
+// A few tokens read the weights once each anyway, so each is a product with its own zero point.
+void multiply_each_token(const Context& context, const Args& args) {
+  const qops_tensor& x = args.factor;
+  for (int64_t row = 0; row < x.sizes[1]; ++row) {
+    Args product = args;
+    for (qops_tensor* t : {&product.x, &product.out, &product.epilogue.residual}) {
+      if (t->data) t->data = address(*t, 0, row, 0);
+      t->sizes[1] = 1;
+    }
+    if (context.purpose == Purpose::kRun) {
+      const FloatRow floats{reinterpret_cast<float*>(address(x, 0, row, 0)), x.sizes[2],
+                            x.strides[2]};
+      const auto [scale, zero] = round_token(args, floats, address(product.x, 0, 0, 0));
+      product.x.scale.value = scale, product.x.zero_point.value = zero + float(args.x.qmin);
+    }
+    gemm(context, product);
+  }
+}
+
 // The product has one zero point, `qmin`. A last row of ones gives the sums that mend the others.
 void multiply_tokens(const Context& context, const Args& args) {
   const qops_tensor& x = args.factor;
@@ -110,7 +130,10 @@ void multiply_tokens(const Context& context, const Args& args) {
 }  // namespace
 
 void dynamic_gemm(const Context& context, const Args& args) {
-  if (args.per_row) return multiply_tokens(context, args);
+  if (args.per_row) {
+    return (args.factor.sizes[1] <= kFewRows ? multiply_each_token : multiply_tokens)(context,
+                                                                                      args);
+  }
   if (context.purpose != Purpose::kRun) return gemm(context, args);
   const qops_tensor& x = args.factor;
   Args product = args;

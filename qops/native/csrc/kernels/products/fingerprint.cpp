@@ -54,16 +54,6 @@ uint64_t hash_chunk(const uint8_t* bytes, int64_t count, uint64_t hash) {
   return total;
 }
 
-bool is_dense(const qops_tensor& t) {
-  int64_t filled = 1;
-  for (int round = 0; round < 4; ++round) {
-    for (int i = 0; i < 4; ++i) {
-      if (t.strides[i] == filled) filled *= t.sizes[i];
-    }
-  }
-  return filled == t.sizes[0] * t.sizes[1] * t.sizes[2] * t.sizes[3];
-}
-
 uint64_t fingerprint(const Context& context, const uint8_t* bytes, int64_t count) {
   std::atomic<uint64_t> total{0};
   parallel_for(context, ceil_div(count, kChunkBytes), 2, [&](int64_t begin, int64_t end) {
@@ -76,6 +66,16 @@ uint64_t fingerprint(const Context& context, const uint8_t* bytes, int64_t count
 }
 
 }  // namespace
+
+bool is_dense(const qops_tensor& t) {
+  int64_t filled = 1;
+  for (int round = 0; round < 4; ++round) {
+    for (int i = 0; i < 4; ++i) {
+      if (t.strides[i] == filled) filled *= t.sizes[i];
+    }
+  }
+  return filled == t.sizes[0] * t.sizes[1] * t.sizes[2] * t.sizes[3];
+}
 
 bool is_cacheable(const Product& product) {
   return product.cache && !product.weight_image_stride &&

@@ -6,7 +6,10 @@
 
 namespace qops::QOPS_ISA::products {
 
-// Whether there is a cache, and one weight that is constant or fills a range of memory.
+// Whether it fills a range of memory.
+bool is_dense(const qops_tensor& t);
+
+// Whether there is a cache, and one weight that is constant or dense.
 bool is_cacheable(const Product& product);
 
 // `format` tells apart the ways of packing. The fingerprint guards against accidents, not attacks.

@@ -1,7 +1,7 @@
 // Picks a GEMM's kernel.
 #include "short_sums.h"
 
-namespace qops::avx512 {
+namespace qops::QOPS_BASE_ISA {
 void gemm(const Context& context, const Args& args);
 }
 
@@ -36,20 +36,22 @@ Product as_convolution(const Args& args) {
 void gemm(const Context& context, const Args& args) {
   const Product product = as_convolution(args);
   // Only the general kernel packs its weights.
-  const auto unless_packing = [&](auto multiply) {
+  const auto unless_packing = [&](Method method, auto multiply) {
+    context.report(method);
     if (context.purpose == Purpose::kRun) multiply(context, product);
   };
-  if (product.channels() == 1 && product.x.strides[1] == 1) {
-    return unless_packing(multiply_one_column);
+  const bool picks = context.forced == kAnyMethod;
+  if (picks && product.channels() == 1 && product.x.strides[1] == 1) {
+    return unless_packing(kOneColumn, multiply_one_column);
   }
-  if (product.width() <= kFewRows && product.weight.strides[1] == 1) {
-    return unless_packing(multiply_few_rows);
+  if (picks && product.width() <= kFewRows && product.weight.strides[1] == 1) {
+    return unless_packing(kFewRowsMethod, multiply_few_rows);
   }
   if constexpr (kByteOperands) {
-    if (!fits_byte_operands(product)) return avx512::gemm(context, args);
+    if (!fits_byte_operands(product)) return QOPS_BASE_ISA::gemm(context, args);
   }
-  has_short_rows(product) ? unless_packing(multiply_short_rows)
-                          : ShortSums(context, product).multiply(context, product);
+  picks&& has_short_rows(product) ? unless_packing(kShortRows, multiply_short_rows)
+                                  : ShortSums(context, product).multiply(context, product);
 }
 
 }  // namespace qops::QOPS_ISA

@@ -18,9 +18,11 @@ struct Weights {
   PackedMatrix input, state;
   std::optional<PackedMatrix> projection;
 
-  Weights(const Context& context, const Direction& direction)
-      : input(context, direction.input, true), state(context, direction.state, true) {
-    if (direction.projection.weight.data) projection.emplace(context, direction.projection, false);
+  Weights(const Context& context, const Direction& direction, int64_t batch)
+      : input(context, direction.input, true, RoundedRows::kMost),
+        state(context, direction.state, true, batch) {
+    if (direction.projection.weight.data)
+      projection.emplace(context, direction.projection, false, batch);
   }
 };
 
@@ -113,7 +115,7 @@ void run_sequences(const qops_tensor& x, const Direction& direction, const Weigh
 void lstm_layer(const Context& context, const Args& args) {
   const int64_t directions = args.direction_count, batch = args.x.sizes[1];
   std::optional<Weights> weights[2];
-  for (int i = 0; i < directions; ++i) weights[i].emplace(context, args.directions[i]);
+  for (int i = 0; i < directions; ++i) weights[i].emplace(context, args.directions[i], batch);
   if (context.purpose != Purpose::kRun) return;
 
   // Each group reads all of the weights at every step, so there are no more than the threads need.

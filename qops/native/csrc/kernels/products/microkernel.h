@@ -7,7 +7,14 @@
 namespace qops::QOPS_ISA::products {
 
 // The vectors of a panel that are multiplied at once, which the number of registers limits.
-constexpr int kStripVectors = kLanes == 16 ? 4 : 2;
+#if defined(__AVX512F__) || defined(__aarch64__)
+constexpr int kStripVectors = 4;
+#else
+constexpr int kStripVectors = 2;
+#endif
+
+// Winograd's method multiplies words, which take Arm eight times as long as its signed bytes.
+constexpr bool kHasWinograd = !kSignedCodes;
 
 // A number of pixels that every shape of the loop takes with no remainder.
 constexpr int kEvenPixels = 24;
@@ -43,6 +50,13 @@ class Column {
   int stride_;
 };
 
+// Keeps the compiler from working a pointer out again at every use.
+template <typename T>
+QOPS_INLINE T* pinned(T* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
+}
+
 struct Microkernel {
   Reading reading;
   int vectors;
@@ -51,7 +65,12 @@ struct Microkernel {
   const int32_t* steps;
   int64_t step_count;
   Sums initial[kPanelVectors];
-  int span = 0;  // With short sums, the steps that each covers.
+
+  const MatrixUnit* unit = nullptr;  // If it takes the product, and then the band's `pixel_stride`.
+  int64_t pixel_stride = 0;
+
+  int span = 0;                           // With short sums, the steps that each covers.
+  const uint32_t* corrections = nullptr;  // With centred ones, a first term for each pixel.
 
   // Step `s` of pixel `p` reads `pixels[p] + steps[s]` bytes into the band.
   void operator()(const void* band, const int32_t* pixels, int64_t count, Sums* sums,
@@ -60,6 +79,27 @@ struct Microkernel {
   // The most pixels that a block holds.
   int64_t block_pixels() const {
     return kBlockSums / (vectors > kPanelVectors / 2 ? kPanel : vectors * kLanes);
+  }
+
+  // Calls `body(strip, its vectors, its first sum)`.
+  template <typename Body>
+  QOPS_INLINE void each_strip(const void* band, int64_t sums_pitch, Sums* sums,
+                              Lookahead& lookahead, const Body& body) const {
+    Strip strip{static_cast<const uint8_t*>(band),
+                steps,
+                steps + step_count,
+                weights,
+                initial,
+                sums_pitch,
+                pixel_stride,
+                lookahead};
+    for (int first = 0; first < vectors; first += kStripVectors) {
+      const int taken = std::min(kStripVectors, vectors - first);
+      body(strip, taken, reinterpret_cast<uint32_t*>(sums + first));
+      if (reading == Reading::kOwnLane) strip.band += taken * kVectorBytes;
+      strip.weights += taken * step_count;
+      strip.initial += taken;
+    }
   }
 };
 

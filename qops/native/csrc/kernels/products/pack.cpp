@@ -176,24 +176,28 @@ Steps::Steps(const Product& product, Reading reading) : reading_(reading) {
   count_ = per_run_ * (joins_taps_ ? height : height * width);
 }
 
-Steps Steps::cheapest(const Product& product) {
-  const Steps whole(product, Reading::kOneLane), split(product, Reading::kSplitLanes);
+Steps Steps::cheapest(const Context& context, const Product& product) {
+  Steps whole(product, Reading::kOneLane), split(product, Reading::kSplitLanes);
+  if (context.forced != kTiles) whole.matrix_steps_ = MatrixUnit::steps_at_once(whole.per_run_);
   const int64_t channels = product.channels() / product.groups;
-  const bool splits = kSplit > 1 && !kShortSums && channels <= kSplitChannels * kStripVectors;
+  const bool splits = kSplit > 1 && !kHasShortSums && channels <= kSplitChannels * kStripVectors;
   return splits && split.cost(channels) < whole.cost(channels) ? split : whole;
 }
 
 double Steps::cost(int64_t channels) const {
   const int64_t vectors = ceil_div(channels, vector_channels());
   const int64_t adding_lanes = reading_ == Reading::kSplitLanes ? 5 * vectors : 0;
-  return double(count_) * step_cost(vectors) + double(adding_lanes);
+  // A matrix unit takes its steps in about the time that two take otherwise.
+  const double speed = std::max(matrix_steps_ / 2, 1);
+  return double(count_) * step_cost(vectors) / speed + double(adding_lanes);
 }
 
 PackedWeights::PackedWeights(const Context& context, const Product& product, const Panels& panels,
-                             const Steps& steps)
+                             const Steps& steps, const ShortPlan& plan)
     : product_(product),
       panels_(panels),
       steps_(steps),
+      plan_(plan),
       panel_vectors_(kPanelVectors + steps.vectors(panels[0]) * steps.count()) {
   const qops_tensor& weight = product.weight;
   // Transposing a matrix's rows costs no more than taking their fingerprint and reading a copy.
@@ -207,7 +211,8 @@ PackedWeights::PackedWeights(const Context& context, const Product& product, con
       }
     });
   };
-  const int format = 2 * int(steps.reading()) + steps.joins_taps();
+  const int format = 2 * int(steps.reading()) + steps.joins_taps() +
+                     8 * bool(steps.matrix_steps()) + (plan.weight_offset << 8);
   cached_ = packed_copy(context, product, panels, format, panels.count() * panel_bytes(), fill);
 }
 
@@ -220,6 +225,14 @@ void PackedWeights::pack(int64_t image, int64_t index, Sums* target) const {
     pack_columns(product_, steps_, image, panels_[index], target);
   } else {
     pack_filters(product_, panels_, steps_, image, panels_[index], target);
+  }
+  Sums* const strips = target + kPanelVectors;
+  const int vectors = steps_.vectors(panels_[index]);
+  if (steps_.matrix_steps()) MatrixUnit::arrange(strips, vectors, steps_.count());
+  if (const uint8_t offset = plan_.weight_offset; kHasShortSums && offset) {
+    for (Sums *v = strips, *end = v + vectors * steps_.count(); v < end; ++v) {
+      *v = Sums(Bytes(*v) + offset);
+    }
   }
 }
 
@@ -248,7 +261,8 @@ Microkernel PackedWeights::Reader::microkernel(int64_t image, int64_t index,
   Microkernel kernel{steps.reading(), steps.vectors(shape), shape.pitch, packed + kPanelVectors,
                      step_offsets,    steps.count(),        {}};
   // Byte operands still hold their zero point, whose share of each sum is taken out beforehand.
-  const uint32_t zero = Encoding::of_codes(weights_.product_.x).padding();
+  const uint32_t centre = kSignedCodes ? 0x80 : weights_.plan_.centre;
+  const uint32_t zero = kByteOperands ? unsigned_zero(weights_.product_.x) - centre : 0;
   for (int v = 0; v < kPanelVectors; ++v) kernel.initial[v] = -packed[v] * zero;
   return kernel;
 }

@@ -14,7 +14,7 @@ class Steps {
   Steps(const Product& product, Reading reading);
 
   // For any product but a depthwise one.
-  static Steps cheapest(const Product& product);
+  static Steps cheapest(const Context& context, const Product& product);
 
   // The time that a pixel of `channels` channels takes, in vector multiply-adds.
   double cost(int64_t channels) const;
@@ -24,6 +24,7 @@ class Steps {
   int64_t depth() const { return depth_; }         // A channel's operands in one step.
   int64_t per_run() const { return per_run_; }
   int64_t count() const { return count_; }
+  int matrix_steps() const { return matrix_steps_; }  // 0 unless the matrix unit takes them.
 
   int vector_channels() const { return reading_ == Reading::kSplitLanes ? kSplitChannels : kLanes; }
   int vectors(Panel panel) const { return int(ceil_div(panel.width, vector_channels())); }
@@ -32,6 +33,7 @@ class Steps {
   Reading reading_;
   bool joins_taps_;
   int64_t depth_, per_run_, count_;
+  int matrix_steps_ = 0;
 };
 
 // A packed panel is kPanelVectors of each lane's total weight, followed by its strips.
@@ -39,7 +41,7 @@ class PackedWeights {
  public:
   // Finds the weights in the product's cache or puts them there, unless packing is as cheap.
   PackedWeights(const Context& context, const Product& product, const Panels& panels,
-                const Steps& steps);
+                const Steps& steps, const ShortPlan& plan = {});
 
   // Whether all of the panels fit the second-level cache with ease.
   bool stay_close() const { return panels_.count() * panel_bytes() <= (128 << 10); }
@@ -71,6 +73,7 @@ class PackedWeights {
   const Product& product_;
   const Panels& panels_;
   const Steps& steps_;
+  ShortPlan plan_;
   int64_t panel_vectors_;
   std::shared_ptr<void> cached_;
 };

@@ -10,6 +10,17 @@
 #include "dot.h"
 #include "kernels.h"
 
+namespace qops {
+
+// How a product is summed in 16 bits: see short_sums.h.
+struct ShortPlan {
+  int span = 0;       // The steps in one sum, or 0 for no short sums.
+  uint16_t most = 0;  // That the codes in one sum may add up to, on each side of their centre.
+  uint8_t centre = 0, weight_offset = 0;  // Both are 0 unless the codes are centred.
+};
+
+}  // namespace qops
+
 namespace qops::QOPS_ISA::products {
 
 constexpr int kPanelVectors = 4;
@@ -113,7 +124,7 @@ void read_elements(const qops_vector& vector, int64_t first, int count, T* targe
   }
 }
 
-// Whether the zero points allow byte operands. If not, the copy for plain AVX-512 takes the call.
+// Whether the zero points allow byte operands. If not, the base copy takes the call.
 inline bool fits_byte_operands(const Product& product) {
   const qops_tensor& weight = product.weight;
   const float middle = float(0x80 - sign_flip(weight));
@@ -128,8 +139,8 @@ inline bool fits_byte_operands(const Product& product) {
   return !others && uint32_t(unsigned_zero(product.x)) <= 0xff;
 }
 
-// Any product. `span` is for the copy with short sums.
-void multiply_tiles(const Context& context, const Product& product, int span = 0);
+// Any product. `plan` is for the copy with short sums.
+void multiply_tiles(const Context& context, const Product& product, const ShortPlan& plan = {});
 
 // Does nothing and returns false unless Winograd's method applies, is exact and saves time. The
 // other way would take `direct_cost` times as long as `multiply_tiles`.

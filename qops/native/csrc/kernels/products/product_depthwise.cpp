@@ -11,38 +11,88 @@ namespace {
 constexpr int64_t kTilePixels = 1024;
 constexpr int64_t kBandBytes = 64 << 10;
 
-// Lane `i` of `line` gets operand `i` of each of `rows` rows, which lie `stride` apart.
-template <int kRows = kLaneDepth>
-void interleave(const Operand* first, int64_t stride, int64_t rows, int64_t count, Sums* line) {
-  if constexpr (kRows > 1) {
-    if (rows < kRows) return interleave<kRows - 1>(first, stride, rows, count, line);
+constexpr int kMostLines = 16;
+
+// Zipping works within 16-byte parts, so each part first gets its share of each result in turn.
+struct SharesInTurn {
+  static constexpr uint32_t at(int lane) {
+    constexpr int kShare = 4 / kLaneDepth;
+    return (lane % 4 / kShare * kParts + lane / 4) * kShare + lane % kShare;
   }
-#ifdef __AVX512VNNI__
-  if constexpr (kRows > 1) {
-    // Zipping works within parts, so each part first gets the four bytes of each result in turn.
-    const Sums order{0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
-    for (int64_t i = 0; i < count; i += kVectorBytes) {
-      Bytes row[4] = {};
-      for (int r = 0; r < kRows; ++r)
-        row[r] = Bytes(permute_lanes(load<Sums>(first + r * stride + i), order));
-      for (const auto& [even, odd] :
-           {std::pair{zip<false>(row[0], row[2]), zip<false>(row[1], row[3])},
-            std::pair{zip<true>(row[0], row[2]), zip<true>(row[1], row[3])}}) {
+};
+
+// Lane `i` of `line` gets operand `i` of each row.
+void interleave(const Operand* const (&rows)[kLaneDepth], int64_t count, Sums* line) {
+  const Operand* own[kLaneDepth];  // A copy, which the stores cannot alias.
+  std::copy_n(rows, kLaneDepth, own);
+  for (int64_t i = 0; i < count; i += kVectorDepth) {
+    const auto row = [&](int r) {
+      const Sums lanes = load<Sums>(own[r % kLaneDepth] + i);
+      return Bytes(select_lanes<SharesInTurn>(lanes, lanes));
+    };
+    if constexpr (kByteOperands) {
+      const Bytes a = row(0), b = row(1), c = row(2), d = row(3);
+      for (const auto& [even, odd] : {std::pair{zip<false>(a, c), zip<false>(b, d)},
+                                      std::pair{zip<true>(a, c), zip<true>(b, d)}}) {
         *line++ = Sums(zip<false>(even, odd));
         *line++ = Sums(zip<true>(even, odd));
       }
+    } else {
+      const Words a = Words(row(0)), b = Words(row(1));
+      *line++ = Sums(zip<false>(a, b));
+      *line++ = Sums(zip<true>(a, b));
     }
-    return;
   }
-#endif
-#pragma GCC unroll 2
-  for (int64_t i = 0; i < count; i += kLanes) {
-    Sums lanes{};
-    for (int row = 0; row < kRows; ++row) {
-      lanes |= widen_operands(first + row * stride + i) << (8 * sizeof(Operand) * row);
-    }
-    *line++ = lanes;
+}
+
+// The microkernel for windows whose taps are neighbours. It loads each input once for all the
+// pixels that read it. `count` is at least kSlidePixels, and the last group overlaps the one
+// before.
+constexpr int kSlidePixels = 7;
+template <int kTaps, int kStride>
+void slide(const Microkernel& kernel, const uint8_t* first, int64_t count, uint32_t* target,
+           Lookahead& lookahead) {
+  const int64_t pitch = kernel.pitch, steps = kernel.step_count;
+  // Backwards, since the last vector of a narrow panel reaches into the next pixel.
+  for (int v = kernel.vectors - 1; v >= 0; --v) {
+    const Column column(const_cast<Sums*>(kernel.weights), kernel.vectors, steps, v);
+    for_each_span<kSlidePixels>(count, [&](int64_t x) __attribute__((always_inline)) {
+      if (const uint8_t* ahead = lookahead.take(2 * kLineBytes)) {
+        __builtin_prefetch(ahead, 0, 2), __builtin_prefetch(ahead + kLineBytes, 0, 2);
+      }
+      Sums sums[kSlidePixels], weights[kTaps];
+#pragma GCC unroll 8
+      for (Sums& sum : sums) sum = kernel.initial[v];
+      int64_t step = 0;
+      do {
+#pragma GCC unroll 8
+        for (int j = 0; j < kTaps; ++j) weights[j] = column[step + j];
+        const uint8_t* source = first + kernel.steps[step] + 4 * (x * kStride * pitch + v * kLanes);
+#pragma GCC unroll 32
+        for (int i = 0; i < (kSlidePixels - 1) * kStride + kTaps; ++i) {
+          const Sums codes = load<Sums>(source);
+          source = pinned(source + 4 * pitch);
+#pragma GCC unroll 8
+          for (int p = 0; p < kSlidePixels; ++p) {
+            const int j = i - p * kStride;
+            if (j >= 0 && j < kTaps) sums[p] = dot(sums[p], codes, weights[j]);
+          }
+        }
+      } while ((step += kTaps) < steps);
+      uint32_t* own = target + x * pitch + v * kLanes;
+#pragma GCC unroll 8
+      for (int p = 0; p < kSlidePixels; ++p, own = pinned(own + pitch)) store(own, sums[p]);
+    });
   }
+}
+
+// Or null.
+decltype(&slide<3, 1>) slide_for(const Axis& columns) {
+  const int64_t stride = columns.output_step();
+  if (columns.tap_step() != 1 || stride > 2) return nullptr;
+  if (columns.taps == 3) return stride == 1 ? slide<3, 1> : slide<3, 2>;
+  if (columns.taps == 5) return stride == 1 ? slide<5, 1> : slide<5, 2>;
+  return columns.taps == 7 && stride == 1 ? slide<7, 1> : nullptr;
 }
 
 }  // namespace
@@ -52,6 +102,7 @@ void multiply_depthwise(const Context& context, const Product& product) {
   const Panels panels(product, 1);
   const PackedWeights weights(context, product, panels, steps);
   if (context.purpose != Purpose::kRun) return;
+  context.report(kDepthwise);
   const int64_t least_band = 16 * product.depth();
   const int64_t band_pixels =
       std::max<int64_t>(kBandBytes / sizeof(Operand) / panels[0].pitch, least_band);
@@ -61,16 +112,22 @@ void multiply_depthwise(const Context& context, const Product& product) {
       product.window, product.height(), product.width(), false,
       {std::min(kTilePixels, share * product.width()), std::min<int64_t>(share, 8), band_pixels});
   const Axis &rows = tiling.rows, &columns = tiling.columns;
-  const int64_t lines = ceil_div(rows.taps, kLaneDepth);
+  // A line is kLaneDepth rows of the band, interleaved. Later rows of the result need it again, so
+  // a ring keeps it until then.
+  const int64_t lines = ceil_div(rows.taps, kLaneDepth), line_step = kLaneDepth * rows.tap_step();
+  const bool keeps = (lines - 1) * line_step < kMostLines;
+  const int64_t ring = keeps ? (lines - 1) * line_step + 1 : lines;
 
+  const auto slides = slide_for(columns);
   const int64_t tasks = product.images() * tiling.per_image() * panels.count();
   const int64_t task_work =
       rows.tile * columns.tile * panels[0].vectors() * (steps.count() + 12) * kVectorDepth;
   parallel_tasks(context, tasks, ceil_div(kThreadWork, task_work), [&](Ranges ranges) {
     const ResultWriter write(product, panels);
     Operand* band = scratch<Operand>(tiling.band_size(panels[0].pitch));
-    const int64_t line_vectors = ceil_div(columns.extent() * panels[0].pitch, kLanes);
-    Sums* interleaved = scratch<Sums>(lines * line_vectors + kPanelVectors);
+    const int64_t line_vectors =
+        ceil_div(columns.extent() * panels[0].pitch, kVectorDepth) * kLaneDepth;
+    Sums* interleaved = scratch<Sums>(ring * line_vectors + kPanelVectors);
     int32_t* step_offsets = scratch<int32_t>(steps.count());
     PackedWeights::Reader reader(weights);
     int32_t pixels[kTilePixels];
@@ -84,28 +141,39 @@ void multiply_depthwise(const Context& context, const Product& product) {
 
       const int64_t pixel_bytes = 4 * panel.pitch, across = columns.output_step() * pixel_bytes;
       for (int64_t x = 0; x < tile.width; ++x) pixels[x] = int32_t(x * across);
-      for (int64_t line = 0; line < lines; ++line) {
-        for (int64_t j = 0; j < columns.taps; ++j) {
-          step_offsets[line * columns.taps + j] =
-              int32_t(line * line_vectors * kVectorBytes + j * columns.tap_step() * pixel_bytes);
-        }
-      }
       const Microkernel multiply = reader.microkernel(0, index, step_offsets);
       if (task != previous + 1 || index == 0)
         tiling.look_ahead(product.x, task / panels.count() + 1, lookahead = {});
-      const int64_t row_size = columns.extent() * panel.pitch, most = multiply.block_pixels();
-      const int64_t tap_stride = rows.tap_step() * row_size;
+      const int64_t row_size = columns.extent() * panel.pitch,
+                    most = multiply.block_pixels() / kSlidePixels * kSlidePixels;
+      int64_t held[kMostLines];
+      std::fill_n(held, kMostLines, -1);
       for (int64_t y = 0; y < tile.height; ++y) {
-        const Operand* top = band + y * rows.output_step() * row_size;
         for (int64_t line = 0; line < lines; ++line) {
-          interleave(top + line * kLaneDepth * tap_stride, tap_stride,
-                     rows.taps - line * kLaneDepth, row_size, interleaved + line * line_vectors);
+          const int64_t top = y * rows.output_step() + line * line_step;
+          const int64_t slot = keeps ? uint32_t(top) % uint32_t(ring) : line;
+          for (int64_t j = 0; j < columns.taps; ++j) {
+            step_offsets[line * columns.taps + j] =
+                int32_t(slot * line_vectors * kVectorBytes + j * columns.tap_step() * pixel_bytes);
+          }
+          if (keeps && std::exchange(held[slot], top) == top) continue;
+          // Rows below the band meet weights of zero.
+          const Operand* sources[kLaneDepth];
+          for (int r = 0; r < kLaneDepth; ++r) {
+            sources[r] = band + std::min(top + r * rows.tap_step(), rows.extent() - 1) * row_size;
+          }
+          interleave(sources, row_size, interleaved + slot * line_vectors);
         }
         for (int64_t x = 0; x < tile.width; x += most) {
           const int64_t count = std::min(most, tile.width - x);
           const Pixel start{tile.start.image, tile.start.y + y, tile.start.x + x};
           write.prefetch(index, start, count);
-          multiply(interleaved, pixels + x, count, block.vectors, lookahead);
+          if (slides && count >= kSlidePixels) {
+            const uint8_t* first = reinterpret_cast<uint8_t*>(interleaved) + pixels[x];
+            slides(multiply, first, count, block.sums(), lookahead);
+          } else {
+            multiply(interleaved, pixels + x, count, block.vectors, lookahead);
+          }
           write(index, block.sums(), start, count);
         }
       }

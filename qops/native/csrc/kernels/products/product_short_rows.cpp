@@ -67,8 +67,8 @@ void multiply(const Plan& plan, const Operand* x, int64_t x_stride, uint32_t* ta
 
 bool has_short_rows(const Product& product) {
   // Narrower vectors have no quick permutation, and a few rows do not repay the plan.
-  return kLanes >= 8 && product.channels() <= 8 && product.depth() <= kMostDepth &&
-         product.width() >= 64;
+  return kLanes >= 8 && product.channels() <= kLanes / 2 &&
+         product.depth() <= std::min(kMostDepth, kVectorDepth / 2) && product.width() >= 64;
 }
 
 void multiply_short_rows(const Context& context, const Product& product) {

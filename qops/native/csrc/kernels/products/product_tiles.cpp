@@ -3,7 +3,7 @@
 #include "parallel.h"
 #include "result_writer.h"
 #include "scratch.h"
-#include "spills.h"
+#include "short/outliers.h"
 #include "stage.h"
 
 namespace qops::QOPS_ISA::products {
@@ -56,13 +56,15 @@ void list_pixels(const Tiling& tiling, const Tile& tile, int64_t pixel_bytes, in
 
 }  // namespace
 
-void multiply_tiles(const Context& context, const Product& product, int span) {
+void multiply_tiles(const Context& context, const Product& product, const ShortPlan& plan) {
   const int64_t inputs = product.weight.sizes[1];
-  const Steps steps = Steps::cheapest(product);
+  const Steps steps = Steps::cheapest(context, product);
   const Panels panels(product, product.groups,
                       steps.reading() == Reading::kSplitLanes ? kSplitChannels : 1);
-  const PackedWeights weights(context, product, panels, steps);
+  const PackedWeights weights(context, product, panels, steps, plan);
   if (context.purpose != Purpose::kRun) return;
+  context.report(plan.span ? (plan.weight_offset ? kCentredSums : kShortSums)
+                           : (steps.matrix_steps() ? kMatrixUnit : kTiles));
   const Tiling tiling = choose_tiling(context, product, panels, steps, weights);
 
   // A task is one panel of one tile. Consecutive tasks share their band.
@@ -72,8 +74,10 @@ void multiply_tiles(const Context& context, const Product& product, int span) {
   parallel_tasks(context, tasks, ceil_div(kThreadWork, task_work), [&](Ranges ranges) {
     const ResultWriter write(product, panels);
     const int32_t* step_offsets = list_steps(product, steps, tiling);
-    Spills spills;
-    Operand* band = scratch<Operand>(tiling.band_size(inputs));
+    Outliers outliers(plan, inputs);
+    const MatrixUnit unit(steps.matrix_steps());
+    const int64_t across = tiling.columns.output_step() * inputs;
+    Operand* band = scratch<Operand>(tiling.band_size(inputs) + unit.kPixelsOverread * across);
     PackedWeights::Reader reader(weights);
     int32_t pixels[kTilePixels];
     Block block;
@@ -90,15 +94,19 @@ void multiply_tiles(const Context& context, const Product& product, int span) {
       }
       if (!same_tile || (product.groups > 1 && (jumped || index % panels.per_group() == 0))) {
         const Channels channels{index / panels.per_group() * inputs, inputs, inputs};
+        // What a small tile leaves unused would look like outliers.
+        if (plan.weight_offset && tile.height * tile.width < tiling.rows.tile * tiling.columns.tile)
+          std::fill_n(band, tiling.band_size(inputs), plan.centre);
         stage_tile(product.x, tiling, tile, channels, band);
-        if constexpr (kShortSums) {
+        if constexpr (kHasShortSums) {
           const int64_t band_pixels = tiling.rows.extent() * tiling.columns.extent();
-          spills.take(reinterpret_cast<uint8_t*>(band), band_pixels, inputs, span);
-          spills.place(pixels, tile.height * tile.width, step_offsets, steps.count());
+          outliers.take(reinterpret_cast<uint8_t*>(band), band_pixels);
+          outliers.place(pixels, tile.height * tile.width, step_offsets, steps.count());
         }
       }
       Microkernel multiply = reader.microkernel(tile.start.image, index, step_offsets);
-      multiply.span = span;
+      multiply.span = plan.span;
+      if (steps.matrix_steps()) multiply.unit = &unit, multiply.pixel_stride = across;
       Lookahead lookahead;
       const int64_t next = index + 1 < panels.count() ? index + 1 : 0;
       if (!weights.stay_close()) weights.look_ahead(tile.start.image, next, lookahead);
@@ -115,8 +123,9 @@ void multiply_tiles(const Context& context, const Product& product, int span) {
           if (line - x > most && line - x < most + 8) count -= kEvenPixels;
           const Pixel start{tile.start.image, tile.start.y + y, tile.start.x + x};
           write.prefetch(index, start, count);
+          if (plan.weight_offset) multiply.corrections = outliers.corrections() + y * line + x;
           multiply(band, pixels + y * line + x, count, block.vectors, lookahead);
-          if constexpr (kShortSums) spills.add(multiply, y * line + x, count, block.sums());
+          if constexpr (kHasShortSums) outliers.add(multiply, y * line + x, count, block.sums());
           write(index, block.sums(), start, count);
         }
       }
@@ -130,8 +139,8 @@ void multiply_tiles(const Context& context, const Product& product, int span) {
 namespace qops::QOPS_ISA {
 
 void multiply_short_sums(const Context& context, const Args& args, int64_t weight_image_stride,
-                         int span) {
-  products::multiply_tiles(context, {args, weight_image_stride}, span);
+                         const ShortPlan& plan) {
+  products::multiply_tiles(context, {args, weight_image_stride}, plan);
 }
 
 }  // namespace qops::QOPS_ISA

@@ -31,13 +31,14 @@ struct Points {
 
 // Counted in vector multiply-adds, with the other instructions and the reading of the transformed
 // weights, which are eight times as large, at their measured cost.
-bool saves_time(const Product& product, double direct_cost) {
+bool saves_time(const Context& context, const Product& product, double direct_cost) {
+  if (context.forced != kAnyMethod) return context.forced == kWinograd;
   const int64_t inputs = product.weight.sizes[1], vectors = ceil_div(product.channels(), kLanes);
   const int64_t squares =
       ceil_div(product.height(), kOutputs) * ceil_div(product.width(), kOutputs);
   const double products = double(kPoints * ceil_div(inputs, 2)) * step_cost(vectors);
   const double transforms = 250 * double(vectors + ceil_div(inputs, kWords));
-  const double direct = Steps::cheapest(product).cost(product.channels()) * direct_cost;
+  const double direct = Steps::cheapest(context, product).cost(product.channels()) * direct_cost;
   return double(squares) * (products + transforms) + 12 * products <
          double(product.height() * product.width()) * direct;
 }
@@ -131,14 +132,15 @@ bool multiply_winograd(const Context& context, const Product& product, double di
   for (int i = 0; i < 2; ++i) {
     if (window.size[i] != 3 || window.stride[i] != 1 || window.dilation[i] != 1) return false;
   }
-  if (product.groups != 1 || !is_cacheable(product) || uint32_t(unsigned_zero(product.x)) > 0xff ||
-      !saves_time(product, direct_cost)) {
+  if (!kHasWinograd || product.groups != 1 || !is_cacheable(product) ||
+      uint32_t(unsigned_zero(product.x)) > 0xff || !saves_time(context, product, direct_cost)) {
     return false;
   }
   const Panels panels(product, 1);
   const Weights weights(context, product, panels);
   if (!weights.are_exact()) return false;
   if (context.purpose != Purpose::kRun) return true;
+  context.report(kWinograd);
 
   // Its "pixels" are squares.
   const qops_window patches{

@@ -95,7 +95,8 @@ bool ResultWriter::divide_into_steps(Columns& columns) const {
   const bool is_bounded = epilogue.activation == QOPS_HARDTANH && epilogue.has_slope;
   if (is_bounded && (epilogue.alpha > 0 || epilogue.beta < 0)) return false;
   if (!commutes || is_float(product_.out) || is_float(epilogue.residual)) return false;
-  if (!(inverse_scale_ > 0) || uint32_t(out_zero_) > 0xff) return false;
+  if (!(inverse_scale_ > 1e-20f && inverse_scale_ < 1e20f) || uint32_t(out_zero_) > 0xff)
+    return false;
 
   const auto magnitude = [](Floats v) { return max(-v, v); };
   const float largest_sum = 255.0f * 255.0f * float(product_.depth());
@@ -105,7 +106,7 @@ bool ResultWriter::divide_into_steps(Columns& columns) const {
     Floats largest = magnitude(columns.scale[v]) * largest_sum + magnitude(columns.bias[v]);
     largest = (largest + magnitude(columns.residual_scale[v]) * largest_residual) * inverse_scale_;
     safe &= (sloped ? largest * (1.0f + magnitude(columns.slope[v])) : largest) < 2e9f;
-    if (epilogue.activation == QOPS_GELU) {
+    if (epilogue.activation >= QOPS_GELU) {
       safe &= magnitude(columns.slope[v]) * inverse_scale_ * kGateError < 0.05f;
     }
   }
@@ -251,12 +252,15 @@ void ResultWriter::finish_steps(const Columns& table, Rows rows) const {
   for (int v = 0; v < kPanelVectors; ++v) {
     scale[v] = table.scale[v], bias[v] = table.bias[v], slope[v] = table.slope[v];
     residual_scale[v] = table.residual_scale[v];
+    if (kActivation < QOPS_SILU) continue;
+    const float unit = kGateUnit<kActivation> / inverse_scale_;
+    scale[v] *= unit, bias[v] *= unit, residual_scale[v] *= unit, slope[v] = unit / slope[v];
   }
   const int32_t zero = out_zero_;
   const Bytes low = Bytes{} + uint8_t(low_), high = Bytes{} + uint8_t(high_);
   const uint8_t flip = sign_flip(product_.out);
   const Dequantizer dequantize(product_.epilogue.residual);
-  const Floats step = splat(1 / inverse_scale_), sixth = splat(1 / (6 * inverse_scale_));
+  const Floats sixth = splat(1 / (6 * inverse_scale_));
   const float alpha = product_.epilogue.alpha * inverse_scale_,
               beta = product_.epilogue.beta * inverse_scale_;
   const auto [first_sums, first_residual, first_out, sums_stride, residual_stride, out_stride,
@@ -283,7 +287,7 @@ void ResultWriter::finish_steps(const Columns& table, Rows rows) const {
       if (kActivation == QOPS_HARDSWISH) {
         x = x * slope[v] * clamp(multiply_add(x, sixth, splat(0.5f)), 0, 1);
       }
-      if (kActivation >= QOPS_SILU) x = gated<kActivation>(x * slope[v], x * step);
+      if (kActivation >= QOPS_SILU) x = gated<kActivation>(x, slope[v]);
       rounded[v] = round_steps(x, zero);
     }
     const Bytes codes = min(max(saturate(rounded), low), high) ^ flip;

@@ -6,11 +6,23 @@
 namespace qops::QOPS_ISA::products {
 namespace {
 
-// Byte operands are unsigned.
-constexpr int32_t kShift = kByteOperands ? 128 : 0;
+constexpr int32_t kShift = kOperandKind == OperandKind::kUnsignedBytes ? 128 : 0;
 
 // Apart from the formats of pack.cpp, which may share a weight's cache.
 constexpr int kFormat = 1 << 16;
+
+constexpr int64_t kCachedWords = 256 << 10;  // That a core's own cache is likely to hold.
+
+QOPS_INLINE Sums widen_weights(const int8_t* weights) {
+#if defined(__AVX512F__)
+  return Sums(_mm512_cvtepi8_epi16(load<__m256i>(weights)));
+#elif defined(__AVX2__)
+  return Sums(_mm256_cvtepi8_epi16(load<__m128i>(weights)));
+#else
+  using Signed = int8_t __attribute__((vector_size(kVectorBytes / 2)));
+  return Sums(__builtin_convertvector(load<Signed>(weights), Words));
+#endif
+}
 
 }  // namespace
 
@@ -36,9 +48,11 @@ void RoundedRows::set(int64_t index, FloatRow row) {
   for (int lane = 0; lane < kLanes; ++lane) totals_[index] += total[lane];
 }
 
-PackedMatrix::PackedMatrix(const Context& context, const Matrix& matrix, bool gates)
+PackedMatrix::PackedMatrix(const Context& context, const Matrix& matrix, bool gates, int64_t rows)
     : weight_(matrix.weight),
       gates_(gates),
+      is_narrow_(kLanes > 4 && !kByteOperands && rows == 1 &&
+                 weight_.sizes[0] * weight_.sizes[1] > kCachedWords),
       panels_(ceil_div(weight_.sizes[0], kPanel)),
       steps_(ceil_div(weight_.sizes[1], kLaneDepth)),
       columns_(scratch<Columns>(panels_)) {
@@ -66,7 +80,8 @@ PackedMatrix::PackedMatrix(const Context& context, const Matrix& matrix, bool ga
   static_cast<Matrix&>(product) = matrix;
   const int64_t bytes = panels_ * panel_vectors() * kVectorBytes;
   if (is_cacheable(product)) {
-    packed_ = packed_copy(context, product, Panels(product, 1), kFormat + gates, bytes, fill);
+    packed_ = packed_copy(context, product, Panels(product, 1), kFormat + gates + 2 * is_narrow_,
+                          bytes, fill);
   } else {
     packed_ = {std::shared_ptr<void>(), take_scratch(bytes)};
     fill(packed_.get());
@@ -90,9 +105,14 @@ void PackedMatrix::pack(int64_t panel, Sums* target) const {
       const auto* codes = reinterpret_cast<int8_t*>(address(weight_, channels.first + lane, 0, 0));
       int32_t total = 0;
       for (int64_t k = 0; k < depth; ++k) {
+        total += codes[k * stride];
+        if (is_narrow_) {
+          auto* const bytes = reinterpret_cast<int8_t*>(target + kPanelVectors);
+          bytes[2 * (k / 2 * kPanel + v * kLanes + lane) + k % 2] = codes[k * stride];
+          continue;
+        }
         uint8_t* const step = reinterpret_cast<uint8_t*>(&column[k / kLaneDepth]);
         store(step + 4 * lane + k % kLaneDepth * sizeof(Operand), Operand(codes[k * stride]));
-        total += codes[k * stride];
       }
       target[v][lane] = uint32_t(-kShift * total);
     }
@@ -102,6 +122,20 @@ void PackedMatrix::pack(int64_t panel, Sums* target) const {
 void PackedMatrix::sum(const RoundedRows& rows, int64_t count, int64_t panel, int64_t step,
                        Block& block) const {
   const Sums* packed = static_cast<const Sums*>(packed_.get()) + panel * panel_vectors();
+  if (is_narrow_) {
+    Sums sums[kPanelVectors] = {};
+    const auto* weights = reinterpret_cast<const int8_t*>(packed + kPanelVectors);
+    for (size_t s = 0; s < steps_.size(); ++s, weights += 2 * kPanel) {
+      const Sums codes = load<uint32_t>(rows.operands_ + kLaneDepth * s) + Sums{};
+#pragma GCC unroll 4
+      for (int v = 0; v < kPanelVectors; ++v) {
+        sums[v] += dot_halves(codes, widen_weights(weights + 2 * v * kLanes));
+      }
+    }
+#pragma GCC unroll 4
+    for (int v = 0; v < kPanelVectors; ++v) block.vectors[v] = sums[v];
+    return;
+  }
   Microkernel kernel{Reading::kOneLane, kPanelVectors,          kPanel, packed + kPanelVectors,
                      steps_.data(),     int64_t(steps_.size()), {}};
   std::copy_n(packed, kPanelVectors, kernel.initial);

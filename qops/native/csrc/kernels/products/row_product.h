@@ -34,7 +34,8 @@ class PackedMatrix {
   using Values = Floats[kPanelVectors];
 
   // With `gates`, a panel's four vectors hold the same cells of each quarter of the channels.
-  PackedMatrix(const Context& context, const Matrix& matrix, bool gates);
+  // `rows` is the most that a call will multiply.
+  PackedMatrix(const Context& context, const Matrix& matrix, bool gates, int64_t rows);
 
   int64_t panels() const { return panels_; }
 
@@ -75,13 +76,17 @@ class PackedMatrix {
   };
 
   Span span(int64_t panel, int vector) const;
-  int64_t panel_vectors() const { return kPanelVectors * (1 + int64_t(steps_.size())); }
+  int64_t panel_vectors() const {
+    return kPanelVectors + (kPanelVectors >> is_narrow_) * int64_t(steps_.size());
+  }
   void pack(int64_t panel, Sums* target) const;
   // `step` leads to the panel that comes next, and is 0 for the last.
   void sum(const RoundedRows& rows, int64_t count, int64_t panel, int64_t step, Block& block) const;
 
   const qops_tensor& weight_;
   bool gates_;
+  // One row waits for its weights to arrive, so they stay bytes and are widened as they are read.
+  bool is_narrow_;
   int64_t panels_;
   std::vector<int32_t, ScratchAllocator<int32_t>> steps_;
   Columns* columns_;

@@ -89,6 +89,11 @@ void stage_pixels(const qops_tensor& x, Encoding encode, Pixel start, int64_t st
   const bool adjacent = x.strides[1] == 1 || channels.count == 1;
   if (adjacent && stride == channels.count && pitch == channels.count) {
     encode_run(encode, source, count * pitch, target);
+  } else if (adjacent && channels.count == kPanel) {
+    for (int64_t i = 0; i < count; ++i, source += stride, target += pitch) {
+      for (int c = 0; c < kPanel; c += kVectorDepth)
+        store(target + c, encode(load_operands(source + c)));
+    }
   } else if (adjacent && channels.count >= 4) {
     for (int64_t i = 0; i < count; ++i) {
       encode_run(encode, source + i * stride, channels.count, target + i * pitch);

@@ -1,7 +1,7 @@
 // A step takes a few pixels. It loads windows of 16 bytes from the source's rows, and four parts of
 // 16 bytes of the result's rows pick their bytes from them. A row's last part may run on into the
 // next step's pixels, so the end of a row is moved byte by byte.
-#include "weave.h"
+#include "narrow_shuffle.h"
 
 #include <array>
 #include <optional>
@@ -92,10 +92,10 @@ struct Pattern {
   }
 };
 
-class Weaver {
+class NarrowShuffle {
  public:
   // `original` is the source as it lies in its tensor, for prefetching.
-  Weaver(const Pattern& p, const Side& original)
+  NarrowShuffle(const Pattern& p, const Side& original)
       : step_(p.step()),
         count_(p.bytes.count()),
         spare_(std::max(p.sides[kX].spare(step_), p.sides[kOut].spare(step_))),
@@ -142,11 +142,11 @@ class Weaver {
   }
 
  private:
-  using Loop = void (Weaver::*)(const uint8_t*, uint8_t*, int64_t, const uint8_t*) const;
+  using Loop = void (NarrowShuffle::*)(const uint8_t*, uint8_t*, int64_t, const uint8_t*) const;
 
   template <int... i>
   static std::array<Loop, kMostWindows> loops(std::integer_sequence<int, i...>) {
-    return {&Weaver::loop<i + 1>...};
+    return {&NarrowShuffle::loop<i + 1>...};
   }
 
   template <int kWindows>
@@ -182,15 +182,15 @@ class Weaver {
 
 }  // namespace
 
-bool weave(const Context& context, const Args& a, const Axes<kOperands>& axes,
-           const Converter& convert) {
+bool shuffle_narrow_pixels(const Context& context, const Args& a, const Axes<kOperands>& axes,
+                           const Converter& convert) {
   if (!convert.is_table() || a.factor.data || axes.count() < kLeastBytes) return false;
   std::optional<Pattern> found = Pattern::of(axes.simplified(kOut));
   if (!found) return false;
   Pattern& p = *found;
   const Side original = p.sides[kX];
   const int64_t pitch = original.pitch, out_pitch = p.sides[kOut].pitch;
-  // A planar side or a wide pixel takes `Mover` only one transpose.
+  // A planar side or a wide pixel takes `BlockCopy` only one transpose.
   const int64_t narrower = std::min(pitch, out_pitch);
   if (narrower <= 1 || narrower > kPartBytes || !p.step()) return false;
 
@@ -202,7 +202,7 @@ bool weave(const Context& context, const Args& a, const Axes<kOperands>& axes,
   original.rows.list_offsets(0, rows);
   // Codes go through the table first, into rows of their own.
   if (row_count) p.sides[kX].rows = {{row_count, {room}}};
-  const Weaver weaver(p, original);
+  const NarrowShuffle shuffle(p, original);
 
   struct Chunk {
     uint8_t *source, *target;
@@ -228,7 +228,7 @@ bool weave(const Context& context, const Args& a, const Axes<kOperands>& axes,
       for (int64_t row = 0; row < row_count; ++row) {
         convert(count * pitch, source + rows[row], {converted + row * room});
       }
-      weaver(row_count ? converted : source, target, count, next.source);
+      shuffle(row_count ? converted : source, target, count, next.source);
     }
   });
   return true;
@@ -236,7 +236,9 @@ bool weave(const Context& context, const Args& a, const Axes<kOperands>& axes,
 
 #else
 
-bool weave(const Context&, const Args&, const Axes<kOperands>&, const Converter&) { return false; }
+bool shuffle_narrow_pixels(const Context&, const Args&, const Axes<kOperands>&, const Converter&) {
+  return false;
+}
 
 #endif
 

@@ -1,10 +1,11 @@
-#include "finisher.h"
+#include "epilogue_writer.h"
 
 #include "epilogue.h"
 
 namespace qops::QOPS_ISA {
 
-Finisher::Finisher(float scale, float bound, const qops_epilogue& epilogue, const qops_tensor& out)
+EpilogueWriter::EpilogueWriter(float scale, float bound, const qops_epilogue& epilogue,
+                               const qops_tensor& out)
     : activation_(epilogue.activation == QOPS_NONE ? nullptr : &epilogue),
       residual_(epilogue.residual),
       quantize_(out),
@@ -34,9 +35,9 @@ Finisher::Finisher(float scale, float bound, const qops_epilogue& epilogue, cons
   high_ = uint8_t(codes[1] + flip_);
 }
 
-__attribute__((noinline)) void Finisher::activate_in_place(const qops_epilogue& epilogue,
-                                                           float* quad, const void* slopes,
-                                                           int64_t i) {
+__attribute__((noinline)) void EpilogueWriter::activate_in_place(const qops_epilogue& epilogue,
+                                                                 float* quad, const void* slopes,
+                                                                 int64_t i) {
 #pragma GCC unroll 1
   for (int k = 0; k < kVectorBytes; k += kLanes) {
     const Floats slope =

@@ -66,17 +66,17 @@ struct Destination {
   const void* slopes = nullptr;
 };
 
-class Finisher {
+class EpilogueWriter {
  public:
   // Values come in units of `scale`. A finite `bound` on their magnitude allows folding all the
   // scales into one, which is faster but may round a near tie the other way.
-  Finisher(float scale, float bound, const qops_epilogue& epilogue, const qops_tensor& out);
+  EpilogueWriter(float scale, float bound, const qops_epilogue& epilogue, const qops_tensor& out);
 
   // `values(i)` gives the Quad that starts at element `i`.
   template <typename Values>
   QOPS_INLINE void operator()(int64_t count, Destination to, const Values values) const {
     // A local copy stays in registers, whereas a stored byte could alias `*this`.
-    const Finisher self = *this;
+    const EpilogueWriter self = *this;
     if (self.is_folded_) {
       for_each_span(count, [&](int64_t i) { self.finish_folded(values(i), to, i); });
     } else {
@@ -150,7 +150,7 @@ class Converter {
   FixedPoint sum_;
   uint8_t flips_[2];
   Reader read_;
-  Finisher finish_;
+  EpilogueWriter finish_;
   bool is_table_ = false, is_copy_ = false, is_sum_ = false;
 };
 

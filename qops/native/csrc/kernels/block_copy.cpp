@@ -1,4 +1,4 @@
-#include "mover.h"
+#include "block_copy.h"
 
 #include <array>
 #include <type_traits>
@@ -9,7 +9,7 @@ namespace qops::QOPS_ISA {
 namespace {
 
 constexpr int64_t kBatchBytes = 2048;
-constexpr int kSource = Mover::kSource, kTarget = Mover::kTarget;
+constexpr int kSource = BlockCopy::kSource, kTarget = BlockCopy::kTarget;
 
 // Over the two innermost loops.
 template <typename Copy>
@@ -73,7 +73,7 @@ Axes<2> take_group(Axes<2>& axes, int side, int64_t pitch) {
 
 }  // namespace
 
-void Mover::Pass::plan_runs(Axes<2> axes) {
+void BlockCopy::Pass::plan_runs(Axes<2> axes) {
   const bool has_run = is_run(axes[0]) && (axes[0].strides[kSource] || axes[0].size >= 8);
   const Axis<2> run = has_run ? axes.remove(0) : Axis<2>{1, {1, 1}};
   while (axes.rank() < 2) axes.push_back({1, {}});
@@ -84,7 +84,7 @@ void Mover::Pass::plan_runs(Axes<2> axes) {
   transpose_ = nullptr;
 }
 
-bool Mover::Pass::plan_tiles(const Axes<2>& axes) {
+bool BlockCopy::Pass::plan_tiles(const Axes<2>& axes) {
   // Look for a long axis that is dense on one side and steps from group to group on the other.
   for (int i = 0; i < axes.rank(); ++i) {
     Axes<2> loops = axes;
@@ -127,11 +127,11 @@ bool Mover::Pass::plan_tiles(const Axes<2>& axes) {
   return false;
 }
 
-int64_t Mover::Pass::steps() const {
+int64_t BlockCopy::Pass::steps() const {
   return transpose_ ? ceil_div(tiles_.count, batch_) * ceil_div(width_, kPartBytes) : 0;
 }
 
-void Mover::Pass::copy_runs(int axis, const uint8_t* source, uint8_t* target) const {
+void BlockCopy::Pass::copy_runs(int axis, const uint8_t* source, uint8_t* target) const {
   const Axis<2>& loop = loops_[axis];
   if (axis == 1) return copy_runs_(run_, loops_, source, target);
   for (int64_t i = 0; i < loop.size; ++i) {
@@ -139,7 +139,8 @@ void Mover::Pass::copy_runs(int axis, const uint8_t* source, uint8_t* target) co
   }
 }
 
-void Mover::Pass::operator()(const uint8_t* source, uint8_t* target, Prefetcher* prefetcher) const {
+void BlockCopy::Pass::operator()(const uint8_t* source, uint8_t* target,
+                                 Prefetcher* prefetcher) const {
   if (!transpose_) return copy_runs(loops_.rank() - 1, source, target);
   const int64_t batch = prefetcher ? batch_ : tiles_.count;
   Tiles tiles = tiles_;
@@ -156,7 +157,7 @@ void Mover::Pass::operator()(const uint8_t* source, uint8_t* target, Prefetcher*
 }
 
 // Both sides are packed, as in a channels-last shuffle of few channels: unpack, then pack.
-bool Mover::plan_through_planes(const Axes<2>& axes) {
+bool BlockCopy::plan_through_planes(const Axes<2>& axes) {
   Axes<2> unpack = axes, pack = axes;
   const int along = longest(axes);
   int64_t stride = axes[along].size;
@@ -174,7 +175,7 @@ bool Mover::plan_through_planes(const Axes<2>& axes) {
   return true;
 }
 
-void Mover::plan(Axes<2> block, int64_t element_size) {
+void BlockCopy::plan(Axes<2> block, int64_t element_size) {
   for (auto& axis : block) {
     for (int64_t& stride : axis.strides) stride *= element_size;
   }
@@ -187,7 +188,7 @@ void Mover::plan(Axes<2> block, int64_t element_size) {
   }
 }
 
-void Mover::operator()(const uint8_t* source, uint8_t* target, Prefetcher* prefetcher) const {
+void BlockCopy::operator()(const uint8_t* source, uint8_t* target, Prefetcher* prefetcher) const {
   passes_[0](source, planes_ ? planes_ : target, prefetcher);
   if (planes_) passes_[1](planes_, target, prefetcher);
 }
@@ -216,7 +217,7 @@ void Stage::plan(Use use, const Axes<1>& block, int row_rank, int64_t element_si
   held_ = buffer_ = nullptr;
   if (!buffered) return;
   buffer_ = buffer_scratch_.get<uint8_t>((block.count() + kVectorBytes) * element_size);
-  mover_.plan(move, element_size);
+  copy_.plan(move, element_size);
 }
 
 }  // namespace qops::QOPS_ISA

@@ -9,7 +9,7 @@
 namespace qops::QOPS_ISA {
 
 // Touches no byte outside the block.
-class Mover {
+class BlockCopy {
  public:
   static constexpr int kSource = 0, kTarget = 1;
 
@@ -66,24 +66,24 @@ class Stage {
   void plan(Use use, const Axes<1>& block, int row_rank, int64_t element_size,
             bool always_buffered = false, const Axes<1>& copies = {});
 
-  int64_t steps() const { return buffer_ ? mover_.steps() : 0; }
+  int64_t steps() const { return buffer_ ? copy_.steps() : 0; }
 
   // In bytes, from what `read` or `open` gives.
   int64_t row_offset(int64_t row) const { return row_offsets_[row]; }
 
   const uint8_t* read(const uint8_t* block, Prefetcher* prefetcher = nullptr) {
     // A broadcast operand asks for the same block again and again.
-    if (buffer_ && block != held_) mover_(held_ = block, buffer_, prefetcher);
+    if (buffer_ && block != held_) copy_(held_ = block, buffer_, prefetcher);
     return buffer_ ? buffer_ : block;
   }
 
   uint8_t* open(uint8_t* block) const { return buffer_ ? buffer_ : block; }
   void write(uint8_t* block, Prefetcher* prefetcher = nullptr) const {
-    if (buffer_) mover_(buffer_, block, prefetcher);
+    if (buffer_) copy_(buffer_, block, prefetcher);
   }
 
  private:
-  Mover mover_;
+  BlockCopy copy_;
   uint8_t* buffer_;
   const uint8_t* held_;
   int64_t* row_offsets_;
