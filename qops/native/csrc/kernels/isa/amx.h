@@ -49,13 +49,9 @@ class MatrixUnit : public NoMatrixUnit {
       const bool is_direct = rows == kRows && strip.pitch >= vectors * kLanes;
       Sums buffer[kRows][4];
       uint32_t* target = sums + p * strip.pitch;
-      each_vector(vectors, [&](auto v) {
-        asm volatile("tilestored %%tmm%c2, (%0,%1)"
-                     :
-                     : "r"(is_direct ? static_cast<void*>(target + v * kLanes) : &buffer[0][v]),
-                       "r"(is_direct ? 4 * strip.pitch : int64_t{sizeof buffer[0]}), "n"(v.value)
-                     : "memory");
-      });
+      uint32_t* const first = is_direct ? target : reinterpret_cast<uint32_t*>(buffer);
+      const int64_t stride = is_direct ? 4 * strip.pitch : int64_t{sizeof buffer[0]};
+      each_vector(vectors, [&](auto v) { store_tile<v.value>(first + v * kLanes, stride); });
       for (int row = 0; !is_direct && row < rows; ++row, target += strip.pitch) {
         for (int v = 0; v < vectors; ++v) store(target + v * kLanes, buffer[row][v]);
       }
@@ -75,6 +71,11 @@ class MatrixUnit : public NoMatrixUnit {
   template <int kTile>
   static QOPS_INLINE void load_tile(const void* first, int64_t stride) {
     asm volatile("tileloadd (%0,%1), %%tmm%c2" : : "r"(first), "r"(stride), "n"(kTile) : "memory");
+  }
+
+  template <int kTile>
+  static QOPS_INLINE void store_tile(void* first, int64_t stride) {
+    asm volatile("tilestored %%tmm%c2, (%0,%1)" : : "r"(first), "r"(stride), "n"(kTile) : "memory");
   }
 
   void multiply_rows(const Strip& strip, int vectors, const uint8_t* first) const {

@@ -1,4 +1,4 @@
-// AVX-VNNI (Intel since Alder Lake, AMD since Zen 5) and AVX-512 VNNI.
+// AVX-VNNI (Intel since Alder Lake) and AVX-512 VNNI.
 #pragma once
 
 #include <isa/x86_assembly.h>
