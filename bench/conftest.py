@@ -52,7 +52,7 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(params=TARGETS)
 def bench(request, benchmark, monkeypatch):
-    for variable in ("TRITON_INTERPRET", "QOPS_MAX_ISA"):
+    for variable in ("TRITON_INTERPRET", "QOPS_MAX_ISA", "QOPS_KERNEL"):
         if variable in os.environ:
             pytest.exit(f"{variable} would spoil this machine's results", returncode=2)
     threads = torch.get_num_threads()

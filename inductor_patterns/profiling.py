@@ -54,7 +54,8 @@ def _one_call(call: Callable[[], Any]) -> Profile:
     for op, module, kernel, taken in timed:
         totals[module, op] += taken
         kernels[module, op] = kernels.get((module, op)) or kernel
-    return Profile([Layer(*key, taken, kernels[key]) for key, taken in totals.items()], seconds)
+    layers = [Layer(module, op, totals[module, op], name) for (module, op), name in kernels.items()]
+    return Profile(layers, seconds)
 
 
 def profile(model: Callable[..., Any], *inputs: Any, **keywords: Any) -> Profile:
