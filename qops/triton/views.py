@@ -51,6 +51,8 @@ def _layout(sizes: tuple[int, ...], strides: tuple[int, ...], axes: Axes, fixed:
     reach = sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
     kept = [0 if axis is None or sizes[axis] == 1 else strides[axis] for axis in axes]
     unit = _hidden_unit(*(stride for stride in kept if stride != 1))
+    if max(kept) >= 2**31:
+        unit = 1  # Its step could arrive as an int32, in which the product would wrap.
     units = kept if fixed else [1 if stride == 1 else unit for stride in kept]
     steps = [1 if fixed else stride // unit for stride, unit in zip(kept, units, strict=True)]
     wide = max(reach, math.prod(sizes)) >= WIDE_FROM

@@ -11,11 +11,13 @@ from triton.runtime import interpreter
 from qops.triton.launch import INTERPRETED
 from tests.triton.calls import (
     CALLS,
+    NHWC,
     SINGLE_ELEMENTS,
     Guarded,
     Tensors,
     dense_strides,
     guarded_result,
+    pool,
     run,
 )
 
@@ -25,7 +27,10 @@ ON_CODES = [name for name in CALLS if not name.startswith("float")]
 
 
 class Spread(Tensors):
-    """Codes whose `axis` reaches past 2**31 in steps that fit int32. Few pages are touched."""
+    """Codes whose `axis` reaches past 2**31 in steps that fit int32. Few pages are touched.
+
+    An axis of two takes one step, which does not fit.
+    """
 
     def __init__(self, device, axis):
         super().__init__(device)
@@ -112,6 +117,15 @@ def test_elements_more_than_2_to_the_31_apart(triton_device, turn, name):
     # Other test processes need these gigabytes.
     del spread
     torch.cuda.empty_cache()
+
+
+@pytest.mark.usefixtures("checked_addresses")
+@pytest.mark.xdist_group("gigabytes0")
+def test_a_stride_past_2_to_the_31_with_a_compiled_factor(triton_device):
+    if triton_device == "cpu" and not INTERPRETED:
+        pytest.skip("the simulator keeps 16 bytes for each that a tensor spans")
+    call = pool("max", (2, 24, 5, 7), NHWC)
+    assert_same(run(call, Spread(triton_device, 0)), run(call, Tensors(triton_device)))
 
 
 @pytest.mark.cuda
