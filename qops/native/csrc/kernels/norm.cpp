@@ -8,10 +8,13 @@
 namespace qops::QOPS_ISA {
 namespace {
 
-float sum_of(Floats v) {
-  float sum = 0;
-  for (int lane = 0; lane < kLanes; ++lane) sum += v[lane];
-  return sum;
+// By halves, since short rows would spend much of their time adding lane after lane.
+QOPS_INLINE float sum_of(Floats v) {
+  using Four = float __attribute__((vector_size(16)));
+  const auto part = [&](int i) { return load<Four>(reinterpret_cast<const float*>(&v) + i); };
+  Four sums = part(0);
+  for (int i = 4; i < kLanes; i += 4) sums += part(i);
+  return (sums[0] + sums[2]) + (sums[1] + sums[3]);
 }
 
 float* zeros(int64_t count) {
@@ -240,18 +243,18 @@ void layer_norm(const Context& context, const Args& a) {
             n, [&](int64_t i) { norm.values(own, added, norm.x_scale, i).store_at(values, i); });
         if (n < kVectorBytes) std::fill(values + n, values + room, 0);
       }
-      float means[kMostRows] = {}, inverses[kMostRows];
+      float means[kMostRows] = {}, inverses[kMostRows] = {};
       for (int64_t r = 0; r < rows && !a.rms; ++r) {
-        means[r] = sum_over(all + r * room, n, [](Floats v, int64_t) { return v; }) / float(n);
+        means[r] = sum_over(all + r * room, n, [](Floats v, int64_t) { return v; });
       }
+      for (float& mean : means) mean /= float(n);
       for (int64_t r = 0; r < rows; ++r) {
-        const float squares =
-            sum_over(all + r * room, n, [=, mean = means[r]](Floats v, int64_t i) {
-              const Floats deviation = (v - mean) * load<Floats>(inside + i);
-              return deviation * deviation;
-            });
-        inverses[r] = 1 / std::sqrt(squares / float(n) + a.eps);
+        inverses[r] = sum_over(all + r * room, n, [=, mean = means[r]](Floats v, int64_t i) {
+          const Floats deviation = (v - mean) * load<Floats>(inside + i);
+          return deviation * deviation;
+        });
       }
+      for (float& squares : inverses) squares = 1 / std::sqrt(squares / float(n) + a.eps);
       for (int64_t r = 0; r < rows; ++r) {
         const float *values = all + r * room, mean = means[r], inverse = inverses[r];
         const int64_t place = destinations.next();  // The result is dense.
