@@ -1,7 +1,7 @@
 """Times each layer of the native programs that a call runs."""
 
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +13,7 @@ _CALLS = 5
 
 @dataclass(frozen=True)
 class Layer:
-    """`kernel` says how a convolution or a GEMM was computed."""
+    """`kernel` says how a convolution or a GEMM was computed, for most of its time."""
 
     module: str
     op: str
@@ -49,12 +49,13 @@ def _one_call(call: Callable[[], Any]) -> Profile:
         start = time.perf_counter()
         call()
         seconds = time.perf_counter() - start
-    totals: Any = Counter()
-    kernels: dict[tuple[str, str], str] = {}
+    kernels: dict[tuple[str, str], dict[str, float]] = defaultdict(lambda: defaultdict(float))
     for op, module, kernel, taken in timed:
-        totals[module, op] += taken
-        kernels[module, op] = kernels.get((module, op)) or kernel
-    layers = [Layer(module, op, totals[module, op], name) for (module, op), name in kernels.items()]
+        kernels[module, op][kernel] += taken
+    layers = [
+        Layer(*key, sum(times.values()), max(times, key=lambda name: (bool(name), times[name])))
+        for key, times in kernels.items()
+    ]
     return Profile(layers, seconds)
 
 

@@ -1,5 +1,6 @@
 """Which ops share a native program, and what such a program sees of its weights."""
 
+import contextlib
 import gc
 import io
 from concurrent.futures import ThreadPoolExecutor
@@ -234,3 +235,11 @@ def test_a_profile_names_each_layer_by_its_module():
         nested = {(e.cpu_parent.name, e.name) for e in events.events() if e.cpu_parent}
         assert {(module, f"qops::{op}") for module, op in names} <= nested
     assert "No layer ran" in str(inductor_patterns.profile(net, x))
+
+
+def test_a_profile_names_the_kernel_that_took_a_layer_longest(monkeypatch):
+    bands = [("short_sums", 3.0), ("winograd", 2.0), ("", 9.0), ("winograd", 2.0), ("tiles", 1.0)]
+    timed = [("conv2d", "body", *band) for band in bands]
+    monkeypatch.setattr(library, "timing", lambda: contextlib.nullcontext(timed))
+    (layer,) = inductor_patterns.profile(lambda: None).layers
+    assert (layer.kernel, layer.seconds) == ("winograd", 17.0)
