@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from inductor_patterns.chain import Chain
 from inductor_patterns.epilogue import absorb_factors
-from inductor_patterns.nodes import Declined, arguments, constant, sole_user, value
+from inductor_patterns.nodes import Declined, arguments, constant, same_shape, sole_user, value
 from inductor_patterns.operands import permutation
 from inductor_patterns.registry import Stage, pattern
 from inductor_patterns.targets import TRANSPOSES, aten, is_copy
@@ -30,6 +30,13 @@ def _with_heads(chain: Chain, data: Any) -> Any:
     return chain.add(aten.squeeze.dim, data, 0) if value(data).dim() == 5 else data
 
 
+def _changes_nothing(node: Node) -> bool:
+    """Transformers reshapes the result of its attention to the shape that it has."""
+    if node.target in _RESHAPES:
+        return same_shape(value(node), value(node.args[0]))
+    return is_copy(node)
+
+
 def _absorb_merging(chain: Chain) -> Node | None:
     """Takes the views from [B, H, L, E] to [B, L, H·E], which is how the op writes its result."""
     path, (_, heads, _, width) = [chain.last], value(chain.last).shape
@@ -39,7 +46,7 @@ def _absorb_merging(chain: Chain) -> Node | None:
             node.target in _RESHAPES and same_sizes(value(node).shape[-1:], [heads * width])
         ),
     ):
-        while (user := sole_user(path[-1])) is not None and is_copy(user):
+        while (user := sole_user(path[-1])) is not None and _changes_nothing(user):
             path.append(user)
         if user is None or not fits(user):
             return None

@@ -47,9 +47,12 @@ def test_three_dimensions_and_shared_heads():
     check_close(model, codes(2, 4, 5, 8), codes(2, 2, 9, 8), fused=FUSED, quantized=False)
 
 
-def test_merged_heads_and_their_gains_through_inductor(device):
+@pytest.mark.parametrize("reshapes", [False, True])
+def test_merged_heads_and_their_gains_through_inductor(device, reshapes):
     def model(x, gains):
-        return F.scaled_dot_product_attention(*heads(x)).transpose(1, 2).reshape(4, 7, 16) * gains
+        mixed = F.scaled_dot_product_attention(*heads(x))
+        mixed = mixed.reshape(4, -1, 7, 8) if reshapes else mixed
+        return mixed.transpose(1, 2).reshape(4, 7, 16) * gains
 
     inputs = codes(4, 7, 48, device=device), torch.rand(16, device=device) + 1
     (graph,) = check_close(model, *inputs, fused=FUSED, inductor=True).graphs
