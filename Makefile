@@ -13,7 +13,7 @@ export PYTHONPATH := $(abspath $(PTXSIM))$(if $(PYTHONPATH),:$(PYTHONPATH))
 # Compiling all of PyTorch to bytecode takes minutes, so Python caches what it imports instead.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo quick test lint sanitize bench sweep native ptx gpu emulate
+.PHONY: demo quick test long lint sanitize bench sweep native ptx gpu emulate
 
 demo: $(VENV)/demo.installed
 	$(BIN)/python examples/upscale.py $(if $(PHOTO),"$(PHOTO)")
@@ -28,6 +28,10 @@ test: $(VENV)/test.installed
 	OMP_NUM_THREADS=1 TRITON_INTERPRET=1 $(PYTEST) -q -n auto --maxprocesses 8 --dist worksteal \
 		-k interpreter
 
+# Adds the tests that would take CI past 25 minutes.
+long:
+	PYTEST_ADDOPTS="--long $(PYTEST_ADDOPTS)" $(MAKE) test
+
 lint: $(VENV)/test.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -41,7 +45,7 @@ sanitize: $(VENV)/test.installed
 	LD_PRELOAD="$(shell $(CXX) -print-file-name=libasan.so) $(shell $(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 QOPS_NATIVE_LIBRARY=build/sanitize/libqops_native.so \
 		OMP_NUM_THREADS=1 $(PYTEST) -q -n auto --maxprocesses 8 --capture sys tests/ops tests/native \
-		tests/partition/test_fuzz.py
+		--long tests/partition/test_fuzz.py
 
 # Tests the x86 instruction sets that this processor lacks. It needs AVX2 and Linux.
 emulate:

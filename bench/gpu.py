@@ -63,7 +63,7 @@ def main():
     out.mkdir(parents=True, exist_ok=True)
     workers = min(MOST_WORKERS, len(os.sched_getaffinity(0)))
     tests = ["tests", f"-n{workers}", "--dist=loadgroup", "-k", given.k]
-    tests += ["--ptx=sm_90"] if given.rehearse else ["-mcuda"]
+    tests += ["--ptx=sm_90"] if given.rehearse else ["-mcuda", "--long"]
     # Compiling from cold would take the time of all the other benchmarks.
     bench = ["bench", "-mcuda", f"--results={out}", "-k", given.k or "not cold_compile"]
     bench += ["--benchmark-quiet", *["--rehearse"] * given.rehearse]

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from fnmatch import fnmatchcase
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ CUDA = ["cuda"] if torch.cuda.is_available() and not INTERPRETED else []
 
 
 def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="also run the tests marked long")
     parser.addoption("--huge", action="store_true", help="also test more than 2**31 elements")
     parser.addoption(
         "--ptx",
@@ -36,6 +38,7 @@ def pytest_configure(config):
         "native: runs on the native kernels alone",
         "compiled: is left out in the interpreter, for time",
         "slow: is left out of `make quick`",
+        "long(but): needs --long or --ptx, but for the cases whose ids match these patterns",
         "huge: needs --huge and about 10 GB of memory",
     ):
         config.addinivalue_line("markers", marker)
@@ -83,7 +86,15 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize(fixture, cases, indirect=True)
 
 
+def _is_long(item):
+    mark = item.get_closest_marker("long")
+    kept = mark.kwargs.get("but", ()) if mark else ()
+    return mark is not None and not any(fnmatchcase(item.callspec.id, each) for each in kept)
+
+
 def _applies(item):
+    if _is_long(item) and not (item.config.getoption("long") or item.config.getoption("ptx")):
+        return False
     given = item.callspec.params if hasattr(item, "callspec") else {}
     places = {given[fixture] for fixture in _PLACES.keys() & given}
     is_simulated = not places.isdisjoint(simulator.TARGETS)

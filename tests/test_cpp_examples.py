@@ -54,6 +54,7 @@ def check_upscales(*command):
     assert (refused.returncode, b"not a whole binary PPM" in refused.stderr) == (1, True)
 
 
+@pytest.mark.long
 def test_aot_inductor(export, tmp_path):
     folders = (
         f"-DTORCH_DIR={Path(torch.__file__).parent}",
@@ -63,6 +64,7 @@ def test_aot_inductor(export, tmp_path):
     check_upscales(runner, export("export_aot_inductor.py", "espcn.pt2"))
 
 
+@pytest.mark.long
 def test_executorch(export, tmp_path):
     package = Path(pytest.importorskip("executorch.runtime").__file__).parents[1]
     options = f"-DCMAKE_PREFIX_PATH={package}", f"-DQOPS_KERNELS={library.path()}"

@@ -59,6 +59,7 @@ def test_unreadable_photo_is_a_usage_error(run, name, capsys):
     assert "cannot read the photo" in capsys.readouterr().err
 
 
+@pytest.mark.long
 def test_classifier_sees_a_cat_in_int8(run):
     best = re.search(r"^int8\n(.*)", run("classify.py"), re.MULTILINE)[1]
     assert re.search(r"\bcat\b", best)
@@ -107,6 +108,7 @@ def test_the_output_has_the_format_of_its_name(run, tmp_path, capsys, monkeypatc
     assert Image.open(tmp_path / "sheet.jpg").format == "JPEG"
 
 
+@pytest.mark.long
 def test_two_processes_share_a_folder(tmp_path):
     (source := tmp_path / "in").mkdir()
     truths = {

@@ -84,6 +84,7 @@ def _rewrites_alone(graphs, graph_module, _):
 
 @pytest.mark.compiled
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.long(but=["*-espcn", "*-unet"])
 def test_full_size_network(name, device):
     small = uses_triton(device) and device.type == "cpu"  # In the simulator.
     size = None if name == "resnet18" or small else (64, 96)
@@ -96,6 +97,7 @@ def test_full_size_network(name, device):
 @needs_torchao
 @pytest.mark.native
 @pytest.mark.parametrize("name", ["lraspp", "unet"])
+@pytest.mark.long
 def test_frozen_network(name):
     with torch._inductor.config.patch(freezing=True):
         _check(name, True, "qops", "cpu", _rewrites_alone, (32, 48))
@@ -105,6 +107,7 @@ def test_frozen_network(name):
 @pytest.mark.native
 @pytest.mark.parametrize("quantizer", ["x86", "xnnpack"])
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.long(but=["espcn-*", "unet-x86"])
 def test_graphs_of_other_quantizers(name, quantizer):
     _check(name, True, quantizer, "cpu", _rewrites_alone, (32, 48))
 
@@ -116,6 +119,7 @@ def test_the_benchmarks_quantizer():
 
 @pytest.mark.skipif(not INTERPRETED, reason="needs TRITON_INTERPRET=1")
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.long(but=["espcn", "unet"])
 def test_small_network_in_the_interpreter(name):
     _check(name, True, "qops", "cpu", _through_inductor)
 
@@ -189,6 +193,7 @@ def test_the_demo_upscales_a_photo_as_ptx(target):
 
 @pytest.mark.native
 @pytest.mark.parametrize("target", simulator.TARGETS)
+@pytest.mark.long
 def test_resnet18_classifies_a_photo_as_ptx(target):
     model, quantized = _trained("resnet18", (96, 96))
     (cat,) = models.inputs("resnet18", photos=["chelsea"], size=(96, 96))

@@ -49,6 +49,7 @@ def _resident_bytes():
     return 1024 * int(re.search(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
+@pytest.mark.long
 def test_changing_shapes_and_weights_do_not_grow_memory():
     sizes, lasting = random.Random(0), _codes(32, 32, 3, 3, q=WEIGHT_Q)
 

@@ -97,6 +97,7 @@ def as_image(windows, like, shift):
 
 
 @pytest.mark.parametrize(("shift", "dynamic"), [(0, False), (2, False), (2, True)])
+@pytest.mark.long(but=["*-False"])
 def test_windows_cost_no_copy(device, shift, dynamic):
     def model(x, first, second):
         tokens = dq(q(in_windows(F.layer_norm(x, [16]), shift), 0.03), 0.03, OUT.zero_point)

@@ -249,6 +249,7 @@ print(counters["inductor"]["fxgraph_cache_hit"], result.max().item())
 
 @pytest.mark.native
 @pytest.mark.slow
+@pytest.mark.long
 def test_caches_hit_in_a_new_process_and_never_go_stale(tmp_path):
     for package in (inductor_patterns, qops):
         source = Path(package.__file__).parent

@@ -81,6 +81,7 @@ def test_released_program_runs(name, ops):
     _check(program.module())
 
 
+@pytest.mark.long
 def test_saved_program_runs_in_a_new_process(tmp_path):
     fused, x = fuse(_exported()), _pattern(2, 4, 7, 7)
     torch.export.save(fused, tmp_path / "model.pt2")
@@ -96,6 +97,7 @@ def test_saved_program_runs_in_a_new_process(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("freeze", [False, True])
+@pytest.mark.long(but=["True"])
 def test_compiles_with_aot_inductor(tmp_path, freeze):
     if not freeze and torch.__version__ < "2.12":
         pytest.skip("its AOTInductor garbles dtype arguments")

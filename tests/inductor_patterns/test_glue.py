@@ -109,6 +109,7 @@ def test_computes(name):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_all_through_inductor_at_two_sizes(device):
     cases = [*MOVES.values(), *COMPUTES.values()]
 

@@ -180,6 +180,7 @@ def _check(seed, **options):
 
 
 @pytest.mark.parametrize("first", SEEDS[::SEEDS_PER_TEST])
+@pytest.mark.long(but=["0"])
 def test_rewrites_keep_every_value_and_stride(first):
     fused = sum(map(_check, range(first, first + SEEDS_PER_TEST)), Counter())
     assert fused.total() >= SEEDS_PER_TEST // 2

@@ -136,6 +136,7 @@ def test_where_a_region_ends(model, compiled_programs, frozen_programs):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_cpp_wrapper_gives_the_same():
     x, options = codes(1, 8, 6, 7), {"cpp_wrapper": True}
     wrapped = torch.compile(lambda y: SECOND(FIRST(y)), backend=backend, options=options)

@@ -14,6 +14,7 @@ pytest.importorskip("torchao")
 
 
 @pytest.mark.parametrize("seed", seeds(16))
+@pytest.mark.long(but=["[0-5]"])
 @torch.no_grad()
 def test_random_models(seed):
     model, x = random_model(seed)

@@ -16,6 +16,7 @@ SOURCES = Path(library.__file__).with_name("csrc")
 MAIN = Path(__file__).parents[1] / "native" / "csrc" / "fuzz.cpp"
 
 
+@pytest.mark.long
 def test_damaged_blobs_are_refused_or_run_in_bounds(tmp_path):
     sources = [each for each in (SOURCES / "program").rglob("*.cpp") if each.stem != "isas"]
     kernels = ["-DSTAND_IN"]

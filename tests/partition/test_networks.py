@@ -47,6 +47,7 @@ def sqnr(result, truth):
     ],
     ids=["espcn-qops", "espcn-xnnpack", "unet-qops-arm", "unet-qops", "unet-xnnpack"],
 )
+@pytest.mark.long(but=["espcn-qops"])
 @torch.no_grad()
 def test_network(name, quantizer, route, layout, dynamic, target, ops):
     def images(batches):
@@ -73,6 +74,7 @@ def test_network(name, quantizer, route, layout, dynamic, target, ops):
             assert espcn.psnr(lowered, picture) >= espcn.psnr(unfused, picture) - 0.1
 
 
+@pytest.mark.long
 def test_the_example(tmp_path, monkeypatch, capsys):
     folder, path = Path(espcn.__file__).parent, tmp_path / "espcn.pte"
     monkeypatch.syspath_prepend(folder)

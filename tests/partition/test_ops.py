@@ -38,6 +38,7 @@ def lowered(names, route, batch, free_sizes=None):
     ],
     ids=["alone", "before xnnpack", "decomposed", "more alone", "more before xnnpack"],
 )
+@pytest.mark.long(but=["*alone"])
 def test_every_op(route, layout, names):
     lowered(names, route, inputs(layout=layout))
 
@@ -50,6 +51,7 @@ def test_every_op(route, layout, names):
     ],
     ids=["alone", "decomposed"],
 )
+@pytest.mark.long(but=["alone"])
 def test_dynamic_sizes(route, layout, more):
     cases, pte = lowered([*COMPUTE_SIZES, *more], route, inputs(layout=layout), FREE_SIZES)
     for sizes in [(4, 4, 1), (14, 4, 2), (128, 66, 999)]:

@@ -105,6 +105,7 @@ def test_a_user_s_configs_decide(route):
         ("arm64", {"upsample": 1}, {"QopsBackend": 1, "XnnpackBackend": 2}),
     ],
 )
+@pytest.mark.long(but=["x86_64-*"])
 @torch.no_grad()
 def test_the_target_decides(target, ops, backends):
     layers = nn.Conv2d(3, 8, 3), nn.Upsample(scale_factor=2), nn.Conv2d(8, 8, 1), nn.Linear(8, 4)
@@ -147,6 +148,7 @@ def test_a_layer_that_is_left_keeps_its_quantize():
     [("before xnnpack", NCHW), ("before xnnpack", NHWC), ("decomposed", NCHW)],
     ids=str,
 )
+@pytest.mark.long(but=["decomposed-*"])
 def test_views_stay_inside_a_region(route, layout):
     net, x = Net(), codes(2, 8, 21, 18).contiguous(memory_format=layout)
     program = torch.export.export(net, (x,))

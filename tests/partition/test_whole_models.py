@@ -21,6 +21,7 @@ def lowered(model, x):
 
 
 @pytest.mark.parametrize("seed", seeds(12))
+@pytest.mark.long(but=["0"])
 def test_random_models(seed):
     model, x = random_model(seed)
     pte, unfused = lowered(model, x)
@@ -63,6 +64,7 @@ def faint_norm():
         "gate",
     ],
 )
+@pytest.mark.long
 def test_forms_that_the_other_kernels_get_wrong(layers):
     model = nn.Sequential(*layers()).eval()
     image = torch.rand(1, 3, 16, 16).to(memory_format=torch.channels_last)

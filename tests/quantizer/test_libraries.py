@@ -26,6 +26,7 @@ def photo(height, width):
     return pixels.permute(2, 0, 1)[None].contiguous() / 255
 
 
+@pytest.mark.long
 def test_a_transformers_pipeline():
     transformers = pytest.importorskip("transformers")
     name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -57,6 +58,7 @@ def test_smp_predict():
         ),
     ],
 )
+@pytest.mark.long(but=["*-options0"])
 def test_a_spandrel_descriptor(name, options):
     spandrel = pytest.importorskip("spandrel")
     build = getattr(pytest.importorskip(f"spandrel.architectures.{name}"), name)
@@ -67,6 +69,7 @@ def test_a_spandrel_descriptor(name, options):
     assert (descriptor.device.type, descriptor.dtype) == ("cpu", torch.float32)
 
 
+@pytest.mark.long
 def test_a_detector_from_images_to_boxes():
     detection = pytest.importorskip("torchvision.models.detection")
     backbone = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 8, 8), torch.nn.ReLU())
@@ -85,6 +88,7 @@ def test_a_detector_from_images_to_boxes():
 
 
 @pytest.mark.parametrize("name", ["Residual", "Boxes"])
+@pytest.mark.long
 def test_onnx_export(name):
     onnxruntime = pytest.importorskip("onnxruntime")
     model, x = getattr(stored, name)().eval(), photo(16, 16).repeat(2, 1, 1, 1)

@@ -130,6 +130,7 @@ def test_safetensors_takes_the_state_dict(image):
     same(other(image), quantized(image))
 
 
+@pytest.mark.long
 def test_a_file_opens_in_a_new_process_without_the_model(tmp_path, image):
     quantized = qops.quantize(stored.Padded(), [image])
     qops.save(quantized, tmp_path / "model.qops")
