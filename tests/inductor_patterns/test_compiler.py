@@ -125,6 +125,7 @@ def test_a_size_that_is_an_argument_is_followed(device):
 
 
 @pytest.mark.native
+@pytest.mark.long
 def test_describing_a_residual_net_does_not_double_with_each_block(monkeypatch):
     """PyTorch 2.11 describes the input of every op that is new to it, as this `sin` does."""
     lengths, lower = [], lowering.lowerings[torch.ops.aten.sin.default]

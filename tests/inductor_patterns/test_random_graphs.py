@@ -186,5 +186,6 @@ def test_rewrites_keep_every_value_and_stride(first):
     assert fused.total() >= SEEDS_PER_TEST // 2
 
 
+@pytest.mark.long
 def test_through_inductor():
     assert sum((_check(seed, inductor=True) for seed in SEEDS[:3]), Counter())

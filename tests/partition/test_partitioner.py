@@ -132,6 +132,7 @@ class NoShuffles(partition.Conv2dConfig):
             raise partition.Declined("it is transposed")
 
 
+@pytest.mark.long
 def test_a_layer_that_is_left_keeps_its_quantize():
     layers = nn.Conv2d(3, 8, 3), nn.ConvTranspose2d(8, 8, 2, 2), nn.ReLU(), nn.Conv2d(8, 4, 3)
     model, x = nn.Sequential(*layers).eval(), torch.rand(1, 3, 8, 8)
