@@ -1,5 +1,4 @@
-// The rows of a [B, M, N] tensor as a `EpilogueWriter` needs them: dense, and at least a vector
-// long.
+// The rows of a [B, M, N] tensor as an `EpilogueWriter` needs them: dense, and a vector or longer.
 #pragma once
 
 #include <cstring>
@@ -22,23 +21,26 @@ class RowBuffer {
 
   // Null for an absent tensor.
   const uint8_t* read(int64_t batch, int64_t row) {
-    for (int64_t i = 0; copy_ && i < t_.sizes[2]; ++i) {
-      move(copy_ + i * size_, address(t_, batch, row, i));
-    }
+    if (copy_) move(copy_, 1, address(t_, batch, row, 0), t_.strides[2]);
     return t_.data ? place(batch, row) : nullptr;
   }
 
   // Where to put a row before calling `write`.
   uint8_t* place(int64_t batch, int64_t row) { return copy_ ? copy_ : address(t_, batch, row, 0); }
   void write(int64_t batch, int64_t row) {
-    for (int64_t i = 0; copy_ && i < t_.sizes[2]; ++i) {
-      move(address(t_, batch, row, i), copy_ + i * size_);
-    }
+    if (copy_) move(address(t_, batch, row, 0), t_.strides[2], copy_, 1);
   }
 
  private:
-  void move(uint8_t* target, const uint8_t* source) const {
-    size_ == 1 ? std::memcpy(target, source, 1) : std::memcpy(target, source, 4);
+  void move(uint8_t* target, int64_t target_stride, const uint8_t* source,
+            int64_t source_stride) const {
+    const int64_t count = t_.sizes[2], size = size_;
+    if (t_.strides[2] == 1) return void(std::memcpy(target, source, count * size));
+    for (int64_t i = 0; i < count; ++i) {
+      uint8_t* to = target + i * target_stride * size;
+      const uint8_t* from = source + i * source_stride * size;
+      size == 1 ? std::memcpy(to, from, 1) : std::memcpy(to, from, 4);
+    }
   }
 
   const qops_tensor& t_;
