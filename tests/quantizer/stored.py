@@ -171,3 +171,83 @@ EVERY_VERSION = {
     "merged": (Merged, {}),
     "words": (Words, {"dynamic": True}),
 }
+
+
+def _uneven(norm):
+    """Gives a batch norm factors of both signs, and one of zero."""
+    norm.weight.data = torch.linspace(-2, 1.5, len(norm.weight)).index_fill(0, torch.tensor(1), 0)
+    for value in (norm.bias, norm.running_mean, norm.running_var):
+        nn.init.uniform_(value, 0.5, 2)
+    return norm
+
+
+class Pyramid(nn.Module):
+    """One layer before two norms, and a norm that is written as a multiply and an add."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.head = nn.Conv2d(3, 6, 3, bias=False), nn.Conv2d(6, 4, 1, bias=False)
+        self.near, self.far = _uneven(nn.BatchNorm2d(4)), nn.BatchNorm2d(4)
+        self.register_buffer("variance", torch.rand(6) + 0.5)
+        self.register_buffer("shift", torch.randn(6))
+
+    def forward(self, x):
+        y = self.stem(x) * self.variance.rsqrt().view(1, -1, 1, 1) + self.shift.view(1, -1, 1, 1)
+        y = y.relu()
+        return self.near(self.head(y)), self.far(self.head(F.max_pool2d(y, 2)))
+
+
+class Gated(nn.Module):
+    """An upscaler with a gate, a cat, a filter that it makes itself and a skip path."""
+
+    def __init__(self):
+        super().__init__()
+        self.first = nn.utils.parametrizations.weight_norm(nn.Conv2d(3, 8, 3, padding=1))
+        self.body = nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), _uneven(nn.BatchNorm2d(8)))
+        self.last, self.mean = nn.Conv2d(16, 12, 1), torch.full((1, 3, 1, 1), 0.4)
+
+    def forward(self, x):
+        y = F.leaky_relu(self.first(x - self.mean), 0.1)
+        gate = self.body(y)
+        z = (gate + y) * (gate.sigmoid() - 0.5)
+        z = F.conv2d(z, torch.tensor([[0.25, 0.5, 0.25]]).expand(8, 1, 1, 3), None, 1, (0, 1), 1, 8)
+        return F.pixel_shuffle(self.last(torch.cat([y, z], 1)), 2) + F.interpolate(x, None, 2)
+
+
+class Attending(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.block = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True, norm_first=True)
+        self.cross = nn.MultiheadAttention(8, 2, batch_first=True)
+        self.matrix, self.offset = nn.Parameter(torch.randn(8, 4)), nn.Parameter(torch.randn(4))
+
+    def forward(self, x):
+        y = self.block(x.flatten(1, 2))
+        y = self.cross(y[:, :2], y, y, need_weights=False)[0]
+        return torch.addmm(self.offset, y.flatten(0, 1), self.matrix)
+
+
+class Noting(nn.Module):
+    """The second release traced it whole, and so lost its note."""
+
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = nn.Conv2d(3, 4, 3), nn.Conv2d(4, 2, 1)
+
+    def forward(self, x):
+        self.features = self.body(x).relu()
+        return self.head(self.features)
+
+
+# Each has a state dict, a file and a pickle of version 2.
+SECOND_RELEASE = FIRST_RELEASE | {
+    "padded": (Padded, {}),
+    "picky": (Picky, {}),
+    "pyramid": (Pyramid, {}),
+    "gated": (Gated, {}),
+    "attending": (Attending, {}),
+    "noting": (Noting, {}),
+    "seven bits": (Mobile, {"weight_bits": 7, "skip": ["depthwise.1", "branch"]}),
+    "histogram": (Residual, {"observer": "histogram", "dynamic_shapes": False}),
+    "half": (lambda: Residual().half(), {}),
+}

@@ -95,6 +95,19 @@ def test_every_version_keeps_its_answers(version, name):
             nearly(result, model(x))
 
 
+@pytest.mark.filterwarnings("ignore::qops.QuantizationWarning")
+@pytest.mark.parametrize("name", stored.SECOND_RELEASE)
+def test_what_the_second_release_stored(name):
+    fixture = torch.load(HERE / "models_v2.pt")[name]
+    build, options = stored.SECOND_RELEASE[name]
+    models = [qops.quantize(build(), [x for x, _ in fixture["calls"]], **options)]
+    models[0].load_state_dict(fixture["state"])
+    models += [qops.load(io.BytesIO(fixture["file"]), build()), pickle.loads(fixture["pickle"])]
+    for model in models:
+        for x, result in fixture["calls"]:
+            nearly(result, model(x))
+
+
 def test_a_newer_state_dict_is_refused(image):
     quantized = qops.quantize(nn.Conv2d(3, 4, 1), [image])
     state = quantized.state_dict() | {"qops_version": torch.tensor(VERSION + 1)}
