@@ -16,7 +16,7 @@ _TORCH = Path(torch.__file__).parent
 _SCOPE = {"math": math, "torch": torch, "abs": abs, "max": max, "min": min, "round": round}
 _ATTRIBUTES = {"shape", "sym_float", "_sym_sqrt", "ceil", "floor", "trunc", "log2", "inf"}
 _SYNTAX = (
-    *(ast.Expression, ast.Constant, ast.Subscript, ast.Call, ast.IfExp, ast.Load),
+    *(ast.Expression, ast.Subscript, ast.Call, ast.IfExp, ast.Load),
     *(ast.BoolOp, ast.BinOp, ast.UnaryOp, ast.Compare),
     *(ast.boolop, ast.operator, ast.unaryop, ast.cmpop),
 )
@@ -76,15 +76,24 @@ def conditions(graph: Graph, ranges: dict[Any, Any]) -> list[str]:
     return list(dict.fromkeys(map(printer.doprint, kept)))
 
 
+def _parsed(condition: str, inputs: list[str]) -> ast.expr:
+    tree = ast.parse(condition, mode="eval")
+    for node in ast.walk(tree):
+        named = isinstance(node, ast.Name) and (node.id in inputs or node.id in _SCOPE)
+        read = isinstance(node, ast.Attribute) and node.attr in _ATTRIBUTES
+        number = isinstance(node, ast.Constant) and isinstance(node.value, int | float)
+        if not (named or read or number or isinstance(node, _SYNTAX)):
+            raise ValueError(f"{condition!r} is not a condition on sizes")
+    return tree.body
+
+
 def compiled(inputs: list[str], conditions: list[str]) -> Callable[..., bool]:
-    """A function of `inputs` that tests `conditions`. They may come from a file, so are checked."""
-    for condition in conditions:
-        for node in ast.walk(ast.parse(condition, mode="eval")):
-            named = isinstance(node, ast.Name) and (node.id in inputs or node.id in _SCOPE)
-            read = isinstance(node, ast.Attribute) and node.attr in _ATTRIBUTES
-            if not (named or read or isinstance(node, _SYNTAX)):
-                raise ValueError(f"{condition!r} is not a condition on sizes")
-    if not all(name.isidentifier() for name in inputs):
-        raise ValueError(f"{inputs} are not names of inputs")
-    body = " and ".join([*(f"({condition})" for condition in conditions), "True"])
-    return eval(f"lambda {', '.join(inputs)}: {body}", dict(_SCOPE))
+    """A function of `inputs` that tests `conditions`.
+
+    They may come from a file, so it is built from their checked syntax trees, and not from text.
+    """
+    tests = [_parsed(condition, inputs) for condition in conditions]
+    body = ast.BoolOp(ast.And(), [ast.Constant(True), *tests, ast.Constant(True)])
+    arguments = ast.arguments([], list(map(ast.arg, inputs)), None, [], [], None, [])
+    function = ast.fix_missing_locations(ast.Expression(ast.Lambda(arguments, body)))
+    return eval(compile(function, "<conditions>", "eval"), {**_SCOPE, "__builtins__": {}})

@@ -1,9 +1,6 @@
 """Graphs and the values in them as JSON. Reading it runs no code that the text chooses."""
 
-import keyword
 import math
-import operator
-import re
 from collections import OrderedDict, namedtuple
 from typing import Any
 
@@ -13,31 +10,14 @@ from torch.utils import _pytree as pytree
 
 from qops.quantizer.nodes import GAINS, INDICES, ROW, ungained, unrounded
 from qops.quantizer.places import PLACE
+from qops.quantizer.result import allowed
 from qops.quantizer.transposed import GROUPS
 
-_ARITHMETIC = (
-    "getitem add sub mul truediv floordiv mod pow neg pos abs and_ or_ xor not_ lshift rshift "
-    "eq ne lt le gt ge"
-)
-_FUNCTIONS: dict[str, Any] = {
-    **{name: getattr(operator, name) for name in _ARITHMETIC.split()},
-    **{f"math.{name}": getattr(math, name) for name in ("ceil", "floor", "trunc")},
-    **{name: getattr(torch, name) for name in dir(torch) if name.lstrip("_").startswith("sym_")},
-    "round": round,
-    "getattr": getattr,
-    "unrounded": unrounded,
-    "ungained": ungained,
-}
+_FUNCTIONS = allowed.FUNCTIONS | {"unrounded": unrounded, "ungained": ungained}
 _NAMES = {function: name for name, function in _FUNCTIONS.items()}
-# Ops that reach beyond tensors.
-_BARRED = re.compile(r"(aten\.(from_file|save|_?print|warn)|prim|_?c10d\w*|profiler|debugprims)\b")
 _CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 _CONTAINERS: dict[str, Any] = {cls.__name__: cls for cls in (tuple, list, dict, OrderedDict)}
 _META = ("nn_module_stack", PLACE, ROW, GROUPS, GAINS, INDICES)
-
-
-class MissingOp(ValueError):
-    pass
 
 
 class Record(OrderedDict[str, Any]):
@@ -61,32 +41,6 @@ pytree.register_pytree_node(
     serialized_type_name="qops.Record",
     flatten_with_keys_fn=lambda r: ([(pytree.MappingKey(k), v) for k, v in r.items()], list(r)),
 )
-
-
-def _name(text: Any, dotted: bool = False) -> str:
-    """Names become part of a graph's Python code."""
-    if not re.fullmatch(r"[\w.:/ -]+" if dotted else r"[^\W\d]\w*", text) or keyword.iskeyword(
-        text
-    ):
-        raise ValueError(f"{text!r} is not a name")
-    if re.search(r"(^|\.)__\w+__(\.|$)", text):
-        raise ValueError(f"{text!r} is not a name")
-    return str(text)
-
-
-def _op(name: str) -> Any:
-    if name in _FUNCTIONS:
-        return _FUNCTIONS[name]
-    try:
-        found = operator.attrgetter(name)(torch.ops)
-    except AttributeError:
-        raise MissingOp(
-            f"the model needs the op {name}: import the library that defines it"
-        ) from None
-    is_op = isinstance(found, torch._ops.OpOverload | torch._ops.HigherOrderOperator)
-    if not is_op or _BARRED.match(name):
-        raise ValueError(f"{name} is not an op that a model may hold")
-    return found
 
 
 def _type_name(cls: Any) -> str:
@@ -198,7 +152,7 @@ class Decoder:
             "complex": lambda parts: complex(*parts),
             "device": torch.device,
             "structure": _structure,
-            "subgraph": lambda pair: GraphModule(pair[1], pair[0]),
+            "subgraph": _subgraph,
         }[kind](self.value(content))  # type: ignore[operator]
 
     def _graph(self, rows: list[Any]) -> Graph:
@@ -208,21 +162,59 @@ class Decoder:
             if isinstance(target, dict):
                 target = self.objects[target["object"]]
             elif op == "call_function":
-                target = _op(target)
+                target = _FUNCTIONS.get(target) or allowed.function(target)
             elif op in ("placeholder", "get_attr", "output"):
-                target = _name(target, dotted=op == "get_attr")
+                target = allowed.name(target, dotted=op == "get_attr")
             else:
                 raise ValueError(f"{op!r} is not a kind of node")
+            if op == "placeholder":
+                args, kwargs = (), {}
             if target is getattr and args[1] != "device":
                 raise ValueError("a graph reads no attribute but a tensor's device")
-            kwargs = {_name(key): value for key, value in kwargs.items()}
-            node = self._nodes[name] = graph.create_node(op, target, args, kwargs, _name(name))
+            if not self.objects:  # A pickle is trusted, and may hold anything.
+                _require_literal([args, *kwargs.values()])
+            kwargs = {allowed.name(key): value for key, value in kwargs.items()}
+            node = graph.create_node(op, target, args, kwargs, allowed.name(name))
+            self._nodes[name] = node
             node.meta = {key: meta[key] for key in _META if key in meta}
             if stack := meta.get("nn_module_stack"):
                 node.meta["nn_module_stack"] = {f"L__self__{e[0]}": tuple(e) for e in stack}
             else:
                 node.meta.pop("nn_module_stack", None)
         return graph
+
+
+def _require_literal(value: Any) -> None:
+    """A graph's code spells its arguments by their `repr`, which must then be a literal."""
+    kinds = (Node, bool, int, float, complex, str, type(None), torch.device, *_CONSTANTS)
+    if isinstance(value, slice):
+        value = value.start, value.stop, value.step
+    if isinstance(value, list | tuple):
+        for item in value:
+            _require_literal(item)
+    elif not isinstance(value, kinds):
+        raise ValueError(f"a {type(value).__name__} is not an argument of an op")
+
+
+def require_held(graph: Graph, held: dict[str, Any]) -> None:
+    """A graph reads only the tensors and subgraphs that came with it, and calls only those."""
+    for node in graph.nodes:
+        if node.op == "get_attr" and not isinstance(
+            held.get(node.target), torch.Tensor | GraphModule
+        ):
+            raise ValueError(f"{node.target!r} is not a tensor of the model")
+        if isinstance(node.target, torch._ops.HigherOrderOperator):
+            for position in allowed.CALLS_SUBGRAPHS[node.target.name()]:
+                if getattr(node.args[position], "op", None) != "get_attr":
+                    raise ValueError(f"{node.target.name()} calls something that is no subgraph")
+
+
+def _subgraph(content: list[Any]) -> GraphModule:
+    graph, held = content
+    require_held(graph, held)
+    if any(hasattr(GraphModule, name.partition(".")[0]) for name in held):
+        raise ValueError("a subgraph's tensor has the name of a method")
+    return GraphModule(held, graph)
 
 
 def _structure(content: list[Any] | None) -> pytree.TreeSpec:

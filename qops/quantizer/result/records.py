@@ -10,6 +10,7 @@ from qops.quantizer.capture import take_inputs_flat
 from qops.quantizer.copies import tensors
 from qops.quantizer.options import Options
 from qops.quantizer.result.dropin import Quantized, assemble
+from qops.quantizer.result.encoding import require_held
 from qops.quantizer.result.floats import Spare
 from qops.quantizer.result.part import CHECKS, Part
 from qops.quantizer.result.trace import Trace
@@ -82,6 +83,8 @@ def describe(module: Quantized) -> dict[str, Any]:
 def restore(record: dict[str, Any], skeleton: nn.Module | None) -> Quantized:
     held = record["tensors"]
     held |= {name: nn.Parameter(held[name], False) for name in record["parameters"]}
+    for trace in record["traces"]:
+        require_held(trace["graph"], held | trace["own"])
     first, *others = map(_trace, record["traces"])
     signature = inspect.Signature([_parameter(*entry) for entry in record["signature"]])
     part = Part(

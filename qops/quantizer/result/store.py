@@ -1,8 +1,12 @@
 """`qops.save` and `qops.load`: a zip archive of `model.json` and one entry for each tensor."""
 
+import io
 import json
 import os
+import shutil
+import uuid
 import zipfile
+from pathlib import Path
 from typing import IO, Any
 
 import torch
@@ -10,8 +14,9 @@ from torch import nn
 
 from qops.quantizer.copies import eval_copy, tensors, unwrapped
 from qops.quantizer.result import records
+from qops.quantizer.result.allowed import MissingOp
 from qops.quantizer.result.dropin import parts_of, with_parts
-from qops.quantizer.result.encoding import Decoder, Encoder, MissingOp
+from qops.quantizer.result.encoding import Decoder, Encoder
 from qops.quantizer.result.floats import skeleton_of
 from qops.quantizer.result.neighbours import trace_nearby
 
@@ -40,7 +45,7 @@ def save(model: nn.Module, file: File) -> None:
         for value, order in zip(encoder.tensors, orders, strict=True)
     ]
     header = {"format": FORMAT, "version": VERSION, "tensors": table, "model": body}
-    with zipfile.ZipFile(file, "w") as archive:
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
         archive.writestr(zipfile.ZipInfo("model.json"), json.dumps(header), zipfile.ZIP_DEFLATED)
         for index, (value, order) in enumerate(zip(encoder.tensors, orders, strict=True)):
             flat = (
@@ -53,6 +58,26 @@ def save(model: nn.Module, file: File) -> None:
             archive.writestr(
                 zipfile.ZipInfo(f"tensors/{index}"), flat.view(torch.uint8).numpy().tobytes()
             )
+    _write(buffer.getbuffer(), file)
+
+
+def _write(data: memoryview, file: File) -> None:
+    """A file is written beside its place and then moved there, so a failure keeps the old one."""
+    if not isinstance(file, str | os.PathLike):
+        file.write(data)
+        return
+    path = Path(file).resolve()
+    draft = path.with_name(f".{uuid.uuid4().hex}.qops")
+    try:
+        with draft.open("xb") as stream:
+            stream.write(data)
+            stream.flush()
+            os.fsync(stream.fileno())
+        if path.exists():
+            shutil.copymode(path, draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def _tensor(data: bytes, dtype: torch.dtype, shape: list[int], order: list[int]) -> torch.Tensor:
