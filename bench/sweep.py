@@ -24,7 +24,7 @@ import qops
 from bench.families import FAMILIES, PHOTOS, Family
 from qops.quantizer import closeness
 from qops.quantizer.copies import cloned
-from qops.quantizer.result.dropin import parts_of
+from qops.quantizer.runtime.part import parts_of
 
 PAGE = Path(__file__).parents[1] / "docs" / "models.md"
 HELD_OUT = len(PHOTOS) - 1

@@ -6,7 +6,7 @@ from torch import nn
 
 import inductor_patterns
 from bench.harness import QOPS
-from bench.rounding import quantize
+from qops import quantize
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*deprecated")
 

@@ -1,7 +1,7 @@
 """Whole networks. Every contender takes the same float image and returns float results."""
 
 import copy
-import importlib
+import importlib.util
 import re
 import time
 
@@ -13,8 +13,8 @@ from torch._inductor.utils import fresh_cache, run_and_get_code
 import inductor_patterns
 from bench import peers, timing
 from bench.harness import ONNX_RUNTIME, QOPS, inductor, shape_label
-from bench.rounding import HAS_TORCHAO, quantize
 from bench.store import MEMORY, MODELS, UNFROZEN
+from qops import quantize
 from tests import models
 
 # Only that the work is the same. A net that lost a layer would score about 0 dB.
@@ -94,7 +94,7 @@ def onnx_int8(model, calibration, image, directory):
 
 
 def load(bench, name, size):
-    if not (bench.on_cuda or HAS_TORCHAO):
+    if not (bench.on_cuda or importlib.util.find_spec("torchao")):
         pytest.skip("Inductor's int8 model needs torchao")
     small = bench.is_rehearsal
     size = None if small else size

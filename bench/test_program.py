@@ -9,8 +9,8 @@ import torch
 import inductor_patterns
 from bench import timing
 from bench.harness import QOPS, inductor, shape_label
-from bench.rounding import quantize
 from bench.store import MEMORY_BEYOND, OUTSIDE
+from qops import quantize
 from qops.native import library
 from tests import models
 

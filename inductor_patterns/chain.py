@@ -9,6 +9,7 @@ from torch.fx import Node
 from inductor_patterns import internals
 from inductor_patterns.mutation import Writes
 from inductor_patterns.nodes import (
+    PREPARES,
     Declined,
     erase_unused,
     insert,
@@ -73,6 +74,7 @@ class Chain:
     def add(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Adds a node that prepares an argument. It is typed as the tensor it stands for."""
         self._added.append(insert(self.last, target, *args, **kwargs))
+        self._added[-1].meta[PREPARES] = True
         return self._added[-1]
 
     def size(self, tensor: Any, dim: int) -> Any:

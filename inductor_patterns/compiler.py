@@ -14,9 +14,11 @@ from torch.fx import Graph, GraphModule, Node
 
 import qops
 from inductor_patterns import codegen, float_gemms, internals, regions
+from inductor_patterns.examples import note_examples, refresh_examples
 from inductor_patterns.freezing import prepare_weights
 from inductor_patterns.nodes import module_name
 from inductor_patterns.rewrite import rewrite
+from inductor_patterns.targets import namespace
 from qops.ops.kernels import autotuning, uses_triton
 
 _PASS, _LAST_PASS = "pre_grad_custom_pass", "post_grad_custom_post_pass"
@@ -55,7 +57,13 @@ class _Pass(internals.CustomGraphPass):
         return None if None in earlier else (self._identity, *earlier)
 
 
+def _is_quantized(graph: Graph) -> bool:
+    return any(namespace(node.target) == "quantized_decomposed" for node in graph.nodes)
+
+
 def _rewrite(floats: bool, frozen: bool, graph: Graph) -> None:
+    if _is_quantized(graph) or floats:
+        refresh_examples(graph)
     rewrite(graph)
     if floats:
         float_gemms.rewrite_float_gemms(graph)
@@ -82,6 +90,57 @@ def _group(frozen: bool, graph: Graph) -> None:
         regions.group(graph, _hold_as_attribute, frozen=frozen)
 
 
+def _settings(mode: str | None, options: dict[str, Any] | None) -> dict[str, Any]:
+    options = {key: given for key, given in (options or {}).items() if key != float_gemms.OPTION}
+    return internals.inductor_settings(mode, options)
+
+
+def _setting(settings: dict[str, Any], name: str) -> Any:
+    return settings.get(name, getattr(internals.inductor_config, name))
+
+
+def _schedule(
+    graph_module: GraphModule, settings: dict[str, Any], own: Callable[[Graph], None], identity: str
+) -> _Pass | None:
+    """The pre-grad pass that ends with `own`, or None if it had to run at once."""
+    modules = [each for each in graph_module.modules() if isinstance(each, GraphModule)]
+    for module in modules:
+        note_examples(module.graph)
+    runs_passes = _setting(settings, "use_pre_grad_passes")
+    whole = _Pass(_setting(settings, _PASS) if runs_passes else None, own, identity)
+    # The mode "lite" runs no pass, and freezing may first strip the graph of its example values.
+    if runs_passes and not _setting(settings, "freezing"):
+        return whole
+    for module in modules:
+        whole(module.graph)
+        module.recompile()
+    return None
+
+
+def _copy(module: GraphModule) -> GraphModule:
+    """It shares the tensors and the example values, but none of the graphs."""
+    graph = Graph()
+    graph.output(graph.graph_copy(module.graph, {}))
+    duplicate = GraphModule(module, graph)
+    for name, child in list(duplicate.named_children()):
+        if isinstance(child, GraphModule):
+            setattr(duplicate, name, _copy(child))
+    return duplicate
+
+
+def rewritten_graphs(
+    graph_module: GraphModule, example_inputs: Sequence[Any], options: dict[str, Any] | None
+) -> list[Graph]:
+    """Copies of the module's graphs, after every pre-grad pass that `backend` would run."""
+    duplicate, settings = _copy(graph_module), _settings(None, options)
+    # The twins that freezing puts in stand for the same ops, under names that users do not know.
+    own = partial(_rewrite, float_gemms.is_enabled(options), False)
+    patches = {**settings, _PASS: _schedule(duplicate, settings, own, "")}
+    with internals.inductor_config.patch(patches):
+        duplicate = internals.run_pre_grad_passes(duplicate, example_inputs)
+    return [each.graph for each in duplicate.modules() if isinstance(each, GraphModule)]
+
+
 def backend(
     graph_module: GraphModule,
     example_inputs: Sequence[Any],
@@ -93,31 +152,18 @@ def backend(
 
     `mode` and `options` are Inductor's, but for the option `qops.float_gemms`.
     """
-    floats = float_gemms.is_enabled(options)
-    options = {key: given for key, given in (options or {}).items() if key != float_gemms.OPTION}
-    settings = internals.inductor_settings(mode, options)
-
-    def setting(name: str) -> Any:
-        return settings.get(name, getattr(internals.inductor_config, name))
-
-    runs_passes, frozen = setting("use_pre_grad_passes"), setting("freezing")
+    floats, settings = float_gemms.is_enabled(options), _settings(mode, options)
+    setting = partial(_setting, settings)
+    frozen = setting("freezing")
     # The rewrites treat the CPU as CUDA in Triton's interpreter.
     identity = f"{_source_hash().hex()} {floats} {frozen} {uses_triton(torch.device('cpu'))}"
     # A blob names its layers for the profile, and Inductor's own key ignores those names.
     names = repr([module_name(node) for node in graph_module.graph.nodes])
     identity += hashlib.sha256(names.encode()).hexdigest()
-    earlier = setting(_PASS) if runs_passes else None
-    own = _Pass(earlier, partial(_rewrite, floats, frozen), identity)
+    own = _schedule(graph_module, settings, partial(_rewrite, floats, frozen), identity)
     group = partial(_group, frozen)
     patches = {**settings, _PASS: own, _LAST_PASS: _Pass(setting(_LAST_PASS), group, identity)}
     patches[_KEYS] = {**setting(_KEYS), __name__: identity}
-    # The mode "lite" runs no pass, and freezing may first strip the graph of its example values.
-    if frozen or not runs_passes:
-        patches[_PASS] = None
-        for module in graph_module.modules():
-            if isinstance(module, GraphModule):
-                own(module.graph)
-                module.recompile()
     compiled: Any = internals.compile_fx(graph_module, example_inputs, config_patches=patches)
     return autotuning()(compiled) if setting("max_autotune") else compiled
 

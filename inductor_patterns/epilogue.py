@@ -9,9 +9,9 @@ from torch.fx import Node
 
 from inductor_patterns.chain import Chain, follower
 from inductor_patterns.internals import statically_known_true
-from inductor_patterns.nodes import arguments, same_shape, value
+from inductor_patterns.nodes import arguments, is_stored, same_shape, value
 from inductor_patterns.operands import dequantize_behind
-from inductor_patterns.targets import aten
+from inductor_patterns.targets import QUANTIZE, aten
 from qops.ops.values import SCALABLE, Epilogue, Gained, QTensor
 
 
@@ -37,6 +37,7 @@ ACTIVATIONS: dict[Any, Callable[..., Epilogue]] = {
 }
 ADDS = (aten.add.Tensor,)
 MULTIPLIES = (aten.mul.Tensor, aten.mul.Scalar)
+_LOWER_BOUNDS = {"none": None, "relu": 0.0}
 
 
 def activation_of(node: Node) -> Epilogue | None:
@@ -68,15 +69,19 @@ def absorb_gain(chain: Chain, epilogue: Epilogue) -> Epilogue:
     return replace(epilogue, gain=float(gain))
 
 
-def channel_factor(chain: Chain, product: Node, factor: Any, channel_dim: int) -> Any:
-    """`factor` as a vector, if it is stored and has one element for each channel of `product`."""
-    if not chain.is_real(factor) or factor.op not in ("placeholder", "get_attr"):
-        return None
+def is_channel_factor(product: Node, factor: Node, channel_dim: int) -> bool:
+    """Whether `factor` is stored and has one element for each channel of `product`."""
     result, given = value(product), value(factor)
     wanted = [result.shape[channel_dim], *[1] * (result.dim() - channel_dim - 1)]
     sizes = given.shape[given.dim() - len(wanted) :]
     fits = given.dim() >= len(wanted) and statically_known_true(given.numel() == wanted[0])
-    if fits and all(statically_known_true(a == b) for a, b in zip(sizes, wanted, strict=True)):
+    pairs = zip(sizes, wanted, strict=True)
+    return is_stored(factor) and fits and all(statically_known_true(a == b) for a, b in pairs)
+
+
+def channel_factor(chain: Chain, product: Node, factor: Any, channel_dim: int) -> Any:
+    """Such a factor as a vector, or None."""
+    if chain.is_real(factor) and is_channel_factor(product, factor, channel_dim):
         return chain.add(aten.reshape.default, factor, [-1])
     return None
 
@@ -136,7 +141,18 @@ def absorb_factors(chain: Chain, channel_dim: int) -> Any:
     return factors
 
 
+def precedes_quantize(chain: Chain) -> bool:
+    """Whether a multiplication alone stands between the chain and a q."""
+    path = follower(chain.last, MULTIPLIES)
+    return bool(path and follower(path[-1], QUANTIZE))
+
+
 def absorb_slope(chain: Chain, epilogue: Epilogue, channel_dim: int) -> Epilogue:
+    """A ReLU, or no activation, is spelled as a clamp here, whose slope may have any sign."""
+    if epilogue.activation in _LOWER_BOUNDS and precedes_quantize(chain):
+        clamp = _clamp(_LOWER_BOUNDS[epilogue.activation], None)
+        if (slope := absorb_factors(chain, channel_dim)) is not None:
+            return replace(clamp, gain=epilogue.gain, residual=epilogue.residual, slope=slope)
     is_free = epilogue.activation in SCALABLE and epilogue.slope is None
     return replace(epilogue, slope=absorb_factors(chain, channel_dim)) if is_free else epilogue
 

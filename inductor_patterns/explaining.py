@@ -11,11 +11,12 @@ from torch.fx import Graph, GraphModule, Node
 
 from inductor_patterns import float_gemms, internals
 from inductor_patterns.chain import MULTIPLY_ADDS
-from inductor_patterns.nodes import op_name, values
+from inductor_patterns.compiler import rewritten_graphs
+from inductor_patterns.nodes import PREPARES, op_name, values
 from inductor_patterns.report import NOT_QUANTIZED, Report, Skipped, fused_entry, skipped_entries
-from inductor_patterns.rewrite import rewrite
 from inductor_patterns.targets import is_fused, namespace
 from qops.ops.work import Work
+from qops.routes import listening
 
 _OUTSIDE = "it runs outside the compiled graphs"
 
@@ -50,17 +51,14 @@ class _Compiled:
 
 
 class _Ledger:
-    def __init__(self, floats: bool) -> None:
-        self.floats, self.report = floats, Report()
+    def __init__(self, options: dict[str, Any] | None) -> None:
+        self.options, self.report = options, Report()
         self.graphs: list[_Compiled] = []
         self.codes: set[Any] = set()
         self.outside, self.written = Counter[str](), Counter[str]()
         self.inside = self.quantized = False
 
     def _read(self, graph: Graph, compiled: _Compiled) -> None:
-        rewrite(graph)
-        if self.floats:
-            float_gemms.rewrite_float_gemms(graph)
         for node in graph.nodes:
             ours = namespace(node.target) in ("qops", "quantized_decomposed")
             self.quantized |= ours and op_name(node) != "float_gemm"
@@ -70,17 +68,16 @@ class _Ledger:
                 compiled.total += (count := node.meta.get(MULTIPLY_ADDS) or _multiply_adds(node))
                 compiled.int8 += count * (op_name(node) != "float_gemm")
         for node, entry in skipped_entries(graph, every=True).items():
+            if PREPARES in node.meta:
+                continue
             compiled.total += (count := _multiply_adds(node))
             compiled.skipped.append((replace(entry, multiply_adds=count), _elements(values(node))))
 
-    def backend(self, graph_module: GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+    def backend(self, graph_module: GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
         self.codes.add(internals.code_being_compiled())
         self.graphs.append(compiled := _Compiled([]))
-        for module in graph_module.modules():
-            if isinstance(module, GraphModule):
-                graph = Graph(module)
-                graph.output(graph.graph_copy(module.graph, {}))
-                self._read(graph, compiled)
+        for graph in rewritten_graphs(graph_module, examples, self.options):
+            self._read(graph, compiled)
 
         def run(*inputs: Any) -> Any:
             compiled.runs += 1
@@ -123,12 +120,14 @@ def explain(
 
     It runs the model once, unfused, and compiles no code. `options` are `torch.compile`'s.
     """
-    ledger = _Ledger(float_gemms.is_enabled(options))
+    float_gemms.is_enabled(options)  # Dynamo would wrap its error about a bad value.
+    ledger = _Ledger(options)
     model = getattr(model, "_orig_mod", model)
     limits = {"recompile_limit": sys.maxsize, "accumulated_recompile_limit": sys.maxsize}
     try:
-        with internals.dynamo_config.patch(limits), Work(ledger.record):
+        with internals.dynamo_config.patch(limits), Work(ledger.record), listening() as heard:
             torch.compile(model, backend=ledger.backend, dynamic=False)(*inputs, **keywords)
+        ledger.report.routes = list(heard)
     finally:
         # Dynamo stops compiling a function after a few versions, and these must not count.
         for code in ledger.codes:

@@ -15,6 +15,7 @@ from torch._inductor import config as inductor_config
 from torch._inductor import ir, lowering
 from torch._inductor.codegen import custom_extern_kernel_codegen as custom_codegen
 from torch._inductor.codegen.wrapper import ExternKernelAllocLine
+from torch._inductor.compile_fx import _recursive_pre_grad_passes as run_pre_grad_passes
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch._inductor.pattern_matcher import (
@@ -50,6 +51,7 @@ __all__ = [
     "is_dense",
     "register_graph_pattern",
     "reset_code",
+    "run_pre_grad_passes",
     "statically_known_true",
     "tree_leaves",
     "tree_map_only",

@@ -1,17 +1,28 @@
 """Chooses each fused op's memory format.
 
-A connected region of fused ops that holds a convolution runs channels-last. Whatever reads a
-fused op from outside gets the strides that eager would have given it.
+A connected region of fused ops that holds a convolution runs channels-last, and so do the float
+ops that lie between them. Whatever reads one from outside gets the strides of eager.
 """
 
 import operator
+from collections.abc import Collection
 
 import torch
 from torch.fx import Graph, Node
 
+from inductor_patterns.channels import BATCH_NORMS
 from inductor_patterns.mutation import Writes
-from inductor_patterns.nodes import has_format, set_argument, value, with_strides_of
+from inductor_patterns.nodes import (
+    data_readers,
+    has_format,
+    is_float32,
+    op_name,
+    set_argument,
+    value,
+    with_strides_of,
+)
 from inductor_patterns.targets import DEQUANTIZE, SPLITS, STRICT_VIEWS, aten, is_fused, is_view
+from qops.graphs import table
 from qops.ops.attention import ATTENTION
 from qops.ops.conv import CONV2D
 from qops.ops.dynamic import DYNAMIC_GEMM
@@ -28,15 +39,49 @@ _KEEP_CHANNELS = (
 )
 _ROWS = [op.overload for op in (GEMM, DYNAMIC_GEMM, LAYER_NORM, ATTENTION)]
 _ELEMENTWISE = (POINTWISE.overload, LOOKUP.overload)
+_ANY_LAYOUT = (
+    *(*table.ELEMENTWISE, *BATCH_NORMS, *table.CATS.targets, *table.MAX_POOL.targets),
+    *(*table.AVERAGE_POOLS.targets, *table.ADAPTIVE_POOLS.targets, *table.REDUCTIONS.targets),
+)
 
 
-def _is_inside(node: Node) -> bool:
-    """Whether it is a fused op, or a view for those alone that takes any layout."""
-    is_lenient = is_view(node) and node.target not in STRICT_VIEWS
-    return is_fused(node) or (is_lenient and all(map(_is_inside, node.users)))
+def _is_lenient_view(node: Node) -> bool:
+    return is_view(node) and node.target not in STRICT_VIEWS
 
 
-def _convolutional_regions(graph: Graph) -> set[Node]:
+def _takes_any_layout(node: Node, writes: Writes) -> bool:
+    """Whether it is a float op on images that gives a new tensor, whatever its inputs' strides."""
+    # As an ATen op, that pool gives its indices too, so it is known by the name of its function.
+    is_known = node.target in _ANY_LAYOUT or op_name(node) == "adaptive_max_pool2d"
+    is_image = is_known and is_float32(node) and value(node).dim() == 4
+    return is_image and not (value(node).requires_grad or writes.is_written(node))
+
+
+def _floats_between(graph: Graph, writes: Writes) -> set[Node]:
+    """The float ops on the paths that lead from one fused op to another through such ops alone."""
+    behind, ahead = set[Node](), set[Node]()
+    for node in graph.nodes:
+        follows = any(is_fused(each) or each in behind for each in node.all_input_nodes)
+        if follows and (_is_lenient_view(node) or _takes_any_layout(node, writes)):
+            behind.add(node)
+    for node in sorted(behind, reverse=True):
+        if any(is_fused(each) or each in ahead for each in node.users):
+            ahead.add(node)
+    return {node for node in ahead if not is_view(node)}
+
+
+def _is_inside(node: Node, floats: Collection[Node]) -> bool:
+    """Whether it is a fused op, one of `floats`, or a view for those alone."""
+    if is_fused(node) or node in floats:
+        return True
+    return _is_lenient_view(node) and not _outsiders(node, floats)
+
+
+def _outsiders(node: Node, floats: Collection[Node]) -> list[Node]:
+    return [user for user in data_readers(node) if not _is_inside(user, floats)]
+
+
+def _convolutional_regions(graph: Graph, floats: Collection[Node]) -> set[Node]:
     pending = list(graph.find_nodes(op="call_function", target=CONV2D.overload))
     reached = set(pending)
     while pending:
@@ -44,7 +89,9 @@ def _convolutional_regions(graph: Graph) -> set[Node]:
         neighbours = {
             each
             for each in (*node.users, *node.all_input_nodes)
-            if is_fused(each) or (each.target in _KEEP_CHANNELS and _is_inside(each))
+            if is_fused(each)
+            or each in floats
+            or (each.target in _KEEP_CHANNELS and _is_inside(each, floats))
         }
         pending += neighbours - reached
         reached |= neighbours
@@ -55,13 +102,25 @@ def _is_lstm(node: Node) -> bool:
     return node.target in (LSTM, LSTM.overloadpacket)
 
 
-def choose_layouts(graph: Graph, writes: Writes) -> None:
-    regions = _convolutional_regions(graph)
+def _restore_strides(node: Node, readers: list[Node]) -> None:
+    if readers:
+        restored = with_strides_of(value(node), node, node.next)
+        for reader in readers:
+            reader.replace_input_with(node, restored)
+
+
+def choose_layouts(graph: Graph, writes: Writes, is_delegated: bool = False) -> None:
+    """A delegate's float ops keep eager's layouts, since portable kernels run them."""
+    floats = set() if is_delegated else _floats_between(graph, writes)
+    regions = _convolutional_regions(graph, floats)
+    floats &= regions
+    for node in sorted(floats):
+        _restore_strides(node, _outsiders(node, floats))
     for node in [node for node in graph.nodes if is_fused(node) and not _is_lstm(node)]:
         eager, is_written = value(node), writes.is_written(node)
-        outsiders = [user for user in node.users if not _is_inside(user)]
+        outsiders = _outsiders(node, floats)
         # Inductor joins a change of layout with a dequantize for free. Floats are too dear to copy.
-        stays_inside = any(_is_inside(user) or user.target in DEQUANTIZE for user in node.users)
+        stays_inside = any(_is_inside(n, floats) or n.target in DEQUANTIZE for n in node.users)
         flexible = stays_inside and not (outsiders and eager.is_floating_point())
         if node.target in _ELEMENTWISE and eager.dim() != 4 and not (outsiders or is_written):
             continue  # It follows its operands.
@@ -76,7 +135,4 @@ def choose_layouts(graph: Graph, writes: Writes) -> None:
             memory_format != format_of(eager) or not has_format(eager, memory_format)
         ):
             # A write must reach every reader, so then all of them share the copy.
-            readers = list(node.users) if is_written else outsiders
-            restored = with_strides_of(eager, node, node.next)
-            for reader in readers:
-                reader.replace_input_with(node, restored)
+            _restore_strides(node, list(node.users) if is_written else outsiders)

@@ -14,7 +14,7 @@ from inductor_patterns.targets import aten
 from qops.ops.layout import format_of
 
 
-def _storages(node: Node) -> set[int]:
+def storages(node: Node) -> set[int]:
     leaves = internals.tree_leaves(value(node))
     dense = (t for t in leaves if isinstance(t, FakeTensor) and t.layout == torch.strided)
     return {internals.storage_id(tensor) for tensor in dense}
@@ -36,8 +36,8 @@ def _written_inputs(node: Node) -> list[Node]:
     if traced is None or not all(_is_transparent(step) for step in traced.nodes):
         return node.all_input_nodes
     calls = (step for step in traced.nodes if isinstance(step.target, OpOverload))
-    targets = {s for call in calls for t in _written_by_schema(call) for s in _storages(t)}
-    return [each for each in node.all_input_nodes if _storages(each) & targets]
+    targets = {s for call in calls for t in _written_by_schema(call) for s in storages(t)}
+    return [each for each in node.all_input_nodes if storages(each) & targets]
 
 
 def _is_transparent(node: Node) -> bool:
@@ -46,7 +46,7 @@ def _is_transparent(node: Node) -> bool:
     return node.target.__module__ in ("_operator", "math", "torch")
 
 
-def _reshapes_in_place(node: Node) -> bool:
+def reshapes_in_place(node: Node) -> bool:
     name = op_name(node) if node.op in ("call_function", "call_method") else ""
     packet = getattr(aten, name, None) if name.endswith("_") and name[0] != "_" else None
     return packet is not None and any(
@@ -65,22 +65,22 @@ class Writes:
         self._switches_grad = False
         for node in graph.nodes:
             self._switches_grad |= node.target is internals.SET_GRAD_ENABLED
-            for storage in _storages(node):
+            for storage in storages(node):
                 self._holders[storage].append(node)
-            for storage in {s for source in node.all_input_nodes for s in _storages(source)}:
+            for storage in {s for source in node.all_input_nodes for s in storages(source)}:
                 self._readers[storage].append(node)
-            if _reshapes_in_place(node):
-                self._reshaped |= _storages(node)
+            if reshapes_in_place(node):
+                self._reshaped |= storages(node)
 
     def writers(self, node: Node, after: Node, before: Node | None = None) -> Iterable[Node]:
         """The nodes between `after` and `before` that write to the memory of `node`."""
-        for storage in _storages(node):
+        for storage in storages(node):
             for reader in self._readers[storage]:
                 between = after < reader and (before is None or reader < before)
                 if between and not internals.is_erased(reader):
                     if reader not in self._written:
                         inputs = _written_inputs(reader)
-                        self._written[reader] = {s for each in inputs for s in _storages(each)}
+                        self._written[reader] = {s for each in inputs for s in storages(each)}
                     if storage in self._written[reader]:
                         yield reader
 
@@ -89,7 +89,7 @@ class Writes:
 
     def is_reshaped(self, node: Node) -> bool:
         """Whether a call such as `t_()` leaves the example value of `node` in doubt."""
-        return bool(_storages(node) & self._reshaped)
+        return bool(storages(node) & self._reshaped)
 
     def make_out_of_place(self, node: Node) -> None:
         """Turns `y.relu_()` into `y = y.relu()` if nothing else can see the old memory."""
@@ -105,7 +105,7 @@ class Writes:
             return
         if held.requires_grad and self._switches_grad:
             return
-        (storage,) = _storages(target)
+        (storage,) = storages(target)
         earlier = [n for n in self._holders[storage] if n < node and not internals.is_erased(n)]
         same = [each for each in earlier if value(each) is held]
         if any(each.op in ("placeholder", "get_attr") for each in earlier) or any(

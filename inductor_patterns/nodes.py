@@ -12,6 +12,10 @@ from inductor_patterns import internals
 from inductor_patterns.internals import OpOverload, statically_known_true, traced_value
 from qops.ops.layout import format_of
 
+# Keys in a node's `meta`.
+PREPARES = "qops_prepares"  # A rewrite added it to work out an argument, so it is no model's op.
+REARRANGED = "qops_rearranged"  # It holds elements of one of the graph's inputs.
+
 
 class Declined(Exception):
     """A pattern does not fit. The message is the reason that the user reads."""
@@ -38,6 +42,11 @@ def values(arguments: Any) -> Any:
 def is_float32(argument: Any) -> bool:
     held = value(argument) if isinstance(argument, Node) else None
     return isinstance(held, torch.Tensor) and held.dtype == torch.float32
+
+
+def is_stored(node: Node) -> bool:
+    """Whether `node` is one of the graph's inputs, or was rearranged from one by a rewrite."""
+    return node.op in ("placeholder", "get_attr") or REARRANGED in node.meta
 
 
 def same_shape(first: torch.Tensor, second: torch.Tensor) -> bool:
@@ -92,6 +101,17 @@ def constant(argument: Any, name: str) -> Any:
 
 def sole_user(node: Node) -> Node | None:
     return next(iter(node.users)) if len(node.users) == 1 else None
+
+
+def data_readers(node: Node) -> list[Node]:
+    """The users of `node`, but for those that only ask for its sizes."""
+
+    def asks_sizes(user: Node) -> bool:
+        if user.target is getattr:
+            return bool(user.args[1] == "shape")
+        return user.target in ("size", torch.ops.aten.sym_size.int)
+
+    return [user for user in node.users if not asks_sizes(user)]
 
 
 def insert(

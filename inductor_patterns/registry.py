@@ -1,7 +1,7 @@
 """The patterns, in the order in which they get to claim nodes."""
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -54,7 +54,7 @@ def pattern(
 
     def register(handler: Handler) -> Handler:
         for family in (each for each in kinds if isinstance(each, Family)):
-            PATTERNS.append(Pattern(stage, family.targets, handler, (), family.obstacle))
+            PATTERNS.append(Pattern(stage, family.targets, handler, through, family.obstacle))
         if targets := tuple(each for each in kinds if not isinstance(each, Family)):
             PATTERNS.append(Pattern(stage, targets, handler, through))
         return handler
@@ -78,8 +78,13 @@ def _attempt(
         chain.abandon(str(reason))
 
 
-def apply_patterns(graph: Graph, patterns: list[Pattern], start: Callable[[Node], Chain]) -> None:
-    for stage in Stage:
+def apply_patterns(
+    graph: Graph,
+    patterns: list[Pattern],
+    start: Callable[[Node], Chain],
+    stages: Iterable[Stage] = Stage,
+) -> None:
+    for stage in stages:
         matcher = internals.PatternMatcherPass(f"qops_{stage.name.lower()}")
         for each in patterns:
             if each.stage is stage:

@@ -14,6 +14,7 @@ from inductor_patterns.nodes import module_name, op_name, value
 from inductor_patterns.operands import dequantize_behind
 from inductor_patterns.targets import DEQUANTIZE, QUANTIZE, is_copy, is_fused, is_view, namespace
 from qops.ops.lstm import LSTM
+from qops.routes import Route
 
 NOT_QUANTIZED = "its inputs are not quantized"
 
@@ -49,6 +50,7 @@ class Report:
     skipped: list[Skipped] = field(default_factory=list)
     multiply_adds: int = 0
     int8_multiply_adds: int = 0
+    routes: list[Route] = field(default_factory=list)
 
     @property
     def int8_share(self) -> float:
@@ -60,10 +62,22 @@ class Report:
         then = f", nor is the {' + '.join(entry.followers)} behind it fused" * bool(entry.followers)
         return f"{entry.op}: {entry.reason}{then}{cost}"
 
+    def _route_lines(self) -> list[str]:
+        """Modules that take one route for one reason are named together."""
+        modules: dict[str | None, list[str]] = {}
+        for route in self.routes:
+            modules.setdefault(route.reason, []).append(route.module or "(model)")
+        lines = []
+        for reason, names in modules.items():
+            shown = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+            way = f"layer by layer, since {reason}" if reason else "by a calibrated trace"
+            lines.append(f"Route of {shown}: {way}")
+        return lines
+
     def __str__(self) -> str:
         entries: list[Fused | Skipped] = [*self.fused, *self.skipped]
         width = max((len(_label(entry)) for entry in entries), default=0)
-        lines = [f"Fused: {len(self.fused)}"]
+        lines = [*self._route_lines(), f"Fused: {len(self.fused)}"]
         for fused in self.fused:
             replaces = " + ".join(name.removesuffix("_per_tensor") for name in fused.replaces)
             lines.append(f"  {_label(fused):{width}}  qops.{fused.op} ← {replaces}")

@@ -1,5 +1,7 @@
 """The one set of rewrites, which compiling, explaining and exporting all run."""
 
+from functools import partial
+
 from torch.fx import Graph
 
 import inductor_patterns.patterns  # noqa: F401
@@ -7,9 +9,11 @@ from inductor_patterns.chain import Accept, Chain
 from inductor_patterns.layout import choose_layouts
 from inductor_patterns.mutation import Writes
 from inductor_patterns.normalise import normalise
+from inductor_patterns.readers import lift_activations, lift_factors, share_quantizes
 from inductor_patterns.recompose import recompose
-from inductor_patterns.registry import PATTERNS, Pattern, apply_patterns
+from inductor_patterns.registry import PATTERNS, Pattern, Stage, apply_patterns
 from inductor_patterns.respell import respell
+from inductor_patterns.streams import fuse_streams
 from inductor_patterns.strides import correct_strides
 from inductor_patterns.windows import absorb_windows
 
@@ -35,7 +39,14 @@ def rewrite(graph: Graph, patterns: list[Pattern] = PATTERNS, accept: Accept | N
         writes.make_out_of_place(node)
     correct_strides(graph)
     recompose(graph, known, writes)
+    share_quantizes(graph, writes)
+    lift_activations(graph, writes)
+    lift_factors(graph, writes)
     normalise(graph, known, writes)
-    apply_patterns(graph, patterns, lambda core: Chain(core, writes, accept))
+    start = partial(Chain, writes=writes, accept=accept)
+    apply_patterns(graph, patterns, start, [each for each in Stage if each is not Stage.BOUNDARY])
+    if accept is None:
+        fuse_streams(graph, start)
+    apply_patterns(graph, patterns, start, [Stage.BOUNDARY])
     absorb_windows(graph, writes)
-    choose_layouts(graph, writes)
+    choose_layouts(graph, writes, is_delegated=accept is not None)

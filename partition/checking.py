@@ -12,6 +12,7 @@ from inductor_patterns.internals import tree_leaves
 from partition.runtime import load_runtime
 from qops.quantizer import closeness
 from qops.quantizer.copies import cloned, eval_copy
+from qops.routes import unfused
 
 
 def _require_exported_order(data: bytes, method: str, inputs: list[Any]) -> None:
@@ -41,7 +42,7 @@ def check(
 
     Args:
         pte: The program's bytes, or its path.
-        model: The float model or the quantized one.
+        model: The float model or the quantized one, which then runs unfused.
     """
     load_runtime()
     from executorch.runtime import Runtime  # Lowering does without it.
@@ -50,7 +51,7 @@ def check(
     _require_exported_order(data, method, flat := tree_leaves(inputs))
     program = Runtime.get().load_program(data)
     found = cloned(list(program.load_method(method).execute(cloned(flat))))
-    with torch.no_grad():
+    with torch.no_grad(), unfused():
         model = eval_copy(model) if isinstance(model, torch.nn.Module) else model
         expected = tree_leaves(model(*cloned(inputs)))
     # Inputs that the model writes to come first among a program's results.

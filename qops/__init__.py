@@ -19,6 +19,7 @@ from qops.ops.pool import adaptive_avg_pool2d, pool2d
 from qops.ops.shuffle import pixel_shuffle, pixel_unshuffle
 from qops.ops.upsample import upsample
 from qops.ops.values import FLOAT, Epilogue, QParams, QTensor, Resize
+from qops.routes import unfused
 
 if TYPE_CHECKING:
     from qops.quantizer import (
@@ -60,6 +61,7 @@ __all__ = [
     "pool2d",
     "quantize",
     "save",
+    "unfused",
     "upsample",
 ]
 

@@ -6,6 +6,8 @@ import torch
 import torch.ao.quantization.fx._decomposed  # Registers quantized_decomposed without torchao.
 import torch.nn.functional as F
 
+from qops import routes
+
 _decomposed = torch.ops.quantized_decomposed
 
 MAX_STEPS = 0.6
@@ -103,3 +105,9 @@ def assert_within_step(result, values, out, memory_format=None):
         unrounded = values.double() / float(out.scale) + int(out.zero_point)
         expected, tolerance = unrounded.clamp(*out.bounds), MAX_STEPS
     torch.testing.assert_close(result.double(), expected, rtol=0, atol=tolerance)
+
+
+def unfused(model, *args, **kwargs):
+    """The reference for a quantized model: its eager q, dq and float ops."""
+    with routes.unfused():
+        return model(*args, **kwargs)

@@ -1,6 +1,7 @@
 """Whole networks, from three quantizers, against the accuracy contract."""
 
 import functools
+import importlib.util
 import os
 
 import pytest
@@ -8,16 +9,17 @@ import torch
 
 import inductor_patterns
 import qops
-from bench.rounding import HAS_TORCHAO, quantize, quantize_without_torchao
 from examples.espcn import downscale, psnr
 from inductor_patterns.rewrite import rewrite
+from qops import quantize
 from qops.ops.kernels import uses_triton
 from tests import models, pt2e, simulator
+from tests.contract import unfused
 from tests.inductor_patterns.harness import before_grouping
 
 pytestmark = pytest.mark.slow
 
-needs_torchao = pytest.mark.skipif(not HAS_TORCHAO, reason="needs torchao")
+needs_torchao = pytest.mark.skipif(not importlib.util.find_spec("torchao"), reason="needs torchao")
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 NAMES = [name for name in models.NAMES if name not in ("resnet50", "mobilenetv3")]
@@ -29,7 +31,6 @@ QUANTIZERS = {
     "qops": quantize,
     "x86": lambda model, batches: pt2e.quantize(pt2e.x86(), model, batches[:1]),
     "xnnpack": lambda model, batches: pt2e.quantize(pt2e.xnnpack(), model, batches[:1]),
-    "without torchao": quantize_without_torchao,
 }
 
 
@@ -56,17 +57,18 @@ def _check(name, small, quantizer, device, backend, size=None):
         # From the twenty logits of two images, a SQNR is uncertain by more than a decibel.
         images = [image.roll(shift, 3) for image in images for shift in range(0, 40, 5)]
     compiled = torch.compile(quantized, backend=functools.partial(backend, graphs), fullgraph=True)
-    truth, unfused, fused = (
+    truth, reference, *results = (
         torch.cat([models.flatten(run(image)) for image in images])
-        for run in (model, quantized, compiled)
+        for run in (model, functools.partial(unfused, quantized), compiled, quantized)
     )
     (graph,) = graphs
     targets = [str(node.target) for node in graph.nodes if node.op.startswith("call")]
     assert "qops.conv2d.default" in targets
     assert not [t for t in targets if any(op in t for op in MUST_FUSE) and "qops" not in t]
-    assert _sqnr(fused, truth) >= _sqnr(unfused, truth) - 1.5
-    if models.SPECS[name].gives_image:
-        assert psnr(fused, truth.clamp(0, 1)) >= psnr(unfused, truth.clamp(0, 1)) - 0.1
+    for fused in results:
+        assert _sqnr(fused, truth) >= _sqnr(reference, truth) - 1.5
+        if models.SPECS[name].gives_image:
+            assert psnr(fused, truth.clamp(0, 1)) >= psnr(reference, truth.clamp(0, 1)) - 0.1
     return graph
 
 
@@ -94,7 +96,6 @@ def test_full_size_network(name, device):
     assert all(call.startswith(("qops.", "aten.reshape", "aten.view")) for call in calls), calls
 
 
-@needs_torchao
 @pytest.mark.native
 @pytest.mark.parametrize("name", ["lraspp", "unet"])
 @pytest.mark.long
@@ -112,11 +113,6 @@ def test_graphs_of_other_quantizers(name, quantizer):
     _check(name, True, quantizer, "cpu", _rewrites_alone, (32, 48))
 
 
-@pytest.mark.native
-def test_the_benchmarks_quantizer():
-    _check("unet", True, "without torchao", "cpu", _rewrites_alone, (32, 48))
-
-
 @pytest.mark.skipif(not INTERPRETED, reason="needs TRITON_INTERPRET=1")
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.long(but=["espcn", "unet"])
@@ -124,7 +120,6 @@ def test_small_network_in_the_interpreter(name):
     _check(name, True, "qops", "cpu", _through_inductor)
 
 
-@needs_torchao
 @pytest.mark.native
 @pytest.mark.parametrize("name", ["unet", "espcn"])
 def test_one_compile_serves_every_size(name):
@@ -134,10 +129,9 @@ def test_one_compile_serves_every_size(name):
     with torch.compiler.set_stance("fail_on_recompile"):
         for size in [(37, 21), (64, 64), (135, 240)]:
             images = torch.cat(models.inputs(name, size=size))
-            assert _sqnr(compiled(images), quantized(images)) > 40
+            assert _sqnr(compiled(images), unfused(quantized, images)) > 40
 
 
-@needs_torchao
 @pytest.mark.native
 def test_unsupported_layer_is_reported_and_still_runs():
     layers = (
@@ -151,11 +145,11 @@ def test_unsupported_layer_is_reported_and_still_runs():
     assert [entry.module for entry in report.fused if entry.op == "conv2d"] == ["0", "2"]
     assert [(entry.module, entry.op) for entry in report.skipped] == [("1", "softmax")]
     compiled = torch.compile(quantized, backend=inductor_patterns.backend)
-    assert _sqnr(compiled(images[0]), quantized(images[0])) > 40
+    assert _sqnr(compiled(images[0]), unfused(quantized, images[0])) > 40
 
 
 def _with_both_kernels(quantized, image, target):
-    """The results of the CPU's kernels, and of the GPU's as PTX for `target`."""
+    """The compiled results of the CPU's kernels, and of the GPU's as PTX for `target`."""
     if not simulator.IS_PRESENT:
         pytest.skip(simulator.WHY_NOT)
 
@@ -169,6 +163,9 @@ def _with_both_kernels(quantized, image, target):
     layers = sum(node.target is torch.ops.aten.conv2d.default for node in quantized.graph.nodes)
     products = ("walking_kernel", "implicit_gemm_kernel", "_gemm_kernel")
     assert sum(launch.kernel in products for launch in driver.launches) >= layers > 0
+    with simulator.simulating(target) as driver:
+        assert _sqnr(quantized(image), on_gpu) > 50  # A plain call launches the same kernels.
+    assert sum(launch.kernel in products for launch in driver.launches) >= layers
     return on_cpu, on_gpu
 
 
@@ -185,7 +182,7 @@ def test_the_demo_upscales_a_photo_as_ptx(target):
     truth = models.photo("chelsea", (300, 451))[..., 80:144, 140:236].contiguous()
     small = downscale(truth)
     on_cpu, on_gpu = _with_both_kernels(quantized, small, target)
-    assert psnr(on_gpu, truth) >= psnr(quantized(small), truth) - 0.1
+    assert psnr(on_gpu, truth) >= psnr(unfused(quantized, small), truth) - 0.1
     assert abs(psnr(on_gpu, truth) - psnr(on_cpu, truth)) < 0.01
     # The two differ by a flipped tie here and there, which is far less than int8 costs.
     assert _sqnr(on_gpu, on_cpu) > _sqnr(on_cpu, model(small)) + 10
@@ -200,7 +197,7 @@ def test_resnet18_classifies_a_photo_as_ptx(target):
     on_cpu, on_gpu = _with_both_kernels(quantized, cat, target)
     assert on_gpu.argmax() == on_cpu.argmax() == model(cat).argmax()
     assert on_gpu.argmax() in range(281, 286)  # ImageNet's domestic cats.
-    assert _sqnr(on_gpu, model(cat)) >= _sqnr(quantized(cat), model(cat)) - 1.5
+    assert _sqnr(on_gpu, model(cat)) >= _sqnr(unfused(quantized, cat), model(cat)) - 1.5
     assert _sqnr(on_gpu, on_cpu) > _sqnr(on_cpu, model(cat))
 
 

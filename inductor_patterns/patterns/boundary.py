@@ -4,7 +4,7 @@ from typing import Any
 
 from inductor_patterns.chain import Chain
 from inductor_patterns.internals import statically_known_true
-from inductor_patterns.nodes import is_float32, require, value
+from inductor_patterns.nodes import is_float32, is_stored, require, value
 from inductor_patterns.operands import keeps_codes, result_qparams
 from inductor_patterns.registry import Stage, pattern
 from inductor_patterns.targets import (
@@ -34,6 +34,11 @@ def _is_only_read(node: Any, same_strides: bool) -> bool:
     return all(map(only_reads, node.users))
 
 
+def _is_in_memory(chain: Chain, node: Any) -> bool:
+    """Whether `node` is stored in any case, so that Inductor cannot multiply it on the way."""
+    return comes_from_fused_op(node) or (len(node.users) > 1 and not chain.is_delegated)
+
+
 @pattern(Stage.REQUANTIZE, *QUANTIZE)
 def requantize(chain: Chain, x: Any, *_: Any) -> None:
     codes, chain.out = chain.codes(x, "input"), result_qparams(chain.core)
@@ -55,7 +60,7 @@ def quantize(chain: Chain, x: Any, *_: Any) -> None:
     factor = None
     scales = x.target is aten.mul.Tensor and len(x.users) == 1 and all(map(is_float32, x.args))
     # Inductor would run the quantizer's gains as a pass of their own.
-    if scales and x.args[1].op in ("placeholder", "get_attr") and comes_from_fused_op(x.args[0]):
+    if scales and is_stored(x.args[1]) and _is_in_memory(chain, x.args[0]):
         chain.absorbed.insert(0, x)
         x, factor = x.args[0], QTensor(x.args[1])
     chain.fuse(POINTWISE, chain.operand(x, "input"), factor, NO_EPILOGUE)

@@ -1,4 +1,4 @@
-"""dq, dq → convolution → epilogue → optional q
+"""dq, dq → convolution → optional batch norm → epilogue → optional q
 
 It absorbs zero padding before it, and in two dimensions a pixel shuffle anywhere that it commutes.
 """
@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from inductor_patterns.chain import Chain, follower
+from inductor_patterns.channels import BATCH_NORMS, absorb_affine, absorb_leaky_factors
 from inductor_patterns.epilogue import absorb_epilogue
 from inductor_patterns.nodes import Declined, arguments, constant, require, value
 from inductor_patterns.operands import codes_behind, keeps_codes, result_qparams, skip_copies
@@ -20,6 +21,7 @@ from inductor_patterns.planes import (
     to_planes,
 )
 from inductor_patterns.registry import Stage, pattern
+from inductor_patterns.streams import joins_float_stream
 from inductor_patterns.targets import DEQUANTIZE, QUANTIZE, aten, fill_of
 from qops.graphs import table
 from qops.ops.conv import CONV2D, four_sides
@@ -108,7 +110,7 @@ def _absorb_quantized_shuffle(chain: Chain) -> int:
     return constant(arguments(shuffle[-1])[1], "factor")
 
 
-@pattern(Stage.PRODUCT, table.CONVOLUTIONS)
+@pattern(Stage.PRODUCT, table.CONVOLUTIONS, through=BATCH_NORMS)
 def convolution(
     chain: Chain,
     x: Any,
@@ -130,15 +132,18 @@ def convolution(
     filters = chain.codes(weight, "weight", channel_axis=-2 - rank)
     geometry = Geometry(stride, padding, dilation, constant(groups, "groups"))
 
-    shuffle = 1
-    epilogue = absorb_epilogue(chain, NO_EPILOGUE, scales_residual=True, broadcasts=rank == 2)
+    shuffle, affine = 1, absorb_affine(chain, bias)
+    epilogue = NO_EPILOGUE
+    if not joins_float_stream(chain):
+        epilogue = absorb_epilogue(chain, epilogue, scales_residual=True, broadcasts=rank == 2)
     # The op adds its residual after the shuffle, so one from before it keeps them apart.
     can_shuffle = epilogue.residual is None and rank == 2
     if can_shuffle:
         shuffle, epilogue = _absorb_float_shuffle(chain, epilogue)
+    affine, epilogue = absorb_leaky_factors(chain, affine, epilogue, phases=shuffle**2)
     if not chain.absorb_quantize().is_float and can_shuffle and shuffle == 1:
         shuffle = _absorb_quantized_shuffle(chain) if epilogue.residual is None else 1
-    image, filters, *window = in_planes(chain, codes, filters, geometry)
+    image, filters, *window = in_planes(chain, codes, affine.scaled(chain, filters), geometry)
     then = None if rank == 2 else lambda planes: from_planes(chain, planes, codes.data)
     ending = shuffle, residual_in_planes(chain, epilogue)
-    chain.fuse(CONV2D, image, filters, bias, *window, *ending, then=then)
+    chain.fuse(CONV2D, image, filters, affine.offsets, *window, *ending, then=then)

@@ -1,9 +1,10 @@
-"""dq, dq → linear, mm, addmm, bmm or matmul → bias → epilogue → optional q"""
+"""dq, dq → linear, mm, addmm, bmm or matmul → bias → optional batch norm → epilogue → optional q"""
 
 from dataclasses import replace
 from typing import Any
 
 from inductor_patterns.chain import Chain, follower
+from inductor_patterns.channels import Affine, absorb_affine, absorb_leaky_factors
 from inductor_patterns.epilogue import ADDS, absorb_epilogue, other_operand
 from inductor_patterns.internals import statically_known_true
 from inductor_patterns.nodes import arguments, same_shape, value
@@ -46,10 +47,17 @@ def _fuse(chain: Chain, x: Any, weight: QTensor, addend: Any) -> None:
         epilogue = Epilogue(residual=chain.operand(addend, "bias"))
     is_layer = value(weight.data).dim() == 2 and epilogue.residual is None
     is_layer = is_layer and not codes.qparams.is_float
+    affine = Affine(offsets=bias)
+    if is_layer:
+        affine = absorb_affine(chain, bias, value(chain.last).dim() - 1)
     codes = move_rows_first(chain, codes) if is_layer else codes
     order = _absorb_transpose(chain) if is_layer else None
     last = value(chain.last).dim() - 1
-    epilogue = absorb_epilogue(chain, epilogue, order.index(last) if order else last, True)
+    channel_dim = order.index(last) if order else last
+    epilogue = absorb_epilogue(chain, epilogue, channel_dim, True)
+    if is_layer:
+        affine, epilogue = absorb_leaky_factors(chain, affine, epilogue, channel_dim)
+    weight, bias = affine.scaled(chain, weight), affine.offsets
     chain.absorb_quantize()
     if order is None:
         chain.fuse(GEMM, codes, weight, bias, epilogue)

@@ -11,6 +11,7 @@ from typing import Any
 from torch.fx import Node
 
 from inductor_patterns.chain import MULTIPLY_ADDS, Chain
+from inductor_patterns.channels import absorb_affine, absorb_leaky_factors
 from inductor_patterns.epilogue import (
     absorb_activation,
     absorb_epilogue,
@@ -159,7 +160,7 @@ def transposed(chain: Chain, x: Any, weight: Any, bias: Any, *window: Any) -> No
     axes = list(map(_axis, map(int, value(weight).shape[2:]), *given))
     strides, crops = [axis.stride for axis in axes], any(any(axis.crop) for axis in axes)
     codes, phases = chain.codes(x, "input"), math.prod(strides)
-    filters = _by_phase(chain, _by_output(chain, weight, groups), axes)
+    filters, affine = _by_output(chain, weight, groups), absorb_affine(chain, bias)
     shuffle = strides[0] if rank == 2 and strides[0] == strides[1] else 1
     is_shuffled = shuffle**2 == phases
 
@@ -167,6 +168,8 @@ def transposed(chain: Chain, x: Any, weight: Any, bias: Any, *window: Any) -> No
         epilogue = absorb_epilogue(chain, NO_EPILOGUE, broadcasts=rank == 2)
     else:
         epilogue = absorb_slope(chain, absorb_activation(chain, absorb_gain(chain, NO_EPILOGUE)), 1)
+    affine, epilogue = absorb_leaky_factors(chain, affine, epilogue)
+    filters, bias = _by_phase(chain, affine.scaled(chain, filters), axes), affine.offsets
     epilogue = replace(epilogue, slope=_repeated(chain, epilogue.slope, phases))
     chain.absorb_quantize()
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 aten = torch.ops.aten
 
@@ -51,6 +50,9 @@ def example(size: Any) -> Any:
 
 
 def same_sizes(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    # SymPy is slow to import, and loading a model needs none of it.
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
     pairs = zip(first, second, strict=False)
     return len(first) == len(second) and all(statically_known_true(a == b) for a, b in pairs)
 

@@ -44,7 +44,7 @@ def _check_addend(name: str, addend: Tensor, device: torch.device, scores: list[
         raise TypeError(f"{name} must be float32, got {addend.dtype}")
     if addend.device != device:
         raise ValueError(f"{name} must be on {device}, got {addend.device}")
-    repeats = addend.dim() == 4 and addend.shape[0] > 1 and scores[0] % addend.shape[0] == 0
+    repeats = addend.dim() == 4 and addend.shape[0] > 0 and scores[0] % addend.shape[0] == 0
     check_broadcasts(name, addend, [addend.shape[0] if repeats else scores[0], *scores[1:]])
 
 

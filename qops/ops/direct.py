@@ -19,7 +19,13 @@ _MAX_BLOBS = 512  # For each op.
 _LIBRARY = torch.library.Library("qops", "FRAGMENT")
 _LIBRARY.define("_call(Tensor blob, Tensor[] tensors) -> Tensor")
 _LIBRARY.impl("_call", torch.library.fallthrough_kernel, "Autograd")
-_CALL = torch.ops.qops._call.default._op
+CALL = torch.ops.qops._call.default._op
+
+
+def must_see_ops() -> bool:
+    """Whether a profiler, a mode or a tracer would miss an op that is called by its blob."""
+    is_traced = _is_tracing() or _are_functorch_transforms_active()
+    return bool(is_watched() or _len_torch_dispatch_stack() or is_traced)
 
 
 def _blob(op: Any, replay: Replay, arguments: tuple[Any, ...]) -> Tensor:
@@ -37,18 +43,13 @@ def shortcut(op: Any, replay: Replay, slowly: Callable[..., Tensor]) -> Callable
     blobs: dict[Hashable, Tensor | None] = {}
 
     def call(arguments: tuple[Any, ...]) -> Tensor:
-        if (
-            is_watched()
-            or _len_torch_dispatch_stack()
-            or _is_tracing()
-            or _are_functorch_transforms_active()
-        ):
+        if must_see_ops():
             return slowly(arguments)
         try:
             values, types, tensors = replay.split(arguments)
             key = values, types, *[tensor.dtype for tensor in tensors]
             if (blob := blobs.get(key)) is not None:
-                return _CALL(blob, tensors)
+                return CALL(blob, tensors)
         except (TypeError, ValueError, AttributeError, NotImplementedError):
             key = None
         result = slowly(arguments)

@@ -50,9 +50,10 @@ def _allocate(
     check_epilogue(epilogue, device, shape, shape[1] if len(shape) > 1 else 1)
     if memory_format is None:
         check_qparams("out", out, device)
-        for operand in operands.values():
-            if operand is not None and operand.data.shape == shape:
-                return torch.empty_like(operand.data, dtype=out.dtype)
+        for data in (operand.data for operand in operands.values() if operand is not None):
+            # Ranks first, or symbolic sizes that have nothing in common would be compared.
+            if data.dim() == len(shape) and data.shape == shape:
+                return torch.empty_like(data, dtype=out.dtype)
     return new_result(x.data, shape, out, memory_format or torch.contiguous_format)
 
 

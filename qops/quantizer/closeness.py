@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -88,6 +88,16 @@ def paired(expected: list[Any], found: list[Any]) -> dict[str, Pairs]:
             if a.numel() and not a.is_complex():
                 pairs.setdefault(name, []).append((a, b))
     return pairs
+
+
+def float_energies(expected: Iterable[Any], found: Iterable[Any]) -> list[float]:
+    """Signal and noise, over all float results."""
+    total = torch.zeros(2, dtype=torch.float64, device="cpu")
+    for truth, value in zip(expected, found, strict=True):
+        for a, b in (pair for pairs in paired([truth], [value]).values() for pair in pairs):
+            if a.is_floating_point() and a.shape == b.shape:
+                total += energies(a, b).reshape(2, -1).sum(1)
+    return total.tolist()
 
 
 def is_ranked(result: Any) -> bool:

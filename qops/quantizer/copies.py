@@ -7,18 +7,22 @@ from itertools import chain
 from typing import Any
 
 import torch
-from torch import nn
-from torch._dynamo.eval_frame import OptimizedModule
-from torch.utils import _pytree as pytree
+from torch import Tensor, nn
+from torch.nn.utils import parametrize, prune
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
+
+from qops.quantizer import internals
+from qops.quantizer.internals import pytree
+from qops.quantizer.recipe import joined
 
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
     """The model inside `torch.compile`'s and the data-parallel wrappers."""
-    while isinstance(model, (*_PARALLEL, OptimizedModule)):
-        model = model._orig_mod if isinstance(model, OptimizedModule) else model.module
-    return model
+    inner = model.module if isinstance(model, _PARALLEL) else internals.compiled_original(model)
+    return model if inner is None else unwrapped(inner)
 
 
 def duplicate(model: nn.Module, swaps: dict[int, Any] | None = None) -> nn.Module:
@@ -26,10 +30,15 @@ def duplicate(model: nn.Module, swaps: dict[int, Any] | None = None) -> nn.Modul
     memo: dict[int, Any] = {}
     for module in model.modules():
         # deepcopy refuses computed tensors, such as the weight that weight_norm leaves.
-        for value in chain(vars(module).values(), module._buffers.values()):
+        for value in chain(vars(module).values(), internals.buffers_of(module).values()):
             if torch.is_tensor(value) and not value.is_leaf:
                 memo[id(value)] = value.detach().clone()
     return copy.deepcopy(model, memo | (swaps or {}))
+
+
+def sharing_weights(model: nn.Module) -> nn.Module:
+    """A copy that has the very parameters of `model`, for a use that writes to none."""
+    return duplicate(model, {id(each): each for each in model.parameters()})
 
 
 def eval_copy(model: nn.Module) -> nn.Module:
@@ -39,20 +48,53 @@ def eval_copy(model: nn.Module) -> nn.Module:
         twin.eval()
     for module in twin.modules():
         module.training = False
-        module._compiled_call_impl = None
-        for name, child in module._modules.items():
-            if isinstance(child, OptimizedModule):
-                module._modules[name] = unwrapped(child)
+        internals.undo_compile(module)
+        for name, child in (children := internals.children_of(module)).items():
+            if child is not None and internals.compiled_original(child) is not None:
+                children[name] = unwrapped(child)
     for parameter in twin.parameters():
         # A copy of TorchScript has parameters that are no leaves.
         parameter.requires_grad_(False) if parameter.is_leaf else parameter.detach_()
     return twin
 
 
-def tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+def store_computed_weights(model: nn.Module) -> set[str]:
+    """Makes parameters of the weights of parametrizations, norms and pruning, and names them."""
+    found = set()
+    for path, module in list(model.named_modules()):
+        names = []
+        if parametrize.is_parametrized(module):
+            # PyTorch's own removal edits a class that the user's model shares with this copy.
+            values = {name: getattr(module, name) for name in module.parametrizations}
+            module.__class__ = parametrize.type_before_parametrizations(module)
+            del module.parametrizations
+            for name, value in values.items():
+                module.register_parameter(name, nn.Parameter(value.detach(), False))
+                names.append(name)
+        before, _ = internals.hooks_of(module)
+        for key, hook in list(before.items()):
+            if isinstance(hook, WeightNorm | SpectralNorm | prune.BasePruningMethod):
+                is_pruning = isinstance(hook, prune.BasePruningMethod)
+                names.append(internals.pruned_name(hook) if is_pruning else hook.name)  # type: ignore[union-attr]
+                hook.remove(module)
+                del before[key]
+        if names:
+            module.requires_grad_(False)
+            internals.drop_hooks_of_norms(module)
+        found |= {joined(path, name) for name in names}
+    return found
+
+
+def tensors(model: nn.Module) -> dict[str, Tensor]:
     """Every parameter and buffer, under each of its names."""
     parameters = model.named_parameters(remove_duplicate=False)
     return dict(chain(parameters, model.named_buffers(remove_duplicate=False)))
+
+
+def home_of(model: nn.Module, name: str) -> tuple[nn.Module, str]:
+    """The module that holds the tensor `name`, and the tensor's name in it."""
+    path, _, last = name.rpartition(".")
+    return model.get_submodule(path), last
 
 
 def precision(model: nn.Module) -> torch.dtype:
@@ -60,8 +102,13 @@ def precision(model: nn.Module) -> torch.dtype:
     return next(found, torch.float32)
 
 
+def checksums(model: nn.Module) -> dict[str, float]:
+    """A number for each parameter, which changes when its values do."""
+    return {name: float(t.float().sum().nan_to_num()) for name, t in model.named_parameters()}
+
+
 def cloned(value: Any) -> Any:
-    return pytree.tree_map_only(torch.Tensor, torch.clone, value)
+    return pytree.tree_map_only(Tensor, torch.clone, value)
 
 
 @contextmanager

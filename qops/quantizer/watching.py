@@ -1,14 +1,53 @@
 """Follows the calls of a model's modules."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from qops.quantizer.copies import duplicate
-from qops.quantizer.signature import Call
+from qops.quantizer import internals
+from qops.quantizer.copies import cloned, duplicate
+from qops.quantizer.internals import pytree
+from qops.quantizer.tracing.rehearsal import PlainOps
+from qops.quantizer.tracing.signature import PLAIN, Call
+
+
+def _copied(leaf: Any) -> Any:
+    """An object such as a cache of keys and values is changed by the call that is given it."""
+    if torch.is_tensor(leaf):
+        return leaf.clone()
+    with suppress(Exception):  # A stream or a lock, say.
+        return leaf if isinstance(leaf, (*PLAIN, nn.Module)) else copy.deepcopy(leaf)
+    return leaf
+
+
+class Visit(NamedTuple):
+    """A call of the module at `path`, that can be made again on any copy of the model."""
+
+    path: str
+    call: Call
+
+    def copy(self) -> "Visit":
+        return Visit(self.path, pytree.tree_map(_copied, self.call))
+
+    @torch.no_grad()
+    def run(self, model: nn.Module) -> Any:
+        args, kwargs = self.copy().call
+        # torch.cond would compile its branches, hooks and all.
+        with PlainOps(), torch.compiler.set_stance("force_eager"):
+            return cloned(model.get_submodule(self.path)(*args, **kwargs))
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    """Also those in mappings that are no dicts, such as a tokenizer's result."""
+    for leaf in pytree.tree_leaves(value):
+        if isinstance(leaf, Mapping):
+            yield from tensors_in(dict(leaf))
+        elif torch.is_tensor(leaf):
+            yield leaf
 
 
 class _Hook:
@@ -28,15 +67,13 @@ def watched(
     enter: Callable[[str, nn.Module, Call], None],
     leave: Callable[[str], None] = lambda path: None,
 ) -> Iterator[None]:
-    """Reports the start and the end of each call of a module of `model`, with its path."""
+    """Reports the start and the end of each `forward` of a module of `model`, with its path."""
     with ExitStack() as hooks:
         for path, module in model.named_modules():
             if not isinstance(module, torch.jit.ScriptModule):
                 before = _Hook(lambda m, args, kwargs, path=path: enter(path, m, (args, kwargs)))
                 after = _Hook(lambda *_, path=path: leave(path))
-                hooks.enter_context(
-                    module.register_forward_pre_hook(before, prepend=True, with_kwargs=True)
-                )
+                hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
                 hooks.enter_context(module.register_forward_hook(after, always_call=True))
         yield
 
@@ -44,8 +81,7 @@ def watched(
 def unwatched(model: nn.Module) -> nn.Module:
     """A copy of a module that is being watched."""
     twin = duplicate(model)
-    for module in twin.modules():
-        for hooks in (module._forward_pre_hooks, module._forward_hooks):
-            for key in [key for key, hook in hooks.items() if isinstance(hook, _Hook)]:
-                del hooks[key]
+    for hooks in (hooks for module in twin.modules() for hooks in internals.hooks_of(module)):
+        for key in [key for key, hook in hooks.items() if isinstance(hook, _Hook)]:
+            del hooks[key]
     return twin

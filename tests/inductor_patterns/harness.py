@@ -91,7 +91,10 @@ def _copies(inputs):
 def check_exact(function, *inputs, fused, **options):
     """`function` fuses into the ops `fused`, and its results and its inputs end up as in eager."""
     eager_inputs, own_inputs = _copies(inputs), _copies(inputs)
-    expected, actual = function(*eager_inputs), run(function, *own_inputs, **options)
+    expected, actual = (
+        contract.unfused(function, *eager_inputs),
+        run(function, *own_inputs, **options),
+    )
     assert actual.fused == Counter(fused)
     pairs = tree_leaves((actual.result, own_inputs)), tree_leaves((expected, eager_inputs))
     for got, wanted in zip(*pairs, strict=True):
@@ -103,7 +106,8 @@ def check_exact(function, *inputs, fused, **options):
 def check_close(function, *inputs, fused, quantized=True, **options):
     """`function`, followed by a q if `quantized`, fuses into `fused` and meets the contract."""
     whole = (lambda *args: q(function(*args))) if quantized else function
-    expected, actual = function(*_copies(inputs)), run(whole, *_copies(inputs), **options)
+    expected = contract.unfused(function, *_copies(inputs))
+    actual = run(whole, *_copies(inputs), **options)
     assert actual.fused == Counter(fused)
     contract.assert_within_step(actual.result, expected, OUT if quantized else FLOAT)
     return actual

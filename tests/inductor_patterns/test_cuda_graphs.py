@@ -10,8 +10,8 @@ from torch._inductor import compile_fx, config, scheduler
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from bench.rounding import quantize
 from inductor_patterns import backend
+from qops import quantize
 from tests import models
 
 pytestmark = pytest.mark.native

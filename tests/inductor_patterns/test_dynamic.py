@@ -125,5 +125,5 @@ def test_through_inductor_at_any_batch_size(device):
     inputs = [size * torch.randn(size, 16, device=device) for size in (1, 7)]
     compiled = run(model, *inputs, inductor=True, dynamic=True)
     assert compiled.fused == {"dynamic_gemm": 4}
-    for result, expected in zip(compiled.result, model(*inputs), strict=True):
+    for result, expected in zip(compiled.result, contract.unfused(model, *inputs), strict=True):
         contract.assert_within_step(result, expected, qops.FLOAT)

@@ -5,12 +5,12 @@ import torch
 import torch.nn.functional as F
 from torch._inductor import config
 
-from bench.rounding import quantize
 from inductor_patterns import backend
-from qops import FLOAT
+from qops import FLOAT, quantize
 from qops.ops import prepared
 from qops.triton import repack
 from tests import contract
+from tests.contract import unfused
 from tests.inductor_patterns.harness import OUT, codes, dq, dq_weight, q, run, scales
 
 pytestmark = pytest.mark.usefixtures("_no_gradients")
@@ -113,7 +113,7 @@ def test_a_frozen_dynamic_linear(triton_device, preparations):
         done = run(quantized, x, inductor=True)
     assert done.fused == {"_prepared_dynamic_gemm": 1}
     assert not preparations
-    contract.assert_within_step(done.result, quantized(x), FLOAT)
+    contract.assert_within_step(done.result, unfused(quantized, x), FLOAT)
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.uint8])

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import qops
+from tests.contract import unfused
 from tests.inductor_patterns.harness import run
 from tests.quantizer.graphs import sqnr
 from tests.random_models import random_model, seeds
@@ -21,8 +22,9 @@ def test_random_models(seed):
     other = torch.rand(3, 3, 10, 9)
     quantized = qops.quantize(model, [x, other])
     for image in (x, other):
-        unfused = sqnr(model(image), quantized(image))
+        reference = sqnr(model(image), unfused(quantized, image))
         compiled = run(quantized, image, inductor=seed % 8 == 0)
         assert compiled.fused["conv2d"]
-        assert unfused > 15
-        assert sqnr(model(image), compiled.result) > min(unfused, 40) - 3
+        assert reference > 15
+        for result in (compiled.result, quantized(image)):
+            assert sqnr(model(image), result) > min(reference, 40) - 3

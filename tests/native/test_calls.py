@@ -99,8 +99,8 @@ def test_repeated_call_runs_no_python():
 
 
 def test_only_a_call_that_repeats_goes_by_its_blob(monkeypatch):
-    x, blobs, run = _codes(1, 4, 3, 3), [], direct._CALL
-    monkeypatch.setattr(direct, "_CALL", lambda *given: blobs.append(given[0]) or run(*given))
+    x, blobs, run = _codes(1, 4, 3, 3), [], direct.CALL
+    monkeypatch.setattr(direct, "CALL", lambda *given: blobs.append(given[0]) or run(*given))
     for scale in (*(0.123 + i / 1000 for i in range(600)), *[0.0987] * 5):
         out = QParams(scale)
         result = qops.pixel_shuffle(x, 2, out=out)

@@ -6,6 +6,7 @@ from torch import nn
 
 import partition
 import qops
+from tests.contract import unfused
 from tests.partition.harness import lower
 from tests.quantizer.graphs import Net, sqnr
 from tests.random_models import random_model, seeds
@@ -17,7 +18,7 @@ pytestmark = [pytest.mark.native, pytest.mark.slow]
 def lowered(model, x):
     quantized = qops.quantize(model, [x])
     pte, _ = lower(torch.export.export(quantized, (x,)), "before xnnpack")
-    return pte, sqnr(model(x), quantized(x))
+    return pte, sqnr(model(x), unfused(quantized, x))
 
 
 @pytest.mark.parametrize("seed", seeds(12))

@@ -1,8 +1,6 @@
 import pytest
 import torch
 
-pytest.importorskip("torchao")
-
 
 @pytest.fixture(autouse=True)
 def _seed():

@@ -2,10 +2,11 @@
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import qops
-from qops.quantizer.nodes import adds_gains
+from qops.quantizer.graph.nodes import adds_gains
 
 
 class Net(nn.Module):
@@ -72,3 +73,17 @@ def checked(model, x, floor=30, **options):
     with torch.no_grad():
         assert sqnr(model.eval()(x.clone()), quantized(x.clone())) > floor
     return quantized
+
+
+def kernels_in(function, *args, **kwargs):
+    """The qops ops that a plain call runs, in order."""
+    found = []
+
+    class Watcher(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            found.extend([func.overloadpacket.__name__] * (func.namespace == "qops"))
+            return func(*args, **(kwargs or {}))
+
+    with Watcher():
+        function(*args, **kwargs)
+    return found

@@ -251,3 +251,5 @@ SECOND_RELEASE = FIRST_RELEASE | {
     "histogram": (Residual, {"observer": "histogram", "dynamic_shapes": False}),
     "half": (lambda: Residual().half(), {}),
 }
+
+THIRD_FORMAT = ["pyramid", "picky", "gated", "padded", "dynamic", "seven bits"]

@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import qops
+from tests.contract import unfused
 from tests.quantizer.graphs import Net, conv, norm, outline, sqnr
 
 
@@ -26,7 +27,7 @@ def test_finds_the_layer_whose_skipping_restores_accuracy(x, tmp_path):
     assert report.worst.name == "4"
     assert all(layer.sqnr > 30 for layer in report.layers if layer is not report.worst)
     assert report.layers[-1].cumulative == pytest.approx(report.sqnr)
-    assert report.sqnr == pytest.approx(sqnr(model(x), quantized(x)), abs=0.01)
+    assert report.sqnr == pytest.approx(sqnr(model(x), unfused(quantized, x)), abs=0.01)
     assert report.sqnr < 15
     assert [line.split()[0] for line in str(report).splitlines() if "worst" in line] == ["4"]
     assert sqnr(model(x), qops.quantize(model, [x], skip=[report.worst.name])(x)) > 30
@@ -83,3 +84,11 @@ def test_bad_arguments(x):
         qops.compare(conv(), quantized, x)
     with pytest.raises(ValueError, match="inputs is empty"):
         qops.compare(model, quantized, [])
+
+
+def test_compare_with_a_layer_that_ends_in_integers(x):
+    def forward(m, x):
+        return m.a(x), F.interpolate(x[:, :1].abs(), size=(4, 4)).to(torch.bool), x.argmax(1)
+
+    model = Net(forward, a=conv())
+    assert qops.compare(model, qops.quantize(model, [x]), x).layers[0].sqnr > 30

@@ -24,10 +24,10 @@ def stack():
     ("skip", "expected"),
     [
         (["blocks.0.0"], "conv2d relu Q conv2d relu Q add Q linear Q"),
-        ("blocks", "conv2d batch_norm relu conv2d batch_norm relu Q add Q linear Q"),
+        ("blocks", "conv2d relu conv2d relu Q add Q linear Q"),
         (["blocks.*.0", ":add"], "conv2d relu conv2d relu add Q linear Q"),
         ([nn.Linear], "Q conv2d relu Q conv2d relu add linear"),
-        (["blocks.1.1"], "Q conv2d relu Q conv2d batch_norm Q relu Q add Q linear Q"),
+        (["blocks.1.1"], "Q conv2d relu Q conv2d Q relu Q add Q linear Q"),
     ],
 )
 def test_skip(x, skip, expected):

@@ -97,12 +97,12 @@ def test_arithmetic_on_sizes_takes_one_trace_and_one_graph(forward, count):
     quantized = qops.quantize(model, [torch.rand(1, 4, 64, 64)])
     for shape in [(2, 4, 37, 50), (1, 4, 48, 33)]:
         fuses(model, quantized, torch.rand(shape), count, floor=25)
-    assert len(list(quantized._qops.traces())) == 1
-    assert max(map(len, quantized._qops.first.form.conditions)) < 500
+    (trace,) = quantized.qops_part.setup.traces
+    assert max(map(len, trace.form.conditions)) < 500
 
 
 @pytest.mark.parametrize("calibration", [[16], [20], [16, 20]])
-def test_a_size_that_takes_another_branch_is_traced_again(calibration):
+def test_a_size_that_takes_another_branch_runs_in_int8(calibration):
     model = stored.Padded()
     quantized = qops.quantize(model, [torch.rand(2, 3, rows, 64) for rows in calibration])
     state = quantized.state_dict()
@@ -118,7 +118,7 @@ def test_a_size_that_takes_another_branch_is_traced_again(calibration):
 def test_a_layer_that_calibration_never_ran_stays_float_and_is_named(x):
     model = Net(lambda m, x: m.a(x) if x.shape[0] > 1 else m.b(m.a(x)), a=conv(), b=conv())
     quantized = checked(model, x)
-    with pytest.warns(QuantizationWarning, match="'b' stay in float"):
+    with pytest.warns(QuantizationWarning, match="'b' stays in float"):
         assert sqnr(model(x[:1]), quantized(x[:1])) > 30
 
 
@@ -128,7 +128,7 @@ def test_sizes_can_be_fixed_or_bounded(x):
     assert not nodes(fixed, "sym_size")
     assert sqnr(model(x[:1, :, :5]), fixed(x[:1, :, :5])) > 30
     bounded = checked(model, x, dynamic_shapes={"x": {0: torch.export.Dim("batch", max=4)}})
-    assert "x.shape[0] <= 4" in bounded._qops.first.form.conditions
+    assert "x.shape[0] <= 4" in bounded.qops_part.setup.traces[0].form.conditions
     with pytest.raises(ValueError, match="does not trace with dynamic_shapes"):
         qops.quantize(model, [x], dynamic_shapes={"x": {1: torch.export.Dim("channels")}})
 
@@ -280,7 +280,9 @@ class Remembers(nn.Module):
 @pytest.mark.parametrize("way", ["in place", "assigned", "list"])
 def test_calibration_leaves_no_state_behind(x, way):
     model = Remembers(way)
-    with pytest.warns(match="each call changes 'seen'") if way == "list" else nullcontext():
+    with (
+        nullcontext() if way == "in place" else pytest.warns(match="each call changes '(last|seen)")
+    ):
         quantized = qops.quantize(model, [x, x, x])
     for _ in range(3):
         assert 30 < sqnr(model(x), quantized(x)) < 70
@@ -295,7 +297,8 @@ def test_work_that_eval_does_is_done(x):
 
     model = nn.Sequential(Merging(4, 4, 1))
     quantized = qops.quantize(model, [x])
-    assert sqnr(model.eval()(x), quantized.train().eval()(x)) > 30
+    assert sqnr(model.eval()(x), quantized(x)) > 30
+    assert sqnr(model.train().eval()(x), quantized.train().eval()(x)) > 30
 
 
 def test_the_parts_that_trace_are_quantized_and_the_rest_is_named():

@@ -8,7 +8,8 @@ from torch import nn
 
 import inductor_patterns
 import qops
-from qops.quantizer import budget
+from qops.quantizer.evaluation import mixed_precision
+from qops.quantizer.watching import Visit
 from tests.quantizer.graphs import sqnr
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*far from the float:qops.QuantizationWarning")
@@ -96,10 +97,11 @@ def test_a_budget_that_cannot_be_met_warns():
 
 
 def test_the_kept_batches_are_bounded_and_spread(monkeypatch):
-    monkeypatch.setattr(budget, "_MOST_BYTES", 40)
-    kept = budget.Budget(10, None, None)
-    assert len(list(kept.sampling(((torch.tensor(float(i)),), {}) for i in range(100)))) == 100
-    assert [int(args[0]) for args, _ in kept.calls] == list(range(0, 100, 16))
+    monkeypatch.setattr(mixed_precision, "_MOST_BYTES", 40)
+    kept = mixed_precision.Budget(10, None, None)
+    for index in range(100):
+        kept.sample(Visit("", ((torch.tensor(float(index)),), {})))
+    assert [int(visit.call[0][0]) for visit in kept.visits] == list(range(0, 100, 16))
 
 
 @pytest.mark.parametrize(

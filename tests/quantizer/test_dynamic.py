@@ -6,6 +6,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import qops
+from tests.contract import unfused
 from tests.quantizer.graphs import Net, nodes, outline, reads, sqnr
 
 ROUNDING = "choose_qparams_per_token_asymmetric quantize_per_token"
@@ -64,7 +65,7 @@ def test_lstm_takes_any_length_after_export_and_loading():
     program = torch.export.export(quantized, (x,), dynamic_shapes=(free,))
     torch.export.save(program, file := io.BytesIO())
     loaded, x = torch.export.load(file).module(), torch.randn(3, 21, 8)
-    torch.testing.assert_close(loaded(x), quantized(x), rtol=0, atol=0)
+    torch.testing.assert_close(loaded(x), unfused(quantized, x), rtol=0, atol=0)
     assert sqnr(model(x), loaded(x)) > 30
 
 

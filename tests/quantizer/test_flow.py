@@ -9,6 +9,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import qops
+from tests.contract import unfused
 from tests.quantizer.graphs import Net, checked, conv, nodes, norm, sqnr
 
 
@@ -49,7 +50,9 @@ def test_compiles_once(pair):
     )
     for shape in [(2, 1, 12, 14), (5, 1, 31, 18), (3, 1, 20, 20)]:
         x = torch.rand(shape)
-        assert sqnr(quantized(x), compiled(x)) > 55  # Decomposed bilinear flips a few ties.
+        assert (
+            sqnr(unfused(quantized, x), compiled(x)) > 55
+        )  # Decomposed bilinear flips a few ties.
     assert counter.frame_count == 1
 
 
@@ -74,10 +77,10 @@ def test_state_dict_carries_weights_and_calibration(pair):
     assert sqnr(quantized(x), compiled(x)) < 20
     other.load_state_dict(quantized.state_dict())
     assert torch.equal(other(x), quantized(x))
-    assert torch.equal(compiled(x), quantized(x))
+    assert torch.equal(compiled(x), unfused(quantized, x))
     state = quantized.state_dict()
-    del state["activation_qparams"]
-    with pytest.raises(RuntimeError, match="activation_qparams"):
+    del state["qops_recipe"]
+    with pytest.raises(RuntimeError, match="qops_recipe"):
         other.load_state_dict(state)
 
 
@@ -89,7 +92,7 @@ def test_survives_export_and_pickling(pair):
     torch.export.save(program, file)
     loaded = torch.export.load(io.BytesIO(file.getvalue())).module()
     x = torch.rand(3, 1, 14, 12)
-    assert torch.equal(torch.compile(loaded, backend="eager")(x), quantized(x))
+    assert torch.equal(torch.compile(loaded, backend="eager")(x), unfused(quantized, x))
     torch.save(quantized, file := io.BytesIO())
     assert torch.equal(torch.load(io.BytesIO(file.getvalue()), weights_only=False)(x), quantized(x))
 
@@ -196,12 +199,12 @@ def test_bad_model(x):
 
 def test_programs_may_read_and_edit_the_graph(x):
     quantized = checked(nn.Sequential(conv(), nn.ReLU()), x)
-    expected, compiled = quantized(x), torch.compile(quantized, backend="eager")
+    expected, compiled = unfused(quantized, x), torch.compile(quantized, backend="eager")
     assert torch.equal(torch.fx.Interpreter(quantized).run(x), compiled(x))
     assert torch.equal(torch.fx.GraphModule(quantized, copy.deepcopy(quantized.graph))(x), expected)
     assert torch.equal(torch.export.export(quantized, (x,), strict=True).module()(x), expected)
     nodes(quantized, "relu")[0].target = torch.ops.aten.abs.default
     quantized.recompile()
     assert "aten.abs" in quantized.code
-    assert torch.equal(compiled(x), quantized(x))
-    assert not torch.equal(quantized(x), expected)
+    assert torch.equal(compiled(x), unfused(quantized, x))
+    assert sqnr(compiled(x), quantized(x)) > 40 > sqnr(expected, quantized(x))

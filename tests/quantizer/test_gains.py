@@ -9,9 +9,9 @@ from torch import nn
 
 import inductor_patterns
 import qops
-from qops.quantizer import calibration as calibrating
-from qops.quantizer import refit
-from qops.quantizer.nodes import LIFTED
+from qops.quantizer.calibration import calibrator, gptq
+from qops.quantizer.graph.nodes import GAINS
+from tests.contract import unfused
 from tests.quantizer.graphs import nodes, sqnr
 from tests.quantizer.stored import Mobile
 
@@ -23,7 +23,7 @@ def images(count=4, height=12):
 
 
 def gains_of(model):
-    return [value for name, value in model.state_dict().items() if name.startswith("qops_gains")]
+    return [value for name, value in model.named_buffers() if name.endswith("_gains")]
 
 
 @pytest.fixture(scope="module")
@@ -41,10 +41,10 @@ def _no_grad():
 
 def test_faint_channels_survive(pair, monkeypatch):
     model, quantized = pair
-    monkeypatch.setattr(calibrating, "_PROBES", 0)
+    monkeypatch.setattr(calibrator, "_PROBES", 0)
     plain, x = qops.quantize(model, [images() for _ in range(8)]), images()
-    assert "ungained" in plain.code
-    assert all((each == 1).all() for each in gains_of(plain))
+    assert "gains" not in plain.code
+    assert not gains_of(plain)
     assert sqnr(model(x), quantized(x)) > sqnr(model(x), plain(x)) + 10
 
 
@@ -56,7 +56,7 @@ def test_the_gains_fuse(pair):
     replaced = [each.replaces for each in report.fused if each.op == "conv2d"]
     assert ("conv2d", "silu", "mul", "quantize_per_tensor") in map(tuple, replaced)
     assert report.int8_share == 1
-    assert sqnr(quantized(x), torch.compile(quantized, backend="qops")(x)) > 35
+    assert sqnr(unfused(quantized, x), torch.compile(quantized, backend="qops")(x)) > 35
 
 
 def test_a_branch_that_calibration_never_took_reads_true_values(pair):
@@ -87,8 +87,8 @@ def test_a_state_dict_carries_the_gains(pair):
 
 def test_some_gains_missing_is_an_error(pair):
     state = pair[1].state_dict()
-    del state["qops_gains_0"]
-    with pytest.raises(RuntimeError, match="qops_gains_0"):
+    del state["depthwise.0.qops_recipe"]
+    with pytest.raises(RuntimeError, match=r"depthwise\.0\.qops_recipe"):
         qops.quantize(pair[0], images(2)).load_state_dict(state)
 
 
@@ -118,7 +118,7 @@ def test_a_reader_that_cannot_take_gains_out_gets_none(read):
     model, x = Unfit(read).eval(), images()
     quantized = qops.quantize(model, [images() for _ in range(4)], dynamic_shapes=False)
     assert sqnr(model(x), quantized(x)) > 10
-    assert LIFTED not in nodes(quantized, "conv2d")[0].meta
+    assert GAINS not in nodes(quantized, "conv2d")[0].meta
 
 
 @pytest.mark.parametrize(
@@ -169,12 +169,12 @@ def test_weights_are_rounded_to_fit_inputs_that_correlate(layer, shape, monkeypa
         step = model.weight.flatten(1).abs().amax(1) / 127
         assert ((quantized.weight - model.weight).flatten(1).abs() <= 1.001 * step[:, None]).all()
         return (
-            torch.func.functional_call(model, {"weight": quantized.weight}, x) - model(x)
+            torch.func.functional_call(model, {"weight": quantized.weight.clone()}, x) - model(x)
         ).norm()
 
     model, data, x = layer(), [inputs() for _ in range(8)], inputs()
     fitted = error()
-    monkeypatch.setattr(refit, "LONGEST_SUM", 0)
+    monkeypatch.setattr(gptq, "LONGEST_SUM", 0)
     assert fitted < 0.7 * error()
 
 

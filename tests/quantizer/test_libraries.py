@@ -9,8 +9,9 @@ import torch
 import qops
 from inductor_patterns import explain
 from qops.native import library
+from tests.contract import unfused
 from tests.quantizer import stored
-from tests.quantizer.graphs import sqnr
+from tests.quantizer.graphs import kernels_in, sqnr
 
 pytestmark = [pytest.mark.filterwarnings("ignore:these modules do not trace"), pytest.mark.slow]
 
@@ -101,4 +102,45 @@ def test_onnx_export(name):
         options.add_session_config_entry("session.disable_quant_qdq", "1")
     session = onnxruntime.InferenceSession(exported.SerializeToString(), options)
     results = session.run(None, {session.get_inputs()[0].name: photo(20, 30).numpy()})
-    assert sqnr(quantized(photo(20, 30)), list(map(torch.from_numpy, results))) > 40
+    assert sqnr(unfused(quantized, photo(20, 30)), list(map(torch.from_numpy, results))) > 40
+
+
+def test_generate_calibrates_and_then_runs_kernels(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(n_layer=1, n_embd=32, n_head=2, vocab_size=2048)
+    model, ids = transformers.GPT2LMHeadModel(config).eval(), torch.randint(2048, (2, 9))
+
+    def generate(each):
+        options = {"return_dict_in_generate": True, "output_logits": True, "pad_token_id": 0}
+        return each.generate(ids, max_new_tokens=3, **options).logits
+
+    quantized = qops.quantize(model, generate)
+    assert kernels_in(generate, quantized).count("gemm") == 3 * 3
+    assert 25 < sqnr(generate(model)[0], generate(quantized)[0]) < 60
+    for each in (quantized, quantized.transformer):
+        with pytest.raises(TypeError, match=r"qops\.save"):
+            each.save_pretrained(tmp_path)
+
+
+def test_a_new_classifier_for_a_timm_model():
+    timm = pytest.importorskip("timm")
+    model, x = timm.create_model("resnet10t", channels=(8, 8, 8, 16)).eval(), photo(64, 64)
+    quantized = qops.quantize(model, [x], dynamic_shapes=False)
+    assert "conv2d" in kernels_in(quantized.forward_features, x)
+    for each in (model, quantized):
+        each.reset_classifier(0)
+    assert 25 < sqnr(model(x), quantized(x)) < 60
+
+
+def test_attention_with_a_bias_runs_its_program_at_any_batch_size():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 50, "d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 1}
+    model = transformers.T5EncoderModel(transformers.T5Config(**sizes)).eval()
+    calls = [
+        {"input_ids": torch.randint(50, shape), "attention_mask": torch.ones(shape).long()}
+        for shape in ((1, 9), (1, 12), (1, 7), (32, 5))
+    ]
+    quantized = qops.quantize(model, calls[:2])
+    for call in calls:
+        assert "program" in kernels_in(quantized, **call)
+        assert sqnr(unfused(quantized, **call)[0], quantized(**call)[0]) > 30

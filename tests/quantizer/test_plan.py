@@ -100,7 +100,7 @@ def test_weights_are_int8_per_output_channel(name, product, axis):
     codes, scales, zeros = (quantized.get_buffer(arg.target) for arg in weight.args[:3])
     assert (codes.dtype, scales.shape, weight.args[3]) == (torch.int8, (5,), axis)
     assert not zeros.any()
-    assert "w" not in quantized.state_dict()
+    assert ("w" in quantized.state_dict()) == (name == "bmm")  # Its own code reads `w[None]`.
 
 
 def test_a_float_reader_gets_the_unrounded_value(x):

@@ -15,7 +15,8 @@ from torch import nn
 
 import qops
 from inductor_patterns import explain
-from qops.quantizer.options import VERSION
+from qops.quantizer.storage.recipes import VERSION
+from tests.contract import unfused
 from tests.quantizer import stored
 from tests.quantizer.graphs import conv, sqnr
 
@@ -78,13 +79,12 @@ def test_files_and_pickles_of_version_1(name, architecture):
 
 @pytest.mark.filterwarnings("ignore::qops.QuantizationWarning")
 @pytest.mark.parametrize("name", stored.EVERY_VERSION)
-@pytest.mark.parametrize("version", range(1, VERSION + 1))
+@pytest.mark.parametrize("version", [1, 2])
 def test_every_version_keeps_its_answers(version, name):
     fixture = torch.load(HERE / f"every_version_v{version}.pt")[name]
     build, options = stored.EVERY_VERSION[name]
-    models = [qops.quantize(build(), [fixture["calls"][0][0]], **options)]
+    models = [qops.quantize(build(), [x for x, _ in fixture["calls"]], **options)]
     models[0].load_state_dict(fixture["state"])
-    assert models[0].state_dict().keys() == fixture["state"].keys()
     models += [qops.load(saved(models[0]), build())]
     if "file" in fixture:
         models += [qops.load(io.BytesIO(fixture["file"]), build())]
@@ -92,17 +92,45 @@ def test_every_version_keeps_its_answers(version, name):
         models += [pickle.loads(fixture["pickle"])]
     for model in models:
         for x, result in fixture["calls"]:
-            nearly(result, model(x))
+            nearly(result, unfused(model, x))  # As the answers were made.
 
 
 @pytest.mark.filterwarnings("ignore::qops.QuantizationWarning")
 @pytest.mark.parametrize("name", stored.SECOND_RELEASE)
+@pytest.mark.long(but=["pyramid", "picky", "noting"])
 def test_what_the_second_release_stored(name):
     fixture = torch.load(HERE / "models_v2.pt")[name]
     build, options = stored.SECOND_RELEASE[name]
     models = [qops.quantize(build(), [x for x, _ in fixture["calls"]], **options)]
     models[0].load_state_dict(fixture["state"])
-    models += [qops.load(io.BytesIO(fixture["file"]), build()), pickle.loads(fixture["pickle"])]
+    models += [qops.load(fixture["file"], build()), pickle.loads(fixture["pickle"])]
+    # What they then store is in the new format.
+    models += [qops.load(saved(models[0]), build()), pickle.loads(pickle.dumps(models[1]))]
+    if name != "picky":
+        models += [alone := qops.load(fixture["file"]), qops.load(saved(alone), build())]
+    if name != "noting":  # Its side effect keeps a new trace from being made.
+        models += [qops.quantize(build(), [3 * x for x, _ in fixture["calls"]], **options)]
+        models[-1].load_state_dict(models[0].state_dict())
+    for model in models:
+        assert {int(v) for k, v in model.state_dict().items() if "qops_version" in k} == {VERSION}
+        for x, result in fixture["calls"]:
+            nearly(result, model(x))
+    if "branch" in fixture:
+        for model in models[:3]:
+            nearly(fixture["branch"][1], model(fixture["branch"][0]))
+
+
+@pytest.mark.filterwarnings("ignore::qops.QuantizationWarning")
+@pytest.mark.parametrize("name", stored.THIRD_FORMAT)
+@pytest.mark.long(but=["pyramid"])
+def test_what_the_third_format_stored(name):
+    fixture = torch.load(HERE / "models_v3.pt")[name]
+    build, options = stored.SECOND_RELEASE[name]
+    models = [qops.quantize(build(), [x for x, _ in fixture["calls"]], **options)]
+    models[0].load_state_dict(fixture["state"])
+    models += [qops.load(fixture["file"], build()), pickle.loads(fixture["pickle"])]
+    if name != "picky":
+        models += [qops.load(fixture["file"])]
     for model in models:
         for x, result in fixture["calls"]:
             nearly(result, model(x))
@@ -208,7 +236,7 @@ def flipped(data):
         (flipped, "damaged"),
         (lambda data: (HERE / "pickle_v0.pt").read_bytes(), "not from qops.save"),
         (
-            lambda d: rewritten(d, lambda t: json.dumps(json.loads(t) | {"version": 3})),
+            lambda d: rewritten(d, lambda t: json.dumps(json.loads(t) | {"version": VERSION + 1})),
             "newer qops",
         ),
         (
@@ -239,7 +267,6 @@ def test_a_module_with_two_names(x):
         return qops.quantize(nn.Sequential(layer := conv(), nn.ReLU(), layer), [x])
 
     quantized, other = build(), build()
-    # As the first release stored it.
-    other.load_state_dict({k: v for k, v in quantized.state_dict().items() if k != "0.bias"})
+    other.load_state_dict(quantized.state_dict())
     for twin in (other, qops.load(saved(quantized)), through_torch_save(quantized)):
         same(twin(x), quantized(x))

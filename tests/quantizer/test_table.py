@@ -12,6 +12,7 @@ import inductor_patterns
 import qops
 from inductor_patterns.registry import PATTERNS
 from qops.graphs.table import FAMILIES
+from tests.contract import unfused
 from tests.quantizer.graphs import Net, checked, conv, outline, sqnr
 from tests.quantizer.stored import Merged, Mixed
 from tests.random_models import _attend, _attend_by_hand
@@ -122,7 +123,8 @@ def test_no_float_island(name):
     assert (found, report.int8_share) == (set(ops.split()), 1)
     program = inductor_patterns.fuse(torch.export.export(quantized, (x,)), freeze=True)
     assert str(program.graph).count("qops.program") == 1
-    assert sqnr(quantized(x), program.module()(x)) > 30
+    assert sqnr(unfused(quantized, x), program.module()(x)) > 30
+    assert sqnr(unfused(quantized, x), quantized(x)) > 30
 
 
 @pytest.mark.parametrize(

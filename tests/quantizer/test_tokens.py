@@ -9,6 +9,7 @@ from torch import nn
 
 import inductor_patterns
 import qops
+from tests.contract import unfused
 from tests.quantizer.graphs import sqnr
 from tests.quantizer.stored import Words
 
@@ -30,7 +31,7 @@ def test_a_loud_token_leaves_the_others_their_precision():
     assert not report.skipped
     assert sqnr(model(x)[1], quantized(x)[1]) > 35
     torch.testing.assert_close(
-        torch.compile(quantized, backend="qops")(x), quantized(x), rtol=1e-4, atol=1e-3
+        torch.compile(quantized, backend="qops")(x), unfused(quantized, x), rtol=1e-4, atol=1e-3
     )
 
 

@@ -119,3 +119,25 @@ def test_saving_keeps_a_link_and_the_permissions(quantized, tmp_path):
     assert link.is_symlink()
     assert path.stat().st_mode & 0o777 == 0o600
     assert torch.equal(qops.load(path)(x := torch.rand(1, 4, 5, 5)), quantized(x))
+
+
+@pytest.mark.parametrize("name", ["model.json", "tensors/0"])
+def test_a_file_that_would_inflate_is_refused_unread(data, name, monkeypatch):
+    with zipfile.ZipFile(io.BytesIO(data)) as old, zipfile.ZipFile(new := io.BytesIO(), "w") as out:
+        for each in old.namelist():
+            out.writestr(each, old.read(each) + b" " * 2**25 * (each == name), zipfile.ZIP_DEFLATED)
+    monkeypatch.setattr(zipfile.ZipFile, "open", None)
+    with pytest.raises(ValueError, match="would unpack to"):
+        qops.load(new)
+
+
+def test_bytes_and_pipes_load_and_text_is_named(quantized, tmp_path):
+    qops.save(quantized, path := tmp_path / "model.qops")
+    reading, writing = os.pipe()
+    with open(writing, "wb") as pipe:
+        qops.save(quantized, pipe)
+    with open(reading, "rb") as pipe:
+        for loaded in (qops.load(pipe), qops.load(path.read_bytes())):
+            assert torch.equal(loaded(x := torch.rand(1, 4, 5, 5)), quantized(x))
+    with path.open() as text, pytest.raises(TypeError, match="file must be a path or a binary"):
+        qops.load(text)

@@ -1,1 +1,1 @@
-"""What `quantize` returns: a module that stands in for the float one, and its stored forms."""
+"""Holds a function that pickles of earlier releases name."""

@@ -1,0 +1,46 @@
+"""The rewrites for a graph that then runs as it is, with no compiler behind it."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from inductor_patterns import internals, regions
+from inductor_patterns.chain import Chain
+from inductor_patterns.operands import result_qparams
+from inductor_patterns.registry import PATTERNS, Pattern, Stage
+from inductor_patterns.rewrite import rewrite
+from inductor_patterns.targets import DEQUANTIZE, QUANTIZE
+from qops.ops.pointwise import POINTWISE
+from qops.ops.values import NO_EPILOGUE
+
+
+def _quantize(chain: Chain, x: Any, *_: Any) -> None:
+    chain.out = result_qparams(chain.core)
+    chain.fuse(POINTWISE, chain.operand(x, "input"), None, NO_EPILOGUE)
+
+
+def _dequantize(chain: Chain, *_: Any) -> None:
+    chain.fuse(POINTWISE, chain.codes(chain.core, "input"), None, NO_EPILOGUE)
+
+
+# The backend leaves these to Inductor. In eager PyTorch each would be several passes.
+_LEFTOVERS = [
+    Pattern(Stage.BOUNDARY, QUANTIZE, _quantize),
+    Pattern(Stage.BOUNDARY, DEQUANTIZE, _dequantize),
+]
+
+
+def fuse_for_eager(graph: Graph) -> dict[str, Tensor]:
+    """Rewrites a graph that has example values. Gives the blobs that it then reads."""
+    blobs: dict[str, Tensor] = {}
+
+    def hold(blob: Tensor, before: Node) -> Node:
+        with graph.inserting_before(before):
+            node = graph.create_node("get_attr", name := f"qops_program_{len(blobs)}")
+        blobs[name], node.meta["val"] = blob, internals.fake_like(blob, graph)
+        return node
+
+    rewrite(graph, [*PATTERNS, *_LEFTOVERS], lambda *_: None)
+    regions.group(graph, hold)
+    return blobs

@@ -1,0 +1,133 @@
+"""On the CPU, runs the float arithmetic between two fused ops as `pointwise`.
+
+Inductor's kernel would end the native program there, and each float image would then go through
+memory whole, in place of a band at a time.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from inductor_patterns import internals
+from inductor_patterns.chain import Chain, follower
+from inductor_patterns.epilogue import ACTIVATIONS, ADDS, MULTIPLIES, absorb_epilogue, activation_of
+from inductor_patterns.nodes import Declined, arguments, data_readers, is_float32, value
+from inductor_patterns.operands import dequantize_behind
+from inductor_patterns.targets import (
+    QUANTIZE,
+    aten,
+    comes_from_fused_op,
+    feeds_fused_op,
+    is_fused,
+)
+from qops.ops.kernels import uses_triton
+from qops.ops.pointwise import POINTWISE
+from qops.ops.values import NO_EPILOGUE, Epilogue, QTensor
+
+_SUMS = (*ADDS, aten.sub.Tensor)
+
+
+def _is_native_image(node: Node) -> bool:
+    held = value(node)
+    return held.dim() == 4 and held.device.type == "cpu" and not uses_triton(held.device)
+
+
+def _rounds(node: Node) -> bool:
+    return node.target in QUANTIZE or (node.target in MULTIPLIES and bool(follower(node, QUANTIZE)))
+
+
+def joins_float_stream(chain: Chain) -> bool:
+    """Whether a float residual and an activation follow, and then both a q and another reader.
+
+    The CPU's convolution is faster if it leaves those two to `pointwise`. It finishes a few
+    channels of many pixels at once, which reads and writes a wide float image in small pieces.
+    """
+    add = follower(chain.last, ADDS)
+    activation = add and follower(add[-1], ACTIVATIONS)
+    if chain.is_delegated or not activation or not _is_native(add[-1]):
+        return False
+    # The quantizer's gains may stand between the codes of a residual and its add.
+    terms = [t.args[0] if t.target in MULTIPLIES else t for t in add[-1].all_input_nodes]
+    readers = activation[-1].users
+    return (
+        len(readers) > 1 and any(map(_rounds, readers)) and not any(map(dequantize_behind, terms))
+    )
+
+
+def _is_native(node: Node) -> bool:
+    """Whether it is float arithmetic on images that the CPU's `pointwise` can do."""
+    if node.target not in (*ACTIVATIONS, *MULTIPLIES, *_SUMS) or not is_float32(node):
+        return False
+    if not _is_native_image(node) or not isinstance(node.args[0], Node):
+        return False
+    if node.target in ACTIVATIONS and activation_of(node) is None:
+        return False
+    return all(is_float32(each) and not dequantize_behind(each) for each in node.all_input_nodes)
+
+
+def _is_an_end(node: Node) -> bool:
+    return is_fused(node) or (node.target in QUANTIZE and feeds_fused_op(node))
+
+
+def _streams(graph: Graph) -> list[Node]:
+    """The groups of such ops that fused ops surround. Inductor gets any other group whole."""
+    found: set[Node] = set()
+    late: set[Node] = set()  # The nodes that must wait for a fused op.
+    for node in graph.nodes:
+        if is_fused(node) or not late.isdisjoint(node.all_input_nodes):
+            late.add(node)
+            if _is_native(node):
+                found.add(node)
+
+    def is_surrounded(node: Node) -> bool:
+        sources = [each for each in node.all_input_nodes if each in late and each not in found]
+        readers = [each for each in data_readers(node) if each not in found]
+        return all(map(comes_from_fused_op, sources)) and all(map(_is_an_end, readers))
+
+    pending = [node for node in found if not (node.users and is_surrounded(node))]
+    while pending:
+        if (node := pending.pop()) in found:
+            found.remove(node)
+            pending += [*node.users, *node.all_input_nodes]
+    return sorted(found)
+
+
+def _as_tensor(chain: Chain, number: float) -> QTensor:
+    """The op can add only a tensor."""
+    with internals.fake_mode_of(value(chain.core)):
+        held = value(chain.core).new_empty([1])
+    kind = {"dtype": torch.float32, "device": held.device}
+    return QTensor(chain.add(aten.full.default, [1], number, result=held, **kind))
+
+
+def _fuse(chain: Chain) -> None:
+    x, *rest = arguments(chain.core)
+    other: Any = rest[0] if rest else None
+    operand, factor, epilogue = QTensor(x), None, NO_EPILOGUE
+    if chain.core.target in ACTIVATIONS:
+        epilogue = activation_of(chain.core) or NO_EPILOGUE
+    elif chain.core.target in _SUMS:
+        times = -rest[1] if chain.core.target is aten.sub.Tensor else rest[1]
+        if is_float32(other):
+            operand, epilogue = QTensor(other), Epilogue(residual=operand, gain=float(times))
+        else:
+            epilogue = Epilogue(residual=_as_tensor(chain, other * times))
+    elif is_float32(other):
+        factor = QTensor(other)
+    else:
+        epilogue = Epilogue(gain=float(other))
+    epilogue = absorb_epilogue(chain, epilogue)
+    chain.absorb_quantize()
+    chain.fuse(POINTWISE, operand, factor, epilogue)
+
+
+def fuse_streams(graph: Graph, start: Callable[[Node], Chain]) -> None:
+    for node in _streams(graph):
+        if not internals.is_erased(node):
+            chain = start(node)
+            try:
+                _fuse(chain)
+            except Declined as reason:
+                chain.abandon(str(reason))

@@ -1,0 +1,1 @@
+"""Stage 3: watches the float model run, and gives a recipe."""

@@ -1,0 +1,245 @@
+"""Watches the marked graphs of one module, and then fits its ranges, gains and weights."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from qops.graphs.nodes import packet
+from qops.quantizer.calibration import gptq, ranges, sensitivity
+from qops.quantizer.calibration.equalization import find_groups
+from qops.quantizer.calibration.marking import MarkedGraph, Run, Weight
+from qops.quantizer.graph import names, ops
+from qops.quantizer.graph.nodes import ROUNDS, evaluate, is_mark, reading_inputs, shape_of
+from qops.quantizer.options import Options
+from qops.quantizer.recipe import Gains, Layer, Rounding, Uses, along, joined
+
+
+def _require_finite(values: Tensor, node: Node) -> None:
+    # The sum is many times as quick, but can overflow.
+    if not (values.sum().isfinite() or values.isfinite().all()):
+        raise ValueError(f"calibration gives NaN or inf at {names.label(node)!r}")
+
+
+@dataclass(eq=False)
+class Observer:
+    """The range of one mark. Those that share a scale share a `leader`, which sees the most.
+
+    Attributes:
+        channels: What it has seen. It tells channels apart only if the value may get gains.
+    """
+
+    mark: Node
+    leader: "Observer | None" = None
+    channels: ranges.Channels = field(default_factory=lambda: ranges.Channels(None))
+    histogram: Any = None
+    gains: Gains | None = None
+    widening: float = 1.0
+
+    @property
+    def first(self) -> "Observer":
+        return self.leader or self
+
+    def fits(self, shape: Any) -> bool:
+        """Whether a value on another branch has the channels of this one."""
+        at = self.channels.trailing
+        return at is None or (len(shape) > at and shape[-1 - at] == shape_of(self.mark)[-1 - at])
+
+    def add(self, value: Tensor) -> None:
+        if value.numel() and self.fits(value.shape):
+            _require_finite(self.channels.add(value), self.mark.all_input_nodes[0])
+            if self.first.histogram is not None:
+                self.first.histogram(value)
+
+    def ends(self) -> list[float]:
+        if (ends := self.channels.ends) is None:
+            return []
+        ends = ends * self.gains.tensor(ends.device).flatten() if self.gains else ends
+        return [float(end) for end in (ends * self.widening).aminmax()]
+
+
+class _Observing(Run):
+    def __init__(self, marked: MarkedGraph, observers: "Observers") -> None:
+        super().__init__(marked)
+        self.observers = observers
+
+    def run_node(self, node: Node) -> Any:
+        for observer in self.observers.watching.get(node, ()):
+            observer.add(self.env[node.all_input_nodes[0]])
+        if moments := self.observers.moments.get(node):
+            moments.add(self.env[node.all_input_nodes[0]])
+        return super().run_node(node)
+
+
+class Observers:
+    """The first graph decides how a use is rounded. Later ones add the uses that it lacks.
+
+    Attributes:
+        by_use: The observer of each rounded use, by the recipe's name for it.
+        watching: The observers that the value at each mark is shown to.
+    """
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.graphs: list[MarkedGraph] = []
+        self.by_use: dict[str, Observer] = {}
+        self.watching: dict[Node, list[Observer]] = {}
+        self.groups: list[list[Observer]] = []
+        self.weights: list[tuple[MarkedGraph, Weight]] = []
+        self.moments: dict[Node, gptq.Moments] = {}
+
+    def add_graph(self, marked: MarkedGraph) -> None:
+        decided = set().union(*(each.every_use for each in self.graphs))
+        own: dict[Node, Observer] = {}
+        for mark, leader in marked.leaders.items():
+            known = [self.by_use[name] for name in mark.meta[ROUNDS] if name in self.by_use]
+            known = [each for each in dict.fromkeys(known) if each.fits(shape_of(mark))]
+            if not known:
+                own[mark] = Observer(mark, own.get(leader), histogram=self._new_histogram())
+            if not self.options.dynamic:
+                self.watching[mark] = known or [own[mark]] * (own[mark].leader is None)
+            for name in mark.meta[ROUNDS]:
+                if name not in decided:
+                    self.by_use[name] = known[0] if known else own[mark]
+        # A histogram of values without their gains cannot be turned into one with them.
+        if not (self.graphs or self.options.dynamic) and self.options.observer == "minmax":
+            self._add_groups(marked, own)
+        self._add_weights(marked, decided)
+        self.graphs.append(marked)
+
+    def _new_histogram(self) -> Any:
+        if self.options.observer != "histogram":
+            return None
+        from torchao.quantization.pt2e import HistogramObserver
+
+        codes = {"dtype": torch.int8, "quant_min": -128, "quant_max": 127}
+        return HistogramObserver(**codes, eps=torch.finfo(torch.float32).eps)
+
+    def _add_groups(self, marked: MarkedGraph, own: dict[Node, Observer]) -> None:
+        sharers = Counter(marked.leaders.values())
+        for group in find_groups(marked.graph, marked.private, marked.writers):
+            # Values that share a scale must also share their gains.
+            if Counter(marked.leaders[mark] for mark in group.marks).items() <= sharers.items():
+                for mark in group.marks:
+                    own[mark].channels = ranges.Channels(group.values[mark])
+                self.groups.append([own[mark] for mark in group.marks])
+
+    def _add_weights(self, marked: MarkedGraph, decided: set[str]) -> None:
+        replaced = {weight.replaces for _, weight in self.weights} - {None}
+        for weight in marked.weights:
+            if weight.replaces in replaced or not decided.isdisjoint(weight.uses.values()):
+                continue
+            if weight.replaces and any(
+                each.graph.find_nodes(op="get_attr", target=weight.replaces) for each in self.graphs
+            ):
+                weight.replaces = None  # An earlier graph reads it in float.
+            _require_finite(values := evaluate(weight.node, marked.captured.fetch), weight.node)
+            self.weights.append((marked, weight))
+            for user in (user for user in weight.uses if marked.private.get(user) is weight):
+                if not self.options.dynamic and 0 < values.shape[1:].numel() <= gptq.LONGEST_SUM:
+                    self.moments[user] = gptq.Moments(user, values.shape)
+
+    def observe(self, marked: MarkedGraph, inputs: list[Any]) -> None:
+        _Observing(marked, self).run(*inputs)
+
+    def probe(self, inputs: list[Any]) -> None:
+        """Measures, on the first graph, how much the noise of each channel matters."""
+        leaders = {each.mark: each for group in self.groups for each in group if not each.leader}
+        trailing: Any = {mark: each.channels.trailing for mark, each in leaders.items()}
+        for mark, found in sensitivity.measure(self.graphs[0], inputs, trailing).items():
+            leaders[mark].channels.sensitivities.append(found)
+
+    def input_of(self, weight: Weight) -> list[Observer]:
+        """The observers of what the layers with this weight multiply it by."""
+        layers = [user for user in weight.uses if packet(user) in ops.LAYERS]
+        inputs: Any = [user.args[packet(user) is torch.ops.aten.addmm] for user in layers]
+        used = (name for x in filter(is_mark, inputs) for name in x.meta[ROUNDS])
+        own = {name.rpartition("[")[0] for name in weight.uses.values()}
+        found = [self.by_use.get(name) for name in used if name.rpartition("[")[0] in own]
+        return [each for each in dict.fromkeys(found) if each]
+
+    def _fit_ranges(self) -> dict[Observer, Rounding]:
+        every = list(dict.fromkeys(self.by_use.values()))
+        if self.options.dynamic:
+            return dict.fromkeys(every, Rounding(span="token"))
+        grouped = {each for group in self.groups for each in group}
+        # The model's inputs, such as pixels, have a known range and step.
+        loose = [
+            [each]
+            for each in every * (self.options.observer == "minmax")
+            if not (each in grouped or each.leader)
+            and each.mark.all_input_nodes[0].op != "placeholder"
+        ]
+        judged = [[each for each in group if not each.leader] for group in (*self.groups, *loose)]
+        choices = ranges.choose([[each.channels for each in leaders] for leaders in judged])
+        for group, leaders, choice in zip((*self.groups, *loose), judged, choices, strict=True):
+            for each, widenings in zip(leaders, choice.widenings, strict=True):
+                each.widening = widenings[choice.best]
+            if (factors := choice.gains()) is not None:
+                shared = tuple(factors.tolist())
+                for each in group:
+                    each.gains = Gains(shared, each.channels.trailing or 0)
+        ends: dict[Observer, list[float]] = {each.first: [0.0] for each in every}
+        for each in {*every, *ends}:
+            ends[each.first] += each.ends()
+        found = {}
+        for each in every:
+            first = each.first
+            found[each] = Rounding.covering(min(ends[first]), max(ends[first]), each.gains)
+            if first.histogram is not None and len(ends[first]) > 1:
+                scale, zero_point = first.histogram.calculate_qparams()
+                found[each] = Rounding(float(scale), int(zero_point))
+        return found
+
+    def _fit_layer(self, marked: MarkedGraph, weight: Weight, inputs: list[Rounding]) -> Layer:
+        values, own = evaluate(weight.node, marked.captured.fetch), inputs[0] if inputs else None
+        takes_gains = any(marked.private.get(user) is weight for user in weight.uses)
+        # Alone, it cannot tell which of its uses a call is.
+        if len(set(inputs)) > 1 or (own and own.gains and not takes_gains):
+            ends = [end for each in inputs for end in each.ends]
+            own = Rounding.covering(min(ends), max(ends))
+        bits = self.options.bits_for(values.shape, 1 if weight.groups > 1 else weight.axis)
+        layer = Layer(values, values, weight.axis, weight.groups, bits, own).rounding(values)
+        if len(weight.uses) == 1 and (moments := self.moments.pop(next(iter(weight.uses)), None)):
+            if layer.gains:
+                moments.scale(layer.gains.tensor(values.device).flatten())
+            steps = layer.arranged(values) / along(0, layer.scales, values.ndim)
+            if (codes := moments.fitted(steps, layer.largest)) is not None:
+                layer = layer.with_codes(codes)
+        return layer
+
+    def fit(self, is_taken: Callable[[str], bool]) -> tuple[dict[str, Layer], Uses]:
+        """The layers by their names in the module, and the uses. `is_taken` tests such a name."""
+        roundings, layers = self._fit_ranges(), dict[str, Layer]()
+        uses: Uses = {name: roundings[observer] for name, observer in self.by_use.items()}
+        for marked, weight in self.weights:
+            name, count = weight.replaces, 0
+            path = next(iter(weight.uses.values())).partition(":")[0]
+            path = path if path in dict(marked.captured.model.named_modules()) else ""
+            while name is None or name in layers or is_taken(name):
+                name, count = joined(path, f"rounded_{count}"), count + 1
+            inputs = [roundings[each] for each in self.input_of(weight)]
+            layers[name] = self._fit_layer(marked, weight, inputs)
+            uses |= dict.fromkeys(weight.uses.values(), name)
+        return layers, uses
+
+    def zero_ranges(self) -> list[str]:
+        """The values that were zero throughout, of which only the first of a run is named."""
+        found, zero, graph = [], set[Node](), self.graphs[0].graph
+        varying = reading_inputs(graph)
+        for node in graph.nodes:
+            inherited = bool(zero.intersection(node.all_input_nodes))
+            if observers := self.watching.get(node):
+                if (ends := observers[0].channels.ends) is None or ends.any():
+                    continue
+                found += [names.label(node.all_input_nodes[0])] * (
+                    node in varying and not inherited
+                )
+            elif not inherited:
+                continue
+            zero.add(node)
+        return list(dict.fromkeys(found))

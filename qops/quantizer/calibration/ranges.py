@@ -1,0 +1,140 @@
+"""Chooses ranges, and the gains of the groups that `equalization` finds, by their error."""
+
+from collections import deque
+from itertools import product
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_MOST_SAMPLES = 256
+_FEWEST_SAMPLES = 4  # Fewer say too little about how a channel's range varies between inputs.
+_MARGIN = 1.25
+_LARGEST_GAIN = 64
+_STRENGTHS = (0.25, 0.5, 0.75, 1.0)
+# No range is narrowed: on trained nets, clipping costs far more than its energy suggests.
+_WIDENINGS = (1.0, 1.2, 1.5, 2.0, 3.0)
+_OUTLIERS = 4  # So many samples of each channel are looked at for clipping.
+# Fuller codes slow the short sums, so gains must take this share of the results' noise away.
+_WORTHWHILE = 0.003
+_INAUDIBLE = 1e-5  # And at least this share of the results' energy.
+
+
+class Channels:
+    """What calibration has seen of each channel of one value. Without `trailing` it is one channel.
+
+    Attributes:
+        ends: The lowest and the highest values of all samples, stacked, or None.
+        sizes: How many values each of the latest samples has in a channel.
+        sensitivities: What `sensitivity.measure` has given.
+    """
+
+    def __init__(self, trailing: int | None) -> None:
+        self.trailing = trailing
+        self.count = 0
+        self.ends: Any = None
+        self._samples = torch.empty(0)
+        self.sizes = deque[int](maxlen=_MOST_SAMPLES)
+        self.sensitivities: list[Tensor] = []
+
+    def add(self, value: Tensor) -> Tensor:
+        """Gives the ends of `value`, which are NaN where it is."""
+        if self.trailing is None:
+            value = value.reshape(len(value) if value.ndim > 1 else 1, 1, -1)
+        else:
+            value = value[None] if value.ndim == self.trailing + 1 else value
+            value = value.movedim(-1 - self.trailing, 1)[..., None].flatten(2)
+        found = torch.stack([value.amin(2).clamp_max_(0), value.amax(2).clamp_min_(0)], 1)
+        if self.ends is None:
+            # One block, since many small tensors would pin the heap around the freed activations.
+            self.ends, self._samples = (
+                _ends(found),
+                found.new_empty(_MOST_SAMPLES, *found.shape[1:]),
+            )
+        self.ends.copy_(_ends(torch.cat([self.ends[None], found])))
+        for sample in found[-_MOST_SAMPLES:]:
+            self._samples[self.count % _MOST_SAMPLES] = sample
+            self.count += 1
+        self.sizes.extend([value.shape[2]] * len(found))
+        return found
+
+    @property
+    def samples(self) -> Tensor:
+        """The lowest and the highest values of each of the latest samples."""
+        return self._samples[: self.count]
+
+
+def _ends(samples: Tensor) -> Tensor:
+    return torch.stack([samples[:, 0].amin(0), samples[:, 1].amax(0)])
+
+
+def _candidates(ends: Tensor) -> Tensor:
+    """Gains for values with these `ends`, as [candidate, channel]. The first are all 1.
+
+    A channel's share is that of its width, or of its farther end. Values that have the same gains
+    may take them from all of their shares, or from those of the one that matters most.
+    """
+    widths, reaches = ends[:, 1] - ends[:, 0], ends.abs()
+    by_width = (widths / widths.amax(1, keepdim=True)).nan_to_num(0)
+    by_end = (reaches / reaches.amax(2, keepdim=True)).nan_to_num(0).amax(1)
+    bases = [each.amax(0) for each in (by_width, by_end)] + [*by_width, *by_end] * (len(ends) > 1)
+    # A channel that has only been zero has shown nothing of its range.
+    bases = [torch.where(each > 0, _MARGIN * each, 1) for each in bases]
+    found = [shares.pow(-strength) for shares, strength in product(bases, _STRENGTHS)]
+    return torch.stack([torch.ones_like(found[0]), *found]).clamp(1, _LARGEST_GAIN)
+
+
+def _noise(ends: Tensor, gains: Tensor, unseen: Tensor, size: float) -> Tensor:
+    """As [candidate, widening, channel], in samples that did not set the range."""
+    widenings = gains.new_tensor(_WIDENINGS)[:, None]
+    reaches = (ends.abs()[:, None] * gains).amax(2)[:, :, None, None] * widenings / gains[:, None]
+    rounding = (reaches.sum(0) / 255).square() / 12
+    rounding = rounding.minimum(unseen.square().amax(1).mean(0) / 3)
+    farthest = unseen.abs().topk(min(_OUTLIERS, len(unseen)), 0).values[:, :, None, None]
+    beyond = (farthest - reaches).clamp_min_(0).square_().sum((0, 1))
+    return rounding + beyond * (1 / (size * len(unseen)))
+
+
+class Choice:
+    """The noise that each candidate leaves in the results, and how far it widens each range.
+
+    Observed ranges overfit, so those of one half of the samples are judged on the other.
+    """
+
+    def __init__(self, values: list[Channels]) -> None:
+        self.values, self.widenings = values, [[1.0]] * len(values)
+        self.best, self.noise, self.saving = 0, 0.0, 0.0
+        if any(len(each.samples) < _FEWEST_SAMPLES for each in values):
+            return
+        samples = torch.nn.utils.rnn.pad_sequence([v.samples for v in values], True)
+        unit = samples.abs().amax().clamp_min(1e-30)  # So that no square overflows.
+        samples, is_measured = samples / unit, all(each.sensitivities for each in values)
+        errors: Any = [0] * len(values)
+        for half in (0, 1):
+            ends = torch.stack([_ends(each[half::2]) for each in samples])
+            gains = _candidates(ends) if is_measured else torch.ones_like(ends[0, :1])
+            for i, each in enumerate(values):
+                size = sum(each.sizes) / len(each.sizes)
+                noise = _noise(ends[i], gains, samples[i, 1 - half :: 2], size).double()
+                weight = torch.stack(each.sensitivities).mean(0) if is_measured else 1
+                errors[i] += (noise * weight).sum(2) * unit.double().square() / 2
+        least, picks = torch.stack(errors).min(2)
+        self.widenings = [[_WIDENINGS[i] for i in each] for each in picks.tolist()]
+        if is_measured:
+            totals = least.sum(0)
+            self.best, self.noise = int(totals.argmin()), float(totals.min())
+            self.saving = float(totals[0]) - self.noise
+
+    def gains(self) -> Tensor | None:
+        if not self.best:
+            return None
+        return _candidates(torch.stack([each.ends for each in self.values]))[self.best]
+
+
+def choose(groups: list[list[Channels]]) -> list[Choice]:
+    """Gains stay 1 where they would not pay, or where too little is known."""
+    choices = list(map(Choice, groups))
+    least = max(_WORTHWHILE * sum(each.noise for each in choices), _INAUDIBLE)
+    for each in choices:
+        each.best *= each.saving > least
+    return choices

@@ -1,0 +1,1 @@
+"""Stage 4: applies a recipe to a float graph, and fuses the result."""

@@ -1,0 +1,318 @@
+"""Writes a recipe into a float graph as q and dq. Quantizing, trials and loading all use this."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
+
+from qops.graphs.nodes import argument, packet, readers
+from qops.ops.lstm import LSTM
+from qops.quantizer.conversion import gains, spelling
+from qops.quantizer.conversion.folding import Affine, fold
+from qops.quantizer.graph import ops
+from qops.quantizer.graph.nodes import (
+    CHANGING,
+    GAINS,
+    MODULES,
+    ROUNDS,
+    SHAPE,
+    add_mark,
+    constants,
+    copy_graph,
+    evaluate,
+    operands,
+    shape_of,
+    stored_weight,
+    uses_of,
+    written,
+)
+from qops.quantizer.recipe import Gains, Layer, Rounding, Uses, along, swap_within_groups
+from qops.quantizer.tracing.trace import Trace
+
+aten = torch.ops.aten
+
+# A key of a node's `meta`: the name of the float graph's node whose value it gives.
+STANDS_FOR = "qops_stands_for"
+
+_TAKE_WEIGHTS = (*ops.LAYERS, aten.embedding, aten.lstm)
+
+
+class _Writer:
+    def __init__(
+        self,
+        trace: Trace,
+        layers: Mapping[str, Layer],
+        held: Mapping[str, Tensor],
+        derived: dict[str, Any],
+        device: torch.device,
+    ) -> None:
+        self.graph, self.constants = copy_graph(trace.graph), trace.constants
+        self.given = set(self.graph.find_nodes(op="get_attr"))
+        self.layers, self.held, self.derived, self.device = layers, held, derived, device
+
+    def start(self) -> None:
+        """Makes a place behind the inputs, before which the weights go. `finish` erases it."""
+        with self.graph.inserting_before(
+            next(n for n in self.graph.nodes if n.op != "placeholder")
+        ):
+            self.first = self.graph.create_node("get_attr", "start")
+
+    def fetch(self, name: str) -> Any:
+        """An attribute of the float graph."""
+        if name in self.constants:
+            value = self.constants[name]
+            return value.to(self.device) if torch.is_tensor(value) and value.ndim else value
+        if name not in self.held:
+            return self.layers[name].values()
+        return self.held[name].float() if self.held[name].is_floating_point() else self.held[name]
+
+    def call(self, before: Node, like: Node, op: Any, *args: Any) -> Node:
+        """Adds a node that belongs to the module of `like`."""
+        with self.graph.inserting_before(before):
+            node = self.graph.call_function(op, args)
+        node.meta = {MODULES: like.meta[MODULES]} if MODULES in like.meta else {}
+        return node
+
+    def attribute(self, name: str) -> Node:
+        with self.graph.inserting_before(self.first):
+            return self.graph.create_node("get_attr", name)
+
+    def derive(self, stem: str, value: Any) -> str:
+        """Names a tensor that follows from the model's own. Traces share those that are equal."""
+        stem = stem if stem.startswith("qops_") else f"qops_{stem}"
+        for count in range(len(self.derived) + 1):
+            other = self.derived.setdefault(name := f"{stem}_{count}", value)
+            if other is value or _is_equal(other, value):
+                break
+        return name
+
+    def hold(self, stem: str, value: Any) -> Node:
+        return self.attribute(self.derive(stem, value))
+
+    def stored(self, name: str, value: Tensor, stem: str) -> Node:
+        """The model's own tensor `name`, or else a derived one if that is not `value`."""
+        return self.attribute(name) if self.held.get(name) is value else self.hold(stem, value)
+
+    def convert(self, user: Node, value: Node, old: Gains | None, new: Gains | None) -> None:
+        ratio: Any = new.tensor(self.device) if new else 1
+        ratio = ratio / old.tensor(self.device) if old else ratio
+        product = self.call(user, value, aten.mul.Tensor, value, self.hold(GAINS, ratio))
+        product.meta |= {SHAPE: shape_of(value)} | ({GAINS: new} if new else {})
+        user.replace_input_with(value, product)
+
+    def operands(self, node: Node, name: str, factors: Tensor | None) -> tuple[Node, Node, Node]:
+        """The codes, scales and zero points of a layer whose outputs are times `factors`."""
+        layer = self.layers[name]
+        codes, scales = layer.codes, layer.scales
+        exact = scales if factors is None else scales * factors
+        # Other runtimes take only positive scales of an ordinary size.
+        if not exact.is_meta and bool((exact < spelling.EPSILON).any()):
+            scales = exact.abs().clamp_min(spelling.EPSILON)
+            steps = (codes * along(layer.axis, exact / scales, codes.ndim)).round()
+            codes = layer.with_codes(steps).codes
+        elif factors is not None:
+            scales = exact
+        # ExecuTorch's dequantize kernel aborts on zero points that are narrower than int32.
+        zeros = self.held.get(f"{name}_zeros", torch.zeros_like(scales, dtype=torch.int32))
+        found = {"codes": codes, "scales": scales, "zeros": zeros}.items()
+        a, b, c = (self.stored(f"{name}_{role}", t, f"{node.name}_{role}") for role, t in found)
+        return a, b, c
+
+    def int8_weight(self, node: Node, weight: Node, name: str, factors: Tensor | None) -> None:
+        layer, source = self.layers[name], stored_weight(weight)
+        stored, axis = self.operands(node, name, factors), layer.axis
+        if source[1]:
+            codes = {**self.held, **self.derived}[str(stored[0].target)]
+            stored, axis = (self.hold(f"{node.name}_codes", codes.T), *stored[1:]), 1 - axis
+        # Ahead of the activations, so that the layer's chain stays in one piece.
+        call = partial(self.call, self.first, node)
+        values = spelling.weight(call, stored, axis, layer.largest, layer.groups, layer.shape)
+        node.replace_input_with(weight, values)
+
+    def float_weight(self, node: Node, factors: Tensor) -> None:
+        weight = evaluate(node.args[1], self.fetch)
+        if packet(node) in ops.TRANSPOSED:
+            by_output = swap_within_groups(weight, groups := argument(node, 6))
+            weight = swap_within_groups(by_output * along(0, factors, weight.ndim), groups)
+        else:
+            weight = weight * along(0, factors, weight.ndim)
+        node.update_arg(1, self.hold(f"{node.name}_weight", weight.contiguous()))
+
+    def write_layer(self, node: Node, weights: dict[Node, str], affine: Affine | None) -> None:
+        """Puts the norm that follows a layer, and the gains of its result, into its operands."""
+        factors: Any = None
+        if affine or GAINS in node.meta:
+            bias = evaluate(argument(node, 2), self.fetch)
+            if affine:
+                factors = affine.scale
+                bias = affine.shift if bias is None else bias * affine.scale + affine.shift
+            if GAINS in node.meta:
+                lifts = node.meta[GAINS].tensor(self.device).flatten()
+                factors = lifts if factors is None else factors * lifts
+                bias = None if bias is None else bias * lifts
+            if bias is not None:
+                held = self.hold(f"{node.name}_bias", bias.contiguous())
+                node.args = (*node.args[:2], held, *node.args[3:])
+        if not weights:
+            self.float_weight(node, factors)
+        elif packet(node) is aten.embedding:
+            codes, scales, _ = self.operands(node, next(iter(weights.values())), None)
+            rows = spelling.rows(partial(self.call, node, node), codes, scales, node.args[1])
+            node.replace_all_uses_with(rows)
+            self.graph.erase_node(node)
+        elif _is_int8_lstm(node, weights):  # No later tracer unrolls qops's op.
+            given: Any = node.args
+            x, state, parameters, *_, bidirectional, batch_first = given
+            stored = [self.operands(node, weights[n], None) for n in parameters if n in weights]
+            lists = (list(each) for each in zip(*stored, strict=True))
+            biases = [each for each in parameters if each not in weights]
+            node.target, node.args = LSTM, (x, *state, *lists, biases, bidirectional, batch_first)
+        else:
+            for weight, name in weights.items():
+                self.int8_weight(node, weight, name, factors)
+
+    def write_rounding(self, mark: Node, rounding: Rounding) -> None:
+        source = mark.all_input_nodes[0]
+        dequantize = spelling.quantize(partial(self.call, mark, source), source, rounding)
+        codes = dequantize[1]
+        codes.meta |= {key: mark.meta[key] for key in (ROUNDS, SHAPE, GAINS) if key in mark.meta}
+        for user in readers(mark):  # Each has its own, as ExecuTorch's delegates need.
+            values = self.call(user, source, *dequantize)
+            values.meta[SHAPE] = shape_of(mark)
+            user.replace_input_with(mark, values)
+        mark.replace_all_uses_with(codes)  # So nothing is dequantized just to be measured.
+        self.graph.erase_node(mark)
+
+    def finish(self) -> None:
+        """Drops the constants that nothing reads, and gives the others names in the module."""
+        fixed = constants(self.graph)
+        for node in reversed(list(self.graph.nodes)):
+            if node in fixed and not node.users:
+                self.graph.erase_node(node)
+        for node in self.graph.find_nodes(op="get_attr"):
+            if node in self.given and (value := self.fetch(node.target)) is not self.held.get(
+                node.target
+            ):
+                is_named = node.target.startswith(
+                    "qops_"
+                )  # As in a graph that the user has edited.
+                node.target = node.target if is_named else self.derive(node.name, value)
+                self.derived.setdefault(node.target, value)
+
+
+def _is_equal(a: Any, b: Any) -> bool:
+    if isinstance(a, GraphModule) or isinstance(b, GraphModule) or a.is_meta or b.is_meta:
+        return False
+    return (a.dtype, a.shape, a.stride()) == (b.dtype, b.shape, b.stride()) and torch.equal(a, b)
+
+
+def _is_int8_lstm(node: Node, weights: Mapping[Node, str]) -> bool:
+    if node.target is not aten.lstm.input or (node.args[5] and node.args[6]):  # It has dropout.
+        return False
+    return all(each in weights for each in operands(node, (2,)) if len(shape_of(each)) > 1)
+
+
+def _input_of(node: Node) -> Any:
+    return node.args[1] if packet(node) is aten.addmm else node.args[0]
+
+
+def _weights_of(
+    node: Node, uses: Uses, layers: Mapping[str, Layer], held: Mapping[str, Tensor]
+) -> dict[Node, str]:
+    """The layer behind each of the inputs of `node` that is an int8 weight."""
+    found, named = {}, uses_of(node)
+    for source in node.all_input_nodes:
+        stored, is_flipped = stored_weight(source)
+        name = uses.get(named.get(source, ""))
+        if not isinstance(name, str) and packet(node) in _TAKE_WEIGHTS and stored.op == "get_attr":
+            name = None if stored.target in held else str(stored.target)
+        if not (isinstance(name, str) and name in layers):
+            continue
+        fits = list(layers[name].shape) == shape_of(stored)
+        if fits and _has_scales_on_outputs(node, source, layers[name], is_flipped):
+            found[source] = name
+    return found
+
+
+def _has_scales_on_outputs(node: Node, weight: Node, layer: Layer, is_flipped: bool) -> bool:
+    """A weight may have been rounded for another op than the one that reads it on this branch."""
+    op, axis = packet(node), 1 - layer.axis if is_flipped else layer.axis
+    if layer.gains and (is_flipped or layer.gains.trailing != ops.TRAILING.get(op)):
+        return False
+    if op in ops.TRANSPOSED:
+        return layer.groups == argument(node, 6) and axis == (layer.groups == 1)
+    if op in (*ops.TRAILING, aten.embedding, aten.lstm):
+        is_weight = op is aten.lstm or weight is node.args[op is not aten.embedding]
+        return is_weight and (axis, layer.groups) == (0, 1)
+    return layer.groups == 1
+
+
+def _roundings_of(node: Node, uses: Uses) -> dict[int, tuple[str, Rounding]]:
+    """By the position among the tensor inputs, which folding does not change."""
+    if CHANGING in node.meta and (written(node) or packet(node) in (*ops.VIEWS, aten.alias)):
+        return {}
+    return {
+        position: (name, rounding)
+        for position, (source, name) in enumerate(uses_of(node).items())
+        if isinstance(rounding := uses.get(name), Rounding)
+        and (rounding.gains is None or gains.fits(source, rounding.gains))
+    }
+
+
+def apply(
+    trace: Trace,
+    uses: Uses,
+    layers: Mapping[str, Layer],
+    held: Mapping[str, Tensor],
+    derived: dict[str, Any],
+    device: torch.device,
+) -> Graph:
+    """The q/dq graph of `trace`. A layer that `uses` does not name rounds as it does alone.
+
+    Args:
+        layers: By their names in the traced module.
+        held: The module's parameters and buffers, which the graph reads where it can.
+        derived: Takes the other tensors that the graph reads, such as the biases of folded norms.
+    """
+    writer = _Writer(trace, layers, held, derived, device)
+    graph = writer.graph
+    rounded = {node: _roundings_of(node, uses) for node in graph.nodes}
+    fixed = constants(graph)
+    weights = {n: found for n in graph.nodes if (found := _weights_of(n, uses, layers, held))}
+    weights = {node: found for node, found in weights.items() if node not in fixed}
+    affines = fold(graph, writer.fetch, lambda node: bool(rounded[node]))
+
+    users = defaultdict[tuple[Node, Rounding], dict[Node, str]](dict)
+    for node in graph.nodes:
+        inputs = list(uses_of(node))
+        wanted = {inputs[position]: use for position, use in rounded[node].items()}
+        if node in weights and packet(node) in ops.LAYERS and (x := _input_of(node)) not in wanted:
+            own = layers[next(iter(weights[node].values()))].input
+            wanted |= {x: ("", own)} if own and x not in weights[node] else {}
+        for source, (name, rounding) in wanted.items():
+            users[source, rounding][node] = name
+    marks = {}
+    for (source, rounding), names_of_uses in users.items():
+        marks[mark := add_mark(source, names_of_uses)] = rounding
+        mark.meta[ROUNDS] = [name for name in names_of_uses.values() if name]
+
+    needs = {mark: rounding.gains for mark, rounding in marks.items()}
+    for node, found in weights.items():
+        if packet(node) in ops.TRAILING:
+            needs[node] = layers[found[node.args[1]]].gains
+    writer.start()
+    lifts = {n for n in needs if n in weights and fixed.issuperset(operands(n, (2,)))}
+    gains.place(graph, needs, lifts, writer.convert)
+    for node in list(graph.nodes):
+        if node in affines:
+            node.meta[STANDS_FOR] = affines[node].steps[-1]
+        if node in weights or node in affines:
+            writer.write_layer(node, weights.get(node, {}), affines.get(node))
+    for mark, rounding in marks.items():
+        writer.write_rounding(mark, rounding)
+    writer.finish()
+    return graph

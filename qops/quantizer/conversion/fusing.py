@@ -1,0 +1,123 @@
+"""Turns a q/dq graph into one that calls the kernels, for all the sizes that it can."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Graph, GraphModule, Interpreter, Node
+
+from inductor_patterns.eager import fuse_for_eager
+from qops.graphs.nodes import packet
+from qops.quantizer import internals
+from qops.quantizer.graph import ops
+from qops.quantizer.graph.nodes import MODULES, copy_graph
+from qops.quantizer.internals import pytree
+from qops.quantizer.tracing import conditions, guards
+from qops.quantizer.tracing.program import Program
+from qops.quantizer.tracing.signature import Form, Like
+
+_ROUNDING = (ops.QUANTIZE_OPS[0].default, ops.DEQUANTIZE_OPS[0].default)
+
+
+class _Propagation(Interpreter):
+    """Runs a graph on fake tensors. Ops whose results are `known` by their names do not run."""
+
+    def __init__(self, graph: Graph, held: Mapping[Any, Any], known: Mapping[str, Any]) -> None:
+        super().__init__(nn.Module(), graph=graph)
+        self.held, self.known, self.extra_traceback = held, known, False
+
+    def _value(self, node: Node) -> Any:
+        if node.op == "get_attr":
+            return self.held[node.target]
+        if node.op == "call_function" and node.name in self.known:
+            return internals.blank_like(self.known[node.name])
+        if node.target in _ROUNDING:
+            source = self.env[node.all_input_nodes[0]]
+            dtype: Any = node.args[5]
+            if internals.is_plainly_contiguous(source):
+                return internals.blank_like(
+                    source, dtype if node.target is _ROUNDING[0] else torch.float32
+                )
+        return super().run_node(node)
+
+    def run_node(self, node: Node) -> Any:
+        if not isinstance(value := self._value(node), nn.Module):
+            reshapes = any(
+                torch.Tag.inplace_view in getattr(u.target, "tags", ()) for u in node.users
+            )
+            node.meta["val"] = (
+                pytree.tree_map_only(Tensor, Tensor.detach, value) if reshapes else value
+            )
+        return value
+
+
+def _example(mode: Any, name: str, like: Any, form: Form, device: torch.device) -> Any:
+    if not isinstance(like, Like):
+        return like
+    fixed = conditions.fixed_dimensions(name, form.conditions)
+    sizes = [
+        size if dim in fixed else internals.free_size(mode, f"{name}_{dim}", size)
+        for dim, size in enumerate(like.shape)
+    ]
+    return torch.empty(sizes, dtype=like.dtype, device=device)
+
+
+def propagate(
+    graph: Graph,
+    fetch: Callable[[str], Any],
+    form: Form,
+    device: torch.device,
+    known: Mapping[str, Any] | None = None,
+) -> None:
+    """Gives each node an example value, with the sizes free that `form` leaves free.
+
+    `known` has those that export found for the inputs and for the costly ops, by their names.
+    """
+    known = known if known and all(each.device == device for each in known.values()) else {}
+    mode = next(iter(known.values())).fake_mode if known else internals.new_fake_mode()
+
+    def fake(name: str) -> Any:
+        value = fetch(name)
+        return mode.from_tensor(value, static_shapes=True) if torch.is_tensor(value) else value
+
+    held = {node.target: fake(node.target) for node in graph.find_nodes(op="get_attr")}
+    with mode, internals.python_shape_functions(), torch.no_grad(), internals.size_oblivious():
+        given = [
+            known[name] if name in known else _example(mode, name, like, form, device)
+            for name, like in form.inputs.items()
+        ]
+        if not known:
+            form.sizes_fit(*given)  # So that the shapes know what the trace assumes.
+        _Propagation(graph, held, known).run(*given, enable_io_processing=False)
+
+
+def _fused(graph: Graph, form: Form, channels_last: Collection[int]) -> Program:
+    graph = copy_graph(graph, [MODULES, "val"])
+    graph.owning_module = GraphModule(nn.Module(), Graph())  # The pattern matcher asks for one.
+    results: Any = graph.output_node().args[0]
+    for position, result in enumerate(results):
+        is_own = position in channels_last and packet(result) not in ops.VIEWS
+        if is_own and len(result.users) == 1 and result.op == "call_function":
+            # A kernel that gives this result then writes it so. Any other op ignores this.
+            with (value := result.meta["val"]).fake_mode, internals.python_shape_functions():
+                result.meta["val"] = torch.empty_like(value, memory_format=torch.channels_last)
+    blobs = fuse_for_eager(graph)
+    needed = [each for each in guards.conditions(graph, {}) if each not in form.conditions]
+    (graph := copy_graph(graph, ())).eliminate_dead_code()
+    return Program(graph, blobs, needed)
+
+
+def fuse(
+    graph: Graph,
+    fetch: Callable[[str], Any],
+    form: Form,
+    device: torch.device,
+    known: Mapping[str, Any],
+    variants: Sequence[Collection[int]],
+) -> list[Program]:
+    """A program for each of `variants`, which list the results that should be channels-last."""
+    graph = copy_graph(graph, [MODULES])
+    with internals.size_oblivious(), torch.autocast(device.type, enabled=False):
+        propagate(graph, fetch, form, device, known)
+        return [_fused(graph, form, each) for each in variants]

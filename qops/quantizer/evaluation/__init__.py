@@ -1,0 +1,1 @@
+"""Compares a quantized model with the float one, and repairs it to a budget."""

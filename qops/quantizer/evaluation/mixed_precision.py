@@ -1,0 +1,129 @@
+"""Keeps the fewest and cheapest layers in float that an accuracy target needs."""
+
+import math
+import sys
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from functools import cache
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import nn
+from tqdm.auto import tqdm
+
+from qops import routes
+from qops.quantizer import closeness
+from qops.quantizer.copies import duplicate, unseen
+from qops.quantizer.evaluation.trials import Trials
+from qops.quantizer.warning import listed
+from qops.quantizer.watching import Visit, tensors_in
+
+_MOST_BYTES = 2**28  # Of the batches that are kept, since calibration may be read only once.
+_RANKING_BATCHES = 2
+_MOST_RETURNS = 8  # Each takes one measurement.
+
+Metric = Callable[[nn.Module], float]
+
+
+def _require_number(name: str, value: Any) -> float:
+    value = value.item() if torch.is_tensor(value) and value.numel() == 1 else value
+    if not isinstance(value, Real) or isinstance(value, bool) or not math.isfinite(value):
+        raise ValueError(f"{name} must be a finite number, not {value!r}")
+    return float(value)
+
+
+def _results(model: nn.Module, visits: list[Visit]) -> Iterator[Any]:
+    with unseen(model):
+        yield from (visit.run(model) for visit in visits)
+
+
+class Budget:
+    """The targets, and an evenly spread sample of the calibration batches."""
+
+    def __init__(
+        self, min_sqnr: float | None, metric: Metric | None, max_drop: float | None
+    ) -> None:
+        if (metric is None) != (max_drop is None):
+            raise ValueError("metric and max_drop must be given together")
+        if not (metric is None or callable(metric)):
+            raise TypeError(f"metric must be a function of a model, not {metric!r}")
+        self.min_sqnr = None if min_sqnr is None else _require_number("min_sqnr", min_sqnr)
+        self.metric, self.max_drop = metric, _require_number("max_drop", max_drop or 0)
+        if self.max_drop < 0:
+            raise ValueError(f"max_drop must not be negative, but is {max_drop}")
+        self.is_set = min_sqnr is not None or metric is not None
+        self.visits: list[Visit] = []
+        self._sizes, self._seen, self._step = list[int](), 0, 1
+
+    def sample(self, visit: Visit) -> None:
+        if self.is_set and self._seen % self._step == 0:
+            self.visits.append(visit.copy())
+            self._sizes.append(sum(t.nbytes for t in tensors_in(visit.call)))
+            if sum(self._sizes) > _MOST_BYTES and len(self._sizes) > 1:
+                self.visits, self._sizes = self.visits[::2], self._sizes[::2]
+                self._step *= 2
+        self._seen += 1
+
+    def _score(self, model: nn.Module) -> float:
+        assert self.metric is not None
+        with unseen(model):
+            return _require_number("what metric returns", self.metric(model))
+
+    def judge(self, model: nn.Module) -> Callable[[nn.Module], str | None]:
+        """A function that says how a quantized `model` falls short, if it does."""
+        baseline = self._score(duplicate(model)) if self.metric else 0
+
+        def shortfall(quantized: nn.Module) -> str | None:
+            if self.min_sqnr is not None:
+                both = (_results(each, self.visits) for each in (duplicate(model), quantized))
+                signal, noise = closeness.float_energies(*both)
+                if not signal:
+                    raise ValueError("min_sqnr needs a model with a float result that is not zero")
+                if (sqnr := closeness.decibels(signal, noise)) < self.min_sqnr:
+                    return f"its SQNR is {sqnr:.1f} dB, below min_sqnr={self.min_sqnr:g}"
+            if self.metric and (drop := baseline - self._score(quantized)) > self.max_drop:
+                return f"its metric drops by {drop:.4g}, more than max_drop={self.max_drop:g}"
+            return None
+
+        return shortfall
+
+    def _ranked(self, trials: Trials) -> list[str]:
+        """The layers, from the one whose rounding harms the results most for its cost."""
+        visits, noise = self.visits[:_RANKING_BATCHES], dict[str, float]()
+        exact = list(_results(trials.with_floats(trials.work), visits))
+        for name in tqdm(trials.work, "Ranking layers", unit="layer"):
+            found = _results(trials.with_floats(trials.work.keys() - {name}), visits)
+            noise[name] = closeness.float_energies(exact, found)[1]
+        # Any float layer costs a pass over its values and a break in the program.
+        least = (sum(trials.work.values()) / len(trials.work) + 1) / 4
+        return sorted(noise, key=lambda name: -noise[name] / (trials.work[name] + least))
+
+    def meet(
+        self, model: nn.Module, quantized: nn.Module, build: Callable[[list[str]], nn.Module]
+    ) -> tuple[nn.Module, list[str]]:
+        """`build` quantizes again, with more layers skipped. Gives the result and any warning."""
+        shortfall, kept = self.judge(model), list[str]()
+        trials = Trials(model, quantized, self.visits[0])
+        if (fault := shortfall(duplicate(quantized))) and trials.work:
+            ranked = routes.unfused()(self._ranked)(trials)
+            passes = cache(
+                routes.unfused()(lambda *names: not shortfall(trials.with_floats(names)))
+            )
+            count = bisect_left(range(len(ranked)), True, 1, key=lambda n: passes(*ranked[:n]))
+            kept = ranked[:count]
+            for name in sorted(kept, key=trials.work.__getitem__, reverse=True)[:_MOST_RETURNS]:
+                if (fewer := [each for each in kept if each != name]) and passes(*fewer):
+                    kept = fewer
+            # The trials only estimate what quantizing again will give.
+            step = 1
+            while fault := shortfall(duplicate(quantized := build(kept))):
+                if not (rest := [name for name in ranked if name not in kept]):
+                    break
+                kept, step = kept + rest[:step], 2 * step
+        shares = [(name, trials.work[name] / max(trials.total, 1)) for name in kept]
+        vars(quantized)["qops_float_layers"] = shares
+        if kept:
+            share = sum(share for _, share in shares)
+            tqdm.write(f"Kept in float, with {share:.1%} of the work: {listed(kept)}", sys.stderr)
+        return quantized, [f"the accuracy budget is not met: {fault}"] * bool(fault)

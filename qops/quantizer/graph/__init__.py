@@ -1,0 +1,1 @@
+"""Questions about an exported graph, and the names of its ops and values."""

@@ -1,0 +1,1 @@
+"""Turns what earlier releases stored into recipes. Only loading and training import it."""

@@ -1,0 +1,132 @@
+"""Recognizes attention that is written out: a product, a scale, addends, a softmax, a product."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from qops.graphs.nodes import argument, packet, readers, same_sizes, shape, tensor
+from qops.quantizer.legacy.planner.limits import WIDEST_HEAD
+
+aten = torch.ops.aten
+
+PRODUCTS = (aten.matmul.default, aten.bmm.default)
+SOFTMAXES = (aten.softmax.int, aten._softmax.default, aten._safe_softmax.default)
+MASKINGS = (aten.masked_fill.Scalar,)
+_SCALINGS = (aten.mul.Tensor, aten.div.Tensor)
+_RESHAPES = (aten.view.default, aten.reshape.default)
+_IDLE = (aten.to, aten._to_copy, aten.type_as, aten.clone, aten.contiguous, aten.alias)
+_DROWNING = -1e15  # Adding it to any score gives the same as putting it in the score's place.
+_LONGEST = 16  # Nodes, from the first product to the second.
+
+
+@dataclass
+class Attention:
+    """`mix` multiplies the softmax of `scores` by the values.
+
+    Attributes:
+        between: The nodes from `scores` on, without `mix`.
+        addends: Each tensor that is added to the scores, or a mask with the number that it fills.
+    """
+
+    scores: Node
+    mix: Node
+    between: list[Node] = field(default_factory=list)
+    addends: list[tuple[Node, float | None]] = field(default_factory=list)
+    scale: float = 1.0
+
+    @property
+    def query_scaling(self) -> Node | None:
+        """The multiplication of the query by a number, if it has one of its own."""
+        query: Any = self.scores.args[0]
+        return query if _factor(query) is not None and len(readers(query)) == 1 else None
+
+    @property
+    def whole_scale(self) -> float:
+        return self.scale * ((self.query_scaling and _factor(self.query_scaling)) or 1.0)
+
+
+def _factor(node: Node) -> float | None:
+    number = node.args[1] if node.target in _SCALINGS and not node.kwargs else None
+    if not isinstance(number, int | float) or not number:
+        return None
+    return 1 / number if node.target is aten.div.Tensor else number
+
+
+def _is_idle(node: Node) -> bool:
+    return packet(node) in _IDLE or (packet(node) is aten.dropout and not argument(node, 2))
+
+
+def _is_private(node: Any) -> bool:
+    held = tensor(node)
+    return held is not None and held.dtype == torch.float32 and len(readers(node)) == 1
+
+
+def _back_to_scores(node: Any, mix: Node, depth: int = 0) -> Attention | None:
+    """What `node` has done to the first product, if that is where it comes from."""
+    if depth > _LONGEST or not _is_private(node) or node.op != "call_function":
+        return None
+    if node.target in PRODUCTS:
+        return Attention(node, mix, [node])
+    ways: list[tuple[Any, tuple[Any, float | None] | None]] = []
+    if node.target is aten.add.Tensor and argument(node, 2) == 1:
+        ways = [(node.args[i], (node.args[1 - i], None)) for i in (0, 1)]
+    elif node.target in MASKINGS and isinstance(fill := node.args[2], int | float):
+        ways = [(node.args[0], (node.args[1], float(fill)))] * (fill <= _DROWNING)
+    elif _is_idle(node) or node.target in _RESHAPES or _factor(node) is not None:
+        ways = [(node.args[0], None)]
+    for source, addend in ways:
+        if (found := _back_to_scores(source, mix, depth + 1)) and _adds(found, node, addend):
+            return found
+    return None
+
+
+def _adds(found: Attention, node: Node, addend: tuple[Any, float | None] | None) -> bool:
+    """Takes `node` into `found` if it fits. Windows may be split off the batch, for their masks."""
+    before, after, scores = shape(found.between[-1]), shape(node), shape(found.scores)
+    if node.target in _RESHAPES:
+        fits = len(scores) == 4 and len(after) in (4, 5) and same_sizes(after[-3:], scores[-3:])
+    elif addend is not None:
+        held = tensor(addend[0])
+        fits = held is not None and same_sizes(before, after) and len(found.addends) < 2
+        fits = fits and held.dtype == (torch.float32 if addend[1] is None else torch.bool)  # type: ignore[union-attr]
+        fits = fits and same_sizes(shape(addend[0])[:-4], [1] * len(shape(addend[0])[:-4]))
+        found.addends.append(addend)
+    else:
+        fits = _is_idle(node) or not found.addends
+        found.scale *= _factor(node) or 1.0
+    found.between.append(node)
+    return fits
+
+
+def ending_in(mix: Node) -> Attention | None:
+    """The attention whose second product is `mix`."""
+    node: Any = mix.args[0] if mix.target in PRODUCTS else None
+    idle = []
+    while _is_private(node) and _is_idle(node):
+        idle.append(node)
+        node = node.args[0]
+    if not (_is_private(node) and node.target in SOFTMAXES):
+        return None
+    rank, found = len(shape(node)), _back_to_scores(node.args[0], mix)
+    if found is None or rank not in (3, 4) or node.args[1] not in (-1, rank - 1):
+        return None
+    query, key, value = map(shape, (*found.scores.args[:2], mix.args[1]))
+    fits = all(len(t) == rank and same_sizes(t[:-2], shape(node)[:-2]) for t in (query, key, value))
+    widths = (query[-1], value[-1]) if fits else ()
+    if not (fits and all(isinstance(each, int) and 0 < each <= WIDEST_HEAD for each in widths)):
+        return None
+    found.between += [node, *reversed(idle)]
+    return found
+
+
+def around(node: Node) -> Attention | None:
+    """The attention that `node` leads to, through values that nothing else reads."""
+    for _ in range(2 * _LONGEST):
+        if found := ending_in(node):
+            return found
+        if len(users := readers(node)) != 1:
+            break
+        node = users[0]
+    return None

@@ -1,0 +1,34 @@
+"""Finds the elementwise ops that together are a function of one tensor, and so one table."""
+
+from collections.abc import Collection, Iterable
+
+from torch.fx import Node
+
+from qops.graphs.nodes import readers, tensor
+from qops.quantizer.legacy.planner.table import ELEMENTWISE
+
+
+def inner_values(nodes: Iterable[Node], barred: Collection[Node]) -> set[Node]:
+    """Of `nodes`, in the graph's order, those that only the rest of their function reads."""
+    steps = [
+        node
+        for node in nodes
+        if node.target in ELEMENTWISE and node not in barred
+        if all(tensor(each) is not None for each in node.all_input_nodes)
+    ]
+    inner = set(steps)
+    while True:
+        # A value that something else reads is rounded, and starts the functions behind it afresh.
+        roots: dict[Node, Node] = {}
+        for node in steps:
+            found = {roots.get(n, n) if n in inner else n for n in node.all_input_nodes}
+            if len(found) == 1:
+                roots[node] = found.pop()
+        kept = {
+            node
+            for node in inner & roots.keys()
+            if readers(node) and all(roots.get(user) is roots[node] for user in readers(node))
+        }
+        if kept == inner:
+            return inner
+        inner = kept

@@ -1,0 +1,100 @@
+"""`qops.save` and `qops.load`."""
+
+import copy
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from qops.quantizer.copies import eval_copy, unwrapped
+from qops.quantizer.model import members
+from qops.quantizer.model.assembly import build, set_parts
+from qops.quantizer.model.contents import QuantizedModel, contents_of, digests_of
+from qops.quantizer.runtime.part import parts_of
+from qops.quantizer.runtime.weight import layers_of
+from qops.quantizer.storage import archive, records
+from qops.quantizer.storage.allowed import MissingOp
+from qops.quantizer.storage.encoding import Decoder
+from qops.quantizer.storage.recipes import VERSION
+from qops.quantizer.storage.records import Contents
+
+
+def _with_fresh_traces(model: nn.Module) -> Contents:
+    """Traces what has changed since `quantize`, and the branches that a file alone would lack."""
+    from qops.quantizer.model import retracing  # It imports export.
+
+    contents, floats, changed = contents_of(model), members.dequantized(model), {}
+    for path, part in parts_of(model).items():
+        setup, module = replace(contents.setups[path], signature=None), floats.get_submodule(path)
+        if setup.outdated and setup.is_incomplete:
+            raise ValueError(f"the model cannot be saved, since {setup.outdated}")
+        if setup.outdated or part.reason():  # The ranges between its layers may not hold any more.
+            changed[path] = retracing.traced_again(module, setup)
+            is_same = not (setup.outdated or any(each.is_spare for each in changed[path].traces))
+            setup = changed[path] = replace(changed[path], uses=setup.uses if is_same else {})
+        is_whole = not path and setup.traces and not setup.is_incomplete
+        if is_whole and (spares := retracing.spares(module, setup, part.binder)):
+            changed[path] = replace(setup, traces=[*setup.traces, *spares])
+    if changed:  # The file also holds their fused programs.
+        set_parts(model := copy.deepcopy(model), changed)
+        for part in parts_of(model).values():
+            for accelerator in part.accelerators if part.device.type == "cpu" else ():
+                accelerator.prepare()
+        contents = contents_of(model)
+    contents.digests = digests_of(floats, contents)
+    return contents
+
+
+def save(model: nn.Module, file: archive.Destination) -> None:
+    """Writes a model that `quantize` returned to a path or a binary file.
+
+    If that fails, a file that was at the path stays as it was.
+    """
+    if not (
+        isinstance(model, nn.Module) and (layers_of(model := unwrapped(model)) or parts_of(model))
+    ):
+        raise TypeError(f"model must come from qops.quantize, but is a {type(model).__name__}")
+    archive.require_binary(file, "write")
+    with torch.inference_mode(False), torch.no_grad():
+        if not isinstance(model, QuantizedModel):
+            contents = _with_fresh_traces(model)
+        elif reason := parts_of(model)[""].reason():
+            raise ValueError(f"the model cannot be saved without its architecture, since {reason}")
+        else:
+            contents = contents_of(model)
+    archive.write(file, VERSION, records.describe(contents))
+
+
+def _read(data: bytes) -> Contents:
+    version, body, tensors = archive.read(data, VERSION)
+    if version == VERSION:
+        return records.read(Decoder(tensors).value(body))
+    from qops.quantizer.legacy.files import read
+
+    return read(body, tensors)
+
+
+def load(file: archive.Source, model: nn.Module | None = None) -> nn.Module:
+    """Reads what `save` wrote, onto the CPU.
+
+    Args:
+        file: A path, a binary file or its bytes.
+        model: The float architecture, with any weights. It is not changed. It is needed if the
+            model did not trace whole, and otherwise gives the result its class and its own code.
+    """
+    if not isinstance(model, nn.Module | None):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    archive.require_binary(file, "read")
+    data = archive.contents(file)
+    with torch.inference_mode(False):
+        if model is not None and members.MEMBERS in vars(model := unwrapped(model)):
+            model = members.skeleton_of(model)
+        try:
+            contents = _read(data)
+            if model is None and "" in contents.setups:
+                return build(contents, None)
+        except (archive.Newer, MissingOp):
+            raise
+        except Exception as error:  # Damage can surface at any step, as any kind of error.
+            raise ValueError(f"the file is damaged, or is not from qops.save: {error}") from error
+        return build(contents, None if model is None else eval_copy(model))

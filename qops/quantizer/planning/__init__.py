@@ -1,0 +1,1 @@
+"""Stage 2: decides which values of a graph are rounded."""

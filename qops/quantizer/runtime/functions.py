@@ -1,0 +1,205 @@
+"""PyTorch's functions that read a rounded weight as a layer, with PyTorch's own arguments.
+
+A plain call runs the kernels. A call that is being traced spells q and dq, which the backend fuses.
+Dynamo traces this file, and does not dispatch on a weight again while it does.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qops import routes
+from qops.graphs.nodes import per_axis
+from qops.ops.checks import MAX_REDUCTION
+from qops.ops.lstm import LSTM
+from qops.quantizer import internals
+from qops.quantizer.conversion import spelling
+from qops.quantizer.runtime import kernels
+from qops.quantizer.runtime.stored import Stored, stored_in, values_of
+
+aten = torch.ops.aten
+
+
+def _now(op: Any, *args: Any) -> Any:
+    return op(*args)
+
+
+def runs_kernels(*tensors: Any) -> bool:
+    """False where q and dq must be spelled out: for a tracer, or for the reference."""
+    if torch.compiler.is_dynamo_compiling() or routes.IS_UNFUSED.get():
+        return False
+    for each in tensors:
+        if isinstance(each, Tensor) and not internals.holds_values(each):
+            return False
+    return True
+
+
+def _takes_kernel(x: Tensor, stored: Stored) -> bool:
+    if not runs_kernels(x, stored.codes) or stored.input is None or stored.input.bits != 8:
+        return False
+    kernels.wake(x.device)
+    return x.numel() > 0 and stored.terms <= MAX_REDUCTION
+
+
+def _float32(value: Any) -> Any:
+    return value if value is None else values_of(value).float()
+
+
+def _without_autocast(function: Callable[..., Tensor], x: Tensor, *args: Any) -> Tensor:
+    kind = x.device.type
+    if kind != "meta" and torch.is_autocast_enabled(kind):
+        with torch.autocast(kind, enabled=False):
+            return function(x, *args)
+    return function(x, *args)
+
+
+def _spelled(op: Any, x: Tensor, stored: Stored, is_flipped: bool, *rest: Any) -> Tensor:
+    if stored.input is not None:
+        gained = x if stored.gains is None else x * stored.gains
+        x = _now(*spelling.quantize(_now, gained, stored.input))
+    return _without_autocast(op, x, stored.dequantized(is_flipped), *rest)
+
+
+def _product(x: Tensor, weight: Any, bias: Any, axis: int, op: Any) -> Tensor:
+    """`op` is linear, or a matrix product, by whether the outputs are on `axis` 0 or 1."""
+    stored, is_flipped = stored_in(weight)
+    if stored is None or len(stored.shape) != 2 or (stored.axis != axis) != is_flipped:
+        return op(values_of(x), values_of(weight), values_of(bias))
+    given, bias = _float32(x), _float32(bias)
+    if not (_takes_kernel(given, stored) and (bias is None or bias.dim() == 1)):
+        return _spelled(op, given, stored, is_flipped, bias).to(weight.float_dtype)
+    return kernels.linear(given, stored, bias).to(weight.float_dtype)
+
+
+def _matmul_and_add(x: Tensor, weight: Tensor, bias: Any) -> Tensor:
+    return x @ weight if bias is None else torch.addmm(bias, x, weight)
+
+
+def linear(input: Tensor, weight: Any, bias: Any = None) -> Tensor:
+    return _product(input, weight, bias, 0, F.linear)
+
+
+def _matmul(input: Tensor, other: Any) -> Tensor:
+    return _product(input, other, None, 1, _matmul_and_add)
+
+
+def _addmm(input: Tensor, mat1: Tensor, mat2: Any, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    if beta != 1 or alpha != 1 or input.shape != mat2.shape[1:]:
+        return beta * values_of(input) + alpha * _matmul(mat1, mat2)
+    return _product(mat1, mat2, input, 1, _matmul_and_add)
+
+
+def _batched(function: Callable[..., Tensor], x: Tensor, rank: int, *rest: Any) -> Tensor:
+    return function(x, *rest) if x.dim() == rank else function(x[None], *rest)[0]
+
+
+def _convolution(
+    op: Any,
+    input: Tensor,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Tensor:
+    stored, window = stored_in(weight)[0], (stride, padding, dilation, groups)
+    if stored is None or (stored.axis, stored.groups) != (0, 1):
+        return op(values_of(input), values_of(weight), values_of(bias), *window)
+    x, bias, rank = _float32(input), _float32(bias), len(stored.shape)
+    # PyTorch words the error for an input that does not fit.
+    fits = rank - 1 <= x.dim() <= rank and x.shape[1 - rank] == stored.shape[1] * groups
+    fits = fits and (padding != "same" or set(per_axis(stride, 1)) == {1})
+    if not (fits and _takes_kernel(x, stored)):
+        return _spelled(op, x, stored, False, bias, *window).to(weight.float_dtype)
+    return _batched(kernels.convolution, x, rank, stored, bias, *window).to(weight.float_dtype)
+
+
+def _transposed(
+    op: Any,
+    input: Tensor,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: int = 1,
+    dilation: Any = 1,
+) -> Tensor:
+    stored, window = stored_in(weight)[0], (stride, padding, output_padding, groups, dilation)
+    if stored is None or (stored.axis, stored.groups) != (int(groups == 1), groups):
+        return op(values_of(input), values_of(weight), values_of(bias), *window)
+    x, bias, rank = _float32(input), _float32(bias), len(stored.shape)
+    fits = rank - 1 <= x.dim() <= rank and x.shape[1 - rank] == stored.shape[0]
+    if not (fits and _takes_kernel(x, stored)):
+        return _spelled(op, x, stored, False, bias, *window).to(weight.float_dtype)
+    return _batched(kernels.transposed, x, rank, stored, bias, *window).to(weight.float_dtype)
+
+
+def _embedding(
+    input: Tensor,
+    weight: Any,
+    padding_idx: Any = None,
+    max_norm: Any = None,
+    *rest: Any,
+    **more: Any,
+) -> Tensor:
+    stored, is_flipped = stored_in(weight)
+    if stored is None or stored.axis or is_flipped or stored.gains is not None or max_norm:
+        return F.embedding(input, values_of(weight), padding_idx, max_norm, *rest, **more)
+    return spelling.rows(_now, stored.codes, stored.scales, input).to(weight.float_dtype)
+
+
+def _lstm(x: Tensor, state: Any, parameters: Any, *rest: Any) -> Any:
+    matrices = (
+        [stored_in(each)[0] for each in parameters if each.dim() > 1]
+        if isinstance(state, list | tuple)
+        else [None]
+    )
+    if any(each is None for each in matrices) or (rest[2] and rest[3]):  # Packed, or with dropout.
+        return torch.lstm(x, state, *values_of([parameters, *rest]))
+    biases = [each.float() for each in parameters if each.dim() == 1]
+    stored = [[getattr(each, role) for each in matrices] for role in ("codes", "scales", "zeros")]
+    results = LSTM(x.float(), state[0].float(), state[1].float(), *stored, biases, *rest[-2:])
+    return tuple(each.to(x.dtype) for each in results)
+
+
+def _attention() -> Any:
+    """A copy of PyTorch's function that does not hand a rounded weight back to its class."""
+    function: Any = F.multi_head_attention_forward
+    scope = internals.attention_with(linear)
+    return FunctionType(function.__code__.replace(), scope, "attention", function.__defaults__)
+
+
+def _spellings(name: str) -> list[Any]:
+    """Of one op, as eager code and exported graphs call it."""
+    op = getattr(aten, name)
+    found = [getattr(home, name, None) for home in (torch, F, Tensor)]
+    return [
+        *filter(None, found),
+        op,
+        *(getattr(op, each) for each in op.overloads() if each in ("default", "padding", "input")),
+    ]
+
+
+_BY_NAME: dict[str, Any] = {
+    **{f"conv{n}d": partial(_convolution, getattr(F, f"conv{n}d")) for n in (1, 2, 3)},
+    **{
+        f"conv_transpose{n}d": partial(_transposed, getattr(F, f"conv_transpose{n}d"))
+        for n in (1, 2, 3)
+    },
+    **{"linear": linear, "addmm": _addmm, "mm": _matmul, "matmul": _matmul, "lstm": _lstm},
+}
+LAYERS: dict[Any, Callable[..., Any]] = {
+    **{each: function for name, function in _BY_NAME.items() for each in _spellings(name)},
+    Tensor.__matmul__: _matmul,
+    Tensor.__rmatmul__: lambda weight, x: _matmul(x, weight),
+    F.embedding: _embedding,
+    aten.embedding.default: lambda weight, indices, *_: _embedding(indices, weight),
+    F.multi_head_attention_forward: _attention(),
+}

@@ -1,0 +1,160 @@
+"""Runs one layer on the int8 kernels: it rounds true float values, and gives true float values."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import product
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qops.graphs.nodes import per_axis
+from qops.native import library
+from qops.native.blob import Writer, as_tensor
+from qops.ops import direct
+from qops.ops.conv import CONV2D, conv2d, four_sides
+from qops.ops.dynamic import dynamic_gemm
+from qops.ops.gemm import GEMM
+from qops.ops.kernels import uses_triton
+from qops.ops.pointwise import POINTWISE
+from qops.ops.schema import Op
+from qops.ops.values import FLOAT, NO_EPILOGUE, QParams, QTensor
+from qops.quantizer.runtime.stored import Stored
+from qops.quantizer.tracing.signature import is_channels_last
+
+_MOST_BLOBS = 16  # For each layer.
+
+
+def wake(device: torch.device) -> None:
+    """Loads the CPU's kernels. An op's first call would too, but after a slow check in Python."""
+    if not (library.is_serving or uses_triton(device)):
+        library.serve()
+
+
+def _rounded(x: Tensor, stored: Stored, layout: Any = None) -> QTensor:
+    return QTensor(POINTWISE(*_rounding(x, stored, layout)), _codes_of(stored))
+
+
+def _codes_of(stored: Stored) -> QParams:
+    assert stored.input is not None
+    return QParams(stored.input.scale, stored.input.zero_point)
+
+
+def _rounding(x: Tensor, stored: Stored, layout: Any) -> tuple[Any, ...]:
+    """The arguments of `POINTWISE`."""
+    factor = None if stored.gains is None else QTensor(stored.gains)
+    return QTensor(x), factor, NO_EPILOGUE, _codes_of(stored), layout
+
+
+def _blob(tensors: list[Tensor], steps: list[tuple[Op, Any, Tensor]]) -> Tensor:
+    """A program of `tensors`. Each step is an op, its arguments, and a result that it gave."""
+    writer = Writer()
+    values = {id(each): writer.add("input", each.dtype) for each in tensors}
+    for op, arguments, result in steps:
+        given = [values[id(a)] if isinstance(a, Tensor) else a for a in op.pack(arguments)]
+        values[id(result)] = writer.add_op(op.overload, given)
+    writer.add("output", values[id(result)], results=0)
+    return as_tensor(writer.finish())
+
+
+def _round_and_multiply(
+    op: Op, x: Tensor, stored: Stored, bias: Any, window: tuple[Any, ...], layouts: tuple[Any, Any]
+) -> Tensor:
+    """On the CPU, calls after the first are one program, which runs a large image in bands."""
+    codes, scales = stored.codes.T if stored.axis else stored.codes, stored.scales
+    tensors = [t for t in (x, codes, scales, stored.gains, bias) if t is not None]
+    is_native = x.is_cpu and library.is_serving and not direct.must_see_ops()
+    if is_native and (blob := stored.blobs.get(key := (window, layouts, bias is None))) is not None:
+        with suppress(ValueError):  # The ops below then name the argument.
+            return direct.CALL(blob, tensors)
+    rounded = _rounded(x, stored, layouts[0])
+    weight = QTensor(codes, QParams(scales))
+    arguments = rounded, weight, bias, *window, NO_EPILOGUE, FLOAT, layouts[1]
+    result = op(*arguments)
+    if is_native and len(stored.blobs) < _MOST_BLOBS and len(set(map(id, tensors))) == len(tensors):
+        first = POINTWISE, _rounding(x, stored, layouts[0]), rounded.data
+        stored.blobs[key] = _blob(tensors, [first, (op, arguments, result)])
+    return result
+
+
+def linear(x: Tensor, stored: Stored, bias: Any) -> Tensor:
+    assert stored.input is not None
+    if stored.input.span == "calibration":
+        return _round_and_multiply(GEMM, x, stored, bias, (), (torch.contiguous_format, None))
+    weight = QTensor(stored.codes.T if stored.axis else stored.codes, QParams(stored.scales))
+    return dynamic_gemm(x, weight, bias, per_row=stored.input.span == "token", out=FLOAT)
+
+
+def _along_depth(x: QTensor, size: int, stride: int, sides: Sequence[int], gap: int) -> Tensor:
+    """[N, C, D, H, W] as images, one for each depth of the result, with its taps as channels."""
+    padded = F.pad(x.data, (0, 0, 0, 0, *sides), value=float(x.qparams.zero_point))
+    taps = padded.unfold(2, (size - 1) * gap + 1, stride)[..., ::gap]
+    return taps.permute(0, 2, 3, 4, 1, 5).flatten(4).flatten(0, 1).permute(0, 3, 1, 2)
+
+
+def convolution(
+    x: Tensor, stored: Stored, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int
+) -> Tensor:
+    """In one, two or three dimensions, of an input that has a batch."""
+    rank, taps = x.dim() - 2, stored.shape[2:]
+    stride, dilation = tuple(per_axis(stride, rank)), tuple(per_axis(dilation, rank))
+    if padding == "same":
+        sides = tuple(four_sides(padding, taps, dilation))
+    else:
+        sides = tuple(per_axis(0 if padding == "valid" else padding, rank)) * 2
+    if rank == 2:
+        is_last = is_channels_last(x) or is_channels_last(stored.codes)
+        layouts = torch.channels_last, torch.channels_last if is_last else torch.contiguous_format
+        geometry = stride, sides, dilation, groups, 1
+        return _round_and_multiply(CONV2D, x, stored, bias, geometry, layouts)
+    codes, weight = _rounded(x, stored), QTensor(stored.codes, QParams(stored.scales))
+    if rank == 1:
+        image, filters = (each.with_data(each.data[:, :, None]) for each in (codes, weight))
+        step, ends, gap = [1, *stride], [0, sides[0], 0, sides[1]], [1, *dilation]
+        return conv2d(image, filters, bias, step, ends, gap, groups, out=FLOAT)[
+            :, :, 0
+        ].contiguous()
+    image = codes.with_data(_along_depth(codes, taps[0], stride[0], sides[::3], dilation[0]))
+    filters, ends = weight.with_data(weight.data.flatten(1, 2)), [*sides[1:3], *sides[4:]]
+    planes = conv2d(image, filters, bias, stride[1:], ends, dilation[1:], groups, out=FLOAT)
+    return planes.unflatten(0, (len(x), -1)).transpose(1, 2).contiguous()
+
+
+def transposed(
+    x: Tensor,
+    stored: Stored,
+    bias: Any,
+    stride: Any,
+    padding: Any,
+    extra: Any,
+    groups: int,
+    dilation: Any,
+) -> Tensor:
+    """One product for all taps, which are then added at their places. The input has a batch."""
+    weight = stored.codes.transpose(0, 1) if stored.axis else stored.codes
+    (batch, _, *sizes), (outputs, inputs, *taps) = x.shape, weight.shape
+    stride, padding, extra, dilation = (
+        per_axis(v, len(sizes)) for v in (stride, padding, extra, dilation)
+    )
+    filters = weight.flatten(2).transpose(1, 2).reshape(-1, inputs, 1, 1)
+    each_tap = QTensor(filters, QParams(stored.scales.repeat_interleave(len(filters) // outputs)))
+    codes = _rounded(x.flatten(2)[:, :, None], stored, torch.channels_last)
+    parts = conv2d(codes, each_tap, groups=groups, out=FLOAT, memory_format=torch.contiguous_format)
+    parts = parts.view(batch, outputs, -1, *sizes)
+    axes = list(zip(sizes, taps, stride, dilation, extra, strict=True))
+    whole = x.new_zeros(
+        batch, outputs, *((n - 1) * s + (k - 1) * d + 1 + e for n, k, s, d, e in axes)
+    )
+    for index, tap in enumerate(product(*map(range, taps))):
+        places = (
+            slice(t * d, t * d + (n - 1) * s + 1, s)
+            for t, (n, _, s, d, _) in zip(tap, axes, strict=True)
+        )
+        place: Any = (..., *places)
+        whole[place] += parts[:, :, index]
+    inside: Any = (..., *(slice(p, -p or None) for p in padding))
+    result = whole[inside]
+    result = result if bias is None else result + bias.view(-1, *[1] * len(sizes))
+    layout = torch.channels_last if is_channels_last(x) else torch.contiguous_format
+    return result.contiguous(memory_format=layout)

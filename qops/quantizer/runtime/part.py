@@ -1,0 +1,329 @@
+"""Sends each call of a traced module to a trace that fits it, or else to the module's own code."""
+
+import inspect
+import itertools
+import warnings
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Graph
+
+from qops import routes
+from qops.quantizer import internals
+from qops.quantizer.conversion.apply import apply
+from qops.quantizer.copies import home_of, precision, tensors
+from qops.quantizer.graph import names
+from qops.quantizer.graph.nodes import MODULES, copy_graph
+from qops.quantizer.internals import pytree
+from qops.quantizer.recipe import Layer, Uses, layers_only
+from qops.quantizer.runtime import clipping
+from qops.quantizer.runtime.accelerator import Accelerator
+from qops.quantizer.runtime.functions import runs_kernels
+from qops.quantizer.runtime.watch import Watch
+from qops.quantizer.runtime.weight import layers_of
+from qops.quantizer.tracing.program import Program
+from qops.quantizer.tracing.signature import PLAIN, Binder, Call, Form
+from qops.quantizer.tracing.snapshot import Reads
+from qops.quantizer.tracing.trace import Trace
+from qops.quantizer.warning import QuantizationWarning
+
+PART = "qops_part"  # The attribute of a traced module that holds its `Part`.
+
+_CHECKED_SIZES = 4
+_LARGEST_CHECKED = 2**21  # The check may run unfused, which a large image may not fit in memory.
+_MOST_MISSES = 32
+
+# Dynamo hands only constants to the functions that it runs for real, so parts go by a token.
+_PARTS: weakref.WeakValueDictionary[str, "Part"] = weakref.WeakValueDictionary()
+_TOKENS = map(str, itertools.count())
+
+
+@dataclass
+class Setup:
+    """All that a `Part` is made from, beside its module and the layers in there.
+
+    Attributes:
+        stack: Where the module was in the model that was quantized.
+        signature: Of its `forward`, if the module's own code is not at hand.
+        outdated: Why the traces will never stand for the module again, if that is so.
+        is_incomplete: Its own code lacks tensors: see `Recipe.incomplete`.
+        misses: The forms of the latest calls that no trace took, which `save` traces.
+        digest: Of the attributes that the traces read, if the module lacks its architecture.
+    """
+
+    traces: list[Trace]
+    uses: Uses
+    stack: names.Stack
+    programs: dict[str, Program] = field(default_factory=dict)
+    signature: inspect.Signature | None = None
+    outdated: str | None = None
+    is_incomplete: bool = False
+    misses: dict[str, Form] = field(default_factory=dict)
+    digest: str | None = None
+
+    @property
+    def reads(self) -> Reads | None:
+        """Of all traces."""
+        found: dict[str, set[str]] = {}
+        for trace in self.traces:
+            if trace.reads is None:
+                return None
+            for path, read in trace.reads.items():
+                found.setdefault(path, set()).update(read)
+        return {path: sorted(read) for path, read in found.items()}
+
+
+class Part:
+    """A module that has traces: the whole model, or a piece of one that does not trace.
+
+    Attributes:
+        own_code: The module's `forward`, or None if it was loaded without its architecture.
+        accelerators: One for each trace. The first is the one that `graph` and `code` show.
+        usable: Those that take calls.
+        is_one_layer: Its own code gives what its trace would, and with less overhead.
+        derived: The tensors that the graphs read, and that the module holds only for them.
+    """
+
+    def __init__(self, module: nn.Module, setup: Setup) -> None:
+        self.module, self.path = module, setup.stack[-1][0]
+        self.own_code = None if setup.signature else module.forward
+        self.own_forward = vars(module).get("forward")  # One that the instance had before ours.
+        self.binder = Binder(setup.signature or inspect.signature(module.forward))
+        self.checked: set[Any] = set()
+        self.derived: dict[str, Any] = {}
+        self.watch: Watch
+        self.build(setup)
+
+    def drop_derived(self) -> None:
+        for name in self.derived:
+            internals.buffers_of(self.module).pop(name, None)
+        self.derived = {}
+
+    def build(self, setup: Setup) -> None:
+        """Applies the recipe to the traces, with the tensors that the module holds now."""
+        self.drop_derived()
+        module, self.setup, self.token = self.module, setup, next(_TOKENS)
+        _PARTS[self.token] = self
+        held, layers, self.dtype = tensors(module), layers_of(module), precision(module)
+        self.device = next((t.device for t in held.values()), torch.device("cpu"))
+        graphs = [
+            apply(trace, self.uses_for(trace), layers, held, self.derived, self.device)
+            for trace in setup.traces
+        ]
+        # Dynamo refuses to look into a recurrent layer, so its tensors get a second name.
+        for node in (node for graph in graphs for node in graph.find_nodes(op="get_attr")):
+            if "." in node.target and isinstance(home_of(module, node.target)[0], nn.RNNBase):
+                alias = f"qops_{node.target.replace('.', '_')}"
+                self.derived[alias], node.target = held[node.target], alias
+        subgraphs = {name: v for name, v in self.derived.items() if not torch.is_tensor(v)}
+        internals.buffers_of(module).update(
+            {n: v for n, v in self.derived.items() if n not in subgraphs}
+        )
+        self.accelerators = [
+            Accelerator(trace, graph, module, self.device, setup.programs)
+            for trace, graph in zip(setup.traces, graphs, strict=True)
+        ]
+        for each in self.accelerators:
+            vars(each.module).update(subgraphs)
+        has_code = self.own_code is not None and not setup.is_incomplete
+        self.is_one_layer = has_code and bool(self.path) and _is_one_layer(layers, setup.uses)
+        self.usable = [each for each in self.accelerators if not (has_code and each.trace.is_spare)]
+
+    def uses_for(self, trace: Trace) -> Uses:
+        """A trace that calibration never saw rounds as the layers do alone."""
+        return self.setup.uses if trace.is_calibrated else layers_only(self.setup.uses)
+
+    def start_watching(self) -> None:
+        """Takes the module, as it is now, for the one that was traced."""
+        live = {
+            id(each) for accelerator in self.accelerators for each in accelerator.held().values()
+        }
+        self.watch = Watch(self.module, self.setup.reads, live)
+
+    def prepare(self) -> None:
+        """Makes the fused programs now, so that no call waits for one."""
+        if self.setup.outdated is None and self.device.type in ("cpu", "cuda"):
+            for each in self.usable:
+                each.prepare()
+
+    def change(self) -> str | None:
+        return self.setup.outdated or self.watch.change()
+
+    def reason(self) -> str | None:
+        """Why no trace can take a call now, whatever its arguments."""
+        return self.setup.outdated or self.watch.reason()
+
+    def current(self) -> Setup:
+        """What makes this part again for a copy of the module, or after a change of its tensors."""
+        programs = {k: p for each in self.accelerators for k, p in each.programs.items()}
+        return replace(
+            self.setup, programs=programs, outdated=self.change(), misses={**self.setup.misses}
+        )
+
+    def edited(self, graph: Graph) -> Setup:
+        """With the first q/dq graph, as the user has left it, for a trace that needs no recipe."""
+        first, setup, graph = self.accelerators[0], self.current(), copy_graph(graph, [MODULES])
+        constants = first.trace.constants | self.derived
+        trace = replace(first.trace, graph=graph, constants=constants, is_rigid=True)
+        return replace(setup, traces=[trace, *setup.traces[1:]])
+
+    def find(self, call: Call) -> tuple[Accelerator, list[Any]] | None:
+        named = self.binder.name(*call)
+        for accelerator in self.usable:
+            inputs = accelerator.form.inputs_for(self.binder, named)
+            if inputs is not None:
+                return accelerator, inputs
+        return None
+
+    def misfit(self, call: Call | None) -> str:
+        """Why no trace takes `call`."""
+        if not self.usable:
+            return "hooks inside it changed its results when it was traced"
+        form = self.usable[0].form
+        if call is None:
+            return "the quantized model was traced for tensors and plain values"
+        needs = form.needs(self.binder, self.binder.name(*call))
+        return f"the quantized model was traced for inputs with {needs}"
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        is_compiling = torch.compiler.is_dynamo_compiling()
+        if is_compiling:
+            reason = _reason_while_compiling(self.token)
+            internals.show_to_dynamo(_look_while_compiling, self.token, (args, kwargs))
+        elif self.is_one_layer and routes.HEARD.get() is None:
+            return self.own_code(*args, **kwargs)  # type: ignore[misc]
+        else:
+            reason = self.reason()
+        found = self.find((args, kwargs)) if reason is None else None
+        if found is not None:
+            kind = self.device.type
+            if kind != "meta" and torch.is_autocast_enabled(kind):
+                with torch.autocast(kind, enabled=False):
+                    results = self._run(*found)
+            else:
+                results = self._run(*found)
+            if results is not None:
+                return results[0]
+            reason = "its fused program does not take these sizes or strides"
+        if self.own_code is None or self.setup.is_incomplete:
+            _refuse(self, reason, (args, kwargs))
+        if not is_compiling:
+            self._note_miss(reason, (args, kwargs))
+        return self.own_code(*args, **kwargs)  # type: ignore[misc]
+
+    def _run(self, accelerator: Accelerator, inputs: list[Any]) -> tuple[Any] | None:
+        trace, flat = accelerator.trace, None
+        if runs_kernels(*inputs) and self.device.type in ("cpu", "cuda"):
+            self.check_ranges(accelerator, inputs)
+            flat = accelerator.run_fused(inputs)
+            if flat is None and self.own_code is not None and not self.setup.is_incomplete:
+                return None
+            if flat is None:
+                warnings.warn(
+                    "no fused program takes these sizes or strides, so this call runs unfused",
+                    QuantizationWarning,
+                    stacklevel=5,
+                )
+            if (heard := routes.HEARD.get()) is not None:
+                heard[routes.Route(self.path)] = None
+        if flat is None:
+            result = accelerator.run_spelled(inputs)
+            if self.dtype == torch.float32 and not trace.dtypes:
+                return (result,)
+            flat = pytree.tree_leaves(result)
+        if self.dtype != torch.float32 or trace.dtypes:
+            flat = [
+                each.to(trace.dtypes.get(i, self.dtype))
+                if isinstance(each, Tensor) and each.dtype == torch.float32
+                else each
+                for i, each in enumerate(flat)
+            ]
+        return (pytree.tree_unflatten(flat, trace.outputs),)
+
+    def check_ranges(self, accelerator: Accelerator, inputs: list[Any]) -> None:
+        """Warns if the first call at one of the first few sizes is clipped to a wrong result."""
+        if len(self.checked) >= _CHECKED_SIZES:
+            return
+        given = [each for each in inputs if isinstance(each, Tensor)]
+        shapes = tuple(each.shape for each in given)
+        if shapes in self.checked or sum(map(torch.numel, given)) > _LARGEST_CHECKED:
+            return
+        self.checked.add(shapes)
+        with torch.no_grad():
+            notes = clipping.findings(accelerator.module.graph, accelerator.fetch, inputs)
+        for note in notes:
+            warnings.warn(note, QuantizationWarning, stacklevel=6)
+
+    def _note_miss(self, reason: str | None, call: Call) -> None:
+        if (heard := routes.HEARD.get()) is not None:
+            heard[routes.Route(self.path, reason or self.misfit(call))] = None
+        misses, leaves = self.setup.misses, pytree.tree_leaves(call)
+        if self.path or len(misses) >= _MOST_MISSES or not runs_kernels(*leaves):
+            return
+        if all(isinstance(leaf, (Tensor, *PLAIN)) for leaf in leaves):
+            form = Form.of(self.binder.signature, call)
+            misses[repr((form.names, form.inputs))] = form
+
+    def as_method(self) -> Callable[..., Any]:
+        """`forward`, with the signature of the module's own."""
+        # Dynamo keeps a few compiled versions for each code object, so no two parts may share one.
+        function: Any = FunctionType(Part.forward.__code__.replace(), globals(), "forward")
+        signature, this = (
+            self.binder.signature,
+            inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY),
+        )
+        function.__signature__ = signature.replace(
+            parameters=[this, *signature.parameters.values()]
+        )
+        function.__doc__ = getattr(self.own_code, "__doc__", None)
+        return MethodType(function, self)
+
+
+def _is_one_layer(layers: dict[str, Layer], uses: Uses) -> bool:
+    rounding = layers["weight"].input if layers.keys() == {"weight"} else None
+    return rounding is not None and len(uses) == 2 and set(uses.values()) == {"weight", rounding}
+
+
+def _refuse(part: Part, reason: str | None, call: Call) -> None:
+    part.binder.signature.bind(*call[0], **call[1])
+    reason = reason or part.misfit(call)
+    if part.own_code is None:
+        raise ValueError(
+            f"{reason}. Any other call needs its architecture: qops.load(file, model)."
+        )
+    raise RuntimeError(
+        f"{reason}. Any other call needs float weights that the state dict of an earlier release "
+        "did not hold. Quantize the float model again."
+    )
+
+
+@internals.run_while_compiling
+def _reason_while_compiling(token: str) -> str | None:
+    """The compiled code is guarded by the same test as a plain call."""
+    reference, then = weakref.ref(part := _PARTS[token]), part.reason()
+
+    def still_holds() -> bool:
+        return (part := reference()) is not None and part.reason() == then
+
+    internals.guard_compiled_code(still_holds, f"the quantized model's state: {then}")
+    return then
+
+
+def _look_while_compiling(context: Any) -> None:
+    token, call, genuine = internals.shown(context)
+    part = _PARTS[token]
+    reason = part.reason()
+    found = part.find(call) if reason is None and call else None
+    if (heard := routes.HEARD.get()) is not None:
+        heard[routes.Route(part.path, None if found else reason or part.misfit(call))] = None
+    if found and genuine and runs_kernels(*found[1]):
+        part.check_ranges(*found)
+
+
+def parts_of(model: nn.Module) -> dict[str, Part]:
+    return {path: vars(each)[PART] for path, each in model.named_modules() if PART in vars(each)}

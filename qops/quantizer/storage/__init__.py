@@ -1,0 +1,1 @@
+"""Recipes, graphs and tensors as bytes."""

@@ -1,0 +1,1 @@
+"""Stage 1: traces a module's float code, if a graph can stand for it."""

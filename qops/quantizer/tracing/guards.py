@@ -1,0 +1,66 @@
+"""The sizes for which the model runs the code that was traced, as Python expressions."""
+
+from pathlib import Path
+from typing import Any
+
+import sympy  # type: ignore[import-untyped]
+import torch
+from torch.fx import Graph
+
+from qops.quantizer import internals
+
+_TORCH = Path(torch.__file__).parent
+
+
+class _Printer(internals.python_printer()):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__()
+        self.sources: dict[Any, str] = {}
+
+    def _print_Symbol(self, symbol: Any) -> str:
+        return self.sources[symbol]
+
+    _print_Dummy = _print_Symbol
+
+    def _print_Not(self, condition: Any) -> str:
+        return f"(not ({self._print(condition.args[0])}))"
+
+
+def _binds(guard: Any) -> bool:
+    """False where an op only asked whether a size is 1 to choose strides, as it will again."""
+    file = Path(getattr(guard.sloc.framework_loc, "filename", ""))
+    if not file.is_relative_to(_TORCH) or file.is_relative_to(_TORCH / "nn"):
+        return True
+    above_one = isinstance(guard.expr, sympy.Lt | sympy.Gt) and guard.expr.lts == 1
+    return not (above_one or isinstance(guard.expr, sympy.Ne))
+
+
+def conditions(graph: Graph, ranges: dict[Any, Any]) -> list[str]:
+    """What tracing assumed. Each may rely on those before it. `ranges` are the user's bounds."""
+    printer, found = _Printer(), []
+    sizes: list[tuple[str, Any]] = [
+        (f"{node.name}.shape[{dim}]", size.node.expr if isinstance(size, torch.SymInt) else size)
+        for node in graph.find_nodes(op="placeholder")
+        if isinstance(value := node.meta.get("val"), torch.Tensor)
+        and (shape_env := value.fake_mode.shape_env)  # type: ignore[attr-defined]
+        for dim, size in enumerate(value.shape)
+    ]
+    for source, size in sorted(sizes, key=lambda pair: not isinstance(pair[1], sympy.Symbol)):
+        given = sympy.Dummy(integer=True)
+        printer.sources[given] = source
+        unknown = list(sympy.sympify(size).free_symbols - printer.sources.keys())
+        if unknown == [size]:
+            printer.sources[size] = source
+            continue
+        if len(unknown) == 1 and (step := size.coeff(unknown[0])).is_Integer and step:
+            # Such as 8 * s, where the user or the model asked for a multiple.
+            start = printer.doprint(size - step * unknown[0])
+            printer.sources[unknown[0]] = f"(({source} - ({start})) // {step})"
+        found.append(sympy.Eq(given, size, evaluate=False))
+    for size, bounds in ranges.items():
+        found += [sympy.Ge(size, bounds.lower, evaluate=False)] * bool(bounds.lower > 2)
+        found += [sympy.Le(size, bounds.upper, evaluate=False)] * bool(bounds.upper.is_Integer)
+    found += [shape_env.replace(guard.expr) for guard in shape_env.guards if _binds(guard)]
+    # What is left out is settled, or concerns strides or values rather than sizes.
+    kept = (c for c in found if c.free_symbols and c.free_symbols <= printer.sources.keys())
+    return list(dict.fromkeys(map(printer.doprint, kept)))

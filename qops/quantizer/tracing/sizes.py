@@ -1,0 +1,104 @@
+"""Keeps sizes free, and their expressions short, while a model is traced.
+
+The time that PyTorch spends on one grows with its length, and "same" padding triples that in
+each layer: a net with five such layers would take minutes.
+"""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from itertools import islice
+from typing import Any
+
+import sympy  # type: ignore[import-untyped]
+import torch
+from torch.overrides import TorchFunctionMode
+
+from qops.quantizer.internals import pytree
+
+_LONGEST = 600
+# A reshape compares products of sizes. With longer sizes than this, each one takes seconds.
+_LONGEST_RESHAPED = 50
+_RESHAPES = (torch.Tensor.view, torch.Tensor.reshape, torch.reshape)
+_SAMPLES = [(times, plus) for times in (1, 16) for plus in range(16)]
+
+
+class TooLong(Exception):
+    """A trace with fixed sizes is the better choice."""
+
+
+@lru_cache(maxsize=1024)
+def _is_longer(expression: Any, limit: int) -> bool:
+    return any(True for _ in islice(sympy.preorder_traversal(expression), limit, None))
+
+
+def _require_short(values: Any, limit: int) -> None:
+    for value in pytree.tree_leaves(values):
+        for size in value.shape if isinstance(value, torch.Tensor) else [value]:
+            if isinstance(size, torch.SymInt) and _is_longer(size.node.expr, limit):
+                raise TooLong
+
+
+def _sign(difference: Any) -> int:
+    """1 or -1 if it only cycles through a few values on one side of zero, and otherwise 0."""
+    expression, hints = difference.node.expr, difference.node.shape_env.backed_var_to_val
+    if not expression.free_symbols <= hints.keys():
+        return 0
+    seen = {
+        int(expression.xreplace({s: hints[s] * times + plus for s in expression.free_symbols}))
+        for times, plus in _SAMPLES
+    }
+    return 0 if max(seen) - min(seen) > 8 else 1 if min(seen) >= 0 else -(max(seen) <= 0)
+
+
+class ShortSizes(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.sym_max, torch.sym_min):
+            a, b = args
+            if isinstance(a - b, torch.SymInt) and (sign := _sign(a - b)):
+                larger, smaller = (a, b) if sign > 0 else (b, a)
+                # This becomes a condition, so the samples need prove nothing.
+                if larger >= smaller:
+                    return larger if func is torch.sym_max else smaller
+        if func in _RESHAPES:
+            _require_short(args, _LONGEST_RESHAPED)
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor):
+            _require_short(result, _LONGEST)
+        return result
+
+
+class _IntType(type):
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == 1 and isinstance(args[0], torch.SymInt | torch.SymFloat):
+            return torch.sym_int(args[0]) if isinstance(args[0], torch.SymFloat) else args[0]
+        return int(*args, **kwargs)
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, int)
+
+    def __eq__(cls, other: Any) -> bool:
+        return other is cls or other is int
+
+    def __hash__(cls) -> int:
+        return hash(int)
+
+
+@contextmanager
+def free_ints(model: torch.nn.Module) -> Iterator[None]:
+    """Shadows `int` in the model's files, since Python's own would pin `int(height / 2)`."""
+    scopes = {
+        id(scope): scope
+        for module in model.modules()
+        for function in (module.forward, *vars(module).values())
+        if inspect.isroutine(function) and (scope := getattr(function, "__globals__", None))
+        if "int" not in scope and not scope.get("__name__", "torch.").startswith("torch.")
+    }
+    for scope in scopes.values():
+        scope["int"] = _IntType("int", (int,), {})
+    try:
+        yield
+    finally:
+        for scope in scopes.values():
+            del scope["int"]
