@@ -15,7 +15,6 @@ from PIL import Image
 ENTRIES = {
     "SPAN": ("team38_SPAN", "SPAN30", (3, 3, 28), "team38_span_ch28_slim.pth", 1),
     "RLFN": ("team00_RLFN", "RLFN_Prune", (), "team00_rlfn.pth", 255),
-    "SAFMN++": ("team23_safmnpp", "SAFMNPP", (36, 6, 1.5, 4), "team23_safmnpp.pth", 1),
 }
 _LUMA = torch.tensor([65.481, 128.553, 24.966]).view(1, 3, 1, 1)
 
