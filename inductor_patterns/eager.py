@@ -41,6 +41,7 @@ def fuse_for_eager(graph: Graph) -> dict[str, Tensor]:
         blobs[name], node.meta["val"] = blob, internals.fake_like(blob, graph)
         return node
 
+    # Any `accept` tells the rewrites that Inductor will not compile what they leave.
     rewrite(graph, [*PATTERNS, *_LEFTOVERS], lambda *_: None)
     regions.group(graph, hold)
     return blobs
