@@ -51,11 +51,18 @@ def follower(node: Node, targets: Collection[Any]) -> list[Node]:
 
 
 class Chain:
-    """Collects a match. Until `fuse` succeeds, the graph computes what it did before."""
+    """Collects a match. Until `fuse` succeeds, the graph computes what it did before.
 
-    def __init__(self, core: Node, writes: Writes, accept: Accept | None = None) -> None:
+    Attributes:
+        is_compiled: Whether Inductor compiles what is left, and so can join float ops itself.
+    """
+
+    def __init__(
+        self, core: Node, writes: Writes, accept: Accept | None = None, is_eager: bool = False
+    ) -> None:
         self._accept = accept
-        self.is_delegated = accept is not None  # Then Inductor does not compile what is left.
+        self.is_delegated = accept is not None
+        self.is_compiled = not (self.is_delegated or is_eager)
         self.core = core
         self.writes = writes
         self.absorbed = [core]

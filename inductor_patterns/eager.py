@@ -41,7 +41,6 @@ def fuse_for_eager(graph: Graph) -> dict[str, Tensor]:
         blobs[name], node.meta["val"] = blob, internals.fake_like(blob, graph)
         return node
 
-    # Any `accept` tells the rewrites that Inductor will not compile what they leave.
-    rewrite(graph, [*PATTERNS, *_LEFTOVERS], lambda *_: None)
+    rewrite(graph, [*PATTERNS, *_LEFTOVERS], is_eager=True)
     regions.group(graph, hold)
     return blobs

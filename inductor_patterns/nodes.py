@@ -162,4 +162,6 @@ def module_name(node: Node) -> str:
     path = stack[-1][0] if stack else ""
     # Dynamo gives source text, such as L['self']._modules['body']._modules['0'].
     path = re.sub(r"^[LG]\['\w+'\]|\._modules(?=[.\[])", "", path)
+    # A quantized model that runs its own code is reached through that bound method.
+    path = path.replace(".own_code.__self__", "")
     return re.sub(r"\['?([^]']+)'?\]", r".\1", path).strip(".")

@@ -22,6 +22,7 @@ from inductor_patterns.nodes import (
     same_shape,
     sole_user,
     value,
+    value_key,
 )
 from inductor_patterns.operands import dequantize_behind
 from inductor_patterns.targets import CATS, DEQUANTIZE, JOINS, MOVERS, QUANTIZE, aten, fill_of
@@ -145,6 +146,35 @@ def lift_activations(graph: Graph, writes: Writes) -> None:
         )
         activation.replace_all_uses_with(cat)
         graph.erase_node(activation)
+
+
+def lift_shuffles(graph: Graph, writes: Writes) -> None:
+    """Shuffles two convolutions' results before they are added, which their kernels do for free.
+
+    That sum is how a layer reads 16 bits.
+    """
+    for shuffle in graph.find_nodes(op="call_function", target=aten.pixel_shuffle.default):
+        total, factor = arguments(shuffle)
+        if (
+            total.target is not aten.add.Tensor
+            or not sole_user(total)
+            or value(total).requires_grad
+        ):
+            continue
+        terms = total.all_input_nodes
+        are_layers = len(terms) == 2 and all(
+            each.target in table.CONVOLUTIONS.targets
+            and same_shape(value(each), value(total))
+            and sole_user(each)
+            and dequantize_behind(each.args[0])
+            for each in terms
+        )
+        if are_layers and isinstance(factor, int) and not writes.is_written(shuffle):
+            for each in terms:
+                total.replace_input_with(each, insert(each.next, shuffle.target, each, factor))
+            total.meta[value_key(total)] = value(shuffle)
+            shuffle.replace_all_uses_with(total)
+            graph.erase_node(shuffle)
 
 
 def lift_factors(graph: Graph, writes: Writes) -> None:

@@ -9,7 +9,7 @@ from inductor_patterns.chain import Accept, Chain
 from inductor_patterns.layout import choose_layouts
 from inductor_patterns.mutation import Writes
 from inductor_patterns.normalise import normalise
-from inductor_patterns.readers import lift_activations, lift_factors, share_quantizes
+from inductor_patterns.readers import lift_activations, lift_factors, lift_shuffles, share_quantizes
 from inductor_patterns.recompose import recompose
 from inductor_patterns.registry import PATTERNS, Pattern, Stage, apply_patterns
 from inductor_patterns.respell import respell
@@ -26,8 +26,16 @@ def _hoist_attributes(graph: Graph) -> None:
             first.prepend(node)
 
 
-def rewrite(graph: Graph, patterns: list[Pattern] = PATTERNS, accept: Accept | None = None) -> None:
-    """Fuses what fits. A graph with no q or dq in it is left as it is."""
+def rewrite(
+    graph: Graph,
+    patterns: list[Pattern] = PATTERNS,
+    accept: Accept | None = None,
+    is_eager: bool = False,
+) -> None:
+    """Fuses what fits. A graph with no q or dq in it is left as it is.
+
+    `accept` is a delegate's. `is_eager` says that the graph will run as it is, with no compiler.
+    """
     known = {target for pattern in patterns for target in pattern.targets}
     # An epilogue is absorbed even when its own pattern is not among `patterns`.
     reached = respell(graph, {t for each in PATTERNS for t in (*each.targets, *each.through)})
@@ -42,11 +50,12 @@ def rewrite(graph: Graph, patterns: list[Pattern] = PATTERNS, accept: Accept | N
     share_quantizes(graph, writes)
     lift_activations(graph, writes)
     lift_factors(graph, writes)
+    lift_shuffles(graph, writes)
     normalise(graph, known, writes)
-    start = partial(Chain, writes=writes, accept=accept)
+    start = partial(Chain, writes=writes, accept=accept, is_eager=is_eager)
     apply_patterns(graph, patterns, start, [each for each in Stage if each is not Stage.BOUNDARY])
     if accept is None:
-        fuse_streams(graph, start)
+        fuse_streams(graph, start, is_eager)
     apply_patterns(graph, patterns, start, [Stage.BOUNDARY])
     absorb_windows(graph, writes)
     choose_layouts(graph, writes, is_delegated=accept is not None)

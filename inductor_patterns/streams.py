@@ -13,15 +13,18 @@ from torch.fx import Graph, Node
 from inductor_patterns import internals
 from inductor_patterns.chain import Chain, follower
 from inductor_patterns.epilogue import ACTIVATIONS, ADDS, MULTIPLIES, absorb_epilogue, activation_of
-from inductor_patterns.nodes import Declined, arguments, data_readers, is_float32, value
+from inductor_patterns.nodes import Declined, arguments, constant, data_readers, is_float32, value
 from inductor_patterns.operands import dequantize_behind
 from inductor_patterns.targets import (
+    CATS,
     QUANTIZE,
     aten,
     comes_from_fused_op,
     feeds_fused_op,
     is_fused,
+    is_view,
 )
+from qops.ops.cat import CAT
 from qops.ops.kernels import uses_triton
 from qops.ops.pointwise import POINTWISE
 from qops.ops.values import NO_EPILOGUE, Epilogue, QTensor
@@ -57,10 +60,10 @@ def joins_float_stream(chain: Chain) -> bool:
 
 
 def _is_native(node: Node) -> bool:
-    """Whether it is float arithmetic on images that the CPU's `pointwise` can do."""
-    if node.target not in (*ACTIVATIONS, *MULTIPLIES, *_SUMS) or not is_float32(node):
+    """Whether it is float arithmetic on images that the CPU's `pointwise` can do, or a cat."""
+    if node.target not in (*ACTIVATIONS, *MULTIPLIES, *_SUMS, *CATS) or not is_float32(node):
         return False
-    if not _is_native_image(node) or not isinstance(node.args[0], Node):
+    if not _is_native_image(node) or not isinstance(node.args[0], Node | list | tuple):
         return False
     if node.target in ACTIVATIONS and activation_of(node) is None:
         return False
@@ -71,18 +74,24 @@ def _is_an_end(node: Node) -> bool:
     return is_fused(node) or (node.target in QUANTIZE and feeds_fused_op(node))
 
 
-def _streams(graph: Graph) -> list[Node]:
-    """The groups of such ops that fused ops surround. Inductor gets any other group whole."""
+def _streams(graph: Graph, is_eager: bool) -> list[Node]:
+    """The groups of such ops that fused ops surround. Inductor gets any other group whole.
+
+    With no Inductor to give them to, all that follow a fused op are taken.
+    """
     found: set[Node] = set()
     late: set[Node] = set()  # The nodes that must wait for a fused op.
     for node in graph.nodes:
         if is_fused(node) or not late.isdisjoint(node.all_input_nodes):
             late.add(node)
-            if _is_native(node):
+            if _is_native(node) or (is_view(node) and node.all_input_nodes[0] in found):
                 found.add(node)
+    if is_eager:
+        return sorted(found)
 
     def is_surrounded(node: Node) -> bool:
-        sources = [each for each in node.all_input_nodes if each in late and each not in found]
+        given = node.all_input_nodes[:1] if is_view(node) else node.all_input_nodes
+        sources = [each for each in given if each in late and each not in found]
         readers = [each for each in data_readers(node) if each not in found]
         return all(map(comes_from_fused_op, sources)) and all(map(_is_an_end, readers))
 
@@ -105,6 +114,9 @@ def _as_tensor(chain: Chain, number: float) -> QTensor:
 def _fuse(chain: Chain) -> None:
     x, *rest = arguments(chain.core)
     other: Any = rest[0] if rest else None
+    if chain.core.target in CATS:
+        chain.fuse(CAT, [QTensor(each) for each in x], [None] * len(x), constant(other, "dim"))
+        return
     operand, factor, epilogue = QTensor(x), None, NO_EPILOGUE
     if chain.core.target in ACTIVATIONS:
         epilogue = activation_of(chain.core) or NO_EPILOGUE
@@ -123,9 +135,9 @@ def _fuse(chain: Chain) -> None:
     chain.fuse(POINTWISE, operand, factor, epilogue)
 
 
-def fuse_streams(graph: Graph, start: Callable[[Node], Chain]) -> None:
-    for node in _streams(graph):
-        if not internals.is_erased(node):
+def fuse_streams(graph: Graph, start: Callable[[Node], Chain], is_eager: bool) -> None:
+    for node in _streams(graph, is_eager):
+        if not (internals.is_erased(node) or is_view(node)):
             chain = start(node)
             try:
                 _fuse(chain)

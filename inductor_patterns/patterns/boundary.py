@@ -36,7 +36,7 @@ def _is_only_read(node: Any, same_strides: bool) -> bool:
 
 def _is_in_memory(chain: Chain, node: Any) -> bool:
     """Whether `node` is stored in any case, so that Inductor cannot multiply it on the way."""
-    return comes_from_fused_op(node) or (len(node.users) > 1 and not chain.is_delegated)
+    return comes_from_fused_op(node) or (len(node.users) > 1 and chain.is_compiled)
 
 
 @pattern(Stage.REQUANTIZE, *QUANTIZE)

@@ -24,7 +24,7 @@ from qops.ops.values import NO_EPILOGUE, Epilogue, QTensor
 def _fuse(chain: Chain, x: QTensor, factor: QTensor | None, epilogue: Epilogue) -> None:
     epilogue = absorb_epilogue(chain, epilogue)
     out = chain.absorb_quantize()
-    is_ours = chain.is_delegated or not out.is_float
+    is_ours = not (chain.is_compiled and out.is_float)
     require(is_ours, "its result is not quantized, so Inductor's kernel serves")
     chain.fuse(POINTWISE, x, factor, epilogue)
 
