@@ -19,7 +19,6 @@ from qops.quantizer.tracing.signature import Binder, Call, Form, Like
 from qops.quantizer.tracing.trace import Trace
 from qops.quantizer.watching import Visit, watched
 
-# A model that pins its sizes would need a trace for each.
 _MOST_NEARBY, _MOST_NEARBY_NODES = 12, 12_000
 
 Change = tuple[float, int]  # A size becomes `size * times + plus`.
@@ -76,15 +75,25 @@ def _resized(form: Form, changes: dict[int, Change]) -> dict[str, Like]:
     return resized
 
 
-def _nearby(form: Form) -> Iterator[dict[str, Like]]:
-    for batch in (1, 2, 3):
-        yield _resized(form, {0: (0, batch)})
+def _other_sizes(form: Form) -> Iterator[dict[str, Like]]:
     common = [(1.0, 1), (2, 0), (1, 0), (1, -1)]
     for height, width in product(common, repeat=2):
-        yield _resized(form, {-2: height, -1: width})
+        if (height, width) != ((1, 0), (1, 0)):
+            yield _resized(form, {-2: height, -1: width})
     for change in [*((1.0, step) for step in (2, 4, 8, 16, 32, 64)), (0.5, 0)]:
         for axes in ((-2, -1), (-2,), (-1,)):
             yield _resized(form, dict.fromkeys(axes, change))
+
+
+def _nearby(module: nn.Module, form: Form, binder: Binder) -> Iterator[Call]:
+    """Other sizes come only if the trace takes one of them, or each would need its own."""
+
+    def calls(likes: Iterable[dict[str, Like]]) -> Iterator[Call]:
+        return (example_of(module, form, each) for each in likes)
+
+    yield from calls(_resized(form, {0: (0, batch)}) for batch in (1, 2, 3))
+    if any(form.inputs_for(binder, binder.name(*each)) for each in calls(_other_sizes(form))):
+        yield from calls(_other_sizes(form))
 
 
 def spares(module: nn.Module, setup: Setup, binder: Binder) -> list[Trace]:
@@ -95,7 +104,7 @@ def spares(module: nn.Module, setup: Setup, binder: Binder) -> list[Trace]:
     form, found = setup.traces[0].form, list[Trace]()
     fixed = form.is_fixed
     missed = [example_of(module, each) for each in setup.misses.values()]
-    nearby = () if fixed else (example_of(module, form, likes) for likes in _nearby(form))
+    nearby = () if fixed else _nearby(module, form, binder)
     for index, call in enumerate(chain(missed, nearby)):
         every = [*setup.traces, *found]
         is_full = (
