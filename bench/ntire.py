@@ -4,40 +4,57 @@ NTIRE is a clone of the public repository Amazingren/NTIRE2024_ESR, whose code t
 one of Zheng222/IMDN, which holds Set5.
 """
 
-import importlib.util
+import contextlib
+import random
+import sys
+from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFont
 
-# Each entry's file, class and arguments, its checkpoint, and the largest value of its pixels.
+# The challenge's numbers for the entries that have weights there, and need no further package.
 ENTRIES = {
-    "SPAN": ("team38_SPAN", "SPAN30", (3, 3, 28), "team38_span_ch28_slim.pth", 1),
-    "RLFN": ("team00_RLFN", "RLFN_Prune", (), "team00_rlfn.pth", 255),
+    **{"RLFN": 0, "PFDNLite": 1, "LKFN": 3, "RCN": 4, "RLFN-mogai": 5, "SMRN": 10, "EFQN": 11},
+    **{"RLFN-B": 13, "EMaxGMan": 15, "LightRLFN": 16, "ASR": 17, "SlimRLFN": 21, "GFMN": 22},
+    **{"SAFMN++": 23, "SMFAN": 24, "EERN": 25, "RDEN": 26, "MSN": 28, "R2Net": 29, "RFDN": 30},
+    **{"AGDN": 31, "IFADNet": 33, "SPAN": 38, "SPAN-tiny": 39, "DepthRLFN": 42, "EGFMN": 43},
+    **{"LSANet": 44, "DIPNet": 45, "ERRN": 46},
 }
+_UNUSED_IMPORTS = ("fvcore", "fvcore.nn", "utils", "utils.model_summary")
 _LUMA = torch.tensor([65.481, 128.553, 24.966]).view(1, 3, 1, 1)
 
 
 def upscaler(folder, name):
-    """The float model, and the largest value of its pixels."""
-    file, cls, arguments, checkpoint, peak = ENTRIES[name]
-    spec = importlib.util.spec_from_file_location(file, folder / "models" / f"{file}.py")
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    # SPAN moves itself to a GPU as it is made.
+    """The float model as the challenge's own script builds it, and the largest pixel value."""
+    folder = folder.resolve()
+    stand_ins = {each: mock.Mock() for each in _UNUSED_IMPORTS if each not in sys.modules}
+    sys.modules.update(stand_ins)
     with (
+        mock.patch.object(sys, "path", [str(folder), *sys.path]),
+        contextlib.chdir(folder),
+        mock.patch.object(torch, "load", partial(torch.load, map_location="cpu")),
+        # Some entries move themselves to a GPU as they are made.
         mock.patch.object(torch.nn.Module, "cuda", lambda self: self),
         mock.patch.object(torch.Tensor, "cuda", lambda self: self),
     ):
-        model = getattr(module, cls)(*arguments)
-    state = torch.load(folder / "model_zoo" / checkpoint, "cpu")
-    assert not model.load_state_dict(state.get("params_ema", state), strict=False).missing_keys
-    return model.eval().requires_grad_(False), peak
+        from test_demo import select_model
+
+        model, _, peak, _ = select_model(SimpleNamespace(model_id=ENTRIES[name]), "cpu")
+    for each in stand_ins:
+        del sys.modules[each]
+    return model, peak
+
+
+def _tensor(image):
+    pixels = torch.from_numpy(np.array(image.convert("RGB")))
+    return pixels.permute(2, 0, 1)[None].contiguous() / 255
 
 
 def read(path):
-    pixels = torch.from_numpy(np.array(Image.open(path).convert("RGB")))
-    return pixels.permute(2, 0, 1)[None].contiguous() / 255
+    return _tensor(Image.open(path))
 
 
 def set5(folder):
@@ -45,6 +62,25 @@ def set5(folder):
     sets = folder / "Test_Datasets"
     originals = sorted((sets / "Set5").glob("*.bmp"))
     return [(read(sets / "Set5_LR" / "x4" / f"{p.stem}x4.bmp"), read(p)) for p in originals]
+
+
+def drawings():
+    """Text on white and on black, and coloured line art, in pairs as `set5` gives them."""
+    pages, choice = [], random.Random(0)
+    for ink, paper in (("black", "white"), ("white", "black")):
+        draw = ImageDraw.Draw(page := Image.new("RGB", (320, 320), paper))
+        for row, size in enumerate((18, 22, 26, 30, 36, 42, 48)):
+            font = ImageFont.load_default(size)
+            draw.text((6, 42 * row), "Quartz vow, 1907 jump by fox", ink, font)
+        pages.append(page)
+    draw = ImageDraw.Draw(page := Image.new("RGB", (1280, 1280), "white"))
+    for _ in range(24):
+        x, y = (sorted(choice.sample(range(1280), 2)) for _ in range(2))
+        ink = choice.choice(["black", "black", "red", "blue", "green"])
+        shape = choice.choice([draw.ellipse, draw.rectangle])
+        shape((x[0], y[0], x[1], y[1]), outline=ink, width=choice.choice([8, 12, 16]))
+    pages.append(page.resize((320, 320), Image.LANCZOS))
+    return [(_tensor(page.resize((80, 80), Image.BICUBIC)), _tensor(page)) for page in pages]
 
 
 def luma_psnr(upscale, peak, pairs):

@@ -125,7 +125,7 @@ def main():
     (large,) = trained.crops(options.photos, 1, 320)
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "model.qops")
-        for name in ntire.ENTRIES if options.only != "generate" else ():
+        for name in ("SPAN", "RLFN") if options.only != "generate" else ():
             model, peak = ntire.upscaler(options.ntire, name)
             qops.save(qops.quantize(model, [peak * each for each in crops]), file)
             add("pictures", picture_row, name, model, peak, file, pairs, options.ptx)

@@ -166,13 +166,22 @@ class Conv2dConfig(QopsConfig):
         )
 
 
+class _FloatResultConfig(Conv2dConfig):
+    """XNNPACK would run these convolutions in float, with weights of four times the size."""
+
+    def check(self, **arguments: Any) -> None:
+        residual = arguments["epilogue"].residual
+        is_float = arguments["out"].is_float or (residual is not None and residual.qparams.is_float)
+        require(is_float, "no config takes it for this target")
+
+
 def default_configs(target: str | None = None) -> list[QopsConfig]:
     """What qops runs faster than XNNPACK on "x86_64" or "arm64", by default on this machine."""
     if target is not None and target not in _TARGETS:
         raise ValueError(f"target must be 'x86_64' or 'arm64', got {target!r}")
     movers = [PixelShuffleConfig(), PixelUnshuffleConfig(), UpsampleConfig()]
     if _TARGETS.get(target or platform.machine().lower()) != "x86_64":
-        return movers
+        return [*movers, _FloatResultConfig()]
     # The small ops keep a network in one program.
     small: list[QopsConfig] = [
         PointwiseConfig(),

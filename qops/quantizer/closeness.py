@@ -9,6 +9,7 @@ import torch
 
 FAR_OFF = 15.0  # In dB, for a whole result.
 CHANNEL_FAR_OFF = 6.0
+MASKED = 1e30  # A score that is this far from zero has been masked.
 _FEWEST_VALUES = 16  # A channel with fewer may be near zero by chance.
 _FEW_CHANNELS = 128  # Among more, as in a feature map, a few faint ones are usual.
 _AGREEMENT = 0.8
@@ -39,7 +40,7 @@ def results(value: Any, name: str = "output") -> Iterator[tuple[str, torch.Tenso
 def energies(truth: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
     """Signal and noise, stacked. Masked scores are -inf or nearly so in both, and count as 0."""
     truth, value = truth.cpu().double(), value.cpu().double()
-    counted = truth.abs() < 1e30
+    counted = truth.abs() < MASKED
     error = (truth - value).nan_to_num(math.inf, math.inf, math.inf)
     return torch.stack([truth, error]).where(counted, 0).square()
 
@@ -61,7 +62,7 @@ def sqnr(pairs: Pairs) -> float:
 def _faint_channels(pairs: Pairs, least: float) -> str | None:
     first = pairs[0][0]
     # The last axis of an image counts columns, but that of a grid of anchors counts channels.
-    axes = [1] if first.ndim == 4 else [first.ndim - 1, 1][: first.ndim - 1]
+    axes = [1] if first.ndim == 4 else [first.ndim - 1, 1][: max(first.ndim - 1, 0)]
     for axis in axes:
         count = first.shape[axis]
         alike = [energies(*pair) for pair in pairs if pair[0].shape[axis : axis + 1] == (count,)]

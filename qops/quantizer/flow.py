@@ -4,35 +4,41 @@
 2. `planning` decides which of their values are rounded.
 3. `calibration` observes those, and fits ranges, gains and codes: the recipe.
 4. `model.assembly` puts the recipe into a copy of the model, and `conversion` into its traces.
-5. `evaluation` keeps layers in float until a budget is met, and checks the result.
+5. `evaluation` widens layers until each result is good for its kind, keeps layers in float until
+   a budget is met, and checks the result.
 """
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
 from tqdm.auto import tqdm
 
+from qops.quantizer import closeness
 from qops.quantizer.calibration.batches import batches, visits
-from qops.quantizer.calibration.calibrator import KEPT_BATCHES
-from qops.quantizer.calibration.parts import Data, calibrate
+from qops.quantizer.calibration.parts import Calibrated, Data, calibrate
 from qops.quantizer.copies import duplicate, eval_copy, store_computed_weights, unwrapped
 from qops.quantizer.evaluation import selfcheck
+from qops.quantizer.evaluation.kinds import Judge
 from qops.quantizer.evaluation.mixed_precision import Budget, Metric
+from qops.quantizer.evaluation.precision import repaired
 from qops.quantizer.graph import names
 from qops.quantizer.model.assembly import install
 from qops.quantizer.model.members import MEMBERS, Origin
 from qops.quantizer.options import ObserverName, Options
 from qops.quantizer.planning.rules import Rule, custom
+from qops.quantizer.recipe import Recipe
 from qops.quantizer.runtime.accelerator import TRACING
 from qops.quantizer.runtime.part import Setup
 from qops.quantizer.warning import QuantizationWarning
 from qops.quantizer.watching import Visit
+
+_JUDGED_BATCHES = 4
 
 
 def _with_progress(data: Any, given: Iterable[Visit]) -> Iterator[Visit]:
@@ -53,18 +59,28 @@ def _data(model: nn.Module, calibration: Any, dynamic: bool) -> Data:
 
 
 def _build(
-    model: nn.Module, data: Data, origin: Origin, see: Callable[[Visit], None]
-) -> tuple[nn.Module, list[str]]:
-    """The quantized model, and what to warn of."""
-    found = calibrate(model, data, origin.options, see)
+    model: nn.Module, found: Calibrated, origin: Origin, visits: list[Visit], may_widen: bool
+) -> tuple[nn.Module, list[Any], list[Any]]:
+    """The quantized model, and the results for `visits` of the float model and of that one."""
     for name, value in found.settled.items():
         model.get_parameter(name).data = value.to(model.get_parameter(name).dtype)
     origin = Origin(origin.options, found.examples, origin.computed.union(found.settled))
-    setups = {
-        path: Setup(traces, found.recipe.uses[path], names.stack_of(model, path))
-        for path, traces in found.traces.items()
-    }
-    return install(duplicate(model), found.recipe.layers, setups, origin), found.notes
+
+    def assembled(recipe: Recipe, fuses: bool) -> nn.Module:
+        setups = {
+            path: Setup(traces, recipe.uses[path], names.stack_of(model, path))
+            for path, traces in found.traces.items()
+        }
+        return install(duplicate(model), recipe.layers, setups, origin, fuses=fuses)
+
+    def run(recipe: Recipe) -> list[Any]:
+        return selfcheck.results(assembled(recipe, False), visits)
+
+    recipe, results = found.recipe, run(found.recipe)
+    judge = Judge(visits, lambda each: selfcheck.results(duplicate(model), each))
+    if may_widen:
+        recipe, results = repaired(found, judge, results, run) or (recipe, results)
+    return assembled(recipe, True), judge.expected, results
 
 
 def quantize(
@@ -80,6 +96,7 @@ def quantize(
     metric: Metric | None = None,
     max_drop: float | None = None,
     weight_bits: int = 8,
+    precision: Literal["auto", "int8"] = "auto",
 ) -> torch.nn.Module:
     """Returns a copy of `model` in eval mode, whose layers run in int8.
 
@@ -104,6 +121,8 @@ def quantize(
         metric: Scores a model, higher being better. It is called about 20 times at most.
         max_drop: Keeps layers in float until `metric` is at most this far below `model`'s.
         weight_bits: 8, or 7 for more speed on x86 processors without VNNI.
+        precision: "auto" rounds fewer values, and some in 16 bits, if 8 bits would spoil a result.
+            "int8" never does, and is as fast as the model can be.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
@@ -111,6 +130,8 @@ def quantize(
         raise TypeError("model is TorchScript, which torch.export cannot trace: pass its source")
     if any(MEMBERS in vars(each) for each in model.modules()):
         raise ValueError("model is quantized already: pass the float model")
+    if precision not in ("auto", "int8"):
+        raise ValueError(f"precision must be 'auto' or 'int8', not {precision!r}")
     custom(rules)
     inner = next(path for path, each in model.named_modules() if each is unwrapped(model))
     selectors = [
@@ -121,22 +142,27 @@ def quantize(
 
     def see(visit: Visit) -> None:
         budget.sample(visit)
-        if len(kept) < KEPT_BATCHES and (not kept or visit.path == kept[0].path):
+        if len(kept) < _JUDGED_BATCHES and (not kept or visit.path == kept[0].path):
             kept.append(visit.copy())
 
     def again(more: list[str]) -> nn.Module:
         wider = replace(origin, options=replace(options, skip=selectors + more))
-        return _build(model, _with_progress(budget.visits, budget.visits), wider, lambda _: None)[0]
+        found = calibrate(model, _with_progress(budget.visits, budget.visits), wider.options)
+        return _build(model, found, wider, kept, precision == "auto")[0]
 
     with TRACING, torch.inference_mode(False), torch.no_grad():
         model = eval_copy(model)
         origin = Origin(options, computed=frozenset(store_computed_weights(model)))
-        quantized, notes = _build(model, _data(model, calibration, dynamic), origin, see)
+        found = calibrate(model, _data(model, calibration, dynamic), options, see)
+        quantized, expected, results = _build(model, found, origin, kept, precision == "auto")
+        notes = found.notes
+        del found  # Its statistics can be as large as the model.
         if budget.is_set:
             quantized, unmet = budget.meet(model, quantized, again)
-            notes += unmet
+            notes, results = notes + unmet, selfcheck.results(duplicate(quantized), kept)
         is_chosen = bool(selectors or rules or dynamic or budget.is_set)
-        notes += selfcheck.findings(model, quantized, kept, is_chosen)
+        notes += selfcheck.coverage(model, quantized, kept[0], is_chosen)
+        notes += selfcheck.losses(model, quantized, kept, closeness.faults(expected, results))
     for note in notes:
         warnings.warn(note, QuantizationWarning, stacklevel=2)
     return quantized

@@ -43,6 +43,11 @@ class Options:
         has_names = all(isinstance(each, str) for each in self.skip)
         return has_names and not self.rules and self.sizes in (None, False)
 
+    @property
+    def is_repairable(self) -> bool:
+        """Whether the user has left it to us which values are rounded, and over which range."""
+        return not (self.rules or self.dynamic) and self.observer == "minmax"
+
     def sizes_for(self, path: str) -> Any:
         """The user's sizes are those of the whole model's inputs."""
         return None if path and self.sizes is not False else self.sizes

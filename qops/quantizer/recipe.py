@@ -29,6 +29,8 @@ class Gains:
 class Rounding:
     """A value x becomes `dq(q(x × gains)) / gains`, with signed codes of `bits` bits.
 
+    Sixteen bits are a high and a low byte, each of which is an 8-bit rounding: see `bytes`.
+
     Attributes:
         span: Whose range the codes cover. Unless it is "calibration", each call finds the scale
             and the zero point, for each "token" or for the whole "tensor".
@@ -44,6 +46,18 @@ class Rounding:
     def code_range(self) -> tuple[int, int, torch.dtype]:
         half = 1 << (self.bits - 1)
         return -half, half - 1, torch.int8 if self.bits <= 8 else torch.int16
+
+    @property
+    def bytes(self) -> tuple["Rounding", ...]:
+        """The roundings whose results add up to this one's. Each rounds what is left over."""
+        if self.bits <= 8:
+            return (self,)
+        high = Rounding(self.scale * 256, self.zero_point // 256, self.bits - 8, self.gains)
+        return high, Rounding(self.scale, 0, 8, self.gains)
+
+    def widened(self) -> "Rounding":
+        """In 16 bits, over twice the range, so that an unusual input is not clipped either."""
+        return Rounding(2 * self.scale / 256, self.zero_point * 256, 16, self.gains)
 
     @property
     def ends(self) -> tuple[float, float]:
@@ -147,6 +161,20 @@ class Layer:
         """Whether the codes are a rounding of `weight`, up or down."""
         steps = self.arranged(weight) / along(self.axis, self.scales, self.codes.ndim)
         return bool(((steps - self.codes).abs() <= 1.01).all())
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    """A layer that rounds its own input, with the estimates that say whether to widen that.
+
+    Attributes:
+        noise: The share of the results' energy that the rounding adds.
+        work: What a second byte would cost, in multiply-adds.
+    """
+
+    layer: Layer
+    noise: float
+    work: int
 
 
 # For each use of a value, by its name from `graph.keys`: how it is rounded, or for a weight the

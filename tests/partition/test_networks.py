@@ -12,6 +12,7 @@ import qops
 from examples import espcn
 from tests import models
 from tests.partition.harness import Pte, lower, quantize_for_xnnpack
+from tests.quantizer.pictures import Upscaler, photos, psnr
 
 pytestmark = pytest.mark.slow
 
@@ -30,7 +31,7 @@ def sqnr(result, truth):
 @pytest.mark.parametrize(
     ("name", "quantizer", "route", "layout", "dynamic", "target", "ops"),
     [
-        ("espcn", "qops", "decomposed", NCHW, False, "arm64", {"pixel_shuffle": 1}),
+        ("espcn", "qops", "decomposed", NCHW, False, "arm64", {"conv2d": 1}),
         ("espcn", "xnnpack", "before xnnpack", NHWC, False, "x86_64", ESPCN),
         # The shuffle, by 1, gives the skip the scale of its cat.
         (
@@ -40,9 +41,9 @@ def sqnr(result, truth):
             NCHW,
             True,
             "arm64",
-            {"upsample": 1, "pixel_shuffle": 1},
+            {"upsample": 1, "pixel_shuffle": 1, "conv2d": 1},
         ),
-        ("unet", "qops", "before xnnpack", NCHW, True, "x86_64", UNET),
+        ("unet", "qops", "before xnnpack", NCHW, True, "x86_64", UNET | {"pointwise": 1}),
         ("unet", "xnnpack", "alone", NCHW, False, "x86_64", UNET),
     ],
     ids=["espcn-qops", "espcn-xnnpack", "unet-qops-arm", "unet-qops", "unet-xnnpack"],
@@ -81,10 +82,21 @@ def test_the_example(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["example", str(path), "--target", "arm64"])
     runpy.run_path(str(folder / "export_executorch.py"), run_name="__main__")
     pte = Pte(path.read_bytes())
-    assert pte.ops == {"pixel_shuffle": 1}
+    assert pte.ops == {"conv2d": 1}
     assert "XnnpackBackend" in pte.backends
     printed = capsys.readouterr().out
-    assert "qops.pixel_shuffle" in printed
+    assert "conv2d + pixel_shuffle" in printed
     unfused, lowered = map(float, re.findall(r"([\d.]+) dB", printed))
     assert lowered >= unfused - 0.1
     assert lowered > 28
+
+
+@pytest.mark.parametrize("target", ["x86_64", "arm64"])
+@torch.no_grad()
+def test_a_repaired_upscaler(target):
+    torch.manual_seed(0)
+    model, x = Upscaler().eval(), photos(1)
+    program = torch.export.export(qops.quantize(model, photos().split(1)), (x,))
+    pte, report = lower(program, "before xnnpack", target=target)
+    assert pte.ops["conv2d"] == 4, report  # Its last layer reads two bytes.
+    assert psnr(model(x), pte(x)[0]) > 48

@@ -101,7 +101,7 @@ def test_a_user_s_configs_decide(route):
 @pytest.mark.parametrize(
     ("target", "ops", "backends"),
     [
-        ("x86_64", {"pointwise": 2, "conv2d": 2, "upsample": 1, "gemm": 1}, {"QopsBackend": 1}),
+        ("x86_64", {"pointwise": 1, "conv2d": 2, "upsample": 1, "gemm": 1}, {"QopsBackend": 1}),
         ("arm64", {"upsample": 1}, {"QopsBackend": 1, "XnnpackBackend": 2}),
     ],
 )

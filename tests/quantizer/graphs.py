@@ -75,6 +75,11 @@ def checked(model, x, floor=30, **options):
     return quantized
 
 
+def followed(model, x):
+    """`model` before one more layer, since nothing behind the last layer is rounded."""
+    return nn.Sequential(model, nn.Linear(model(x.clone()).shape[-1], 8))
+
+
 def kernels_in(function, *args, **kwargs):
     """The qops ops that a plain call runs, in order."""
     found = []

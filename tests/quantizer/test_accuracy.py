@@ -5,7 +5,7 @@ from torch import nn
 
 import qops
 from tests.contract import unfused
-from tests.quantizer.graphs import Net, conv, norm, outline, sqnr
+from tests.quantizer.graphs import Net, conv, followed, norm, outline, sqnr
 
 
 def sensitive():
@@ -40,13 +40,14 @@ def test_finds_the_layer_whose_skipping_restores_accuracy(x, tmp_path):
 def test_each_name_skips_its_own_layer(x):
     def forward(m, x):
         y = m.n(m.a(m.a(x)))
-        return F.pixel_shuffle(m.block(y) * y, 2)
+        return m.c(F.pixel_shuffle(m.block(y) * y, 2))
 
     block = Net(lambda m, x: m.b(x).relu() + x, b=conv())
-    model = Net(forward, a=conv(), n=norm(), block=block)
+    model = Net(forward, a=conv(), n=norm(), block=block, c=conv(1))
     report = qops.compare(model, qops.quantize(model, [x]), x)
     names = [layer.name for layer in report.layers]
-    assert names == ["a:conv2d", "a:conv2d_1", "block.b", "block:add", ":mul", ":pixel_shuffle"]
+    inner = ["block.b", "block:add", ":mul", ":pixel_shuffle"]
+    assert names == ["a:conv2d", "a:conv2d_1", *inner, "c"]
     assert min(layer.sqnr for layer in report.layers) > 30
     for name in ("a:conv2d_1", "block.b", ":pixel_shuffle"):
         rest = qops.compare(model, qops.quantize(model, [x], skip=[name]), x).layers
@@ -59,7 +60,8 @@ def test_a_row_covers_its_residual_add_and_folded_constants(x):
     (layer,) = qops.compare(model, qops.quantize(model, [x]), x).layers
     assert layer.ops == "conv2d+add+relu"
     assert layer.sqnr > 35
-    assert outline(qops.quantize(model, [x], skip=[":add"])) == "Q conv2d add Q relu Q"
+    skipping = qops.quantize(followed(model, x), [x], skip=["0:add"])
+    assert outline(skipping) == "Q conv2d add Q relu Q linear"
 
 
 def test_a_skipped_norm_is_not_counted_as_error(x):

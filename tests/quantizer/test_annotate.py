@@ -23,11 +23,11 @@ def stack():
 @pytest.mark.parametrize(
     ("skip", "expected"),
     [
-        (["blocks.0.0"], "conv2d relu Q conv2d relu Q add Q linear Q"),
-        ("blocks", "conv2d relu conv2d relu Q add Q linear Q"),
-        (["blocks.*.0", ":add"], "conv2d relu conv2d relu add Q linear Q"),
+        (["blocks.0.0"], "conv2d relu Q conv2d relu Q add Q linear"),
+        ("blocks", "conv2d relu conv2d relu Q add Q linear"),
+        (["blocks.*.0", ":add"], "conv2d relu conv2d relu add Q linear"),
         ([nn.Linear], "Q conv2d relu Q conv2d relu add linear"),
-        (["blocks.1.1"], "Q conv2d relu Q conv2d Q relu Q add Q linear Q"),
+        (["blocks.1.1"], "Q conv2d relu Q conv2d Q relu Q add Q linear"),
     ],
 )
 def test_skip(x, skip, expected):
@@ -75,7 +75,7 @@ def test_a_rule_observes_only_what_it_names(x):
     model = Net(lambda m, x: blend(x.sin(), x.cos(), m.w), w=torch.randn(8, 8))
     quantized = checked(model, x, rules={blend: qops.Rule(inputs=(1,), weights=(2,))})
     assert reads(nodes(quantized, "blend")[0]) == ["float", "int8", "weight"]
-    assert outline(quantized) == "sin cos Q blend Q"
+    assert outline(quantized) == "sin cos Q blend"
 
 
 def test_rules_override_ours(x):

@@ -191,7 +191,7 @@ def test_a_result_that_is_far_off_names_the_layer(x):
     model = nn.Sequential(conv(), nn.ReLU(), conv(bias=False))
     model[0].bias[0], model[2].weight[:, 0] = 1000, 0
     with pytest.warns(QuantizationWarning, match=r"output is far from .* lose most are '2'"):
-        qops.quantize(model, [x])
+        qops.quantize(model, [x], precision="int8")
 
 
 def test_one_channel_that_is_far_off_is_named(x):

@@ -45,8 +45,8 @@ def _seeded():
 @pytest.mark.parametrize("branches", [False, True])
 def test_an_sqnr_keeps_the_one_layer_that_loses_it(branches, capsys, recwarn):
     model, batches = Brittle(branches), data()
-    assert qops.compare(model, qops.quantize(model, batches), batches).sqnr < 20
-    quantized = qops.quantize(model, iter(batches), min_sqnr=30)
+    assert qops.compare(model, qops.quantize(model, batches, precision="int8"), batches).sqnr < 20
+    quantized = qops.quantize(model, iter(batches), min_sqnr=30, precision="int8")
     assert qops.compare(model, quantized, batches).sqnr >= 30
     ((name, share),) = quantized.qops_float_layers
     work = 36 * 16 * 50, 64 * 16 * 27 + 36 * 16 * 144
@@ -62,7 +62,7 @@ def test_a_metric_and_what_can_be_done_with_the_result():
     def metric(each):
         return -(each(x) - model(x)).abs().mean()
 
-    quantized = qops.quantize(model, batches, metric=metric, max_drop=0.01)
+    quantized = qops.quantize(model, batches, metric=metric, max_drop=0.01, precision="int8")
     assert metric(quantized) >= -0.01
     names = [name for name, _ in quantized.qops_float_layers]
     assert names == ["small"]
@@ -72,6 +72,15 @@ def test_a_metric_and_what_can_be_done_with_the_result():
     loaded = qops.load(file)
     assert loaded.qops_float_layers == quantized.qops_float_layers
     assert all(torch.equal(each(x), quantized(x)) for each in (other, loaded))
+
+
+def test_a_budget_beyond_what_sixteen_bits_give():
+    model, batches = Brittle(), data()
+    quantized = qops.quantize(model, batches, min_sqnr=43)
+    report = qops.compare(model, quantized, batches)
+    assert report.sqnr >= 43
+    assert quantized.qops_float_layers
+    assert {layer.name: layer.bits for layer in report.layers}["small"] == 16
 
 
 def test_a_budget_that_holds_changes_nothing():

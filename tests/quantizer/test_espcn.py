@@ -2,9 +2,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import inductor_patterns
 import qops
 from examples import espcn
-from tests.quantizer.graphs import outline
 
 
 def test_the_demo_net_beats_bicubic_on_a_held_out_photo():
@@ -15,7 +15,7 @@ def test_the_demo_net_beats_bicubic_on_a_held_out_photo():
     )
     model, small = espcn.load(), espcn.downscale(truth)
     quantized = qops.quantize(model, [espcn.downscale(other)])
-    assert outline(quantized) == "Q conv2d relu Q conv2d relu Q conv2d Q pixel_shuffle Q"
     bicubic = espcn.psnr(F.interpolate(small, scale_factor=2, mode="bicubic"), truth)
     assert espcn.psnr(model(small), truth) > bicubic + 1.5
-    assert espcn.psnr(quantized(small), truth) > bicubic + 1.5
+    assert espcn.psnr(quantized(small), truth) > espcn.psnr(model(small), truth) - 0.1
+    assert inductor_patterns.explain(quantized, small).int8_share == 1

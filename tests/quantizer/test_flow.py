@@ -182,7 +182,7 @@ def test_keyword_and_plain_arguments(x):
     ],
 )
 def test_bad_calibration(data, error, message):
-    model = nn.Sequential(nn.Linear(2, 2))
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
     nn.init.ones_(model[0].weight)
     with pytest.raises(error, match=message):
         qops.quantize(model, data)

@@ -17,7 +17,7 @@ from tests.quantizer.graphs import Net, checked, conv, nodes, norm, outline
     ],
 )
 def test_norms_are_folded(x, layers, name):
-    assert outline(checked(nn.Sequential(*layers(), nn.ReLU()), x)).endswith(f"Q {name} relu Q")
+    assert outline(checked(nn.Sequential(*layers(), nn.ReLU()), x)).endswith(f"Q {name} relu")
 
 
 def test_one_layer_before_two_norms(x):

@@ -42,7 +42,7 @@ def _no_grad():
 def test_faint_channels_survive(pair, monkeypatch):
     model, quantized = pair
     monkeypatch.setattr(calibrator, "_PROBES", 0)
-    plain, x = qops.quantize(model, [images() for _ in range(8)]), images()
+    plain, x = qops.quantize(model, [images() for _ in range(8)], precision="int8"), images()
     assert "gains" not in plain.code
     assert not gains_of(plain)
     assert sqnr(model(x), quantized(x)) > sqnr(model(x), plain(x)) + 10

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import qops
-from tests.quantizer.graphs import Net, checked, conv, nodes, outline, reads
+from tests.quantizer.graphs import Net, checked, conv, followed, nodes, outline, reads, sqnr
 
 
 def up(x, mode):
@@ -31,7 +31,8 @@ def test_every_activation_joins_its_layer(x, inplace):
         "tanh": Net(lambda _, y: y.tanh_() if inplace else y.tanh()),
     }
     model = nn.Sequential(*(layer for kind in kinds.values() for layer in (conv(), kind)))
-    assert outline(checked(model, x)) == "Q " + " ".join(f"conv2d {name} Q" for name in kinds)
+    expected = " ".join(f"conv2d {name} Q" for name in kinds)
+    assert outline(checked(followed(model, x), x)) == f"Q {expected} linear"
 
 
 @pytest.mark.parametrize(
@@ -58,15 +59,44 @@ def test_every_activation_joins_its_layer(x, inplace):
             "Q mean Q conv2d sigmoid Q mul Q",
             lambda m, x: x * m.a(x.mean((-1, -2), keepdim=True)).sigmoid(),
         ),
-        case("Q conv2d mean", lambda m, x: m.a(x).mean(1)),
+        case("Q conv2d Q mean Q", lambda m, x: m.a(x).mean(1)),
         case("Q hardswish Q", lambda m, x: F.hardswish(x)),
         case("mul Q conv2d Q", lambda m, x: m.a(x * 2)),
         case("Q add mul Q conv2d Q", lambda m, x: m.a((x + x) * 2)),
-        case("Q conv2d add sin", lambda m, x: (m.a(x) + x).sin()),
+        case("Q conv2d add Q sin Q", lambda m, x: (m.a(x) + x).sin()),
     ],
 )
 def test_where_values_are_rounded(x, function, expected):
-    assert outline(checked(Net(function, a=conv(), b=conv()), x)) == expected
+    model = followed(Net(function, a=conv(), b=conv()), x)
+    assert outline(checked(model, x, precision="int8")) == f"{expected} linear"
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        case("Q conv2d add", lambda m, x: m.a(x) + x),
+        case("Q conv2d pixel_shuffle", lambda m, x: F.pixel_shuffle(m.a(x), 2)),
+        case("Q conv2d cat avg_pool2d", lambda m, x: F.avg_pool2d(torch.cat([m.a(x), x]), 2)),
+        case("Q conv2d upsample_bilinear2d", lambda m, x: up(m.a(x), "bilinear")),
+        case("Q conv2d sigmoid mul", lambda m, x: x * m.a(x).sigmoid()),
+    ],
+)
+def test_nothing_behind_the_last_layer_is_rounded(x, function, expected):
+    quantized = checked(Net(function, a=conv()), x, precision="int8")
+    assert outline(quantized) == expected
+    assert quantized(x).unique().numel() > min(256, quantized(x).numel() - 8)
+
+
+def test_a_result_with_a_large_mean_keeps_its_order():
+    model, x = nn.Linear(16, 64), torch.randn(500, 16)
+    nn.init.constant_(model.bias, -100)
+    assert (qops.quantize(model, [x])(x).argmax(1) == model(x).argmax(1)).float().mean() > 0.95
+
+
+def test_a_result_may_exceed_those_of_calibration():
+    model = Net(lambda m, x: m.a(x).sigmoid() * x.shape[-1], a=conv())
+    quantized, x = qops.quantize(model, [torch.rand(2, 4, 8, 8)]), torch.rand(2, 4, 8, 80)
+    assert sqnr(model(x), quantized(x)) > 40
 
 
 def test_data_movement_and_views_round_nothing(x):
@@ -75,7 +105,7 @@ def test_data_movement_and_views_round_nothing(x):
         y = F.pad(F.pixel_shuffle(y, 2), (1, 1, 1, 1)).chunk(2, 1)[1]
         return y.permute(0, 2, 3, 1).flatten(1)[:, 3:]
 
-    quantized = checked(Net(move, a=conv()), x)
+    quantized = checked(followed(Net(move, a=conv()), x), x)
     _, *rest = nodes(quantized, "quantize_per_tensor")
     assert len(rest) >= 9
     assert len({node.args[1:] for node in rest}) == 1

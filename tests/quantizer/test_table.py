@@ -139,7 +139,7 @@ def test_no_float_island(name):
 )
 def test_what_is_rounded(function, expected):
     quantized = checked(between(function), torch.randn(2, 4, 8, 8), 25)
-    assert outline(quantized) == f"Q conv2d {expected} conv2d Q"
+    assert outline(quantized) == f"Q conv2d {expected} conv2d"
 
 
 @pytest.mark.filterwarnings("ignore:nothing was quantized")

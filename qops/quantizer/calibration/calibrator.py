@@ -14,7 +14,6 @@ from torch.overrides import TorchFunctionMode
 
 from qops.quantizer.calibration.marking import MarkedGraph
 from qops.quantizer.calibration.observers import Observer, Observers
-from qops.quantizer.calibration.tails import spare_faint_channels
 from qops.quantizer.copies import cloned, tensors, unseen
 from qops.quantizer.graph import names
 from qops.quantizer.graph.nodes import CHANGING, SKIPPED, copy_graph
@@ -27,7 +26,6 @@ from qops.quantizer.tracing.rehearsal import Untraceable
 from qops.quantizer.tracing.signature import Binder, Call
 from qops.quantizer.tracing.trace import Trace
 
-KEPT_BATCHES = 4
 _PROBES = 6
 # Calls that would need more traces than this still calibrate the layers.
 _MOST_TRACES, _MOST_NODES = 8, 6000
@@ -59,7 +57,6 @@ class Calibrator:
         self.model, self.stack, self.options = model, stack, options
         self.binder = Binder(inspect.signature(model.forward))
         self.observers, self.matched = Observers(options), set[names.Selector]()
-        self.kept: list[list[Any]] = []
         self.probes, self.may_trace, self.first_call = 0, True, cloned(call)
         self.first = self._add_graph(call, options.sizes_for(stack[-1][0])).captured
         changing = (n for n in self.first.graph.find_nodes(op="get_attr") if CHANGING in n.meta)
@@ -78,7 +75,7 @@ class Calibrator:
 
     def _add_graph(self, call: Call, sizes: Any) -> MarkedGraph:
         captured = capture(self.model, call, sizes, self.stack, self._skip_early)
-        marked = MarkedGraph(captured, self.options, len(self.stack) == 1)
+        marked = MarkedGraph(captured, self.options)
         self.matched |= set(self.options.skip) - set(marked.unmatched)
         self.observers.add_graph(marked)
         return marked
@@ -106,10 +103,8 @@ class Calibrator:
             return self._observe_layers(call)
         marked, inputs = found
         if marked.captured is self.first:
-            self.kept += [cloned(inputs)] * (len(self.kept) < KEPT_BATCHES)
-            for few in islice(
-                self._few_at_a_time(call), _PROBES - self.probes if self.observers.groups else 0
-            ):
+            is_needed = self.observers.groups or self.observers.readers
+            for few in islice(self._few_at_a_time(call), _PROBES - self.probes if is_needed else 0):
                 self.observers.probe(few)
                 self.probes += 1
         self.observers.observe(marked, inputs)
@@ -117,11 +112,11 @@ class Calibrator:
     def _observe_layers(self, call: Call) -> None:
         model = self.first.model
         held = tensors(model)
-        observers = {
-            id(held[weight.replaces]): self.observers.input_of(weight)
-            for _, weight in self.observers.weights
-            if weight.replaces and not self.options.dynamic
-        }
+        observers: dict[int, list[Observer]] = {}
+        for _, weight in self.observers.weights:
+            if weight.replaces and not self.options.dynamic:
+                own = [reader.observer] if (reader := self.observers.readers.get(weight)) else []
+                observers[id(held[weight.replaces])] = self.observers.inputs_of(weight) + own
         with unseen(model), _LayerInputs(observers):
             rehearsal.run(model, as_dtype(call, torch.float32))
 
@@ -164,6 +159,5 @@ class Calibrator:
         for buffer, initial in self.state:
             buffer.copy_(initial)
         layers, uses = self.observers.fit(is_taken)
-        uses = spare_faint_channels(self.first, layers, uses, self.kept)
         captures = [marked.captured for marked in self.observers.graphs]
         return layers, uses, [each.trace for each in (*captures, self._odd_sizes()) if each]

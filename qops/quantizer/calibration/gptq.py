@@ -44,7 +44,7 @@ class Moments:
     def __init__(self, layer: Node, shape: torch.Size) -> None:
         self.layer, self.shape, self.depth = layer, shape, shape[1:].numel()
         self.sums: Any = 0
-        self.rows, self.waiting = 0, list[Tensor]()
+        self.rows, self.waiting, self.is_full = 0, list[Tensor](), False
         self.random = torch.Generator().manual_seed(0)
         self.windows: tuple[Any, Tensor] | None = None
 
@@ -82,10 +82,11 @@ class Moments:
         return (found.mul_(taps >= 0) if len(taps) > 1 else found).flatten(1, 2)
 
     def add(self, x: Tensor) -> None:
-        if self.rows < min(_MOST_ROWS, _PIXELS * max(self.depth, _FEWEST_PIXELS)) and x.numel():
+        if not self.is_full and x.numel():
             patches = self._patches(x)
             self.waiting += patches.unflatten(1, (-1, self.depth))
             self.rows += len(patches) * patches.shape[2]
+            self.is_full = self.rows >= min(_MOST_ROWS, _PIXELS * max(self.depth, _FEWEST_PIXELS))
             # A product of few rows would take as long as writing its result.
             if len(self.waiting) * patches.shape[2] >= 512:
                 self._sum()
@@ -95,20 +96,19 @@ class Moments:
             columns, self.waiting = torch.cat(self.waiting, 2), []
             self.sums = (columns @ columns.mT).add_(self.sums)
 
-    def scale(self, gains: Tensor) -> None:
-        """For inputs that now come with these gains."""
-        self._sum()
-        if self.rows:
-            taps = gains.repeat_interleave(self.shape[2:].numel()).view(len(self.sums), -1, 1)
-            self.sums = self.sums * taps * taps.mT
+    def fitted(self, exact: Tensor, largest: int, gains: Tensor | None) -> Tensor | None:
+        """The codes for a weight that is given in steps, or None if too few inputs were seen.
 
-    def fitted(self, exact: Tensor, largest: int) -> Tensor | None:
-        """The codes for a weight that is given in steps, or None if too few inputs were seen."""
+        The inputs will come with `gains`.
+        """
         self._sum()
         if self.rows < _FEWEST_ROWS or not self.sums.isfinite().all():
             return None
-        sums, depth = self.sums.cpu(), self.depth
-        self.sums, power = 0, sums.diagonal(0, 1, 2)
+        sums, depth = self.sums.to("cpu", copy=True), self.depth
+        if gains is not None:
+            taps = gains.cpu().repeat_interleave(self.shape[2:].numel()).view(len(sums), -1, 1)
+            sums.mul_(taps).mul_(taps.mT)
+        power = sums.diagonal(0, 1, 2)
         # With few rows for their length, chance correlations would be fitted.
         power += (_DAMPING + _DISTRUST * depth / self.rows) * power + _DAMPING * power.mean(1, True)
         power += power == 0

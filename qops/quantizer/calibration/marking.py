@@ -23,7 +23,7 @@ from qops.quantizer.graph.nodes import (
 )
 from qops.quantizer.options import Options
 from qops.quantizer.planning import rules
-from qops.quantizer.planning.plan import Observed, plan
+from qops.quantizer.planning.plan import Observed, behind_the_layers, plan
 from qops.quantizer.tracing.capture import Captured
 
 
@@ -52,7 +52,7 @@ class MarkedGraph:
         every_use: The names of all uses in the graph, rounded or not.
     """
 
-    def __init__(self, captured: Captured, options: Options, is_whole: bool) -> None:
+    def __init__(self, captured: Captured, options: Options) -> None:
         self.captured, self.graph = captured, captured.graph
         graph = self.graph
         self.every_use = {name for node in graph.nodes for name in uses_of(node).values()}
@@ -64,9 +64,9 @@ class MarkedGraph:
         self.unmatched = [selector for selector, nodes in found.items() if not nodes]
         self.known = names.known(graph)
         skipped = {node for node in graph.nodes if SKIPPED in node.meta}.union(*found.values())
-        table = rules.custom(options.rules) + rules.table(options.dynamic)
-        # What a part gives goes on to float code, so rounding it would only lose.
-        planned = plan(graph, table, skipped, options.dynamic, rounds_results=is_whole)
+        table = (own := rules.custom(options.rules)) + rules.table(options.dynamic)
+        skipped |= behind_the_layers(graph, table, own)
+        planned = plan(graph, table, skipped, options.dynamic, rounds_results=False)
         self.writers = {node for node, op in planned.items() if op.output}
         self.weights = self._find_weights(planned)
         self.leaders = self._mark(planned)

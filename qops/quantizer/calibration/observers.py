@@ -1,5 +1,6 @@
 """Watches the marked graphs of one module, and then fits its ranges, gains and weights."""
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,15 +15,28 @@ from qops.quantizer.calibration import gptq, ranges, sensitivity
 from qops.quantizer.calibration.equalization import find_groups
 from qops.quantizer.calibration.marking import MarkedGraph, Run, Weight
 from qops.quantizer.graph import names, ops
-from qops.quantizer.graph.nodes import ROUNDS, evaluate, is_mark, reading_inputs, shape_of
+from qops.quantizer.graph.nodes import (
+    ROUNDS,
+    evaluate,
+    input_of,
+    is_mark,
+    reading_inputs,
+    shape_of,
+)
 from qops.quantizer.options import Options
-from qops.quantizer.recipe import Gains, Layer, Rounding, Uses, along, joined
+from qops.quantizer.recipe import Candidate, Gains, Layer, Rounding, Uses, along, joined
+
+_WORK_OF_A_VALUE = 50  # A pass over one float takes about as long as so many multiply-adds.
 
 
 def _require_finite(values: Tensor, node: Node) -> None:
     # The sum is many times as quick, but can overflow.
     if not (values.sum().isfinite() or values.isfinite().all()):
         raise ValueError(f"calibration gives NaN or inf at {names.label(node)!r}")
+
+
+def _is_an_input(mark: Node) -> bool:
+    return mark.all_input_nodes[0].op == "placeholder"
 
 
 @dataclass(eq=False)
@@ -62,6 +76,33 @@ class Observer:
         return [float(end) for end in (ends * self.widening).aminmax()]
 
 
+@dataclass(eq=False)
+class Reader:
+    """What a layer has seen of its input, whatever else reads that and whatever wrote it.
+
+    Attributes:
+        work: Its multiply-adds, and an allowance for each value that it reads or writes.
+    """
+
+    layers: list[Node]
+    observer: Observer
+    terms: int
+    work: int = 0
+
+    def add(self, x: Tensor, result: Tensor) -> None:
+        self.observer.add(x)
+        self.work += result.numel() * self.terms + (x.numel() + result.numel()) * _WORK_OF_A_VALUE
+
+    def noise(self, rounding: Rounding) -> float:
+        """The share of the results' energy that `rounding` adds, by the gradients that were had."""
+        channels = self.observer.channels
+        if not channels.sensitivities:
+            return 0.0
+        weights = torch.stack(channels.sensitivities).mean(0)
+        gains = rounding.gains.tensor(weights.device).flatten() if rounding.gains else 1
+        return float((weights / gains**2).sum()) * rounding.scale**2 / 12
+
+
 class _Observing(Run):
     def __init__(self, marked: MarkedGraph, observers: "Observers") -> None:
         super().__init__(marked)
@@ -72,7 +113,10 @@ class _Observing(Run):
             observer.add(self.env[node.all_input_nodes[0]])
         if moments := self.observers.moments.get(node):
             moments.add(self.env[node.all_input_nodes[0]])
-        return super().run_node(node)
+        result = super().run_node(node)
+        for reader in self.observers.reading.get(node, ()):
+            reader.add(self.env[input_of(node)], result)
+        return result
 
 
 class Observers:
@@ -81,6 +125,9 @@ class Observers:
     Attributes:
         by_use: The observer of each rounded use, by the recipe's name for it.
         watching: The observers that the value at each mark is shown to.
+        readers: For each layer's weight, what a rounding of that layer's own would be fitted to.
+        reading: The same, by the layers' nodes in all graphs.
+        names: Of the weights in the module, once `fit` has given them.
     """
 
     def __init__(self, options: Options) -> None:
@@ -91,6 +138,9 @@ class Observers:
         self.groups: list[list[Observer]] = []
         self.weights: list[tuple[MarkedGraph, Weight]] = []
         self.moments: dict[Node, gptq.Moments] = {}
+        self.readers: dict[Weight, Reader] = {}
+        self.reading: dict[Node, list[Reader]] = {}
+        self.names: dict[Weight, str] = {}
 
     def add_graph(self, marked: MarkedGraph) -> None:
         decided = set().union(*(each.every_use for each in self.graphs))
@@ -109,6 +159,8 @@ class Observers:
         if not (self.graphs or self.options.dynamic) and self.options.observer == "minmax":
             self._add_groups(marked, own)
         self._add_weights(marked, decided)
+        if self.options.is_repairable:
+            self._add_readers(marked)
         self.graphs.append(marked)
 
     def _new_histogram(self) -> Any:
@@ -143,20 +195,41 @@ class Observers:
                 if not self.options.dynamic and 0 < values.shape[1:].numel() <= gptq.LONGEST_SUM:
                     self.moments[user] = gptq.Moments(user, values.shape)
 
+    def _add_readers(self, marked: MarkedGraph) -> None:
+        for home, weight in self.weights:
+            alike = [
+                user
+                for each in marked.weights
+                for user, name in each.uses.items()
+                if name in weight.uses.values() or each.replaces == (weight.replaces or "")
+            ]
+            layers = [n for n in alike if packet(n) in ops.LAYERS and is_mark(input_of(n))]
+            if layers and home is marked:
+                mark, trailing = input_of(layers[0]), None
+                # The model's inputs, such as pixels, have a known range and step.
+                if marked.private.get(layers[0]) is weight and not _is_an_input(mark):
+                    trailing = ops.TRAILING[packet(layers[0])]
+                sizes: Any = shape_of(weight.node)
+                terms = math.prod(n or 1 for n in sizes) // max(sizes[weight.axis] or 1, 1)
+                observer = Observer(mark, channels=ranges.Channels(trailing))
+                self.readers[weight] = Reader(layers, observer, terms)
+            for layer in layers if weight in self.readers else ():
+                self.reading.setdefault(layer, []).append(self.readers[weight])
+
     def observe(self, marked: MarkedGraph, inputs: list[Any]) -> None:
         _Observing(marked, self).run(*inputs)
 
     def probe(self, inputs: list[Any]) -> None:
         """Measures, on the first graph, how much the noise of each channel matters."""
         leaders = {each.mark: each for group in self.groups for each in group if not each.leader}
-        trailing: Any = {mark: each.channels.trailing for mark, each in leaders.items()}
-        for mark, found in sensitivity.measure(self.graphs[0], inputs, trailing).items():
-            leaders[mark].channels.sensitivities.append(found)
+        leaders |= {layer: r.observer for r in self.readers.values() for layer in r.layers}
+        trailing = {node: each.channels.trailing for node, each in leaders.items()}
+        for node, found in sensitivity.measure(self.graphs[0], inputs, trailing).items():
+            leaders[node].channels.sensitivities.append(found)
 
-    def input_of(self, weight: Weight) -> list[Observer]:
+    def inputs_of(self, weight: Weight) -> list[Observer]:
         """The observers of what the layers with this weight multiply it by."""
-        layers = [user for user in weight.uses if packet(user) in ops.LAYERS]
-        inputs: Any = [user.args[packet(user) is torch.ops.aten.addmm] for user in layers]
+        inputs = [input_of(user) for user in weight.uses if packet(user) in ops.LAYERS]
         used = (name for x in filter(is_mark, inputs) for name in x.meta[ROUNDS])
         own = {name.rpartition("[")[0] for name in weight.uses.values()}
         found = [self.by_use.get(name) for name in used if name.rpartition("[")[0] in own]
@@ -171,8 +244,7 @@ class Observers:
         loose = [
             [each]
             for each in every * (self.options.observer == "minmax")
-            if not (each in grouped or each.leader)
-            and each.mark.all_input_nodes[0].op != "placeholder"
+            if not (each in grouped or each.leader or _is_an_input(each.mark))
         ]
         judged = [[each for each in group if not each.leader] for group in (*self.groups, *loose)]
         choices = ranges.choose([[each.channels for each in leaders] for leaders in judged])
@@ -204,11 +276,10 @@ class Observers:
             own = Rounding.covering(min(ends), max(ends))
         bits = self.options.bits_for(values.shape, 1 if weight.groups > 1 else weight.axis)
         layer = Layer(values, values, weight.axis, weight.groups, bits, own).rounding(values)
-        if len(weight.uses) == 1 and (moments := self.moments.pop(next(iter(weight.uses)), None)):
-            if layer.gains:
-                moments.scale(layer.gains.tensor(values.device).flatten())
+        if len(weight.uses) == 1 and (moments := self.moments.get(next(iter(weight.uses)))):
+            gains = layer.gains.tensor(values.device).flatten() if layer.gains else None
             steps = layer.arranged(values) / along(0, layer.scales, values.ndim)
-            if (codes := moments.fitted(steps, layer.largest)) is not None:
+            if (codes := moments.fitted(steps, layer.largest, gains)) is not None:
                 layer = layer.with_codes(codes)
         return layer
 
@@ -222,10 +293,36 @@ class Observers:
             path = path if path in dict(marked.captured.model.named_modules()) else ""
             while name is None or name in layers or is_taken(name):
                 name, count = joined(path, f"rounded_{count}"), count + 1
-            inputs = [roundings[each] for each in self.input_of(weight)]
+            inputs = [roundings[each] for each in self.inputs_of(weight)]
             layers[name] = self._fit_layer(marked, weight, inputs)
             uses |= dict.fromkeys(weight.uses.values(), name)
+            self.names[weight] = name
         return layers, uses
+
+    def choose_for_readers(self) -> dict[Observer, ranges.Choice]:
+        """Widens each reader's range. What it is shown after this must fit, but gets no margin."""
+        observers = [reader.observer for reader in self.readers.values()]
+        observers = [each for each in observers if not _is_an_input(each.mark)]
+        choices = ranges.choose([[each.channels] for each in observers], inaudible=0)
+        for each, choice in zip(observers, choices, strict=True):
+            if each.channels.ends is not None:
+                each.channels.ends *= choice.widenings[0][choice.best]
+        for moments in self.moments.values():
+            moments.is_full = True
+        return dict(zip(observers, choices, strict=True))
+
+    def fit_readers(self, choices: dict[Observer, ranges.Choice]) -> dict[str, Candidate]:
+        """Each layer with a range and gains of its own, for a recipe that rounds nothing else."""
+        for each, choice in choices.items():
+            if (factors := choice.gains()) is not None:
+                each.gains = Gains(tuple(factors.tolist()), each.channels.trailing or 0)
+        found = {}
+        for marked, weight in self.weights:
+            if (reader := self.readers.get(weight)) and (ends := reader.observer.ends()):
+                rounding = Rounding.covering(min(ends), max(ends), reader.observer.gains)
+                layer = self._fit_layer(marked, weight, [rounding])
+                found[self.names[weight]] = Candidate(layer, reader.noise(rounding), reader.work)
+        return found
 
     def zero_ranges(self) -> list[str]:
         """The values that were zero throughout, of which only the first of a run is named."""

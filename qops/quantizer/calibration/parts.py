@@ -20,7 +20,7 @@ from qops.quantizer.copies import checksums, duplicate, home_of, tensors
 from qops.quantizer.graph import names
 from qops.quantizer.internals import pytree
 from qops.quantizer.options import Options
-from qops.quantizer.recipe import Recipe, joined
+from qops.quantizer.recipe import Candidate, Recipe, joined
 from qops.quantizer.tracing.rehearsal import PlainOps, Untraceable
 from qops.quantizer.tracing.signature import PLAIN, Call, Form
 from qops.quantizer.tracing.trace import Trace
@@ -39,6 +39,8 @@ class Calibrated:
         settled: The float parameters that the model works out when it is first called.
         examples: The form of the first call of each module that did not trace.
         notes: What to warn of.
+        candidates: Fits the layers again, each to its own input, and gives them by their names.
+            Their ranges also hold the visits that it is given.
     """
 
     recipe: Recipe
@@ -46,6 +48,7 @@ class Calibrated:
     settled: dict[str, Tensor]
     examples: dict[str, Form]
     notes: list[str]
+    candidates: Callable[[list[Visit]], dict[str, Candidate]]
 
 
 class _Observed(Exception):
@@ -162,7 +165,21 @@ def calibrate(
     if not finder.calibrators:
         raise ValueError(f"no part of the model can be traced:{_untraced(finder.refused)}")
     finder.require_matches()
-    result, flat, taken = Calibrated(Recipe(), {}, {}, finder.examples, []), [], set[Any]()
+
+    def candidates(more: list[Visit]) -> dict[str, Candidate]:
+        parts = {path: each.observers for path, each in finder.calibrators.items()}
+        choices = {path: observers.choose_for_readers() for path, observers in parts.items()}
+        finder.see = lambda _: None
+        finder.run(more)
+        found = {
+            result.recipe.layers[joined(path, name)]: candidate
+            for path, observers in parts.items()
+            for name, candidate in observers.fit_readers(choices[path]).items()
+        }
+        return {name: found[old] for name, old in result.recipe.layers.items() if old in found}
+
+    result = Calibrated(Recipe(), {}, {}, finder.examples, [], candidates)
+    flat, taken = [], set[Any]()
 
     def place(name: str) -> tuple[int, str]:
         home, last = home_of(model, name)

@@ -131,10 +131,10 @@ class Choice:
         return _candidates(torch.stack([each.ends for each in self.values]))[self.best]
 
 
-def choose(groups: list[list[Channels]]) -> list[Choice]:
+def choose(groups: list[list[Channels]], inaudible: float = _INAUDIBLE) -> list[Choice]:
     """Gains stay 1 where they would not pay, or where too little is known."""
     choices = list(map(Choice, groups))
-    least = max(_WORTHWHILE * sum(each.noise for each in choices), _INAUDIBLE)
+    least = max(_WORTHWHILE * sum(each.noise for each in choices), inaudible)
     for each in choices:
         each.best *= each.saving > least
     return choices

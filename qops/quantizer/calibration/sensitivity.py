@@ -1,17 +1,23 @@
 """Measures how much noise in each channel of a value reaches the model's results."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.autograd.graph import saved_tensors_hooks
+from torch.fx import Graph, Node
 
+from qops.graphs.nodes import packet, tensor
 from qops.quantizer.calibration.marking import MarkedGraph, Run
 from qops.quantizer.copies import cloned, unseen
-from qops.quantizer.graph.nodes import is_mark
+from qops.quantizer.graph.nodes import CHANGING, input_of, is_mark
 from qops.quantizer.internals import pytree
 
+aten = torch.ops.aten
+
+_STEPS = (aten.round, aten.floor, aten.ceil, aten.trunc, aten.sign)  # Their gradient is zero.
 _MOST_VALUES = 2**27  # A gradient takes several times their memory.
 
 
@@ -19,43 +25,81 @@ class _TooLarge(RuntimeError):
     pass
 
 
+def _smooth_results(graph: Graph) -> set[Node]:
+    """The results, but the last floats before those that are rounded to integers or chosen."""
+    found, pending = set[Node](), list(graph.output_node().all_input_nodes)
+    while pending:
+        node = pending.pop()
+        value = tensor(node)
+        if value is not None and (packet(node) in _STEPS or not value.is_floating_point()):
+            pending += node.all_input_nodes
+        else:
+            found.add(node)
+    return found
+
+
 class _Tapping(Run):
-    """Keeps the values at the marks that are asked for."""
+    """Keeps the values at the marks that are asked for, and the inputs of such layers."""
 
-    def __init__(self, marked: MarkedGraph, marks: Mapping[Node, int]) -> None:
+    def __init__(self, marked: MarkedGraph, wanted: Container[Node]) -> None:
         super().__init__(marked)
-        self.marks, self.taps, self.values = marks, list[tuple[Node, Tensor]](), 0
+        self.wanted, self.taps, self.values = wanted, list[tuple[Node, Tensor]](), 0
+        self.ends, self.results = _smooth_results(marked.graph), list[Any]()
+        self.writes = any(CHANGING in node.meta for node in marked.graph.nodes)
 
-    def run_node(self, node: Node) -> Any:
+    def _tap(self, node: Node, value: Tensor) -> Tensor:
+        value = value.view_as(value) if value.requires_grad else value.detach().requires_grad_()
+        self.taps.append((node, value))
+        return value
+
+    def _value(self, node: Node) -> Any:
         if node.op == "get_attr":  # A write to it must not tie the model's tensor to this gradient.
             return pytree.tree_map_only(Tensor, Tensor.detach, super().run_node(node))
-        if not is_mark(node):
+        if is_mark(node):
+            value = self.env[node.all_input_nodes[0]]
+            self.values += value.numel() * value.requires_grad
+            if self.values > _MOST_VALUES:
+                raise _TooLarge
+            return self._tap(node, value) if node in self.wanted else value
+        if node not in self.wanted:
             return super().run_node(node)
-        value = self.env[node.all_input_nodes[0]]
-        self.values += value.numel() * value.requires_grad
-        if self.values > _MOST_VALUES:
-            raise _TooLarge
-        if node in self.marks:
-            value = value.view_as(value) if value.requires_grad else value.detach().requires_grad_()
-            self.taps.append((node, value))
+        # A tap of its own, so that other readers of that value do not count.
+        shared = self.env[x := input_of(node)]
+        self.env[x] = self._tap(node, shared.clone() if self.writes else shared)
+        value, self.env[x] = super().run_node(node), shared
+        return value
+
+    def run_node(self, node: Node) -> Any:
+        value = self._value(node)
+        if node in self.ends:
+            self.results.append(value)
         return value
 
 
+def _spread(result: Tensor) -> Tensor:
+    """The norm around the mean, since an offset such as that of a language model's is no signal."""
+    return (result - result.mean()).norm() if result.numel() > 1 else result.norm()
+
+
 def measure(
-    marked: MarkedGraph, inputs: list[Any], trailing: Mapping[Node, int]
+    marked: MarkedGraph, inputs: list[Any], trailing: Mapping[Node, int | None]
 ) -> dict[Node, Tensor]:
-    """For each mark, the share of the results' energy that noise of variance 1 would add.
+    """For each mark or layer, the share of the results' energy that noise of variance 1 would add.
 
     It is estimated from one gradient in a random direction. Where none can be had, it is left out.
-    `trailing` gives the number of dimensions that follow each mark's channels.
+    `trailing` gives the number of dimensions that follow each one's channels, or None for one sum.
     """
     runner, random = _Tapping(marked, trailing), torch.Generator().manual_seed(0)
-    with unseen(marked.captured.model), torch.enable_grad():
+    # What the gradient needs is copied where the model may overwrite it.
+    copying = saved_tensors_hooks(lambda each: each.detach().clone(), lambda each: each)
+    kept = copying if runner.writes else nullcontext()
+    with unseen(marked.captured.model), torch.enable_grad(), kept:
         try:
-            leaves = pytree.tree_leaves(runner.run(*cloned(inputs)))
+            runner.run(*cloned(inputs))
+            leaves = pytree.tree_leaves(runner.results)
             results = [y for y in leaves if torch.is_tensor(y) and y.requires_grad]
             directions = [
-                torch.randn(y.shape, generator=random, device="cpu").to(y) / y.detach().norm()
+                torch.randn(y.shape, generator=random, device="cpu").to(y) / _spread(y.detach())
                 for y in results
             ]
             taps = [value for _, value in runner.taps]
@@ -63,9 +107,8 @@ def measure(
         except (RuntimeError, IndexError, ValueError):
             # Such as an op with no derivative, or an index into samples that were left out.
             return {}
-    return {
-        mark: each.movedim(-1 - trailing[mark], 0)[..., None].flatten(1).double().square().sum(1)
-        / len(results)
-        for (mark, _), each in zip(runner.taps, gradients, strict=True)
-        if each.isfinite().all()
-    }
+    found = {}
+    for (node, _), each in zip(runner.taps, gradients, strict=True):
+        rows = each[None] if (at := trailing[node]) is None else each.movedim(-1 - at, 0)
+        found[node] = rows[..., None].flatten(1).norm(dim=1).double().square() / len(results)
+    return {node: each for node, each in found.items() if each.isfinite().all()}

@@ -11,7 +11,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from qops.graphs.nodes import argument, packet, readers
 from qops.ops.lstm import LSTM
-from qops.quantizer.conversion import gains, spelling
+from qops.quantizer.conversion import gains, spelling, wide
 from qops.quantizer.conversion.folding import Affine, fold
 from qops.quantizer.graph import ops
 from qops.quantizer.graph.nodes import (
@@ -20,10 +20,12 @@ from qops.quantizer.graph.nodes import (
     MODULES,
     ROUNDS,
     SHAPE,
+    STANDS_FOR,
     add_mark,
     constants,
     copy_graph,
     evaluate,
+    input_of,
     operands,
     shape_of,
     stored_weight,
@@ -34,9 +36,6 @@ from qops.quantizer.recipe import Gains, Layer, Rounding, Uses, along, swap_with
 from qops.quantizer.tracing.trace import Trace
 
 aten = torch.ops.aten
-
-# A key of a node's `meta`: the name of the float graph's node whose value it gives.
-STANDS_FOR = "qops_stands_for"
 
 _TAKE_WEIGHTS = (*ops.LAYERS, aten.embedding, aten.lstm)
 
@@ -216,10 +215,6 @@ def _is_int8_lstm(node: Node, weights: Mapping[Node, str]) -> bool:
     return all(each in weights for each in operands(node, (2,)) if len(shape_of(each)) > 1)
 
 
-def _input_of(node: Node) -> Any:
-    return node.args[1] if packet(node) is aten.addmm else node.args[0]
-
-
 def _weights_of(
     node: Node, uses: Uses, layers: Mapping[str, Layer], held: Mapping[str, Tensor]
 ) -> dict[Node, str]:
@@ -290,7 +285,7 @@ def apply(
     for node in graph.nodes:
         inputs = list(uses_of(node))
         wanted = {inputs[position]: use for position, use in rounded[node].items()}
-        if node in weights and packet(node) in ops.LAYERS and (x := _input_of(node)) not in wanted:
+        if node in weights and packet(node) in ops.LAYERS and (x := input_of(node)) not in wanted:
             own = layers[next(iter(weights[node].values()))].input
             wanted |= {x: ("", own)} if own and x not in weights[node] else {}
         for source, (name, rounding) in wanted.items():
@@ -313,6 +308,8 @@ def apply(
         if node in weights or node in affines:
             writer.write_layer(node, weights.get(node, {}), affines.get(node))
     for mark, rounding in marks.items():
-        writer.write_rounding(mark, rounding)
+        parts = wide.split(mark, weights) if rounding.bits > 8 else [mark]
+        for each, byte in zip(parts, rounding.bytes, strict=True):
+            writer.write_rounding(each, byte)
     writer.finish()
     return graph

@@ -16,7 +16,6 @@ from qops import routes
 from qops.graphs.nodes import packet, readers
 from qops.quantizer import closeness
 from qops.quantizer.calibration.batches import batches, visits
-from qops.quantizer.conversion.apply import STANDS_FOR
 from qops.quantizer.copies import (
     cloned,
     duplicate,
@@ -27,7 +26,7 @@ from qops.quantizer.copies import (
 )
 from qops.quantizer.evaluation.layers import int8_layers, named_layers, traced_calls
 from qops.quantizer.graph import ops
-from qops.quantizer.graph.nodes import GAINS, adds_gains
+from qops.quantizer.graph.nodes import GAINS, LOW_BYTE, STANDS_FOR, adds_gains
 from qops.quantizer.graph.running import run_graph
 from qops.quantizer.internals import pytree
 from qops.quantizer.runtime.accelerator import TRACING, Accelerator
@@ -44,12 +43,14 @@ class Layer:
         ops: The ops that it is made of.
         sqnr: Its result's SQNR when it is given the float model's inputs: its own error.
         cumulative: Its result's SQNR in the quantized model, with all earlier errors.
+        bits: The width of its input, 8 or 16.
     """
 
     name: str
     ops: str
     sqnr: float
     cumulative: float
+    bits: int = 8
 
 
 @dataclass(frozen=True, repr=False)
@@ -68,7 +69,8 @@ class Comparison:
         rows = [("layer", "ops", "alone", "cumulative", "")]
         for layer in self.layers:
             figures = f"{layer.sqnr:.1f} dB", f"{layer.cumulative:.1f} dB"
-            rows.append((layer.name, layer.ops, *figures, "<- worst" * (layer is worst)))
+            ops = layer.ops if layer.bits == 8 else f"{layer.ops} ({layer.bits} bits)"
+            rows.append((layer.name, ops, *figures, "<- worst" * (layer is worst)))
         rows.append(("(output)", "", "", f"{self.sqnr:.1f} dB", ""))
         a, b = (max(len(row[i]) for row in rows) for i in range(2))
         return "\n".join(
@@ -135,15 +137,16 @@ def _rounded(node: Node, value: Any) -> Any:
     return ops.DEQUANTIZE_OPS[0](ops.QUANTIZE_OPS[0](value * gains, *given), *given) / gains
 
 
-Ratios = dict[tuple[str, str], tuple[_Ratio, _Ratio]]
+Ratios = dict[tuple[str, str, int], tuple[_Ratio, _Ratio]]
 
 
 def _measure(module: nn.Module, accelerator: Accelerator, inputs: list[Any], rows: Ratios) -> None:
     """Adds one call to `rows`. The float graph is the one that the q/dq graph was made from."""
     trace, truth, ends = accelerator.trace, dict[str, Any](), dict[Node, Any]()
     for name, chain in named_layers(accelerator.module.graph).items():
-        kinds = "+".join(packet(node).__name__ for node in chain)
-        ends[chain[-1]] = chain[-1].meta.get(STANDS_FOR, chain[-1].name), *rows[name, kinds]
+        own = [packet(node).__name__ for node in chain if LOW_BYTE not in node.meta]
+        row = rows[name, "+".join(own), 8 if len(own) == len(chain) else 16]
+        ends[chain[-1]] = chain[-1].meta.get(STANDS_FOR, chain[-1].name), *row
     wanted = {name for name, *_ in ends.values()}
 
     def fetch(name: str) -> Any:
@@ -196,7 +199,10 @@ def compare_visits(model: nn.Module, quantized: nn.Module, data: Iterable[Visit]
         signal, noise = signal + more[0], noise + more[1]
     if not rows:
         raise ValueError(f"float_model lacks quantized_model's layer {min(parts_of(quantized))!r}")
-    layers = [Layer(*key, a.decibels(), b.decibels()) for key, (a, b) in rows.items()]
+    layers = [
+        Layer(name, kinds, alone.decibels(), cumulative.decibels(), bits)
+        for (name, kinds, bits), (alone, cumulative) in rows.items()
+    ]
     return Comparison(layers, closeness.decibels(signal, noise))
 
 

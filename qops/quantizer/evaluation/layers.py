@@ -11,7 +11,7 @@ from qops.ops.lstm import LSTM
 from qops.quantizer import internals
 from qops.quantizer.copies import cloned
 from qops.quantizer.graph import names, ops
-from qops.quantizer.graph.nodes import adds_gains
+from qops.quantizer.graph.nodes import LOW_BYTE, adds_gains
 from qops.quantizer.model.assembly import set_parts
 from qops.quantizer.model.retracing import traces_for
 from qops.quantizer.planning.chains import find_chains
@@ -42,7 +42,7 @@ def int8_layers(graph: Graph) -> list[list[Node]]:
         node
         for node in graph.nodes
         if isinstance(node.target, internals.OpOverload)
-        and not passes_on(node)
+        and not (passes_on(node) or LOW_BYTE in node.meta)
         and (node.target is LSTM or any(_gives_codes(a, node) for a in node.all_input_nodes))
     ]
     # A norm may read floats, and still be what writes the codes.

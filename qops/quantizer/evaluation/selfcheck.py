@@ -9,7 +9,6 @@ from torch import nn
 from qops import routes
 from qops.graphs.nodes import packet
 from qops.ops.work import Work
-from qops.quantizer import closeness
 from qops.quantizer.copies import duplicate, unseen
 from qops.quantizer.evaluation.comparison import compare_visits
 from qops.quantizer.evaluation.layers import int8_layers
@@ -22,8 +21,8 @@ LITTLE = 0.5
 
 
 def results(model: nn.Module, visits: list[Visit]) -> list[Any]:
-    """Of a copy, since a model may keep state. Unfused, so that it takes no kernel library."""
-    with unseen(model := duplicate(model)), routes.unfused():
+    """A model may keep state, so give it a copy. Unfused, so that it takes no kernel library."""
+    with unseen(model), routes.unfused():
         return [visit.run(model) for visit in visits]
 
 
@@ -39,7 +38,8 @@ def _work(model: nn.Module, visit: Visit) -> Counter[str]:
     return +work
 
 
-def _coverage(model: nn.Module, quantized: nn.Module, visit: Visit, chosen: bool) -> list[str]:
+def coverage(model: nn.Module, quantized: nn.Module, visit: Visit, chosen: bool) -> list[str]:
+    """Warns of much float work. `chosen` says that the user picked what stays in float."""
     layers = [
         chain[0]
         for part in parts_of(quantized).values()
@@ -60,17 +60,16 @@ def _coverage(model: nn.Module, quantized: nn.Module, visit: Visit, chosen: bool
     return []
 
 
-def findings(
-    model: nn.Module, quantized: nn.Module, visits: list[Visit], chosen: bool
+def losses(
+    model: nn.Module, quantized: nn.Module, visits: list[Visit], faults: list[str]
 ) -> list[str]:
-    """What is wrong on `visits`. `chosen` says that the user picked what stays in float."""
-    notes = _coverage(model, quantized, visits[0], chosen)
-    if faults := closeness.faults(results(model, visits), results(quantized, visits)):
-        layers = sorted(compare_visits(model, quantized, visits).layers, key=lambda each: each.sqnr)
-        worst = ", ".join(f"{layer.name!r} ({layer.sqnr:.1f} dB)" for layer in layers[:3])
-        more = f"; and {len(faults) - 3} more" * (len(faults) > 3)
-        notes.append(
-            f"{'; '.join(faults[:3])}{more}. The layers that lose most are {worst}. "
-            "qops.compare lists them all, and skip= keeps a layer in float."
-        )
-    return notes
+    """Warns of the `faults` in the results for `visits`, and names the layers to blame."""
+    if not faults:
+        return []
+    layers = sorted(compare_visits(model, quantized, visits).layers, key=lambda each: each.sqnr)
+    worst = ", ".join(f"{layer.name!r} ({layer.sqnr:.1f} dB)" for layer in layers[:3])
+    more = f"; and {len(faults) - 3} more" * (len(faults) > 3)
+    return [
+        f"{'; '.join(faults[:3])}{more}. The layers that lose most are {worst}. "
+        "qops.compare lists them all, and skip= keeps a layer in float."
+    ]

@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 
 from qops.graphs.nodes import packet
 from qops.quantizer import internals
-from qops.quantizer.graph.nodes import MODULES, adds_gains
+from qops.quantizer.graph.nodes import LOW_BYTE, MODULES, adds_gains
 
 Selector = str | type[torch.nn.Module]
 # The path and the type of a module and of each one around it, from the outermost.
@@ -40,7 +40,8 @@ def op_names(graph: Graph) -> dict[Node, str]:
     """A unique name for each op: "block:add", then "block:add_1" for the module's next add."""
     names, seen = {}, Counter[str]()
     for node in graph.nodes:
-        if isinstance(packet(node), internals.OpOverloadPacket) and not adds_gains(node):
+        is_added = adds_gains(node) or LOW_BYTE in node.meta
+        if isinstance(packet(node), internals.OpOverloadPacket) and not is_added:
             name = kind(node)
             names[node] = f"{name}_{seen[name]}" if seen[name] else name
             seen[name] += 1

@@ -21,6 +21,8 @@ KEPT_META = (MODULES, SHAPE, USES, CHANGING)
 # Keys that planning and conversion add.
 SKIPPED = "qops_skipped"  # It stays in float.
 GAINS = "qops_gains"  # The `Gains` that its channels have been multiplied by.
+STANDS_FOR = "qops_stands_for"  # The name of the float graph's node whose value it gives.
+LOW_BYTE = "qops_low_byte"  # It finds, multiplies or adds the low byte of a 16-bit value.
 ROUNDS = "qops_rounds"  # On a mark or a q: the names of the uses that it rounds.
 
 
@@ -66,6 +68,11 @@ def tensor_inputs(node: Node) -> list[Node]:
 def uses_of(node: Node) -> dict[Node, str]:
     """The recipe's name for each input of `node`. It is empty where a graph has none."""
     return dict(zip(tensor_inputs(node), node.meta.get(USES, ()), strict=False))
+
+
+def input_of(layer: Node) -> Any:
+    """What a convolution or a product multiplies its weight by."""
+    return layer.args[1] if packet(layer) is aten.addmm else layer.args[0]
 
 
 def operands(node: Node, positions: tuple[int, ...]) -> list[Node]:

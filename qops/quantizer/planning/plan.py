@@ -149,6 +149,23 @@ def _rule_for(node: Node, table: rules.Table) -> Rule | None:
     return None
 
 
+def behind_the_layers(graph: Graph, table: rules.Table, own: rules.Table) -> set[Node]:
+    """The ops whose results reach no layer. An op for which the user has a rule counts as one.
+
+    Rounding there would save next to nothing, and the caller would get all of its noise.
+    """
+
+    def is_layer(node: Node) -> bool:
+        rule = _rule_for(node, table)
+        return _rule_for(node, own) is not None or bool(rule and rules.multiplies(node, rule))
+
+    ahead: set[Node] = set()
+    for node in reversed(graph.nodes):
+        if is_layer(node) or not ahead.isdisjoint(readers(node)):
+            ahead.add(node)
+    return set(graph.nodes) - ahead if ahead else set()
+
+
 def plan(
     graph: Graph, table: rules.Table, skip: set[Node], dynamic: bool, rounds_results: bool = True
 ) -> dict[Node, Observed]:

@@ -65,6 +65,11 @@ class Inner(Rule):
     """For an op that is rounded only as an inner step of a function of one tensor."""
 
 
+def multiplies(node: Node, rule: Rule) -> bool:
+    """Whether `node` has weights, or is a product of two activations as attention is."""
+    return bool(rule.weights) or packet(node) in (*LAYERS, aten.scaled_dot_product_attention)
+
+
 def has_scalar(node: Node) -> bool:
     return any(isinstance(arg, int | float) for arg in node.args[:2])
 

@@ -40,7 +40,7 @@ def runs_kernels(*tensors: Any) -> bool:
 
 
 def _takes_kernel(x: Tensor, stored: Stored) -> bool:
-    if not runs_kernels(x, stored.codes) or stored.input is None or stored.input.bits != 8:
+    if not runs_kernels(x, stored.codes) or stored.input is None or stored.input.bits % 8:
         return False
     kernels.wake(x.device)
     return x.numel() > 0 and stored.terms <= MAX_REDUCTION
@@ -58,11 +58,20 @@ def _without_autocast(function: Callable[..., Tensor], x: Tensor, *args: Any) ->
     return function(x, *args)
 
 
-def _spelled(op: Any, x: Tensor, stored: Stored, is_flipped: bool, *rest: Any) -> Tensor:
-    if stored.input is not None:
-        gained = x if stored.gains is None else x * stored.gains
-        x = _now(*spelling.quantize(_now, gained, stored.input))
-    return _without_autocast(op, x, stored.dequantized(is_flipped), *rest)
+def _spelled(
+    op: Any, x: Tensor, stored: Stored, is_flipped: bool, bias: Any, *window: Any
+) -> Tensor:
+    def layer(values: Tensor, bias: Any) -> Tensor:
+        return _without_autocast(op, values, stored.dequantized(is_flipped), bias, *window)
+
+    if not stored.bytes:
+        return layer(x, bias)
+    x = x if stored.gains is None else x * stored.gains
+    high = spelling.quantize(_now, x, stored.bytes[0])
+    if len(stored.bytes) == 1:
+        return layer(_now(*high), bias)
+    rest = layer(_now(*spelling.quantize(_now, x - _now(*high), stored.bytes[1])), None)
+    return layer(_now(*high), bias) + rest
 
 
 def _product(x: Tensor, weight: Any, bias: Any, axis: int, op: Any) -> Tensor:

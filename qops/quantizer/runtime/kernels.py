@@ -1,7 +1,8 @@
 """Runs one layer on the int8 kernels: it rounds true float values, and gives true float values."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -19,7 +20,7 @@ from qops.ops.gemm import GEMM
 from qops.ops.kernels import uses_triton
 from qops.ops.pointwise import POINTWISE
 from qops.ops.schema import Op
-from qops.ops.values import FLOAT, NO_EPILOGUE, QParams, QTensor
+from qops.ops.values import FLOAT, NO_EPILOGUE, Epilogue, QParams, QTensor
 from qops.quantizer.runtime.stored import Stored
 from qops.quantizer.tracing.signature import is_channels_last
 
@@ -32,19 +33,27 @@ def wake(device: torch.device) -> None:
         library.serve()
 
 
-def _rounded(x: Tensor, stored: Stored, layout: Any = None) -> QTensor:
-    return QTensor(POINTWISE(*_rounding(x, stored, layout)), _codes_of(stored))
+# Runs an op on the arguments that follow it.
+Run = Callable[..., Tensor]
 
 
-def _codes_of(stored: Stored) -> QParams:
-    assert stored.input is not None
-    return QParams(stored.input.scale, stored.input.zero_point)
+def _now(op: Op, *arguments: Any) -> Tensor:
+    return op(*arguments)
 
 
-def _rounding(x: Tensor, stored: Stored, layout: Any) -> tuple[Any, ...]:
-    """The arguments of `POINTWISE`."""
-    factor = None if stored.gains is None else QTensor(stored.gains)
-    return QTensor(x), factor, NO_EPILOGUE, _codes_of(stored), layout
+def _bytes(x: Tensor, stored: Stored, layout: Any = None, run: Run = _now) -> list[QTensor]:
+    """The codes of `x`. For 16 bits, a second entry holds what must be taken off the first."""
+    factor, found = None if stored.gains is None else QTensor(stored.gains), list[QTensor]()
+    for byte in stored.bytes:
+        out = QParams(byte.scale, byte.zero_point)
+        epilogue = Epilogue(residual=found[0], gain=-1.0) if found else NO_EPILOGUE
+        found.append(QTensor(run(POINTWISE, QTensor(x), factor, epilogue, out, layout), out))
+    return found
+
+
+def _of_bytes(layer: Callable[[QTensor, Any], Tensor], codes: list[QTensor], bias: Any) -> Tensor:
+    result = layer(codes[0], bias)
+    return result.sub_(layer(codes[1], None)) if len(codes) > 1 else result
 
 
 def _blob(tensors: list[Tensor], steps: list[tuple[Op, Any, Tensor]]) -> Tensor:
@@ -68,13 +77,20 @@ def _round_and_multiply(
     if is_native and (blob := stored.blobs.get(key := (window, layouts, bias is None))) is not None:
         with suppress(ValueError):  # The ops below then name the argument.
             return direct.CALL(blob, tensors)
-    rounded = _rounded(x, stored, layouts[0])
-    weight = QTensor(codes, QParams(scales))
-    arguments = rounded, weight, bias, *window, NO_EPILOGUE, FLOAT, layouts[1]
-    result = op(*arguments)
+    steps: list[tuple[Op, Any, Tensor]] = []
+
+    def run(op: Op, *arguments: Any) -> Tensor:
+        steps.append((op, arguments, op(*arguments)))
+        return steps[-1][2]
+
+    weight, epilogue = QTensor(codes, QParams(scales)), NO_EPILOGUE
+    high, *low = _bytes(x, stored, layouts[0], run)
+    for excess in low:
+        rest = run(op, excess, weight, None, *window, Epilogue(gain=-1.0), FLOAT, layouts[1])
+        epilogue = Epilogue(residual=QTensor(rest))
+    result = run(op, high, weight, bias, *window, epilogue, FLOAT, layouts[1])
     if is_native and len(stored.blobs) < _MOST_BLOBS and len(set(map(id, tensors))) == len(tensors):
-        first = POINTWISE, _rounding(x, stored, layouts[0]), rounded.data
-        stored.blobs[key] = _blob(tensors, [first, (op, arguments, result)])
+        stored.blobs[key] = _blob(tensors, steps)
     return result
 
 
@@ -108,17 +124,20 @@ def convolution(
         layouts = torch.channels_last, torch.channels_last if is_last else torch.contiguous_format
         geometry = stride, sides, dilation, groups, 1
         return _round_and_multiply(CONV2D, x, stored, bias, geometry, layouts)
-    codes, weight = _rounded(x, stored), QTensor(stored.codes, QParams(stored.scales))
-    if rank == 1:
+    weight = QTensor(stored.codes, QParams(stored.scales))
+
+    def line(codes: QTensor, bias: Any) -> Tensor:
         image, filters = (each.with_data(each.data[:, :, None]) for each in (codes, weight))
         step, ends, gap = [1, *stride], [0, sides[0], 0, sides[1]], [1, *dilation]
-        return conv2d(image, filters, bias, step, ends, gap, groups, out=FLOAT)[
-            :, :, 0
-        ].contiguous()
-    image = codes.with_data(_along_depth(codes, taps[0], stride[0], sides[::3], dilation[0]))
-    filters, ends = weight.with_data(weight.data.flatten(1, 2)), [*sides[1:3], *sides[4:]]
-    planes = conv2d(image, filters, bias, stride[1:], ends, dilation[1:], groups, out=FLOAT)
-    return planes.unflatten(0, (len(x), -1)).transpose(1, 2).contiguous()
+        return conv2d(image, filters, bias, step, ends, gap, groups, out=FLOAT)[:, :, 0]
+
+    def volume(codes: QTensor, bias: Any) -> Tensor:
+        image = codes.with_data(_along_depth(codes, taps[0], stride[0], sides[::3], dilation[0]))
+        filters, ends = weight.with_data(weight.data.flatten(1, 2)), [*sides[1:3], *sides[4:]]
+        planes = conv2d(image, filters, bias, stride[1:], ends, dilation[1:], groups, out=FLOAT)
+        return planes.unflatten(0, (len(x), -1)).transpose(1, 2)
+
+    return _of_bytes(line if rank == 1 else volume, _bytes(x, stored), bias).contiguous()
 
 
 def transposed(
@@ -139,8 +158,9 @@ def transposed(
     )
     filters = weight.flatten(2).transpose(1, 2).reshape(-1, inputs, 1, 1)
     each_tap = QTensor(filters, QParams(stored.scales.repeat_interleave(len(filters) // outputs)))
-    codes = _rounded(x.flatten(2)[:, :, None], stored, torch.channels_last)
-    parts = conv2d(codes, each_tap, groups=groups, out=FLOAT, memory_format=torch.contiguous_format)
+    codes = _bytes(x.flatten(2)[:, :, None], stored, torch.channels_last)
+    layer = partial(conv2d, groups=groups, out=FLOAT, memory_format=torch.contiguous_format)
+    parts = _of_bytes(lambda each, _: layer(each, each_tap), codes, None)
     parts = parts.view(batch, outputs, -1, *sizes)
     axes = list(zip(sizes, taps, stride, dilation, extra, strict=True))
     whole = x.new_zeros(

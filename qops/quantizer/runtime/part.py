@@ -286,7 +286,7 @@ class Part:
 
 def _is_one_layer(layers: dict[str, Layer], uses: Uses) -> bool:
     rounding = layers["weight"].input if layers.keys() == {"weight"} else None
-    return rounding is not None and len(uses) == 2 and set(uses.values()) == {"weight", rounding}
+    return rounding is not None and len(uses) <= 2 and {*uses.values()} - {rounding} == {"weight"}
 
 
 def _refuse(part: Part, reason: str | None, call: Call) -> None:

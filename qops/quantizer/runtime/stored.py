@@ -31,6 +31,7 @@ class Stored:
     def put(self, layer: Layer) -> None:
         self.axis, self.groups, self.bits = layer.axis, layer.groups, layer.bits
         self.input, self.has_gains = layer.input, layer.gains is not None
+        self.bytes = layer.input.bytes if layer.input else ()
         self.shape, self.largest = layer.shape, layer.largest
         self.terms = math.prod(layer.codes.shape) // max(len(layer.scales), 1)
         self.blobs: dict[Any, Tensor] = {}  # Its programs on the CPU, which hold its rounding.

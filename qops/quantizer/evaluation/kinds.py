@@ -1,0 +1,106 @@
+"""How much noise each kind of result can take."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qops.quantizer import closeness
+from qops.quantizer.calibration.harsher import harsher
+from qops.quantizer.watching import Visit, tensors_in
+
+_THUMBNAIL = 16
+_LIKENESS = 0.8  # The correlation from which a result counts as a picture of an input.
+_OVERSHOOT = 2  # A picture whose peak is so many times the usual one has blown up.
+_FEWEST_WORDS = 8000  # A sequence with rows this long holds scores for a vocabulary.
+
+
+def _below_peak(pairs: closeness.Pairs) -> float:
+    values = torch.cat([truth.flatten().cpu().float() for truth, _ in pairs])
+    noise = sum(float(closeness.energies(*pair)[1].sum()) for pair in pairs)
+    return closeness.decibels(float(values.max() - values.min()) ** 2 * len(values), noise)
+
+
+def _around_the_mean(pairs: closeness.Pairs) -> float:
+    """An offset that all values share, such as a bias, is no signal."""
+    means = [truth[truth.abs() < closeness.MASKED].float().mean() for truth, _ in pairs]
+    return closeness.sqnr([(a - mean, b - mean) for (a, b), mean in zip(pairs, means, strict=True)])
+
+
+def _among_words(pairs: closeness.Pairs) -> float:
+    """A softmax takes no notice of what all of a token's scores share."""
+    return closeness.sqnr([(a - a.mean(-1, True), b - b.mean(-1, True)) for a, b in pairs])
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A result whose `score` is below `floor` is repaired until it reaches `goal`, in dB."""
+
+    score: Callable[[closeness.Pairs], float]
+    floor: float
+    goal: float
+
+
+PICTURE = Kind(_below_peak, 49, 49)  # One that is 33 dB from the truth then loses under 0.1 dB.
+WORDS = Kind(_among_words, 24, 24)
+OTHER = Kind(_around_the_mean, closeness.FAR_OFF, 25)
+
+
+def _thumbnails(image: Tensor) -> Tensor | None:
+    """Each image's brightness around its mean, if `image` holds some with up to four channels."""
+    if image.ndim < 3 or not image.numel() or image.is_complex():
+        return None
+    image = image.movedim(-1, -3) if image.shape[-1] <= 4 < image.shape[-3] else image
+    if image.shape[-3] > 4 or min(image.shape[-2:]) < 4:
+        return None
+    grey = image.cpu().float().reshape(-1, *image.shape[-3:]).mean(1, keepdim=True)
+    small = F.adaptive_avg_pool2d(grey, _THUMBNAIL).flatten(1)
+    return small - small.mean(1, keepdim=True)
+
+
+def _is_a_picture(results: list[Tensor], inputs: list[Tensor]) -> bool:
+    """Whether a result shows what an input does, as an upscaler's or a denoiser's does."""
+    pairs = [(_thumbnails(y), _thumbnails(x)) for y, x in zip(results, inputs, strict=False)]
+    alike = [
+        torch.stack([y.flatten(), x.flatten()])
+        for y, x in pairs
+        if y is not None and x is not None and y.shape == x.shape
+    ]
+    return bool(alike) and bool(torch.cat(alike, 1).corrcoef()[0, 1] >= _LIKENESS)
+
+
+class Judge:
+    """Scores a model's results for `visits` against the float model's, which `run` gives."""
+
+    def __init__(self, visits: list[Visit], run: Callable[[list[Visit]], list[Any]]) -> None:
+        self.visits, self.run, self.kinds = visits, run, dict[str, Kind]()
+        self.expected = expected = run(visits)
+        inputs = list(zip(*(tensors_in(visit.call) for visit in visits), strict=False))
+        for name, pairs in closeness.paired(expected, expected).items():
+            results = [truth for truth, _ in pairs]
+            if any(_is_a_picture(results, list(each)) for each in inputs):
+                self.kinds[name] = PICTURE
+            elif results[0].is_floating_point() and not closeness.is_ranked(expected[0]):
+                are_words = results[0].ndim == 3 and results[0].shape[-1] >= _FEWEST_WORDS
+                self.kinds[name] = WORDS if are_words else OTHER
+
+    def harsher_visits(self) -> list[Visit]:
+        """For a model that gives pictures, inputs like text and line art that it copes with."""
+        if not (pictures := [name for name, kind in self.kinds.items() if kind is PICTURE]):
+            return []
+
+        def peak(result: Any) -> float:
+            found = (each for name, each in closeness.results(result) if name in pictures)
+            return max(float(each.float().abs().max()) for each in found)
+
+        visits, highest = harsher(self.visits), _OVERSHOOT * max(map(peak, self.expected))
+        return [v for v, y in zip(visits, self.run(visits), strict=True) if peak(y) <= highest]
+
+    def scores(self, found: list[Any]) -> Iterator[tuple[str, Kind, float]]:
+        """Each result that can be judged, with its kind and its score in dB."""
+        for name, pairs in closeness.paired(self.expected, found).items():
+            if name in self.kinds and all(a.shape == b.shape for a, b in pairs):
+                yield name, self.kinds[name], self.kinds[name].score(pairs)

@@ -1,0 +1,185 @@
+"""By default, a result that plain int8 would spoil gets fewer roundings and some 16-bit inputs."""
+
+import copy
+import io
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import inductor_patterns
+import qops
+from qops.quantizer.model.assembly import install
+from qops.quantizer.recipe import layers_only
+from qops.quantizer.runtime.part import parts_of
+from qops.quantizer.runtime.weight import layers_of
+from tests.contract import unfused
+from tests.quantizer.graphs import Net, conv, kernels_in, sqnr
+from tests.quantizer.pictures import Upscaler, photos, psnr
+
+
+@pytest.fixture(autouse=True)
+def _no_grad():
+    with torch.no_grad():
+        yield
+
+
+def widths(model):
+    return {name: layer.input.bits for name, layer in layers_of(model).items()}
+
+
+@pytest.fixture(scope="module")
+def pair():
+    torch.manual_seed(0)
+    model = Upscaler().eval()
+    return model, qops.quantize(model, photos().split(1))
+
+
+def test_a_picture_is_kept_with_the_fewest_wide_layers(pair):
+    (model, quantized), x = pair, photos(2, 31, 27)
+    plain = qops.quantize(model, photos().split(1), precision="int8")
+    assert psnr(model(x), plain(x)) < 43
+    assert psnr(model(x), quantized(x)) > 48
+    assert set(widths(plain).values()) == {8}
+    assert widths(quantized) == {"head.weight": 8, "body.weight": 8, "tail.weight": 16}
+
+
+def test_the_comparison_shows_each_width(pair):
+    report = qops.compare(*pair, photos(2))
+    assert [(each.name, each.bits) for each in report.layers] == [
+        ("head", 8),
+        ("body", 8),
+        ("tail", 16),
+    ]
+    assert report.layers[-1].sqnr > 55
+    assert "conv2d (16 bits)" in str(report)
+
+
+def test_every_route_gives_the_reference(pair, device):
+    quantized, x = copy.deepcopy(pair[1]).to(device), photos(2, 19, 23).to(device)
+    expected = unfused(quantized, x)
+    report = inductor_patterns.explain(quantized, x)
+    assert report.int8_share == 1
+    assert ("conv2d", "pixel_shuffle", "add") in [each.replaces for each in report.fused]
+    assert psnr(expected, quantized(x)) > 60
+    assert psnr(expected, torch.compile(quantized, backend="qops")(x)) > 60
+    quantized.head.register_forward_hook(lambda *_: None)
+    assert "tail" in {each.module for each in inductor_patterns.explain(quantized, x).fused}
+    assert psnr(expected, quantized(x)) > 60
+    assert psnr(expected, torch.compile(quantized, backend="qops", fullgraph=True)(x)) > 60
+
+
+def test_the_triton_kernels_give_the_reference(pair, simulated):
+    x = photos(1, 9, 11)
+    assert psnr(unfused(pair[1], x), copy.deepcopy(pair[1])(x)) > 60
+    assert simulated.launches
+
+
+@pytest.mark.native
+def test_float_streams_and_cats_stay_in_one_program():
+    class Gated(Upscaler):
+        def forward(self, x):
+            y = self.head(x)
+            gated = y + 0.001 * self.body(y) * (y.sigmoid() - 0.5)
+            return F.pixel_shuffle(self.tail(torch.cat([gated[:, :6], y[:, 6:]], 1)), 2)
+
+    model = Gated()
+    quantized, x = qops.quantize(model, photos().split(1)), photos(1)
+    assert 16 in widths(quantized).values()
+    assert kernels_in(quantized, x) == ["program"]
+    assert not inductor_patterns.explain(quantized, x).skipped
+    assert psnr(unfused(quantized, x), quantized(x)) > 60
+
+
+def test_widths_are_stored(pair):
+    (model, quantized), x = pair, photos(1)
+    other = qops.quantize(model, [x], precision="int8")
+    other.load_state_dict(quantized.state_dict())
+    qops.save(quantized, file := io.BytesIO())
+    for each in (other, qops.load(file.getvalue()), qops.load(file.getvalue(), model)):
+        assert widths(each) == widths(quantized)
+        assert torch.equal(each(x), quantized(x))
+
+
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda y: (y.clamp(0, 1) * 255).round().byte(),
+        lambda y: (y * 255).permute(0, 2, 3, 1),
+        lambda y: {"picture": y * 255, "mean": y.mean()},
+    ],
+    ids=["bytes", "channels last", "in a dict"],
+)
+def test_a_picture_in_another_form(finish):
+    model, x = Upscaler(finish), photos(2)
+    quantized = qops.quantize(model, photos().split(1))
+    found = [y["picture"] if isinstance(y, dict) else y for y in (model(x), quantized(x))]
+    assert psnr(*found, 255) > 47
+    assert widths(quantized)["body.weight"] == 8
+
+
+def test_a_model_that_overwrites_its_features_is_ranked_too():
+    class Overwriting(Upscaler):
+        def forward(self, x):
+            y = self.head(x)
+            y[:, :2] += 0.001 * self.body(y).tanh()[:, :2]
+            return F.pixel_shuffle(self.tail(y), 2)
+
+    quantized = qops.quantize(Overwriting(), photos().split(1))
+    assert widths(quantized) == {"head.weight": 8, "body.weight": 8, "tail.weight": 16}
+
+
+def test_a_model_that_int8_serves_pays_nothing(x):
+    model = nn.Sequential(conv(), nn.ReLU(), nn.MaxPool2d(2), conv())
+    assert qops.quantize(model, [x]).code == qops.quantize(model, [x], precision="int8").code
+
+
+def test_another_result_is_repaired_where_it_would_be_far_off(x, recwarn):
+    model = nn.Sequential(conv(), nn.ReLU(), conv(bias=False))
+    model[0].bias[0], model[2].weight[:, 0] = 1000, 0
+    assert sqnr(model(x), qops.quantize(model, [x])(x)) > 25
+    assert not [each for each in recwarn if each.category is qops.QuantizationWarning]
+
+
+def product(function, *shape):
+    return Net(function, w=nn.Parameter(torch.randn(shape)), b=nn.Parameter(torch.randn(shape[-1])))
+
+
+LAYERS = {
+    "linear": (lambda: nn.Linear(6, 5), (2, 7, 6)),
+    "addmm": (lambda: product(lambda m, x: torch.addmm(m.b, x, m.w), 6, 5), (7, 6)),
+    "matmul": (lambda: product(lambda m, x: x @ m.w.T, 5, 6), (2, 7, 6)),
+    "conv1d": (lambda: nn.Conv1d(4, 6, 3, 2, 1), (2, 4, 9)),
+    "conv2d": (lambda: nn.Conv2d(4, 6, 3, padding="same", groups=2), (2, 4, 7, 6)),
+    "conv3d": (lambda: nn.Conv3d(2, 3, 3, padding=1), (2, 2, 4, 5, 6)),
+    "transposed": (lambda: nn.ConvTranspose2d(4, 6, 3, 2, 1, groups=2), (2, 4, 5, 6)),
+}
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("name", LAYERS)
+def test_every_layer_reads_sixteen_bits(name):
+    build, shape = LAYERS[name]
+    x, model = torch.randn(shape), nn.Sequential(build(), nn.Identity())
+    narrow = qops.quantize(model, [x], precision="int8")
+    # Its weights as they are rounded, so that all noise is the input's.
+    (path, layer), *_ = layers_of(narrow).items()
+    model.get_parameter(path).copy_(layer.values())
+    setup, wider = parts_of(narrow)[""].setup, replace(layer, input=layer.input.widened())
+    setup = replace(setup, uses=layers_only(setup.uses))
+    wide = install(copy.deepcopy(model), {path: wider}, {"": setup}, None)
+    assert sqnr(model(x), narrow(x)) < 50
+    assert inductor_patterns.explain(wide, x).int8_share == 1
+    results = [unfused(wide, x), wide(x)]
+    wide[1].register_forward_hook(lambda *_: None)
+    results += [unfused(wide, x), wide(x), wide(x)]
+    assert kernels_in(wide, x)
+    assert min(sqnr(model(x), each) for each in results) > 75
+    assert sqnr(model(1.9 * x), wide(1.9 * x)) > 75
+
+
+def test_a_bad_precision(x):
+    with pytest.raises(ValueError, match="precision must be"):
+        qops.quantize(conv(), [x], precision=16)
