@@ -25,13 +25,15 @@ def with_qops(trial, frozen=False, **options):
     return lambda: torch.compile(quantized, backend="qops")
 
 
-def with_nncf(trial):
+def with_nncf(trial, sizes=None):
+    """`sizes` has -1 for each size that is to stay free."""
     os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"  # Both would report their use to Intel.
     import nncf
     import openvino
 
     example = trial.calibration[0]
-    converted = openvino.convert_model(trial.model, example_input=example, input=[*example.shape])
+    sizes = sizes or [*example.shape]
+    converted = openvino.convert_model(trial.model, example_input=example, input=sizes)
     quantized = nncf.quantize(
         converted,
         nncf.Dataset([each.numpy() for each in trial.calibration]),

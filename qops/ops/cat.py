@@ -11,7 +11,7 @@ from qops.ops.kernels import Kernels
 from qops.ops.layout import format_of, new_result
 from qops.ops.pointwise import compute_pointwise
 from qops.ops.schema import OPERAND, Kind, Op, plain
-from qops.ops.upsample import check_resize, resampling_of, resized_shape
+from qops.ops.upsample import check_resize, for_both_axes, resampling_of, resized_shape
 from qops.ops.values import NO_EPILOGUE, QParams, QTensor, Resize
 
 Resizes = Sequence[Resize | None]
@@ -29,7 +29,8 @@ def cat(
     # The op cannot see these faults: it needs a tensor to run, and its lists have no optionals.
     if not parts:
         raise ValueError("parts must not be empty")
-    for resize in resizes or ():
+    resizes = [each and for_both_axes(each) for each in resizes or ()]
+    for resize in resizes:
         if resize is not None:
             check_resize(resize)
     return CAT(parts, resizes or [None] * len(parts), dim, out, memory_format)

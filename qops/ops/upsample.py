@@ -1,6 +1,7 @@
 """Nearest, bilinear and bicubic resizing."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,7 +31,16 @@ def upsample(
     memory_format: torch.memory_format | None = None,
 ) -> Tensor:
     """Resizes [N, C, H, W] up or down, reading the pixels that `interpolate` reads."""
-    return UPSAMPLE(x, resize, epilogue, out, memory_format)
+    return UPSAMPLE(x, for_both_axes(resize), epilogue, out, memory_format)
+
+
+def for_both_axes(resize: Resize) -> Resize:
+    """One number stands for the height and the width, as in `interpolate`."""
+    size: Any = resize.size
+    factors: Any = resize.scale_factors
+    size = (size, size) if isinstance(size, int | torch.SymInt) else size
+    factors = (float(factors), float(factors)) if isinstance(factors, int | float) else factors
+    return Resize(resize.mode, size, factors, resize.align_corners)
 
 
 def check_resize(resize: Resize) -> None:

@@ -91,14 +91,20 @@ def paired(expected: list[Any], found: list[Any]) -> dict[str, Pairs]:
     return pairs
 
 
+def energies_by_name(expected: Iterable[Any], found: Iterable[Any]) -> dict[str, list[float]]:
+    """Signal and noise, for each float result."""
+    totals: dict[str, Any] = {}
+    for truth, value in zip(expected, found, strict=True):
+        for name, ((a, b),) in paired([truth], [value]).items():
+            if a.is_floating_point() and a.shape == b.shape:
+                totals[name] = totals.get(name, 0) + energies(a, b).reshape(2, -1).sum(1)
+    return {name: total.tolist() for name, total in totals.items()}
+
+
 def float_energies(expected: Iterable[Any], found: Iterable[Any]) -> list[float]:
     """Signal and noise, over all float results."""
-    total = torch.zeros(2, dtype=torch.float64, device="cpu")
-    for truth, value in zip(expected, found, strict=True):
-        for a, b in (pair for pairs in paired([truth], [value]).values() for pair in pairs):
-            if a.is_floating_point() and a.shape == b.shape:
-                total += energies(a, b).reshape(2, -1).sum(1)
-    return total.tolist()
+    totals = energies_by_name(expected, found).values()
+    return [sum(total[i] for total in totals) for i in range(2)]
 
 
 def is_ranked(result: Any) -> bool:

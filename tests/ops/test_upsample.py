@@ -266,3 +266,12 @@ def test_where_cuda_ignores_a_factor(mode, factors, steps):
     x = torch.empty(1, 1, 4, 4, device="meta")
     out = torch.empty(1, 1, *(int(4 * factor) for factor in factors), device="meta")
     assert resampling_of(Resize(mode, None, factors), x, out).steps == pytest.approx(steps)
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("given", [{"scale_factors": 2.0}, {"scale_factors": 2}, {"size": 6}])
+def test_one_number_stands_for_both_axes(given):
+    x, resize = torch.randn(1, 2, 3, 3), qops.Resize("nearest", **given)
+    expected = x.repeat_interleave(2, 2).repeat_interleave(2, 3)
+    assert torch.equal(qops.upsample(qops.QTensor(x), resize, out=qops.FLOAT), expected)
+    assert torch.equal(qops.cat([qops.QTensor(x)], resizes=[resize], out=qops.FLOAT), expected)

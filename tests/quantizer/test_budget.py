@@ -128,3 +128,14 @@ def test_the_kept_batches_are_bounded_and_spread(monkeypatch):
 def test_bad_arguments(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         qops.quantize(nn.Linear(2, 2), torch.randn(3, 2), **options)
+
+
+def test_each_result_meets_the_budget():
+    class Two(Brittle):
+        def forward(self, x):
+            return 1000 * self.first(x), self.small(100 * x[:, :1].sin() + x[:, 1:].cos())
+
+    model, batches = Two(), data()
+    quantized = qops.quantize(model, batches, min_sqnr=30, precision="int8")
+    assert [name for name, _ in quantized.qops_float_layers] == ["small"]
+    assert sqnr(model(batches[0]), quantized(batches[0])) >= 30

@@ -3,6 +3,7 @@
 import copy
 import io
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -183,3 +184,42 @@ def test_every_layer_reads_sixteen_bits(name):
 def test_a_bad_precision(x):
     with pytest.raises(ValueError, match="precision must be"):
         qops.quantize(conv(), [x], precision=16)
+
+
+def test_what_was_stored_with_sixteen_bits():
+    fixture = torch.load(Path(__file__).with_name("wide_v3.pt"))
+    ((x, result),) = fixture["calls"]
+    other = qops.quantize(Upscaler(), [x], precision="int8")
+    other.load_state_dict(fixture["state"])
+    for model in (other, qops.load(fixture["file"])):
+        assert widths(model)["tail.weight"] == 16
+        assert psnr(result, model(x)) > 60
+
+
+def _written_out(m, x):
+    q, k, v = m.a(x).chunk(3, -1)
+    future = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool).triu(1)
+    return m.b((q @ k.mT * 0.25).masked_fill(future, -1e9).softmax(-1) @ v)
+
+
+def _with_weights(m, x):
+    future = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool).triu(1)
+    return m.c(x, x, x, attn_mask=future)[0]
+
+
+@pytest.mark.parametrize("attend", [_written_out, _with_weights])
+def test_probabilities_are_not_rounded(attend):
+    layers = nn.Linear(16, 48), nn.Linear(16, 16), nn.MultiheadAttention(16, 2, batch_first=True)
+    model = Net(attend, **dict(zip("abc", layers, strict=True))).eval()
+    quantized, x = qops.quantize(model, [torch.randn(8, 64, 16) + 1]), torch.randn(1, 1024, 16) + 1
+    assert sqnr(model(x)[:, 900:], quantized(x)[:, 900:]) > 25
+
+
+def test_what_calibration_never_saw_is_not_rounded():
+    def forward(m, x):
+        return m.c(torch.cat([m.a(x), m.b(x[:, 8:] / 10) * 10], 1))
+
+    model = Net(forward, **{name: nn.Linear(16, 16, bias=False) for name in "abc"})
+    quantized, x = qops.quantize(model, [torch.randn(64, 8, 16)]), torch.randn(2, 80, 16)
+    assert set(widths(quantized)) == {"a.weight", "c.weight"}
+    assert sqnr(model(x)[:, 8:], quantized(x)[:, 8:]) > 30

@@ -260,9 +260,10 @@ class Observers:
             ends[each.first] += each.ends()
         found = {}
         for each in every:
-            first = each.first
+            if len(ends[first := each.first]) == 1:
+                continue  # It has had no values, as an empty cache has none, and so has no range.
             found[each] = Rounding.covering(min(ends[first]), max(ends[first]), each.gains)
-            if first.histogram is not None and len(ends[first]) > 1:
+            if first.histogram is not None:
                 scale, zero_point = first.histogram.calculate_qparams()
                 found[each] = Rounding(float(scale), int(zero_point))
         return found
@@ -286,14 +287,16 @@ class Observers:
     def fit(self, is_taken: Callable[[str], bool]) -> tuple[dict[str, Layer], Uses]:
         """The layers by their names in the module, and the uses. `is_taken` tests such a name."""
         roundings, layers = self._fit_ranges(), dict[str, Layer]()
-        uses: Uses = {name: roundings[observer] for name, observer in self.by_use.items()}
+        uses: Uses = {k: roundings[each] for k, each in self.by_use.items() if each in roundings}
         for marked, weight in self.weights:
+            inputs = [roundings[each] for each in self.inputs_of(weight) if each in roundings]
+            if self.inputs_of(weight) and not inputs:
+                continue
             name, count = weight.replaces, 0
             path = next(iter(weight.uses.values())).partition(":")[0]
             path = path if path in dict(marked.captured.model.named_modules()) else ""
             while name is None or name in layers or is_taken(name):
                 name, count = joined(path, f"rounded_{count}"), count + 1
-            inputs = [roundings[each] for each in self.inputs_of(weight)]
             layers[name] = self._fit_layer(marked, weight, inputs)
             uses |= dict.fromkeys(weight.uses.values(), name)
             self.names[weight] = name
@@ -318,7 +321,8 @@ class Observers:
                 each.gains = Gains(tuple(factors.tolist()), each.channels.trailing or 0)
         found = {}
         for marked, weight in self.weights:
-            if (reader := self.readers.get(weight)) and (ends := reader.observer.ends()):
+            reader = self.readers.get(weight) if weight in self.names else None
+            if reader and (ends := reader.observer.ends()):
                 rounding = Rounding.covering(min(ends), max(ends), reader.observer.gains)
                 layer = self._fit_layer(marked, weight, [rounding])
                 found[self.names[weight]] = Candidate(layer, reader.noise(rounding), reader.work)

@@ -77,10 +77,10 @@ class Budget:
         def shortfall(quantized: nn.Module) -> str | None:
             if self.min_sqnr is not None:
                 both = (_results(each, self.visits) for each in (duplicate(model), quantized))
-                signal, noise = closeness.float_energies(*both)
-                if not signal:
+                totals = closeness.energies_by_name(*both).values()
+                if not (ratios := [closeness.decibels(*each) for each in totals if each[0]]):
                     raise ValueError("min_sqnr needs a model with a float result that is not zero")
-                if (sqnr := closeness.decibels(signal, noise)) < self.min_sqnr:
+                if (sqnr := min(ratios)) < self.min_sqnr:
                     return f"its SQNR is {sqnr:.1f} dB, below min_sqnr={self.min_sqnr:g}"
             if self.metric and (drop := baseline - self._score(quantized)) > self.max_drop:
                 return f"its metric drops by {drop:.4g}, more than max_drop={self.max_drop:g}"
@@ -94,7 +94,8 @@ class Budget:
         exact = list(_results(trials.with_floats(trials.work), visits))
         for name in tqdm(trials.work, "Ranking layers", unit="layer"):
             found = _results(trials.with_floats(trials.work.keys() - {name}), visits)
-            noise[name] = closeness.float_energies(exact, found)[1]
+            totals = closeness.energies_by_name(exact, found).values()
+            noise[name] = sum(added / signal for signal, added in totals if signal)
         # Any float layer costs a pass over its values and a break in the program.
         least = (sum(trials.work.values()) / len(trials.work) + 1) / 4
         return sorted(noise, key=lambda name: -noise[name] / (trials.work[name] + least))

@@ -11,7 +11,7 @@ from qops.graphs import attention
 from qops.graphs.nodes import argument, packet, readers, tensor
 from qops.graphs.table import FAMILIES, Family
 from qops.quantizer import internals
-from qops.quantizer.graph.ops import CONVS, LAYERS, NORMS, TRANSPOSED, VIEWS
+from qops.quantizer.graph.ops import CASTS, CONVS, LAYERS, NORMS, TRANSPOSED, VIEWS
 
 aten = torch.ops.aten
 
@@ -141,6 +141,16 @@ def _reads_floats_first(node: Node) -> bool:
     return bool(attention.ending_in(node)) or _scales_a_query(node.all_input_nodes[0])
 
 
+def _mixes_by_probabilities(node: Node) -> bool:
+    """Over many keys they shrink below any step that calibration could choose."""
+    for source in node.all_input_nodes:
+        while packet(source) in (*VIEWS, *CASTS, aten.dropout):
+            source = source.all_input_nodes[0]
+        if source.target in attention.SOFTMAXES:
+            return True
+    return False
+
+
 # An op takes the first row that lists it and whose `where` holds.
 Table = list[tuple[tuple[Any, ...], Rule]]
 
@@ -165,6 +175,7 @@ _ROLES: dict[str, list[Rule]] = {
     "product": [
         Rule(inputs=(1,), output="float", where=_reads_floats_first),
         Rule(inputs=(0, 1), output="float", where=_gives_scores),
+        Rule(where=_mixes_by_probabilities),
         replace(_WEIGHTED, axis=-1),
     ],
     "biased product": [Rule(inputs=(1,), weights=(2,), axis=-1)],
