@@ -91,7 +91,7 @@ def row(name, photos):
     build, weights = MODELS[name]
     trial = build(photos)
     exact, x = accuracy.results(trial.model, trial), trial.judged[0]
-    quantized = qops.quantize(trial.model, trial.calibration)
+    quantized = qops.quantize(trial.model, trial.calibration, precision="int8")
     share = inductor_patterns.explain(quantized, x).int8_share
     ours = quantizers.frozen_inductor(quantized, x, backend="qops")
     floats = quantizers.frozen_inductor(trial.model, x)

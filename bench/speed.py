@@ -50,8 +50,8 @@ MODELS = {
     "YOLO-style detector, random weights": _random(untrained.Detector, 416),
 }
 CONTENDERS = {
-    "qops": partial(quantizers.with_qops, frozen=True),
-    "qops, 7 bits": partial(quantizers.with_qops, frozen=True, weight_bits=7),
+    "qops": partial(quantizers.with_qops, frozen=True, precision="int8"),
+    "qops, 7 bits": partial(quantizers.with_qops, frozen=True, precision="int8", weight_bits=7),
     "OpenVINO": quantizers.with_nncf,
     "ONNX Runtime": partial(quantizers.with_onnx_runtime, fused=True),
 }

@@ -27,14 +27,12 @@ class _TooLarge(RuntimeError):
 
 def _smooth_results(graph: Graph) -> set[Node]:
     """The results, but the last floats before those that are rounded to integers or chosen."""
-    found, pending = set[Node](), list(graph.output_node().all_input_nodes)
-    while pending:
-        node = pending.pop()
-        value = tensor(node)
+    found = set(graph.output_node().all_input_nodes)
+    for node in reversed(graph.nodes):
+        value = tensor(node) if node in found else None
         if value is not None and (packet(node) in _STEPS or not value.is_floating_point()):
-            pending += node.all_input_nodes
-        else:
-            found.add(node)
+            found.remove(node)
+            found.update(node.all_input_nodes)
     return found
 
 

@@ -37,16 +37,21 @@ def _among_words(pairs: closeness.Pairs) -> float:
 
 @dataclass(frozen=True)
 class Kind:
-    """A result whose `score` is below `floor` is repaired until it reaches `goal`, in dB."""
+    """A result whose `score` is below `floor` is repaired until it reaches `goal`, in dB.
+
+    The repair multiplies each layer's range by `headroom`.
+    """
 
     score: Callable[[closeness.Pairs], float]
     floor: float
     goal: float
+    headroom: float = 1
 
 
 PICTURE = Kind(_below_peak, 49, 49)  # One that is 33 dB from the truth then loses under 0.1 dB.
 WORDS = Kind(_among_words, 24, 24)
-OTHER = Kind(_around_the_mean, closeness.FAR_OFF, 25)
+# A net that rounding throws this far off also amplifies what is unusual in a new input.
+OTHER = Kind(_around_the_mean, closeness.FAR_OFF, 25, headroom=4)
 
 
 def _thumbnails(image: Tensor) -> Tensor | None:

@@ -5,9 +5,9 @@ for their work get 16 bits, until each result is good for its kind.
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from qops.quantizer.calibration.parts import Calibrated
@@ -22,11 +22,14 @@ _FEW = 4  # Fewer wide layers than this are not worth another search.
 _MOST_SEARCHES = 3
 
 
-def _recipe(plain: Recipe, candidates: dict[str, Candidate], wide: Iterable[Candidate]) -> Recipe:
-    layers = {each: each.layer for each in candidates.values()}
-    for each in wide:
+def _recipe(
+    plain: Recipe, candidates: dict[str, Candidate], headroom: float, wide: Container[Candidate]
+) -> Recipe:
+    layers = {}
+    for each in candidates.values():
         assert each.layer.input is not None
-        layers[each] = replace(each.layer, input=each.layer.input.widened())
+        rounding = replace(each.layer.input, scale=each.layer.input.scale * headroom)
+        layers[each] = replace(each.layer, input=rounding.widened() if each in wide else rounding)
     own = {name: layers[each] for name, each in candidates.items()}
     return Recipe(plain.layers | own, {path: layers_only(u) for path, u in plain.uses.items()})
 
@@ -43,14 +46,19 @@ def repaired(
     if not spoiled or not (candidates := found.candidates(judge.harsher_visits())):
         return None
     ranked = sorted(dict.fromkeys(candidates.values()), key=lambda c: -c.noise / max(c.work, 1))
+    headroom = max(before[name][0].headroom for name in spoiled)
+    recipe = partial(_recipe, found.recipe, candidates, headroom)
 
     @cache
     def scores(wide: frozenset[Candidate]) -> dict[str, float]:
-        results = run(_recipe(found.recipe, candidates, wide))
-        return {name: score for name, _, score in judge.scores(results)}
+        return {name: score for name, _, score in judge.scores(run(recipe(wide)))}
 
     best = scores(frozenset(ranked))
-    goals = {n: min(before[n][0].goal, best[n] - _NEARLY) for n in spoiled if n in best}
+    goals = {
+        name: min(kind.goal if name in spoiled else kind.floor, best[name] - _NEARLY)
+        for name, (kind, _) in before.items()
+        if name in best
+    }
     if all(before[name][1] >= goal for name, goal in goals.items()):
         return None
 
@@ -65,4 +73,4 @@ def repaired(
             break
         # The estimates have misjudged the last of these, so those before it may not be needed.
         ranked.insert(0, ranked.pop(count - 1))
-    return (recipe := _recipe(found.recipe, candidates, ranked[:count])), run(recipe)
+    return (chosen := recipe(ranked[:count])), run(chosen)
