@@ -12,6 +12,7 @@ from qops.native import library
 from tests.contract import unfused
 from tests.quantizer import stored
 from tests.quantizer.graphs import kernels_in, sqnr
+from tests.quantizer.pictures import Upscaler
 
 pytestmark = [pytest.mark.filterwarnings("ignore:these modules do not trace"), pytest.mark.slow]
 
@@ -88,11 +89,11 @@ def test_a_detector_from_images_to_boxes():
     assert explain(quantized, images).int8_share > 0.99
 
 
-@pytest.mark.parametrize("name", ["Residual", "Boxes"])
+@pytest.mark.parametrize("name", ["Residual", "Boxes", "Upscaler"])
 @pytest.mark.long
 def test_onnx_export(name):
     onnxruntime = pytest.importorskip("onnxruntime")
-    model, x = getattr(stored, name)().eval(), photo(16, 16).repeat(2, 1, 1, 1)
+    model, x = getattr(stored, name, Upscaler)().eval(), photo(16, 16).repeat(2, 1, 1, 1)
     quantized = qops.quantize(model, [photo(128, 128)])
     free = dict.fromkeys((0, 2, 3), torch.export.Dim.AUTO)
     exported = torch.onnx.export(quantized, (x,), dynamic_shapes=(free,)).model_proto

@@ -223,3 +223,16 @@ def test_what_calibration_never_saw_is_not_rounded():
     quantized, x = qops.quantize(model, [torch.randn(64, 8, 16)]), torch.randn(2, 80, 16)
     assert set(widths(quantized)) == {"a.weight", "c.weight"}
     assert sqnr(model(x)[:, 8:], quantized(x)[:, 8:]) > 30
+
+
+def test_line_art_is_not_clipped_after_photos():
+    class Sharpening(Upscaler):
+        def forward(self, x):
+            edges = x - F.avg_pool2d(F.pad(x, [1] * 4, "replicate"), 3, 1)
+            return super().forward(x) + F.pixel_shuffle(self.sharp(edges), 2)
+
+    model, page = Sharpening(), torch.full((1, 3, 24, 24), 0.9)
+    model.sharp = nn.Conv2d(3, 12, 1, bias=False)
+    page[..., 4::6, :] = page[..., 5::6, :] = 0.1
+    quantized = qops.quantize(model, photos().split(1))
+    assert psnr(model(page), quantized(page)) > 45
