@@ -88,8 +88,7 @@ def measure(family: Family, backend: str = "qops") -> dict:
         "share": report.int8_share,
         "sqnr": worst_sqnr(_call(model, batch), found),
         "warned": any(
-            re.search("far from|beyond the ranges|range of zero|agrees with", note)
-            for note in notes
+            re.search("far from|far beyond|range of zero|agrees with", note) for note in notes
         ),
         "notes": notes,
     }

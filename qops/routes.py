@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 
 IS_UNFUSED = ContextVar("qops.unfused", default=False)
+IS_UNROUNDED = ContextVar("qops.unrounded", default=False)
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,17 @@ def unfused() -> Iterator[None]:
         yield
     finally:
         IS_UNFUSED.reset(token)
+
+
+@contextmanager
+def unrounded() -> Iterator[None]:
+    """As `unfused`, but only the weights are rounded."""
+    token = IS_UNROUNDED.set(True)
+    try:
+        with unfused():
+            yield
+    finally:
+        IS_UNROUNDED.reset(token)
 
 
 @contextmanager

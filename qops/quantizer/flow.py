@@ -19,14 +19,15 @@ import torch
 from torch import nn
 from tqdm.auto import tqdm
 
+from qops import routes
 from qops.quantizer import closeness
 from qops.quantizer.calibration.batches import batches, visits
 from qops.quantizer.calibration.parts import Calibrated, Data, calibrate
 from qops.quantizer.copies import duplicate, eval_copy, store_computed_weights, unwrapped
 from qops.quantizer.evaluation import selfcheck
 from qops.quantizer.evaluation.kinds import Judge
-from qops.quantizer.evaluation.mixed_precision import Budget, Metric
-from qops.quantizer.evaluation.precision import repaired
+from qops.quantizer.evaluation.mixed_precision import Budget, Metric, record_floats
+from qops.quantizer.evaluation.precision import Choice, repaired
 from qops.quantizer.graph import names
 from qops.quantizer.model.assembly import install
 from qops.quantizer.model.members import MEMBERS, Origin
@@ -59,7 +60,12 @@ def _data(model: nn.Module, calibration: Any, dynamic: bool) -> Data:
 
 
 def _build(
-    model: nn.Module, found: Calibrated, origin: Origin, visits: list[Visit], may_widen: bool
+    model: nn.Module,
+    found: Calibrated,
+    origin: Origin,
+    visits: list[Visit],
+    budget: Budget,
+    may_widen: bool,
 ) -> tuple[nn.Module, list[Any], list[Any]]:
     """The quantized model, and the results for `visits` of the float model and of that one."""
     for name, value in found.settled.items():
@@ -76,11 +82,18 @@ def _build(
     def run(recipe: Recipe) -> list[Any]:
         return selfcheck.results(assembled(recipe, False), visits)
 
-    recipe, results = found.recipe, run(found.recipe)
+    @routes.unfused()
+    def meets(recipe: Recipe) -> bool:
+        return not budget.shortfall(model, assembled(recipe, False))
+
     judge = Judge(visits, lambda each: selfcheck.results(duplicate(model), each))
+    chosen = Choice(found.recipe, run(found.recipe))
     if may_widen:
-        recipe, results = repaired(found, judge, results, run) or (recipe, results)
-    return assembled(recipe, True), judge.expected, results
+        chosen = repaired(found, judge, chosen, run, meets if budget.is_set else None)
+    quantized = assembled(chosen.recipe, True)
+    if chosen.floats:
+        record_floats(quantized, chosen.floats)
+    return quantized, judge.expected, chosen.results
 
 
 def quantize(
@@ -116,13 +129,14 @@ def quantize(
             time. `calibration` is then one example, used for tracing.
         dynamic_shapes: Which sizes a trace leaves free, as for `torch.export.export`. None
             frees all that the model allows, and False fixes all.
-        min_sqnr: Keeps layers in float until the results reach this many dB on `calibration`.
-            The result's `qops_float_layers` lists them, each with its share of the work.
-        metric: Scores a model, higher being better. It is called about 20 times at most.
-        max_drop: Keeps layers in float until `metric` is at most this far below `model`'s.
+        min_sqnr: Widens layers, and then keeps some in float, until the results reach this many
+            dB on `calibration`. The result's `qops_float_layers` lists those in float, each
+            with its share of the work.
+        metric: Scores a model, higher being better. It is called about 40 times at most.
+        max_drop: Does the same until `metric` is at most this far below `model`'s.
         weight_bits: 8, or 7 for more speed on x86 processors without VNNI.
-        precision: "auto" rounds fewer values, and some in 16 bits, if 8 bits would spoil a result.
-            "int8" never does, and is as fast as the model can be.
+        precision: "auto" rounds fewer values, some in 16 bits and some layers not at all, if 8
+            bits would spoil a result. "int8" never does, and is as fast as the model can be.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
@@ -139,6 +153,7 @@ def quantize(
     ]
     options = Options(selectors, rules, observer, dynamic, weight_bits, dynamic_shapes)
     budget, kept = Budget(min_sqnr, metric, max_drop), list[Visit]()
+    may_widen = precision == "auto"
 
     def see(visit: Visit) -> None:
         budget.sample(visit)
@@ -148,13 +163,13 @@ def quantize(
     def again(more: list[str]) -> nn.Module:
         wider = replace(origin, options=replace(options, skip=selectors + more))
         found = calibrate(model, _with_progress(budget.visits, budget.visits), wider.options)
-        return _build(model, found, wider, kept, precision == "auto")[0]
+        return _build(model, found, wider, kept, budget, may_widen)[0]
 
     with TRACING, torch.inference_mode(False), torch.no_grad():
         model = eval_copy(model)
         origin = Origin(options, computed=frozenset(store_computed_weights(model)))
         found = calibrate(model, _data(model, calibration, dynamic), options, see)
-        quantized, expected, results = _build(model, found, origin, kept, precision == "auto")
+        quantized, expected, results = _build(model, found, origin, kept, budget, may_widen)
         notes = found.notes
         del found  # Its statistics can be as large as the model.
         if budget.is_set:

@@ -265,26 +265,40 @@ def show_to_dynamo(callback: Callable[[Any], None], token: str, values: Sequence
     comptime(callback)
 
 
-def shown(context: Any) -> tuple[str, Any, bool]:
-    """The token, the values or else None, and whether their tensors have their true contents.
+def shown(context: Any) -> tuple[str, Any, Callable[[Tensor, Callable[[Any], bool], str], bool]]:
+    """The token, the values or else None, and a function that tests one of their tensors.
 
-    Only the inputs of Dynamo's graph have any. The others are filled with ones.
+    The compiled code then runs only while that test gives the same answer. Only the inputs of
+    Dynamo's graph have contents to test. The others are filled with ones, and never pass.
     """
-    token, genuine = context.get_local("token").as_python_constant(), True
+    from torch._guards import TracingContext
+
+    token, sources = context.get_local("token").as_python_constant(), dict[int, Any]()
 
     def real(proxy: torch.fx.Proxy) -> Any:
-        nonlocal genuine
         fake = proxy.node.meta["example_value"]
         if not torch.is_tensor(fake):
             return fake.node.hint
-        if "grapharg" in proxy.node.meta and not fake._version:
-            return proxy.node.meta["grapharg"].example
-        genuine = False
+        if (given := proxy.node.meta.get("grapharg")) and not fake._version:
+            sources[id(given.example)] = given.source
+            return given.example
         shape = [size if isinstance(size, int) else size.node.hint for size in fake.shape]
         return torch.ones((), dtype=fake.dtype, device=fake.device).expand(shape)
 
+    def guarded(value: Tensor, test: Callable[[Any], bool], description: str) -> bool:
+        if id(value) not in sources:
+            return False
+        then = test(value)
+
+        def add(builder: Any, guard: Any) -> None:
+            manager = builder.get_guard_manager(guard)
+            manager.add_lambda_guard(lambda now: test(now) == then, [description], None)
+
+        TracingContext.get().guards_context.dynamo_guards.add(sources[id(value)].make_guard(add))
+        return then
+
     try:
         values = context.get_local("values").as_proxy()
-        return token, pytree.tree_map_only(torch.fx.Proxy, real, values), genuine
+        return token, pytree.tree_map_only(torch.fx.Proxy, real, values), guarded
     except Exception:  # An object, or a size that depends on values.
-        return token, None, False
+        return token, None, guarded

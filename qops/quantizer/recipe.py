@@ -170,11 +170,15 @@ class Candidate:
     Attributes:
         noise: The share of the results' energy that the rounding adds.
         work: What a second byte would cost, in multiply-adds.
+        name: As `skip=` takes it.
+        products: Its multiply-adds alone.
     """
 
     layer: Layer
     noise: float
     work: int
+    name: str
+    products: int
 
 
 # For each use of a value, by its name from `graph.keys`: how it is rounded, or for a weight the

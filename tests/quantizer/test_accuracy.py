@@ -21,7 +21,7 @@ def sensitive():
 
 def test_finds_the_layer_whose_skipping_restores_accuracy(x, tmp_path):
     model = sensitive()
-    quantized = qops.quantize(model, [x])
+    quantized = qops.quantize(model, [x], precision="int8")
     report = qops.compare(model, quantized, x.split(1)[::-1])
     assert [layer.name for layer in report.layers] == ["0", "2", "4", "6"]
     assert report.worst.name == "4"

@@ -201,16 +201,6 @@ def test_one_channel_that_is_far_off_is_named(x):
         qops.quantize(model, [x])
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-def test_an_input_beyond_the_calibrated_ranges_is_named(x, compiled):
-    quantized = checked(nn.Sequential(conv(), nn.ReLU(), conv()), x)
-    call = torch.compile(quantized, backend="eager", fullgraph=True) if compiled else quantized
-    with pytest.warns(QuantizationWarning, match="beyond the ranges .* first at 'input'"):
-        call(255 * x[:1])
-    call(255 * x[:1])
-    call(1.1 * x[:, :, :5])
-
-
 def test_tracing_a_branch_while_compiling_runs_none_of_the_callers_code():
     model, pixels = stored.Padded(), 255 * torch.rand(1, 3, 13, 16)
     quantized = qops.quantize(model, [torch.rand(8, 3, 16, 16)])

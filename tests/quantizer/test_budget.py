@@ -79,8 +79,20 @@ def test_a_budget_beyond_what_sixteen_bits_give():
     quantized = qops.quantize(model, batches, min_sqnr=43)
     report = qops.compare(model, quantized, batches)
     assert report.sqnr >= 43
-    assert quantized.qops_float_layers
-    assert {layer.name: layer.bits for layer in report.layers}["small"] == 16
+    assert [name for name, _ in quantized.qops_float_layers] == ["small"]
+    assert 16 in [layer.bits for layer in report.layers]
+
+
+@pytest.mark.parametrize("by_metric", [False, True])
+def test_a_budget_widens_before_it_keeps_a_layer_in_float(by_metric):
+    model, batches = nn.Sequential(*(nn.Conv2d(3, 3, 1) for _ in range(3))), data()
+    x = torch.cat(batches)
+    least = sqnr(model(x), qops.quantize(model, batches)(x)) + 3
+    metric = {"metric": lambda m: min(sqnr(model(x), m(x) + 1e-9), least), "max_drop": 0}
+    quantized = qops.quantize(model, batches, **(metric if by_metric else {"min_sqnr": least}))
+    assert sqnr(model(x), quantized(x)) >= least
+    assert quantized.qops_float_layers == []
+    assert 16 in [layer.bits for layer in qops.compare(model, quantized, batches).layers]
 
 
 def test_a_budget_that_holds_changes_nothing():

@@ -144,6 +144,26 @@ def test_another_result_is_repaired_where_it_would_be_far_off(x, recwarn):
     assert not [each for each in recwarn if each.category is qops.QuantizationWarning]
 
 
+@pytest.mark.parametrize("spoiled", [[4], [2, 8]])
+def test_a_layer_that_its_rounded_weight_spoils_stays_in_float(spoiled, recwarn):
+    torch.manual_seed(0)
+    model = nn.Sequential(*(m for _ in range(6) for m in (conv(bias=False), nn.LeakyReLU())))
+    x, plain = torch.randn(2, 4, 8, 8), copy.deepcopy(model)
+    for index in spoiled:
+        model[index - 2].weight[0] *= 3000
+        model[index].weight[:, 0] /= 3000
+    assert sqnr(model(x), qops.quantize(model, [x], precision="int8")(x)) < 12
+    recwarn.clear()
+    quantized = qops.quantize(model, [x])
+    assert not [each for each in recwarn if each.category is qops.QuantizationWarning]
+    assert sqnr(model(x), quantized(x)) > 24
+    assert quantized.qops_float_layers == [(str(each), pytest.approx(1 / 6)) for each in spoiled]
+    assert len(widths(quantized)) == 6 - len(spoiled)
+    (other := qops.quantize(plain, [x])).load_state_dict(quantized.state_dict())
+    qops.save(quantized, file := io.BytesIO())
+    assert all(torch.equal(each(x), quantized(x)) for each in (other, qops.load(file.getvalue())))
+
+
 def product(function, *shape):
     return Net(function, w=nn.Parameter(torch.randn(shape)), b=nn.Parameter(torch.randn(shape[-1])))
 

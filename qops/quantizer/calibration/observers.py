@@ -81,17 +81,20 @@ class Reader:
     """What a layer has seen of its input, whatever else reads that and whatever wrote it.
 
     Attributes:
-        work: Its multiply-adds, and an allowance for each value that it reads or writes.
+        products: Its multiply-adds.
+        values: How many it reads and writes.
     """
 
     layers: list[Node]
     observer: Observer
     terms: int
-    work: int = 0
+    products: int = 0
+    values: int = 0
 
     def add(self, x: Tensor, result: Tensor) -> None:
         self.observer.add(x)
-        self.work += result.numel() * self.terms + (x.numel() + result.numel()) * _WORK_OF_A_VALUE
+        self.products += result.numel() * self.terms
+        self.values += x.numel() + result.numel()
 
     def noise(self, rounding: Rounding) -> float:
         """The share of the results' energy that `rounding` adds, by the gradients that were had."""
@@ -325,7 +328,11 @@ class Observers:
             if reader and (ends := reader.observer.ends()):
                 rounding = Rounding.covering(min(ends), max(ends), reader.observer.gains)
                 layer = self._fit_layer(marked, weight, [rounding])
-                found[self.names[weight]] = Candidate(layer, reader.noise(rounding), reader.work)
+                work = reader.products + reader.values * _WORK_OF_A_VALUE
+                name = names.module_path(first := reader.layers[0]) or names.label(first)
+                found[self.names[weight]] = Candidate(
+                    layer, reader.noise(rounding), work, name, reader.products
+                )
         return found
 
     def zero_ranges(self) -> list[str]:

@@ -15,6 +15,7 @@ from qops.quantizer.watching import Visit, tensors_in
 _THUMBNAIL = 16
 _LIKENESS = 0.8  # The correlation from which a result counts as a picture of an input.
 _OVERSHOOT = 2  # A picture whose peak is so many times the usual one has blown up.
+_FEWEST_FOR_A_MEAN = 8  # A scalar is its own mean, and would leave no signal.
 _FEWEST_WORDS = 8000  # A sequence with rows this long holds scores for a vocabulary.
 
 
@@ -26,6 +27,8 @@ def _below_peak(pairs: closeness.Pairs) -> float:
 
 def _around_the_mean(pairs: closeness.Pairs) -> float:
     """An offset that all values share, such as a bias, is no signal."""
+    if min(truth.numel() for truth, _ in pairs) < _FEWEST_FOR_A_MEAN:
+        return closeness.sqnr(pairs)
     means = [truth[truth.abs() < closeness.MASKED].float().mean() for truth, _ in pairs]
     return closeness.sqnr([(a - mean, b - mean) for (a, b), mean in zip(pairs, means, strict=True)])
 

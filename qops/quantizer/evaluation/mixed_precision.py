@@ -4,7 +4,7 @@ import math
 import sys
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, partial
 from numbers import Real
 from typing import Any
 
@@ -38,6 +38,14 @@ def _results(model: nn.Module, visits: list[Visit]) -> Iterator[Any]:
         yield from (visit.run(model) for visit in visits)
 
 
+def record_floats(quantized: nn.Module, shares: list[tuple[str, float]]) -> None:
+    """Tells the user which layers were kept in float, each with its share of the work."""
+    vars(quantized)["qops_float_layers"] = shares
+    if shares:
+        total, kept = sum(share for _, share in shares), listed([name for name, _ in shares])
+        tqdm.write(f"Kept in float, with {total:.1%} of the work: {kept}", sys.stderr)
+
+
 class Budget:
     """The targets, and an evenly spread sample of the calibration batches."""
 
@@ -55,6 +63,7 @@ class Budget:
         self.is_set = min_sqnr is not None or metric is not None
         self.visits: list[Visit] = []
         self._sizes, self._seen, self._step = list[int](), 0, 1
+        self._baseline: float | None = None
 
     def sample(self, visit: Visit) -> None:
         if self.is_set and self._seen % self._step == 0:
@@ -70,23 +79,22 @@ class Budget:
         with unseen(model):
             return _require_number("what metric returns", self.metric(model))
 
-    def judge(self, model: nn.Module) -> Callable[[nn.Module], str | None]:
-        """A function that says how a quantized `model` falls short, if it does."""
-        baseline = self._score(duplicate(model)) if self.metric else 0
-
-        def shortfall(quantized: nn.Module) -> str | None:
-            if self.min_sqnr is not None:
-                both = (_results(each, self.visits) for each in (duplicate(model), quantized))
-                totals = closeness.energies_by_name(*both).values()
-                if not (ratios := [closeness.decibels(*each) for each in totals if each[0]]):
-                    raise ValueError("min_sqnr needs a model with a float result that is not zero")
-                if (sqnr := min(ratios)) < self.min_sqnr:
-                    return f"its SQNR is {sqnr:.1f} dB, below min_sqnr={self.min_sqnr:g}"
-            if self.metric and (drop := baseline - self._score(quantized)) > self.max_drop:
-                return f"its metric drops by {drop:.4g}, more than max_drop={self.max_drop:g}"
+    def shortfall(self, model: nn.Module, quantized: nn.Module) -> str | None:
+        """How `quantized` misses a target, if it does."""
+        if self.min_sqnr is not None:
+            both = (_results(each, self.visits) for each in (duplicate(model), quantized))
+            totals = closeness.energies_by_name(*both).values()
+            if not (ratios := [closeness.decibels(*each) for each in totals if each[0]]):
+                raise ValueError("min_sqnr needs a model with a float result that is not zero")
+            if (sqnr := min(ratios)) < self.min_sqnr:
+                return f"its SQNR is {sqnr:.1f} dB, below min_sqnr={self.min_sqnr:g}"
+        if self.metric is None:
             return None
-
-        return shortfall
+        if self._baseline is None:
+            self._baseline = self._score(duplicate(model))
+        if (drop := self._baseline - self._score(quantized)) > self.max_drop:
+            return f"its metric drops by {drop:.4g}, more than max_drop={self.max_drop:g}"
+        return None
 
     def _ranked(self, trials: Trials) -> list[str]:
         """The layers, from the one whose rounding harms the results most for its cost."""
@@ -104,7 +112,7 @@ class Budget:
         self, model: nn.Module, quantized: nn.Module, build: Callable[[list[str]], nn.Module]
     ) -> tuple[nn.Module, list[str]]:
         """`build` quantizes again, with more layers skipped. Gives the result and any warning."""
-        shortfall, kept = self.judge(model), list[str]()
+        shortfall, kept = partial(self.shortfall, model), list[str]()
         trials = Trials(model, quantized, self.visits[0])
         if (fault := shortfall(duplicate(quantized))) and trials.work:
             ranked = routes.unfused()(self._ranked)(trials)
@@ -122,9 +130,5 @@ class Budget:
                 if not (rest := [name for name in ranked if name not in kept]):
                     break
                 kept, step = kept + rest[:step], 2 * step
-        shares = [(name, trials.work[name] / max(trials.total, 1)) for name in kept]
-        vars(quantized)["qops_float_layers"] = shares
-        if kept:
-            share = sum(share for _, share in shares)
-            tqdm.write(f"Kept in float, with {share:.1%} of the work: {listed(kept)}", sys.stderr)
+        record_floats(quantized, [(n, trials.work[n] / max(trials.total, 1)) for n in kept])
         return quantized, [f"the accuracy budget is not met: {fault}"] * bool(fault)

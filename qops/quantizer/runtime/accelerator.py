@@ -13,8 +13,14 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Graph, GraphModule
 
+from qops import routes
+from qops.graphs.nodes import packet
 from qops.ops.kernels import uses_triton
 from qops.quantizer import internals
+from qops.quantizer.graph.nodes import copy_graph
+from qops.quantizer.graph.ops import DEQUANTIZE_OPS, QUANTIZE_OPS
+from qops.quantizer.graph.running import run_graph
+from qops.quantizer.internals import pytree
 from qops.quantizer.runtime import kernels
 from qops.quantizer.tracing.program import Program
 from qops.quantizer.tracing.signature import is_channels_last
@@ -22,6 +28,7 @@ from qops.quantizer.tracing.trace import Trace
 
 # Tracing patches PyTorch for the whole process, so only one thread may do it at a time.
 TRACING = threading.RLock()
+_ROUNDING = (QUANTIZE_OPS[0], QUANTIZE_OPS[2], DEQUANTIZE_OPS[0], DEQUANTIZE_OPS[2])
 
 
 @functools.cache
@@ -30,6 +37,15 @@ def _rewrites() -> bytes:
     spec: Any = find_spec("inductor_patterns")
     paths = sorted(Path(spec.origin).parent.rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).digest()
+
+
+def _unrounded(graph: Graph) -> Graph:
+    graph = copy_graph(graph)
+    for node in list(graph.nodes):
+        if packet(node) in _ROUNDING and node.args[0].op != "get_attr":
+            node.replace_all_uses_with(node.args[0])
+            graph.erase_node(node)
+    return graph
 
 
 class Accelerator:
@@ -104,7 +120,12 @@ class Accelerator:
 
     def run_spelled(self, inputs: list[Any]) -> Any:
         """The result, from q, dq and float ops."""
-        if torch.compiler.is_compiling() and not torch.compiler.is_dynamo_compiling():
+        if torch.compiler.is_dynamo_compiling():
+            return self.module.forward(*inputs)
+        if routes.IS_UNROUNDED.get():
+            flat = run_graph(_unrounded(self.module.graph), self.fetch, inputs)
+            return pytree.tree_unflatten(flat, self.trace.outputs)
+        if torch.compiler.is_compiling():
             # As export runs a GraphModule, so that each op keeps the name of its layer.
             with torch.fx.traceback.preserve_node_meta():
                 return torch.fx.Interpreter(self.module).run(*inputs)

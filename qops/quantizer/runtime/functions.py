@@ -42,6 +42,8 @@ def runs_kernels(*tensors: Any) -> bool:
 def _takes_kernel(x: Tensor, stored: Stored) -> bool:
     if not runs_kernels(x, stored.codes) or stored.input is None or stored.input.bits % 8:
         return False
+    if stored.limit and stored.limit.is_broken_by(x):
+        raise ValueError(f"{stored.limit.fault}. Calibrate on inputs like it.")
     kernels.wake(x.device)
     return x.numel() > 0 and stored.terms <= MAX_REDUCTION
 
@@ -64,9 +66,9 @@ def _spelled(
     def layer(values: Tensor, bias: Any) -> Tensor:
         return _without_autocast(op, values, stored.dequantized(is_flipped), bias, *window)
 
-    if not stored.bytes:
-        return layer(x, bias)
     x = x if stored.gains is None else x * stored.gains
+    if not stored.bytes or (not torch.compiler.is_dynamo_compiling() and routes.IS_UNROUNDED.get()):
+        return layer(x, bias)
     high = spelling.quantize(_now, x, stored.bytes[0])
     if len(stored.bytes) == 1:
         return layer(_now(*high), bias)

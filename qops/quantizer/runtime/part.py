@@ -6,6 +6,7 @@ import warnings
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -20,12 +21,12 @@ from qops.quantizer.copies import home_of, precision, tensors
 from qops.quantizer.graph import names
 from qops.quantizer.graph.nodes import MODULES, copy_graph
 from qops.quantizer.internals import pytree
-from qops.quantizer.recipe import Layer, Uses, layers_only
-from qops.quantizer.runtime import clipping
+from qops.quantizer.recipe import Layer, Uses, joined, layers_only
 from qops.quantizer.runtime.accelerator import Accelerator
 from qops.quantizer.runtime.functions import runs_kernels
+from qops.quantizer.runtime.limits import Limit, Limits
 from qops.quantizer.runtime.watch import Watch
-from qops.quantizer.runtime.weight import layers_of
+from qops.quantizer.runtime.weight import layers_of, weights_of
 from qops.quantizer.tracing.program import Program
 from qops.quantizer.tracing.signature import PLAIN, Binder, Call, Form
 from qops.quantizer.tracing.snapshot import Reads
@@ -34,8 +35,6 @@ from qops.quantizer.warning import QuantizationWarning
 
 PART = "qops_part"  # The attribute of a traced module that holds its `Part`.
 
-_CHECKED_SIZES = 4
-_LARGEST_CHECKED = 2**21  # The check may run unfused, which a large image may not fit in memory.
 _MOST_MISSES = 32
 
 # Dynamo hands only constants to the functions that it runs for real, so parts go by a token.
@@ -86,6 +85,8 @@ class Part:
         accelerators: One for each trace. The first is the one that `graph` and `code` show.
         usable: Those that take calls.
         is_one_layer: Its own code gives what its trace would, and with less overhead.
+        escapes: For each fault of an input, what takes a compiled call out of Dynamo, to float.
+        compiled_fault: That of the call which Dynamo is compiling.
         derived: The tensors that the graphs read, and that the module holds only for them.
     """
 
@@ -94,7 +95,8 @@ class Part:
         self.own_code = None if setup.signature else module.forward
         self.own_forward = vars(module).get("forward")  # One that the instance had before ours.
         self.binder = Binder(setup.signature or inspect.signature(module.forward))
-        self.checked: set[Any] = set()
+        self.escapes: dict[str, Callable[[Call], Any]] = {}
+        self.compiled_fault: str | None = None
         self.derived: dict[str, Any] = {}
         self.watch: Watch
         self.build(setup)
@@ -133,6 +135,21 @@ class Part:
         has_code = self.own_code is not None and not setup.is_incomplete
         self.is_one_layer = has_code and bool(self.path) and _is_one_layer(layers, setup.uses)
         self.usable = [each for each in self.accelerators if not (has_code and each.trace.is_spare)]
+        known = self.accelerators if self.device.type != "meta" else []
+        self.limits = Limits(self.path, [(a.form, a.module.graph, a.fetch) for a in known])
+        if not self.path:
+            self._limit_first_layers()
+
+    def _limit_first_layers(self) -> None:
+        """A method such as `forward_features` reaches them without passing `forward`."""
+        for path, module in self.module.named_modules():
+            for name, weight in weights_of(module).items():
+                if f"{joined(path, name)}_codes" in self.limits.entrances and (
+                    rounding := weight.stored.input
+                ):
+                    least = min(rounding.gains.factors) if rounding.gains else 1
+                    ends = rounding.ends[0] / least, rounding.ends[1] / least
+                    weight.stored.limit = Limit(f"the input of {path!r}", [ends])
 
     def uses_for(self, trace: Trace) -> Uses:
         """A trace that calibration never saw rounds as the layers do alone."""
@@ -195,6 +212,10 @@ class Part:
         if is_compiling:
             reason = _reason_while_compiling(self.token)
             internals.show_to_dynamo(_look_while_compiling, self.token, (args, kwargs))
+            if fault := _fault_while_compiling(self.token):
+                return self.escapes[fault]((args, kwargs))
+        elif fault := self.fault((args, kwargs)):
+            return self._in_float(fault, (args, kwargs))
         elif self.is_one_layer and routes.HEARD.get() is None:
             return self.own_code(*args, **kwargs)  # type: ignore[misc]
         else:
@@ -219,7 +240,6 @@ class Part:
     def _run(self, accelerator: Accelerator, inputs: list[Any]) -> tuple[Any] | None:
         trace, flat = accelerator.trace, None
         if runs_kernels(*inputs) and self.device.type in ("cpu", "cuda"):
-            self.check_ranges(accelerator, inputs)
             flat = accelerator.run_fused(inputs)
             if flat is None and self.own_code is not None and not self.setup.is_incomplete:
                 return None
@@ -245,19 +265,20 @@ class Part:
             ]
         return (pytree.tree_unflatten(flat, trace.outputs),)
 
-    def check_ranges(self, accelerator: Accelerator, inputs: list[Any]) -> None:
-        """Warns if the first call at one of the first few sizes is clipped to a wrong result."""
-        if len(self.checked) >= _CHECKED_SIZES:
-            return
-        given = [each for each in inputs if isinstance(each, Tensor)]
-        shapes = tuple(each.shape for each in given)
-        if shapes in self.checked or sum(map(torch.numel, given)) > _LARGEST_CHECKED:
-            return
-        self.checked.add(shapes)
-        with torch.no_grad():
-            notes = clipping.findings(accelerator.module.graph, accelerator.fetch, inputs)
-        for note in notes:
-            warnings.warn(note, QuantizationWarning, stacklevel=6)
+    def fault(self, call: Call) -> str | None:
+        """Why rounding would make the result of `call` wrong."""
+        for limit, value in self.limits.paired(self.binder.name(*call)):
+            if runs_kernels(value) and limit.is_broken_by(value):
+                return limit.fault
+        return None
+
+    def _in_float(self, fault: str, call: Call) -> Any:
+        if (heard := routes.HEARD.get()) is not None:
+            heard[routes.Route(self.path, fault)] = None
+        note = f"{fault}, so this call runs in float, and slowly. Calibrate on inputs like it."
+        warnings.warn(note, QuantizationWarning, stacklevel=5)
+        with routes.unrounded():
+            return self.forward(*call[0], **call[1])
 
     def _note_miss(self, reason: str | None, call: Call) -> None:
         if (heard := routes.HEARD.get()) is not None:
@@ -315,14 +336,24 @@ def _reason_while_compiling(token: str) -> str | None:
 
 
 def _look_while_compiling(context: Any) -> None:
-    token, call, genuine = internals.shown(context)
+    token, call, guard = internals.shown(context)
     part = _PARTS[token]
+    part.compiled_fault = None
+    for limit, value in part.limits.paired(part.binder.name(*call)) if call else ():
+        if runs_kernels(value) and guard(value, limit.is_broken_by, limit.fault):
+            part.compiled_fault, in_float = limit.fault, partial(part._in_float, limit.fault)
+            escape = torch.compiler.disable(in_float, reason=limit.fault)
+            part.escapes.setdefault(limit.fault, escape)
+            return
     reason = part.reason()
     found = part.find(call) if reason is None and call else None
     if (heard := routes.HEARD.get()) is not None:
         heard[routes.Route(part.path, None if found else reason or part.misfit(call))] = None
-    if found and genuine and runs_kernels(*found[1]):
-        part.check_ranges(*found)
+
+
+@internals.run_while_compiling
+def _fault_while_compiling(token: str) -> str | None:
+    return _PARTS[token].compiled_fault
 
 
 def parts_of(model: nn.Module) -> dict[str, Part]:

@@ -35,6 +35,7 @@ class Stored:
         self.shape, self.largest = layer.shape, layer.largest
         self.terms = math.prod(layer.codes.shape) // max(len(layer.scales), 1)
         self.blobs: dict[Any, Tensor] = {}  # Its programs on the CPU, which hold its rounding.
+        self.limit: Any = None  # A `Limit`, if the layer reads the model's input.
         self.buffers.pop(self.names[-1], None)
         zeros = torch.zeros_like(layer.scales, dtype=torch.int32)
         gains = [layer.gains.tensor(layer.codes.device)] if layer.gains else []

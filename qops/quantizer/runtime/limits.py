@@ -1,0 +1,166 @@
+"""Notices an input that a rounding would turn into a plausible but wrong result.
+
+That is one with NaN, or with values far beyond the range of the first rounding that they reach.
+"""
+
+import math
+import sys
+import warnings
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from qops.graphs.nodes import argument, packet
+from qops.quantizer.graph import ops
+from qops.quantizer.graph.nodes import constants, evaluate, input_of, shape_of
+from qops.quantizer.internals import pytree
+from qops.quantizer.tracing.signature import Form, Like, is_channels_last
+from qops.quantizer.warning import QuantizationWarning
+
+aten = torch.ops.aten
+
+Range = tuple[float, float]
+
+_MARGIN = 0.5  # Of the range's width, at each end. Less than that is an overshoot, and is clipped.
+_QUANTIZE = ops.QUANTIZE_OPS[0].default
+# A piece of a tensor says nothing of the range of the rest.
+_PIECES = (aten.slice, aten.select, aten.narrow, aten.chunk, aten.split, aten.split_with_sizes)
+_KEEP_RANGE = {
+    *(*ops.VIEWS, *ops.CASTS, *ops.CATS, *ops.NEAREST, *ops.BILINEAR, aten.upsample_bicubic2d),
+    *(aten.pad, aten.constant_pad_nd, aten.pixel_unshuffle, aten.flip, aten.stack, aten.repeat),
+}.difference(_PIECES, [aten.unbind])
+_INVERSES = {aten.add: torch.sub, aten.sub: torch.add, aten.mul: torch.div, aten.div: torch.mul}
+
+
+def _is_a_crop(node: Node) -> bool:
+    if packet(node) is not aten.slice:
+        return False
+    rank, whole = len(shape_of(node)), node.args[2:] == (0, sys.maxsize)
+    return whole or (rank > 3 and argument(node, 1) % rank > 1)
+
+
+def _back_to_inputs(
+    node: Node, ends: Range, fixed: set[Node], fetch: Callable[[str], Any]
+) -> Iterator[tuple[Node, Range]]:
+    """The inputs that `node` only moves, scales or shifts, with the range that gives it `ends`."""
+    sources: Any = []
+    if node.op == "placeholder":
+        yield node, ends
+    elif packet(node) in _KEEP_RANGE or _is_a_crop(node):
+        sources = node.args[0] if isinstance(node.args[0], Sequence) else node.args[:1]
+    elif packet(node) in _INVERSES and len(node.args) == 2 and not node.kwargs:
+        x, other = node.args
+        if x in fixed and packet(node) in (aten.add, aten.mul):
+            x, other = other, x
+        if other in fixed or not isinstance(other, Node):
+            given = torch.as_tensor(evaluate(other, fetch), device="cpu").double().reshape(-1, 1)
+            found = _INVERSES[packet(node)](given.new_tensor(ends), given)
+            sources, ends = [x] * bool(found.isfinite().all()), (found.min(), found.max())  # type: ignore[assignment]
+    for source in sources:
+        if isinstance(source, Node) and source not in fixed:
+            yield from _back_to_inputs(source, (float(ends[0]), float(ends[1])), fixed, fetch)
+
+
+def _first_roundings(graph: Graph, fetch: Callable[[str], Any]) -> dict[Node, list[Any]]:
+    """For each q that has some, the pairs of an input and its range."""
+    fixed, found = constants(graph), {}
+    for node in graph.find_nodes(op="call_function", target=_QUANTIZE):
+        if node not in fixed:
+            x, scale, zero_point, low, high = node.args[:5]
+            ends = (low - zero_point) * scale, (high - zero_point) * scale
+            found[node] = list(_back_to_inputs(x, ends, fixed, fetch))
+    return {node: pairs for node, pairs in found.items() if pairs}
+
+
+class Limit:
+    """What one tensor may hold. With no `ranges` that is anything but NaN."""
+
+    def __init__(self, name: str, ranges: Sequence[Range]) -> None:
+        self.low, self.high, self.fault = -math.inf, math.inf, f"{name} holds NaN"
+        if ranges:
+            low, high = min(each[0] for each in ranges), max(each[1] for each in ranges)
+            self.low, self.high = low - _MARGIN * (high - low), high + _MARGIN * (high - low)
+            self.fault += f" or values far beyond its calibrated range, {low:.3g} to {high:.3g}"
+        self._pending = deque[tuple[Any, Tensor]]()
+
+    def _is_outside(self, low: float, high: float) -> bool:
+        return not (self.low <= low and high <= self.high)
+
+    def is_broken_by(self, x: Any) -> bool:
+        """On CUDA it is never: a later call warns, so that nothing waits for the device."""
+        if not isinstance(x, Tensor) or x.is_nested or x.is_sparse or not x.numel():
+            return False
+        if x.is_complex() or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+            return False
+        ends = torch.aminmax((x.permute(0, 2, 3, 1) if is_channels_last(x) else x).detach())
+        if not x.is_cuda:
+            return self._is_outside(ends[0].item(), ends[1].item())
+        copy = torch.stack(ends).to("cpu", non_blocking=True)
+        self._pending.append((torch.cuda.current_stream(x.device).record_event(), copy))
+        self.report_earlier_calls()
+        return False
+
+    def report_earlier_calls(self) -> None:
+        for _ in range(len(self._pending)):
+            try:
+                event, ends = self._pending.popleft()
+            except IndexError:  # Another thread has taken it.
+                return
+            if not event.query():
+                return self._pending.appendleft((event, ends))
+            if self._is_outside(*ends.tolist()):
+                note = f"a recent call's result was wrong, since {self.fault}"
+                warnings.warn(note, QuantizationWarning, stacklevel=2)
+
+
+class Limits:
+    """Those of a module's arguments, by its q/dq graphs.
+
+    Attributes:
+        entrances: The names of the codes of the layers that read an argument.
+    """
+
+    def __init__(self, path: str, graphs: list[tuple[Form, Graph, Callable[[str], Any]]]) -> None:
+        ranges = defaultdict[tuple[str, int], list[Range]](list)
+        self.entrances: set[str] = set()
+        for form, graph, fetch in graphs:
+            places = [
+                (name, index)
+                for name, spec in zip(form.names, form.specs, strict=True)
+                for index in range(spec.num_leaves if spec else 1)
+            ]
+            place_of = dict(zip(graph.find_nodes(op="placeholder"), places, strict=True))
+            rounds = any(packet(node) in ops.QUANTIZE_OPS for node in graph.nodes)
+            for place, like in zip(places, form.inputs.values(), strict=True):
+                if rounds and isinstance(like, Like) and like.dtype.is_floating_point:
+                    ranges.setdefault(place, [])
+            for quantize, pairs in _first_roundings(graph, fetch).items():
+                self.entrances.update(_weights_behind(quantize))
+                for node, ends in pairs:
+                    ranges[place_of[node]].append(ends)
+        inside = f" of {path!r}" * bool(path)
+        self.limits = [
+            (name, index, Limit(f"the argument {name!r}{inside}", found))
+            for (name, index), found in ranges.items()
+        ]
+
+    def paired(self, named: dict[str, Any]) -> Iterator[tuple[Limit, Tensor]]:
+        """Each tensor of a call that has a limit."""
+        for name, index, limit in self.limits:
+            value = named.get(name)
+            leaves = [value] if isinstance(value, Tensor) else pytree.tree_leaves(value)
+            if index < len(leaves) and isinstance(leaves[index], Tensor):
+                yield limit, leaves[index]
+
+
+def _weights_behind(quantize: Node) -> Iterator[str]:
+    for values in quantize.users:
+        for layer in values.users:
+            if packet(layer) in ops.LAYERS and input_of(layer) is values:
+                for weight in layer.all_input_nodes:
+                    if packet(weight) is ops.DEQUANTIZE_OPS[1]:
+                        yield str(weight.all_input_nodes[0].target)

@@ -1,0 +1,175 @@
+"""NaN, or an input far out of range, gets the float answer or an error, and never a quiet one."""
+
+import io
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import inductor_patterns
+import qops
+from qops import QuantizationWarning
+from tests.contract import unfused
+from tests.quantizer.graphs import sqnr
+
+pytestmark = pytest.mark.filterwarnings("error::qops.QuantizationWarning")
+
+FAR = "the argument 'pixels' holds NaN or values far beyond its calibrated range"
+
+
+class Photos(nn.Module):
+    def __init__(self, prepare=lambda m, x: x):
+        super().__init__()
+        self.prepare, self.head, self.tail = prepare, nn.Conv2d(3, 8, 3), nn.Conv2d(8, 5, 3)
+        self.register_buffer("mean", torch.tensor([0.4, 0.5, 0.6]).view(3, 1, 1))
+
+    def features(self, pixels):
+        return self.head(self.prepare(self, pixels)).relu()
+
+    def forward(self, pixels):
+        return self.tail(self.features(pixels))
+
+
+class Remembering(Photos):
+    def forward(self, pixels):
+        self.last = super().forward(pixels)
+        return self.last
+
+
+def _loaded(quantized):
+    qops.save(quantized, file := io.BytesIO())
+    return qops.load(file)
+
+
+def _hooked(quantized):
+    quantized.tail.register_forward_hook(lambda *_: None)
+    return quantized
+
+
+def _compiled(quantized):
+    return torch.compile(quantized, backend="eager")
+
+
+ROUTES = {
+    "plain": lambda quantized: quantized,
+    "loaded": _loaded,
+    "hooked": _hooked,
+    "compiled": _compiled,
+    "hooked and compiled": lambda quantized: _compiled(_hooked(quantized)),
+    "in a compiled function": lambda quantized: _compiled(lambda x: quantized(x) * 1),
+}
+
+
+@pytest.fixture(autouse=True)
+def _fresh():
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+def _quantized(model):
+    return qops.quantize(model, torch.rand(8, 3, 12, 12).split(2))
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_every_call_is_checked(route):
+    model, x = Photos(), torch.rand(2, 3, 12, 12)
+    call, holed = ROUTES[route](_quantized(model)), x.clone()
+    holed[1, 2, 11, 11] = torch.nan
+    usual = call(x)
+    for _ in range(2):
+        with pytest.warns(QuantizationWarning, match=FAR):
+            assert sqnr(model(255 * x), call(255 * x)) > 35
+        with pytest.warns(QuantizationWarning, match=FAR):
+            assert torch.equal(call(holed).isnan(), model(holed).isnan())
+        assert torch.equal(call(x), usual)
+
+
+@pytest.mark.parametrize(
+    "prepare",
+    [
+        lambda m, x: (x - m.mean) * 255,
+        lambda m, x: (x * -2 + 1) / m.mean,
+        lambda m, x: F.pad(x, (0, 2, 0, 2), mode="reflect").flip(1)[:, :, 1:],
+        lambda m, x: F.interpolate(x, scale_factor=2, mode="bicubic"),
+    ],
+)
+def test_the_range_is_followed_back_to_the_argument(prepare):
+    model, x = Photos(prepare), torch.rand(2, 3, 12, 12)
+    quantized = _quantized(model)
+    for ordinary in (x, torch.zeros_like(x), x / 50, 1.2 * x - 0.1):
+        assert sqnr(unfused(quantized, ordinary), quantized(ordinary)) > 40
+    with pytest.warns(QuantizationWarning, match=FAR):
+        assert sqnr(model(255 * x), quantized(255 * x)) > 35
+
+
+@pytest.mark.parametrize(
+    "prepare",
+    [lambda m, x: x / x.amax(), lambda m, x: (x * 100).sin()],
+)
+def test_a_model_that_tames_its_input_takes_any_number(prepare):
+    model, x = Photos(prepare), 255 * torch.rand(2, 3, 12, 12)
+    quantized = _quantized(model)
+    assert sqnr(model(x), quantized(x)) > 25
+    x[0, 0, 0, 0] = torch.nan
+    with pytest.warns(QuantizationWarning, match="'pixels' holds NaN, so"):
+        assert quantized(x).isnan().any()
+
+
+def test_channels_that_are_not_rounded_may_have_any_range():
+    model, x = Photos(lambda m, x: x[:, :3]), torch.rand(8, 4, 12, 12)
+    x[:, 3] *= 1000
+    assert sqnr(model(x), qops.quantize(model, [x])(x)) > 30
+
+
+@pytest.mark.parametrize("form", [{"dtype": torch.half}, {"memory_format": torch.channels_last}])
+def test_other_forms_of_the_input(form):
+    x = torch.rand(2, 3, 12, 12).to(**form)
+    quantized = _quantized(Photos()).to(x.dtype)
+    quantized(x)
+    x[1, 1, 5, 5] = torch.inf
+    with pytest.warns(QuantizationWarning, match=FAR):
+        assert not quantized(x).isfinite().all()
+
+
+def test_a_method_raises_an_error():
+    quantized, x = _quantized(model := Photos()), torch.rand(2, 3, 12, 12)
+    assert sqnr(model.features(x), quantized.features(x)) > 30
+    with pytest.raises(ValueError, match="the input of 'head' holds NaN or values far beyond"):
+        quantized.features(255 * x)
+
+
+def test_each_part_checks_its_own_input():
+    model, x = Remembering(), 255 * torch.rand(2, 3, 12, 12)
+    with pytest.warns(QuantizationWarning, match="do not trace whole"):
+        quantized = _quantized(model)
+    with pytest.warns(QuantizationWarning, match="the argument 'input' of '(head|tail)'"):
+        assert sqnr(model(x), quantized(x)) > 35
+
+
+def test_a_whole_graph_names_the_argument_in_its_error():
+    compiled = torch.compile(_quantized(Photos()), backend="eager", fullgraph=True)
+    compiled(x := torch.rand(2, 3, 12, 12))
+    with pytest.raises(RuntimeError, match=FAR):
+        compiled(255 * x)
+
+
+def test_explain_gives_the_reason():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", QuantizationWarning)
+        report = inductor_patterns.explain(_quantized(Photos()), 255 * torch.rand(2, 3, 12, 12))
+    assert FAR in report.routes[0].reason
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@pytest.mark.parametrize("route", ["plain", "compiled"])
+def test_on_cuda_a_later_call_warns(route):
+    call, x = ROUTES[route](_quantized(Photos()).cuda()), torch.rand(2, 3, 12, 12, device="cuda")
+    call(x)
+    with pytest.warns(QuantizationWarning, match=f"a recent call's result was wrong, since {FAR}"):
+        call(255 * x)
+        torch.cuda.synchronize()
+        call(x)
