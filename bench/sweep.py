@@ -88,7 +88,8 @@ def measure(family: Family, backend: str = "qops") -> dict:
         "share": report.int8_share,
         "sqnr": worst_sqnr(_call(model, batch), found),
         "warned": any(
-            re.search("far from|far beyond|range of zero|agrees with", note) for note in notes
+            re.search("far from|far beyond|so few samples|range of zero|agrees with", note)
+            for note in notes
         ),
         "notes": notes,
     }

@@ -162,13 +162,14 @@ def quantize(
 
     def again(more: list[str]) -> nn.Module:
         wider = replace(origin, options=replace(options, skip=selectors + more))
-        found = calibrate(model, _with_progress(budget.visits, budget.visits), wider.options)
+        data = _with_progress(budget.visits, budget.visits)
+        found = calibrate(model, data, wider.options, first=kept)
         return _build(model, found, wider, kept, budget, may_widen)[0]
 
     with TRACING, torch.inference_mode(False), torch.no_grad():
         model = eval_copy(model)
         origin = Origin(options, computed=frozenset(store_computed_weights(model)))
-        found = calibrate(model, _data(model, calibration, dynamic), options, see)
+        found = calibrate(model, _data(model, calibration, dynamic), options, see, kept)
         quantized, expected, results = _build(model, found, origin, kept, budget, may_widen)
         notes = found.notes
         del found  # Its statistics can be as large as the model.

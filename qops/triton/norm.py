@@ -95,26 +95,31 @@ def _layer_norm_kernel(
     channels = factors[0] * factors[1]
     flat = program(x.view, out.view) * tile.rows + tl.arange(0, tile.rows)[:, None]
     batch, row = divide(flat, m)
-    means = tl.full((tile.rows, 1), 0.0, tl.float32)
+    pivots = tl.full((tile.rows, 1), 0.0, tl.float32)
+    means = pivots
     if not rms:
+        # About its first value, a flat row is exactly zero, however its mean is rounded.
+        zero = tl.full((1, 1), 0, tl.int32)
+        pivots = _summed(x, addend, affine, (batch, zero, row, 0), zero == 0, flat < count)
         sums = tl.full((tile.rows, tile.columns), 0.0, tl.float32)
         for first in range(0, channels, tile.columns):
             c = first + tl.arange(0, tile.columns)[None, :]
             mask = (flat < count) & (c < channels)
-            sums += _summed(x, addend, affine, (batch, c, row, 0), c < channels, mask)
+            values = _summed(x, addend, affine, (batch, c, row, 0), c < channels, mask)
+            sums += tl.where(mask, values - pivots, 0.0)
         means = tl.sum(sums, 1, keep_dims=True) / channels
     squares = tl.full((tile.rows, tile.columns), 0.0, tl.float32)
     for first in range(0, channels, tile.columns):
         c = first + tl.arange(0, tile.columns)[None, :]
         mask = (flat < count) & (c < channels)
-        values = _summed(x, addend, affine, (batch, c, row, 0), c < channels, mask) - means
+        values = _summed(x, addend, affine, (batch, c, row, 0), c < channels, mask) - pivots - means
         squares += tl.where(mask, values * values, 0.0)
     to = destination(batch, row, m, windows)
     inverse = 1.0 / tl.sqrt_rn(tl.sum(squares, 1, keep_dims=True) / channels + scalar(eps))
     for first in range(0, channels, tile.columns):
         c = first + tl.arange(0, tile.columns)[None, :]
         index, mask = (batch, c, row, 0), (flat < count) & (c < channels)
-        values = _summed(x, addend, affine, index, c < channels, mask) - means
+        values = _summed(x, addend, affine, index, c < channels, mask) - pivots - means
         _finish(
             values * inverse,
             affine,
@@ -152,12 +157,15 @@ def _moments_kernel(
     n, part, c = _locate(program(x.view, x.view), parts, channels, tile)
     start = part * (tile.rows * tile.depth)
     count = tl.minimum(pixels - start, tile.rows * tile.depth)
+    corner = start + tl.full((1, 1), 0, tl.int32)
+    pivots = _summed(x, addend, affine, (n, c, corner, 0), c < channels, c < channels)
     sums = tl.full((tile.rows, tile.columns), 0.0, tl.float32)
     for first in range(0, count, tile.rows):
         pixel = start + first + tl.arange(0, tile.rows)[:, None]
         mask = (pixel < pixels) & (c < channels)
-        sums += _summed(x, addend, affine, (n, c, pixel, 0), c < channels, mask)
-    means = tl.sum(sums, 0, keep_dims=True) / count
+        values = _summed(x, addend, affine, (n, c, pixel, 0), c < channels, mask)
+        sums += tl.where(mask, values - pivots, 0.0)
+    means = pivots + tl.sum(sums, 0, keep_dims=True) / count
     squares = tl.full((tile.rows, tile.columns), 0.0, tl.float32)
     for first in range(0, count, tile.rows):
         pixel = start + first + tl.arange(0, tile.rows)[:, None]
@@ -185,7 +193,7 @@ def _statistics_kernel(
     `lengths` are the pixels of a whole part and of the last.
     """
     group = tl.program_id(0).to(tl.int64)
-    mean = tl.full((), 0.0, tl.float32)
+    mean = tl.load(moments + 2 * group * entries)  # The sums about it are zero for a flat group.
     for step in tl.static_range(2):
         sums = tl.full((tile.columns,), 0.0, tl.float32)
         for first in range(0, entries, tile.columns):
@@ -198,7 +206,7 @@ def _statistics_kernel(
                 term = term * offset + tl.load(place + 1, i < entries, other=0.0)
             sums += tl.where(i < entries, term, 0.0)
         if step == 0:
-            mean = tl.sum(sums) / scalar(count)
+            mean += tl.sum(sums) / scalar(count)
     tl.store(statistics + 2 * group, mean)
     tl.store(
         statistics + 2 * group + 1, 1.0 / tl.sqrt_rn(tl.sum(sums) / scalar(count) + scalar(eps))

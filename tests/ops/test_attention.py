@@ -66,6 +66,19 @@ def test_threads(provider, shape):
     check(provider, shape, "windows")
 
 
+@pytest.mark.native
+@pytest.mark.parametrize("slope", [0.0, 1e-5, -1e-5, 1e-3])
+def test_a_long_sequence_forgets_nothing(provider, slope):
+    """The two halves nearly cancel, so a tilt of one part in a thousand is many steps."""
+    zeros = torch.zeros(1, 1, 2**17, 8, dtype=torch.int8, device=provider)
+    query, key, value = QTensor(zeros[:, :, :1], CODES), QTensor(zeros, CODES), zeros + 127
+    value[:, :, 2**16 :] = -121
+    bias = slope * (torch.arange(2**17, device=provider) - 2**16).abs()
+    value, out = QTensor(value, CODES), QParams(1e-4, 0)
+    result = qops.attention(query, key, value, bias, out=out)
+    assert_within_step(result, exactly(query, key, value, 1, [bias]), out)
+
+
 def test_many_faint_keys_beside_a_strong_one_still_count(provider):
     """Each is below half a step of 15 bits, and together they have 2% of the weight."""
     zeros = torch.zeros(1, 1, 1500, 8, dtype=torch.int8, device=provider)

@@ -54,6 +54,22 @@ def check_groups(device, case, kind="int8", addend=None, layout="channels_last",
     assert_within_step(result.contiguous(), apply_epilogue(normal, epilogue).contiguous(), out)
 
 
+@pytest.mark.parametrize("kind", ["float", "int8"])
+@pytest.mark.parametrize("size", [7, 768, 5001])
+def test_flat_data_gives_zeros(provider, kind, size):
+    """With a tiny eps, the least error in the mean would be blown up to the size of a deviation."""
+    levels = torch.tensor([7.7, -101.3, 33.1], device=provider).view(3, 1, 1).repeat(1, 4, size)
+    x = QTensor(levels) if kind == "float" else QTensor(levels.to(torch.int8), QParams(0.77, 3))
+    assert not qops.layer_norm(x, None, None, 1e-12, out=FLOAT).any()
+    assert not qops.group_norm(x, 2, None, None, 1e-12, out=FLOAT).any()
+
+
+def test_a_row_that_is_nearly_flat(provider):
+    x = 1000 + Operands(provider).floats(3, 768) / 1000
+    expected = F.layer_norm(x.double(), [768], eps=1e-12).float()
+    assert_within_step(qops.layer_norm(QTensor(x), None, None, 1e-12, out=OUT), expected, OUT)
+
+
 @sweep(
     shape=[(7,), (5, 2), (3, 9, 40), (2, 3, 5, 96), (70, 200), (2, 3000)],
     kind=INPUTS,

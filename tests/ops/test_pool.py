@@ -63,6 +63,12 @@ def test_matches_eager(provider, reduction, case):
     check(provider, reduction, **case)
 
 
+@pytest.mark.native
+@pytest.mark.parametrize("layout", DENSE)
+def test_a_result_that_is_made_in_several_strips(provider, layout):
+    check_adaptive(provider, (1, 3, 3, 5), (2, 40_001), layout)
+
+
 @sweep(
     length=[2, 15, 16, 17, 31, 33, 63, 64, 65, 130],
     layout=DENSE,

@@ -275,3 +275,9 @@ def test_one_number_stands_for_both_axes(given):
     expected = x.repeat_interleave(2, 2).repeat_interleave(2, 3)
     assert torch.equal(qops.upsample(qops.QTensor(x), resize, out=qops.FLOAT), expected)
     assert torch.equal(qops.cat([qops.QTensor(x)], resizes=[resize], out=qops.FLOAT), expected)
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic"])
+def test_a_few_columns_that_are_spread_over_several_strips(provider, mode):
+    check(provider, (1, 2, 2, 3), mode, (3, 40_001))

@@ -3,6 +3,7 @@
 import inspect
 import math
 import re
+import warnings
 from abc import ABC
 from contextlib import nullcontext
 
@@ -192,6 +193,16 @@ def test_a_result_that_is_far_off_names_the_layer(x):
     model[0].bias[0], model[2].weight[:, 0] = 1000, 0
     with pytest.warns(QuantizationWarning, match=r"output is far from .* lose most are '2'"):
         qops.quantize(model, [x], precision="int8")
+
+
+def test_ranges_that_need_more_samples_are_named():
+    model = Net(lambda m, x: m.b(m.a(x) ** 4), a=conv(bias=False), b=conv())
+    x = torch.randn(40, 4, 6, 6) * torch.linspace(1, 4, 40).view(-1, 1, 1, 1)
+    with pytest.warns(QuantizationWarning, match="the inputs of 'b' differ so much"):
+        qops.quantize(model, [x[::13]])
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*so few samples")
+        qops.quantize(model, [x])
 
 
 def test_one_channel_that_is_far_off_is_named(x):

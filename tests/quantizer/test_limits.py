@@ -169,7 +169,11 @@ def test_explain_gives_the_reason():
 def test_on_cuda_a_later_call_warns(route):
     call, x = ROUTES[route](_quantized(Photos()).cuda()), torch.rand(2, 3, 12, 12, device="cuda")
     call(x)
-    with pytest.warns(QuantizationWarning, match=f"a recent call's result was wrong, since {FAR}"):
+
+    def bad_and_then_good():
         call(255 * x)
         torch.cuda.synchronize()
         call(x)
+
+    with pytest.warns(QuantizationWarning, match=f"a recent call's result was wrong, since {FAR}"):
+        bad_and_then_good()

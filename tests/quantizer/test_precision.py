@@ -256,3 +256,23 @@ def test_line_art_is_not_clipped_after_photos():
     page[..., 4::6, :] = page[..., 5::6, :] = 0.1
     quantized = qops.quantize(model, photos().split(1))
     assert psnr(model(page), quantized(page)) > 45
+
+
+def test_colour_is_not_clipped_after_nearly_grey_photos():
+    model = nn.Sequential(conv(3, 16, bias=False), nn.ReLU(), conv(16, 8))
+    model[0].weight[:8] -= model[0].weight[:8].mean(1, keepdim=True)  # These see only colour.
+    grey, x = photos(16)[:, :1] + 0.01 * photos(16), photos(2)
+    assert sqnr(model(x), qops.quantize(model, grey.split(2))(x)) > 30
+
+
+def test_one_highlight_does_not_cost_the_shadows():
+    model, bright = Net(lambda m, x: x + m.c(x), c=conv(3, 3, bias=False)), photos()
+    bright[0, 0, 5, 5], shadows = 500, photos(1) / 10
+    assert psnr(model(shadows), qops.quantize(model, bright.split(2))(shadows)) > 48
+
+
+def test_faint_samples_before_a_norm():
+    model = nn.Sequential(nn.Conv3d(1, 8, 3), nn.InstanceNorm3d(8), nn.Conv3d(8, 4, 3)).eval()
+    x = torch.randn(10, 1, 12, 12, 12)
+    x[1::2] /= 10
+    assert sqnr(model(x[9:]), qops.quantize(model, x[:8].split(2))(x[9:])) > 22

@@ -1,4 +1,7 @@
-"""Copies of calibration's pictures with the hard edges of text and line art, which photos lack."""
+"""Copies of calibration's pictures with what they may lack: the hard edges of text, and colour."""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -8,6 +11,7 @@ from qops.quantizer.internals import pytree
 from qops.quantizer.watching import Visit
 
 _EDGES = 0.15  # The share of the pixels that become lines.
+_GREY = 0.998  # The channels of a colour photo are less alike than this.
 
 
 def _softened(image: Tensor) -> Tensor:
@@ -28,23 +32,47 @@ def _drawings(image: Tensor) -> list[Tensor]:
     return [_softened(each.expand_as(image).to(image.dtype)) for each in found]
 
 
-def harsher(visits: list[Visit]) -> list[Visit]:
-    """The visits with drawings in place of each batch of images, between the same extremes."""
+def _is_image(leaf: Any) -> bool:
+    is_batch = isinstance(leaf, Tensor) and leaf.ndim == 4 and leaf.is_floating_point()
+    return is_batch and leaf.shape[1] <= 4 < min(leaf.shape[2:])
 
-    def is_image(leaf: object) -> bool:
-        is_batch = isinstance(leaf, Tensor) and leaf.ndim == 4 and leaf.is_floating_point()
-        return is_batch and leaf.shape[1] <= 4 < min(leaf.shape[2:])  # type: ignore[attr-defined]
 
-    found = []
-    flat = [pytree.tree_flatten(visit.call) for visit in visits]
-    for position, first in enumerate(flat[0][0]):
-        if not is_image(first):
-            continue
-        alike = [i for i, (_, form) in enumerate(flat) if form == flat[0][1]]
-        low, high = torch.cat([flat[i][0][position].flatten() for i in alike]).aminmax()
-        for i in alike:
-            leaves = list(flat[i][0])
-            drawings = _drawings(leaves[position].float())
-            leaves[position] = (low + (high - low) * drawings[i % len(drawings)]).to(first.dtype)
-            found.append(Visit(visits[i].path, pytree.tree_unflatten(leaves, flat[i][1])))
+def _copies(visits: list[Visit], change: Callable[[list[Tensor]], list[Tensor]]) -> list[Visit]:
+    """The visits with other images. `change` gets one argument's, and may give none back."""
+    flat = [(visit.path, *pytree.tree_flatten(visit.call)) for visit in visits]
+    alike, found = [each for each in flat if each[2] == flat[0][2]], []
+    for position in range(len(flat[0][1]) if flat else 0):
+        images = [leaves[position] for _, leaves, _ in alike]
+        if all(map(_is_image, images)):
+            changed = change([each.float() for each in images])
+            for (path, leaves, form), new in zip(alike, changed, strict=False):
+                given = [*leaves[:position], new.to(images[0].dtype), *leaves[position + 1 :]]
+                found.append(Visit(path, pytree.tree_unflatten(given, form)))
     return found
+
+
+def harsher(visits: list[Visit]) -> list[Visit]:
+    """With drawings in place of each batch of images, between the same extremes."""
+
+    def draw(images: list[Tensor]) -> list[Tensor]:
+        low, high = torch.cat([each.flatten() for each in images]).aminmax()
+        return [low + (high - low) * _drawings(each)[i % 3] for i, each in enumerate(images)]
+
+    return _copies(visits, draw)
+
+
+def _is_grey(images: Tensor) -> bool:
+    """By correlation, which a normalization of each channel does not change."""
+    return images.shape[1] == 3 and all(
+        float(each.flatten(1).corrcoef().min()) > _GREY for each in images
+    )
+
+
+def coloured(visits: list[Visit]) -> list[Visit]:
+    """If all images are nearly grey, visits with colours. Gains would else clip any colour."""
+
+    def tint(image: Tensor) -> Tensor:
+        mirrored = torch.stack([image[:, 0].flip(-1), image[:, 1], image[:, 2].flip(-2)], 1)
+        return (image + mirrored) / 2
+
+    return _copies(visits, lambda given: [*map(tint, given)] if all(map(_is_grey, given)) else [])

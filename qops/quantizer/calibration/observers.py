@@ -91,6 +91,10 @@ class Reader:
     products: int = 0
     values: int = 0
 
+    @property
+    def name(self) -> str:
+        return names.module_path(self.layers[0]) or names.label(self.layers[0])
+
     def add(self, x: Tensor, result: Tensor) -> None:
         self.observer.add(x)
         self.products += result.numel() * self.terms
@@ -329,11 +333,15 @@ class Observers:
                 rounding = Rounding.covering(min(ends), max(ends), reader.observer.gains)
                 layer = self._fit_layer(marked, weight, [rounding])
                 work = reader.products + reader.values * _WORK_OF_A_VALUE
-                name = names.module_path(first := reader.layers[0]) or names.label(first)
                 found[self.names[weight]] = Candidate(
-                    layer, reader.noise(rounding), work, name, reader.products
+                    layer, reader.noise(rounding), work, reader.name, reader.products
                 )
         return found
+
+    def unsettled(self) -> list[str]:
+        """The layers whose inputs' ranges need more samples."""
+        found = (each for each in self.readers.values() if each.observer.channels.is_unsettled())
+        return [each.name for each in found]
 
     def zero_ranges(self) -> list[str]:
         """The values that were zero throughout, of which only the first of a run is named."""

@@ -5,7 +5,7 @@ whole is one part, and one that does not is opened level by level.
 """
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from qops.quantizer import internals
 from qops.quantizer.calibration.calibrator import Calibrator
+from qops.quantizer.calibration.harsher import coloured
 from qops.quantizer.copies import checksums, duplicate, home_of, tensors
 from qops.quantizer.graph import names
 from qops.quantizer.internals import pytree
@@ -155,9 +156,16 @@ def _untraced(refused: dict[str, str]) -> str:
 
 
 def calibrate(
-    model: nn.Module, data: Data, options: Options, see: Callable[[Visit], None] = lambda _: None
+    model: nn.Module,
+    data: Data,
+    options: Options,
+    see: Callable[[Visit], None] = lambda _: None,
+    first: Sequence[Visit] = (),
 ) -> Calibrated:
-    """`see` is shown each outermost call of a module, before it runs."""
+    """`see` is shown each outermost call of a module, before it runs.
+
+    `first` holds the first of those calls by the time that `data` has run.
+    """
     finder = _Finder(model, options, see)
     finder.run(data)
     if not (finder.calibrators or finder.refused):
@@ -165,11 +173,13 @@ def calibrate(
     if not finder.calibrators:
         raise ValueError(f"no part of the model can be traced:{_untraced(finder.refused)}")
     finder.require_matches()
+    finder.see = lambda _: None
+    if options.is_repairable:
+        finder.run(coloured(list(first)))
 
     def candidates(more: list[Visit]) -> dict[str, Candidate]:
         parts = {path: each.observers for path, each in finder.calibrators.items()}
         choices = {path: observers.choose_for_readers() for path, observers in parts.items()}
-        finder.see = lambda _: None
         finder.run(more)
         found = {
             result.recipe.layers[joined(path, name)]: candidate
@@ -179,7 +189,7 @@ def calibrate(
         return {name: found[old] for name, old in result.recipe.layers.items() if old in found}
 
     result = Calibrated(Recipe(), {}, {}, finder.examples, [], candidates)
-    flat, taken = [], set[Any]()
+    flat, unsettled, taken = [], [], set[Any]()
 
     def place(name: str) -> tuple[int, str]:
         home, last = home_of(model, name)
@@ -200,6 +210,7 @@ def calibrate(
             taken |= {place(joined(path, each)) for each in tied}
         result.settled |= {joined(path, n): t for n, t in calibrator.first.settled.items()}
         flat += calibrator.observers.zero_ranges()
+        unsettled += calibrator.observers.unsettled()
     if finder.refused:
         result.notes.append(
             "these modules do not trace whole, so their own code stays as it is, and the "
@@ -209,5 +220,10 @@ def calibrate(
         result.notes.append(
             f"calibration saw only zeros at {listed(flat)}, so with a range of zero any other "
             "value there is lost. Calibrate on typical inputs."
+        )
+    if unsettled:
+        result.notes.append(
+            f"the inputs of {listed(unsettled, 3)} differ so much between so few samples that a "
+            "new one may be clipped. Calibrate on more."
         )
     return result

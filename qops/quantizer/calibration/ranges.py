@@ -1,5 +1,6 @@
 """Chooses ranges, and the gains of the groups that `equalization` finds, by their error."""
 
+import math
 from collections import deque
 from itertools import product
 from typing import Any
@@ -9,6 +10,7 @@ from torch import Tensor
 
 _MOST_SAMPLES = 256
 _FEWEST_SAMPLES = 4  # Fewer say too little about how a channel's range varies between inputs.
+_WIDEST_GAP = 2.5  # The mean ratio of one sample's peak to the next smaller one.
 _MARGIN = 1.25
 _LARGEST_GAIN = 64
 _STRENGTHS = (0.25, 0.5, 0.75, 1.0)
@@ -62,6 +64,15 @@ class Channels:
     def samples(self) -> Tensor:
         """The lowest and the highest values of each of the latest samples."""
         return self._samples[: self.count]
+
+    def is_unsettled(self) -> bool:
+        """Whether the samples' peaks lie so far apart that the next may well be far above all."""
+        if len(self.samples) < _FEWEST_SAMPLES:
+            return False
+        peaks = self.samples.abs().flatten(1).amax(1)
+        logs = peaks[peaks > 0].log()
+        gaps = len(self.samples) - 1
+        return len(logs) > 1 and float(logs.max() - logs.min()) > gaps * math.log(_WIDEST_GAP)
 
 
 def _ends(samples: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """How much noise each kind of result can take."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -22,7 +23,10 @@ _FEWEST_WORDS = 8000  # A sequence with rows this long holds scores for a vocabu
 def _below_peak(pairs: closeness.Pairs) -> float:
     values = torch.cat([truth.flatten().cpu().float() for truth, _ in pairs])
     noise = sum(float(closeness.energies(*pair)[1].sum()) for pair in pairs)
-    return closeness.decibels(float(values.max() - values.min()) ** 2 * len(values), noise)
+    # A few highlights must not make the noise in the rest look small.
+    low, high = (values.kthvalue(1 + int(share * len(values))).values for share in (0.001, 0.999))
+    peak = min(values.max() - values.min(), _OVERSHOOT * (high - low) or math.inf)
+    return closeness.decibels(float(peak) ** 2 * len(values), noise)
 
 
 def _around_the_mean(pairs: closeness.Pairs) -> float:

@@ -20,12 +20,13 @@ constexpr int64_t kQueries = 32, kKeys = 64;
 constexpr float kOne = 32767;
 
 // For x up to 0, with a relative error below 3e-6. It keeps NaN, and never quite reaches 0.
+// It is exactly 1 at 0, or a running sum would fade a little with every block of keys.
 QOPS_INLINE Floats decay(Floats x) {
   constexpr float kOnesPlace = 1.5f * (1 << 23) + 127;
   x = max(splat(-60.0f), x * 1.44269504f);
   const Floats shifted = x + kOnesPlace, r = x - (shifted - kOnesPlace);
-  Floats sum = splat(9.570102e-3f);
-  for (float term : {5.591786e-2f, 0.2402474f, 0.6931218f, 0.9999993f}) {
+  Floats sum = splat(9.582853e-3f);
+  for (float term : {5.590643e-2f, 0.2402410f, 0.6931242f, 1.0f}) {
     sum = multiply_add(sum, r, splat(term));
   }
   return sum * Floats(Sums(shifted) << 23);

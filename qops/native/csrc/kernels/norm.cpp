@@ -239,8 +239,12 @@ void layer_norm(const Context& context, const Args& a) {
       for (int64_t r = 0; r < rows; ++r) {
         const uint8_t *own = x.read(batch, first + r), *added = addend.read(batch, first + r);
         float* const values = all + r * room;
-        for_each_span(
-            n, [&](int64_t i) { norm.values(own, added, norm.x_scale, i).store_at(values, i); });
+        // About its first value, a flat row is exactly zero, however its mean is rounded.
+        const float pivot = a.rms ? 0 : norm.values(own, added, norm.x_scale, 0)[0][0];
+        for_each_span(n, [&](int64_t i) {
+          const Quad v = norm.values(own, added, norm.x_scale, i);
+          Quad::of([&](int k) { return v[k] - pivot; }).store_at(values, i);
+        });
         if (n < kVectorBytes) std::fill(values + n, values + room, 0);
       }
       float means[kMostRows] = {}, inverses[kMostRows] = {};

@@ -139,16 +139,13 @@ class Average {
 
   void prepare(const Pool& p, const EpilogueWriter&) {
     const int64_t room = round_up(p.length, kVectorBytes) + kLanes;
-    down_ = floats_.get<float>(room + p.out_length + kVectorBytes);
+    const int64_t width = strips(p).length;
+    down_ = floats_.get<float>(room + width * p.depth + kVectorBytes);
     means_ = down_ + room;
     // What is read past a row's end must not be a denormal, which is slow.
     std::fill(down_ + p.length, means_, 0.0f);
-    std::fill_n(means_ + p.out_length, kVectorBytes, 0.0f);
-    spans_ = span_scratch_.get<Span>(p.out.sizes[3]);
-    for (int64_t i = 0; i < p.out.sizes[3]; ++i) {
-      const Taps taps = p.columns(i);
-      spans_[i] = {down_ + taps.first * p.depth, taps.count, 1.0f / float(taps.divisor)};
-    }
+    std::fill_n(means_ + width * p.depth, kVectorBytes, 0.0f);
+    spans_ = span_scratch_.get<Span>(width);
     flip_ = sign_flip(p.x);
     zero_ = zero_point(p.x) + flip_;
   }
@@ -184,20 +181,17 @@ class Average {
   }
 
   void finish(const Pool& p, const EpilogueWriter& finish, Taps taps, uint8_t* out) {
-    const int64_t depth = p.depth;
-    float* means = means_;
-    const Span* spans = spans_;
-    for (int64_t i = 0, width = p.out.sizes[3]; i < width; ++i) {
-      const Span span = spans[i];
-      for (int64_t c = 0; c < depth; c += kLanes) {
-        store(means + i * depth + c, sum(span.first + c, span.count, depth) * span.share);
+    const Split split = strips(p);
+    for (int64_t strip = 0; strip < split.count; ++strip) {
+      const int64_t start = split.start(strip);
+      for (int64_t i = 0; i < split.length && start != planned_; ++i) {
+        const Taps across = p.columns(start + i);
+        spans_[i] = {down_ + across.first * p.depth, across.count, 1.0f / float(across.divisor)};
       }
+      planned_ = start;
+      finish_strip(p.depth, split.length, finish, taps,
+                   out + start * p.depth * element_size(p.out));
     }
-    const float share = 1.0f / float(taps.divisor);
-    finish(p.out_length, {out}, [=](int64_t i) {
-      const Quad sums = Quad::at(means, i);
-      return Quad::of([&](int k) { return sums[k] * share; });
-    });
   }
 
  private:
@@ -206,6 +200,26 @@ class Average {
     int64_t count;
     float share;
   };
+
+  // A very wide result is made in pieces, so that its spans take little memory.
+  static Split strips(const Pool& p) { return {p.out.sizes[3], 1 << 14}; }
+
+  void finish_strip(int64_t depth, int64_t width, const EpilogueWriter& finish, Taps taps,
+                    uint8_t* out) const {
+    float* means = means_;
+    const Span* spans = spans_;
+    for (int64_t i = 0; i < width; ++i) {
+      const Span span = spans[i];
+      for (int64_t c = 0; c < depth; c += kLanes) {
+        store(means + i * depth + c, sum(span.first + c, span.count, depth) * span.share);
+      }
+    }
+    const float share = 1.0f / float(taps.divisor);
+    finish(width * depth, {out}, [=](int64_t i) {
+      const Quad sums = Quad::at(means, i);
+      return Quad::of([&](int k) { return sums[k] * share; });
+    });
+  }
 
   // By halves, so that the error does not grow with a very wide window.
   __attribute__((noinline)) static Floats sum_halves(const float* first, int64_t count,
@@ -225,6 +239,7 @@ class Average {
   Scratch floats_, span_scratch_;
   float *down_, *means_;
   Span* spans_;
+  int64_t planned_ = -1;  // The first column that `spans_` are for.
   int32_t flip_, zero_;
 };
 

@@ -98,7 +98,7 @@ struct Tiling {
   double strip_width() const {
     const double step = args.steps[1], elements = is_cubic ? 1024 : blends ? 4096 : 16384;
     const double width = elements / double(depth) / std::max(step, 1.0);
-    return std::max(width, (is_channels_last(args.x) ? 4 : 32) / step);
+    return std::max(width, std::min((is_channels_last(args.x) ? 4 : 32) / step, 16384.0));
   }
 
   const Args& args;
