@@ -24,7 +24,7 @@ def _below_peak(pairs: closeness.Pairs) -> float:
     values = torch.cat([truth.flatten().cpu().float() for truth, _ in pairs])
     noise = sum(float(closeness.energies(*pair)[1].sum()) for pair in pairs)
     # A few highlights must not make the noise in the rest look small.
-    low, high = (values.kthvalue(1 + int(share * len(values))).values for share in (0.001, 0.999))
+    low, high = (values.kthvalue(1 + int(share * len(values))).values for share in (0.01, 0.99))
     peak = min(values.max() - values.min(), _OVERSHOOT * (high - low) or math.inf)
     return closeness.decibels(float(peak) ** 2 * len(values), noise)
 

@@ -33,7 +33,12 @@ _KEEP_RANGE = {
     *(*ops.VIEWS, *ops.CASTS, *ops.CATS, *ops.NEAREST, *ops.BILINEAR, aten.upsample_bicubic2d),
     *(aten.pad, aten.constant_pad_nd, aten.pixel_unshuffle, aten.flip, aten.stack, aten.repeat),
 }.difference(_PIECES, [aten.unbind])
-_INVERSES = {aten.add: torch.sub, aten.sub: torch.add, aten.mul: torch.div, aten.div: torch.mul}
+_INVERSES: dict[Any, Any] = {
+    aten.add: torch.sub,
+    aten.sub: torch.add,
+    aten.mul: torch.div,
+    aten.div: torch.mul,
+}
 
 
 def _is_a_crop(node: Node) -> bool:
@@ -59,7 +64,7 @@ def _back_to_inputs(
         if other in fixed or not isinstance(other, Node):
             given = torch.as_tensor(evaluate(other, fetch), device="cpu").double().reshape(-1, 1)
             found = _INVERSES[packet(node)](given.new_tensor(ends), given)
-            sources, ends = [x] * bool(found.isfinite().all()), (found.min(), found.max())  # type: ignore[assignment]
+            sources, ends = [x] * bool(found.isfinite().all()), (found.min(), found.max())
     for source in sources:
         if isinstance(source, Node) and source not in fixed:
             yield from _back_to_inputs(source, (float(ends[0]), float(ends[1])), fixed, fetch)
