@@ -8,37 +8,62 @@
 
 namespace qops::QOPS_ISA {
 
+template <int kCount, typename Body>
+QOPS_INLINE void for_each_vector(const Body& body) {
+#pragma GCC unroll 4
+  for (int k = 0; k < kCount; ++k) body(k);
+}
+
 // 2^n times a Taylor polynomial on the remainder. The relative error is below 3e-7.
-QOPS_INLINE Floats exp(Floats x) {
-  x = clamp(x, -87.0f, 88.0f);
-  const Ints n = round_to_ints(x * 1.44269504f);
-  // ln 2 in two parts, of which the first multiplies exactly.
-  Floats r = multiply_add(to_floats(n), splat(-0.693359375f), x);
-  r = multiply_add(to_floats(n), splat(2.12194440e-4f), r);
-  Floats sum = splat(1.0f / 720);
+// Each step waits for the last, so several vectors take their steps in turn.
+template <int kCount>
+QOPS_INLINE void exp_in_place(Floats (&x)[kCount]) {
+  constexpr float kOnesPlace = 1.5f * (1 << 23) + 127;
+  using Bits = uint32_t __attribute__((vector_size(kVectorBytes)));
+  Floats shifted[kCount], sum[kCount];
+  for_each_vector<kCount>([&](int k) {
+    x[k] = clamp(x[k], -87.0f, 88.0f);
+    shifted[k] = multiply_add(x[k], splat(1.44269504f), splat(kOnesPlace));
+  });
+  for_each_vector<kCount>([&](int k) {
+    // ln 2 in two parts, of which the first multiplies exactly.
+    const Floats n = shifted[k] - kOnesPlace;
+    x[k] = multiply_add(n, splat(2.12194440e-4f), multiply_add(n, splat(-0.693359375f), x[k]));
+    sum[k] = splat(1.0f / 720);
+  });
+#pragma GCC unroll 6
   for (float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
-    sum = multiply_add(sum, r, splat(term));
+    for_each_vector<kCount>([&](int k) { sum[k] = multiply_add(sum[k], x[k], splat(term)); });
   }
-  return sum * Floats((((n & 0xff) + 127) & 0xff) << 23);
+  for_each_vector<kCount>([&](int k) { x[k] = sum[k] * Floats(Bits(shifted[k]) << 23); });
+}
+
+QOPS_INLINE Floats exp(Floats x) {
+  Floats one[] = {x};
+  return exp_in_place(one), one[0];
 }
 
 QOPS_INLINE Floats sigmoid(Floats x) { return 1.0f / (1.0f + exp(-x)); }
 
-QOPS_INLINE Floats tanh(Floats x) {
+// `power` is exp(-2x).
+QOPS_INLINE Floats tanh(Floats x, Floats power) {
   // Near zero the difference below cancels, and the series is exact to fp32.
   const Floats square = x * x;
   const Floats series = multiply_add(square * (square * (2.0f / 15) - 1.0f / 3), x, x);
-  return square < 0.01f ? series : 2.0f * sigmoid(2.0f * x) - 1.0f;
+  return square < 0.01f ? series : 2.0f / (1.0f + power) - 1.0f;
 }
 
+QOPS_INLINE Floats tanh(Floats x) { return tanh(x, exp(-2.0f * x)); }
+
 // The standard normal distribution function, by Abramowitz and Stegun's formula 7.1.26 for erf.
-QOPS_INLINE Floats normal_cdf(Floats x) {
+// `power` is exp(-x²/2).
+QOPS_INLINE Floats normal_cdf(Floats x, Floats power) {
   const Floats t = 1.0f / multiply_add(max(-x, x), splat(0.3275911f * 0.70710678f), splat(1.0f));
   Floats sum = splat(1.061405429f);
   for (float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f}) {
     sum = multiply_add(sum, t, splat(term));
   }
-  const Floats tail = 0.5f * sum * t * exp(-0.5f * x * x);
+  const Floats tail = 0.5f * sum * t * power;
   return x < 0.0f ? tail : 1.0f - tail;
 }
 
@@ -81,35 +106,46 @@ QOPS_INLINE Floats gated(Floats x, Floats divisor) {
 
 QOPS_INLINE Floats hardsigmoid(Floats x) { return clamp(x + 3.0f, 0.0f, 6.0f) * (1.0f / 6); }
 
-// `slope` is 1 where the epilogue has none.
-QOPS_INLINE Floats activate(const qops_epilogue& epilogue, Floats x, Floats slope) {
-  switch (epilogue.activation) {
+// `slope(k)` is 1 where the epilogue has none.
+template <int kCount, typename Slope>
+QOPS_INLINE void activate(const qops_epilogue& epilogue, Floats (&x)[kCount], const Slope& slope) {
+  const auto become = [&](const auto& of) {
+    for_each_vector<kCount>([&](int k) { x[k] = of(k); });
+  };
+  const qops_activation kind = epilogue.activation;
+  switch (kind) {
     case QOPS_NONE:
-      break;
+      return;
     case QOPS_RELU:
-      return max(Floats{}, x);
+      return become([&](int k) { return max(Floats{}, x[k]); });
     case QOPS_HARDTANH:
-      return clamp(x, epilogue.alpha, epilogue.beta) * slope;
+      return become([&](int k) { return clamp(x[k], epilogue.alpha, epilogue.beta) * slope(k); });
     case QOPS_LEAKY_RELU:
-      return x < 0.0f ? x * epilogue.alpha : x;
+      return become([&](int k) { return x[k] < 0.0f ? x[k] * epilogue.alpha : x[k]; });
     case QOPS_PRELU:
-      return x < 0.0f ? x * slope : x;
-    case QOPS_SIGMOID:
-      return sigmoid(x);
+      return become([&](int k) { return x[k] < 0.0f ? x[k] * slope(k) : x[k]; });
     case QOPS_HARDSIGMOID:
-      return hardsigmoid(x);
+      return become([&](int k) { return hardsigmoid(x[k]); });
     case QOPS_HARDSWISH:
-      return x * hardsigmoid(x) * slope;
-    case QOPS_SILU:
-      return x * sigmoid(x) * slope;
-    case QOPS_GELU:
-      return x * normal_cdf(x) * slope;
-    case QOPS_GELU_TANH:
-      return x * sigmoid(x * multiply_add(x * x, splat(0.0713548163f), splat(1.59576912f))) * slope;
-    case QOPS_TANH:
-      return tanh(x);
+      return become([&](int k) { return x[k] * hardsigmoid(x[k]) * slope(k); });
+    default:
+      break;
   }
-  return x;
+  Floats power[kCount];
+  for_each_vector<kCount>([&](int k) {
+    const Floats v = x[k];
+    power[k] = kind == QOPS_GELU ? -0.5f * v * v
+               : kind == QOPS_GELU_TANH
+                   ? v * multiply_add(v * v, splat(-0.0713548163f), splat(-1.59576912f))
+                   : v * (kind == QOPS_TANH ? -2.0f : -1.0f);
+  });
+  exp_in_place(power);
+  if (kind == QOPS_SIGMOID) return become([&](int k) { return 1.0f / (1.0f + power[k]); });
+  if (kind == QOPS_TANH) return become([&](int k) { return tanh(x[k], power[k]); });
+  if (kind == QOPS_GELU) {
+    return become([&](int k) { return x[k] * normal_cdf(x[k], power[k]) * slope(k); });
+  }
+  become([&](int k) { return x[k] / (1.0f + power[k]) * slope(k); });
 }
 
 }  // namespace qops::QOPS_ISA

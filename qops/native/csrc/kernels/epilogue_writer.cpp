@@ -12,7 +12,9 @@ EpilogueWriter::EpilogueWriter(float scale, float bound, const qops_epilogue& ep
       scale_(scale),
       gain_(epilogue.gain),
       flip_(sign_flip(out)),
-      is_float_(is_float(out)) {
+      is_float_(is_float(out)),
+      only_rounds_(!is_float_ && !activation_ && !epilogue.residual.data && scale == 1 &&
+                   gain_ == 1) {
   const bool only_clamps =
       !activation_ || epilogue.activation == QOPS_RELU || epilogue.activation == QOPS_HARDTANH;
   if (is_float_ || !only_clamps || epilogue.has_slope) return;
@@ -38,12 +40,11 @@ EpilogueWriter::EpilogueWriter(float scale, float bound, const qops_epilogue& ep
 __attribute__((noinline)) void EpilogueWriter::activate_in_place(const qops_epilogue& epilogue,
                                                                  float* quad, const void* slopes,
                                                                  int64_t i) {
-#pragma GCC unroll 1
-  for (int k = 0; k < kVectorBytes; k += kLanes) {
-    const Floats slope =
-        slopes ? load<Floats>(static_cast<const float*>(slopes) + i + k) : splat(1.0f);
-    store(quad + k, activate(epilogue, load<Floats>(quad + k), slope));
-  }
+  Quad x = Quad::at(quad, 0);
+  activate(epilogue, x.v, [=](int k) {
+    return slopes ? load<Floats>(static_cast<const float*>(slopes) + i + k * kLanes) : splat(1.0f);
+  });
+  x.store_at(quad, 0);
 }
 
 Converter::Converter(const qops_tensor& x, const qops_epilogue& epilogue, const qops_tensor& out)

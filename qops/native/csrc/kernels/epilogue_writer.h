@@ -79,6 +79,8 @@ class EpilogueWriter {
     const EpilogueWriter self = *this;
     if (self.is_folded_) {
       for_each_span(count, [&](int64_t i) { self.finish_folded(values(i), to, i); });
+    } else if (self.only_rounds_) {
+      for_each_span(count, [&](int64_t i) { self.round(values(i), to, i); });
     } else {
       for_each_span(count, [&](int64_t i) { self.finish(values(i), to, i); });
     }
@@ -116,6 +118,10 @@ class EpilogueWriter {
       x = Quad::at(spilled, 0);
     }
     if (is_float_) return x.store_at(to.out, i);
+    round(x, to, i);
+  }
+
+  QOPS_INLINE void round(Quad x, Destination to, int64_t i) const {
     const auto code = [&](int k) { return quantize_(x[k]) + int32_t{flip_}; };
     store(to.out + i, saturate({code(0), code(1), code(2), code(3)}) ^ flip_);
   }
@@ -129,7 +135,7 @@ class EpilogueWriter {
   Quantizer quantize_;
   float scale_, gain_, zero_ = 0;
   uint8_t flip_, low_ = 0, high_ = 0;
-  bool is_float_, is_folded_ = false;
+  bool is_float_, only_rounds_, is_folded_ = false;
 };
 
 // The epilogue of a row of `x`'s own elements. It is bit-exact unless there is a residual.

@@ -215,11 +215,12 @@ void ResultWriter::prefetch(int64_t index, Pixel start, int64_t count) const {
 }
 
 void ResultWriter::finish_rows(const Columns& columns, const Rows& rows) const {
-  const bool adds_codes = rows.residual && !is_float(product_.epilogue.residual);
-  if (is_float(product_.out) && !adds_codes && product_.epilogue.activation == QOPS_NONE) {
-    return finish_floats(columns, rows);
+  if (!columns.in_steps) {
+    static_assert(kPanelVectors == 4);
+    if (rows.lanes > 3 * kLanes) return finish_values<4>(columns, rows);
+    if (rows.lanes > 2 * kLanes) return finish_values<3>(columns, rows);
+    return rows.lanes > kLanes ? finish_values<2>(columns, rows) : finish_values<1>(columns, rows);
   }
-  if (!columns.in_steps) return finish_values(columns, rows);
   switch (product_.epilogue.activation) {
     case QOPS_LEAKY_RELU:
     case QOPS_PRELU:
@@ -296,53 +297,49 @@ void ResultWriter::finish_steps(const Columns& table, Rows rows) const {
   }
 }
 
-void ResultWriter::finish_floats(const Columns& columns, Rows rows) const {
-  for (int v = 0, lane = 0; lane < rows.lanes; ++v, lane += kLanes) {
-    const Floats scale = columns.scale[v], bias = columns.bias[v];
-    const int bytes = 4 * std::min(kLanes, rows.lanes - lane);
-    for (int64_t row = 0; row < rows.count; ++row) {
-      Floats x = multiply_add(to_floats(load<Ints>(rows.sums + row * rows.sums_stride + lane)),
-                              scale, bias);
-      if (rows.residual) {
-        const uint8_t* added = rows.residual + row * rows.residual_stride + 4 * lane;
-        x += bytes == kVectorBytes ? load<Floats>(added) : Floats(load_first(added, bytes));
-      }
-      uint8_t* out = rows.out + row * rows.out_stride + 4 * lane;
-      bytes == kVectorBytes ? store(out, x) : store_first(out, Bytes(x), bytes);
-    }
-  }
-}
-
+template <int kVectors>
 void ResultWriter::finish_values(const Columns& columns, Rows rows) const {
   const qops_epilogue epilogue = product_.epilogue;
   const Quantizer quantize(product_.out);
   const Dequantizer dequantize(epilogue.residual);
   const bool float_out = is_float(product_.out), float_residual = is_float(epilogue.residual);
+  const uint8_t flip = sign_flip(product_.out);
+  constexpr int kLast = kVectors - 1;
+  const int last_bytes = 4 * (rows.lanes - kLast * kLanes);
   for (int64_t row = 0; row < rows.count; ++row) {
     const uint32_t* sums = rows.sums + row * rows.sums_stride;
     const uint8_t* residual = rows.residual + row * rows.residual_stride;
     uint8_t* out = rows.out + row * rows.out_stride;
-    uint8_t codes[kPanel];
-    if (residual && !float_residual) store(codes, load_first(residual, rows.lanes));
-    for (int v = 0, lane = 0; lane < rows.lanes; ++v, lane += kLanes) {
-      const int bytes = 4 * std::min(kLanes, rows.lanes - lane);
-      Floats x =
-          multiply_add(to_floats(load<Ints>(sums + lane)), columns.scale[v], columns.bias[v]);
-      if (residual) {
-        x += float_residual
-                 ? Floats(load_first(residual + 4 * lane, bytes))
-                 : dequantize.steps(widen_bytes(codes + lane)) * columns.residual_scale[v];
-      }
-      x = activate(epilogue, x, columns.slope[v]);
-      if (!float_out) {
-        narrow_to_bytes(codes + lane, quantize(x));
-      } else if (bytes == kVectorBytes) {
-        store(out + 4 * lane, x);
-      } else {
-        store_first(out + 4 * lane, Bytes(x), bytes);
-      }
+    Floats x[kVectors];
+    for_each_vector<kVectors>([&](int v) {
+      const Floats sum = to_floats(load<Ints>(sums + v * kLanes));
+      x[v] = multiply_add(sum, columns.scale[v], columns.bias[v]);
+    });
+    if (residual && float_residual) {
+      for_each_vector<kVectors>([&](int v) {
+        const uint8_t* added = residual + v * kVectorBytes;
+        const bool is_whole = v < kLast || last_bytes == kVectorBytes;
+        x[v] += is_whole ? load<Floats>(added) : Floats(load_first(added, last_bytes));
+      });
+    } else if (residual) {
+      uint8_t codes[kPanel];
+      store(codes, load_first(residual, rows.lanes));
+      for_each_vector<kVectors>([&](int v) {
+        x[v] += dequantize.steps(widen_bytes(codes + v * kLanes)) * columns.residual_scale[v];
+      });
     }
-    if (!float_out) store_first(out, load<Bytes>(codes), rows.lanes);
+    activate(epilogue, x, [&](int v) { return columns.slope[v]; });
+    if (float_out) {
+      for_each_vector<kLast>([&](int v) { store(out + v * kVectorBytes, x[v]); });
+      out += kLast * kVectorBytes;
+      last_bytes == kVectorBytes ? store(out, x[kLast])
+                                 : store_first(out, Bytes(x[kLast]), last_bytes);
+    } else {
+      Ints rounded[kPanelVectors] = {};
+      for_each_vector<kVectors>([&](int v) { rounded[v] = quantize(x[v]) + int32_t{flip}; });
+      const Bytes codes = saturate(rounded) ^ flip;
+      rows.lanes == kPanel ? store(out, codes) : store_first(out, codes, rows.lanes);
+    }
   }
 }
 

@@ -58,7 +58,7 @@ class ResultWriter {
             uint8_t* buffer) const;
 
   void finish_rows(const Columns& columns, const Rows& rows) const;
-  void finish_floats(const Columns& columns, Rows rows) const;
+  template <int kVectors>
   void finish_values(const Columns& columns, Rows rows) const;
   template <qops_activation kActivation, bool kResidual = false>
   void finish_steps(const Columns& columns, Rows rows) const;
