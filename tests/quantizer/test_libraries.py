@@ -8,7 +8,6 @@ import torch
 
 import qops
 from inductor_patterns import explain
-from qops.native import library
 from tests.contract import unfused
 from tests.quantizer import stored
 from tests.quantizer.graphs import kernels_in, sqnr
@@ -98,12 +97,22 @@ def test_onnx_export(name):
     free = dict.fromkeys((0, 2, 3), torch.export.Dim.AUTO)
     exported = torch.onnx.export(quantized, (x,), dynamic_shapes=(free,)).model_proto
     assert {"QuantizeLinear", "DequantizeLinear"} < {node.op_type for node in exported.graph.node}
-    options = onnxruntime.SessionOptions()
-    if "avx512_vnni" not in library.supported_isas():  # There its int8 products saturate.
-        options.add_session_config_entry("session.disable_quant_qdq", "1")
-    session = onnxruntime.InferenceSession(exported.SerializeToString(), options)
+    session = onnxruntime.InferenceSession(exported.SerializeToString())
     results = session.run(None, {session.get_inputs()[0].name: photo(20, 30).numpy()})
     assert sqnr(unfused(quantized, photo(20, 30)), list(map(torch.from_numpy, results))) > 40
+
+
+@pytest.mark.long
+def test_onnx_runtime_multiplies_in_int8_and_does_not_saturate(tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    model, x = torch.nn.Sequential(*(torch.nn.Linear(128, 128) for _ in "ab")), torch.rand(64, 128)
+    exported = torch.onnx.export(qops.quantize(model, [x]), (x,)).model_proto
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(path := tmp_path / "optimized.onnx")
+    session = onnxruntime.InferenceSession(exported.SerializeToString(), options)
+    (result,) = session.run(None, {session.get_inputs()[0].name: x.numpy()})
+    assert b"QGemm" in path.read_bytes()
+    assert sqnr(model(x), torch.from_numpy(result)) > 35
 
 
 def test_generate_calibrates_and_then_runs_kernels(tmp_path):

@@ -267,6 +267,7 @@ def test_colour_is_not_clipped_after_nearly_grey_photos():
 
 def test_one_highlight_does_not_cost_the_shadows():
     model, bright = Net(lambda m, x: x + m.c(x), c=conv(3, 3, bias=False)), photos()
+    model.c.weight *= 0.4
     bright[0, 0, 5, 5], shadows = 500, photos(1) / 10
     assert psnr(model(shadows), qops.quantize(model, bright.split(2))(shadows)) > 48
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.fx import Graph, GraphModule
+from torch.fx import Graph, GraphModule, Interpreter
 
 from qops import routes
 from qops.graphs.nodes import packet
@@ -46,6 +46,17 @@ def _unrounded(graph: Graph) -> Graph:
             node.replace_all_uses_with(node.args[0])
             graph.erase_node(node)
     return graph
+
+
+class _ForOnnx(Interpreter):
+    """Without VNNI, ONNX Runtime's sums saturate with int8 weights, but not with uint8 ones."""
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if target is DEQUANTIZE_OPS[1].default and args[6] == torch.int8:
+            codes, scales, zeros, axis, low, high, _ = args
+            unsigned = (codes.to(torch.int32) + 128).to(torch.uint8)
+            args = unsigned, scales, zeros + 128, axis, low + 128, high + 128, torch.uint8
+        return super().call_function(target, args, kwargs)
 
 
 class Accelerator:
@@ -128,5 +139,6 @@ class Accelerator:
         if torch.compiler.is_compiling():
             # As export runs a GraphModule, so that each op keeps the name of its layer.
             with torch.fx.traceback.preserve_node_meta():
-                return torch.fx.Interpreter(self.module).run(*inputs)
+                runner = _ForOnnx if torch.onnx.is_in_onnx_export() else Interpreter
+                return runner(self.module).run(*inputs)
         return self.module.forward(*inputs)
