@@ -13,7 +13,14 @@ from inductor_patterns import float_gemms, internals
 from inductor_patterns.chain import MULTIPLY_ADDS
 from inductor_patterns.compiler import rewritten_graphs
 from inductor_patterns.nodes import PREPARES, op_name, values
-from inductor_patterns.report import NOT_QUANTIZED, Report, Skipped, fused_entry, skipped_entries
+from inductor_patterns.report import (
+    NOT_QUANTIZED,
+    Report,
+    Skipped,
+    fused_entry,
+    reads_a_low_byte,
+    skipped_entries,
+)
 from inductor_patterns.targets import is_fused, namespace
 from qops.ops.work import Work
 from qops.routes import listening
@@ -64,7 +71,7 @@ class _Ledger:
             self.quantized |= ours and op_name(node) != "float_gemm"
             if fused := fused_entry(node):
                 self.report.fused.append(fused)
-            if is_fused(node):
+            if is_fused(node) and not reads_a_low_byte(node):
                 compiled.total += (count := node.meta.get(MULTIPLY_ADDS) or _multiply_adds(node))
                 compiled.int8 += count * (op_name(node) != "float_gemm")
         for node, entry in skipped_entries(graph, every=True).items():

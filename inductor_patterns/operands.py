@@ -25,7 +25,7 @@ def _parameter(argument: Any, name: str) -> Any:
 
 
 def _qparams(scale: Any, zero_point: Any, dtype: torch.dtype) -> QParams:
-    require(dtype in CODE_RANGES, f"it is quantized to {dtype}; qops needs int8 or uint8")
+    require(dtype in CODE_RANGES, f"it is quantized to {dtype}; qops needs int8, uint8 or int16")
     return QParams(_parameter(scale, "scale"), _parameter(zero_point or 0, "zero point"), dtype)
 
 

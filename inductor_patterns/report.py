@@ -14,6 +14,7 @@ from inductor_patterns.nodes import module_name, op_name, value
 from inductor_patterns.operands import dequantize_behind
 from inductor_patterns.targets import DEQUANTIZE, QUANTIZE, is_copy, is_fused, is_view, namespace
 from qops.ops.lstm import LSTM
+from qops.ops.pointwise import POINTWISE
 from qops.routes import Route
 
 NOT_QUANTIZED = "its inputs are not quantized"
@@ -24,11 +25,15 @@ _IDLE = ("clone", "contiguous", "reshape", "flatten", "getitem", "getattr", "dro
 
 @dataclass(frozen=True)
 class Fused:
-    """The qops op `op` runs in place of the ATen ops `replaces`."""
+    """The qops op `op` runs in place of the ATen ops `replaces`.
+
+    `bits` is 16 for a product whose input has that many, or is one byte of such an input.
+    """
 
     module: str
     op: str
     replaces: tuple[str, ...]
+    bits: int = 8
 
 
 @dataclass(frozen=True)
@@ -80,7 +85,8 @@ class Report:
         lines = [*self._route_lines(), f"Fused: {len(self.fused)}"]
         for fused in self.fused:
             replaces = " + ".join(name.removesuffix("_per_tensor") for name in fused.replaces)
-            lines.append(f"  {_label(fused):{width}}  qops.{fused.op} ← {replaces}")
+            bits = " (16 bits)" * (fused.bits == 16)
+            lines.append(f"  {_label(fused):{width}}  qops.{fused.op} ← {replaces}{bits}")
         lines.append(f"Skipped: {len(self.skipped)}")
         lines += [f"  {_label(each):{width}}  {self._line(each)}" for each in self.skipped]
         if not entries:
@@ -129,10 +135,39 @@ def _computes_floats(node: Node) -> bool:
     )
 
 
+def _high_byte_of(codes: Node) -> Node | None:
+    """If `codes` round what other codes leave over, in steps that are 256 times as fine."""
+    if codes.target is not POINTWISE.overload:
+        return None
+    named = dict(zip(POINTWISE.names, codes.args, strict=False))
+    pairs = (named["x"], named["x_scale"]), (named["residual"], named["residual_scale"])
+    coarse = [each for each, scale in pairs if scale == 256 * named["out_scale"]]
+    return coarse[0] if coarse and named["gain"] == -1 else None
+
+
+def _input_of(product: Node) -> Node | None:
+    x: Any = product.args[0] if op_name(product).endswith(("conv2d", "gemm")) else None
+    while x is not None and (is_view(x) or is_copy(x)):
+        x = x.all_input_nodes[0]
+    return x
+
+
+def reads_a_low_byte(node: Node) -> bool:
+    """Whether it is the second product of a layer whose input has 16 bits."""
+    return bool((x := _input_of(node)) and _high_byte_of(x))
+
+
+def _bits(node: Node) -> int:
+    if (x := _input_of(node)) is None:
+        return 8
+    is_a_byte = _high_byte_of(x) or any(_high_byte_of(user) is x for user in x.users)
+    return 16 if is_a_byte or value(node.all_input_nodes[0]).dtype == torch.int16 else 8
+
+
 def fused_entry(node: Node) -> Fused | None:
     if FUSED in node.meta:
         module, replaces = node.meta[FUSED]
-        return Fused(module, op_name(node), tuple(replaces))
+        return Fused(module, op_name(node), tuple(replaces), _bits(node))
     # The quantizer has put it there.
     return Fused(module_name(node), "lstm", ("lstm",)) if node.target == LSTM else None
 

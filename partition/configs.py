@@ -4,6 +4,7 @@ import platform
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, final
 
+import torch
 from executorch.exir.backend.canonical_partitioners.config_partitioner import PartitionerConfig
 from torch.export import ExportedProgram
 from torch.fx import Node
@@ -172,7 +173,8 @@ class _FloatResultConfig(Conv2dConfig):
     def check(self, **arguments: Any) -> None:
         residual = arguments["epilogue"].residual
         is_float = arguments["out"].is_float or (residual is not None and residual.qparams.is_float)
-        require(is_float, "no config takes it for this target")
+        is_wide = torch.int16 in (arguments["x"].qparams.dtype, arguments["out"].dtype)
+        require(is_float or is_wide, "no config takes it for this target")
 
 
 def default_configs(target: str | None = None) -> list[QopsConfig]:

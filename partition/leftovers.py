@@ -4,6 +4,7 @@ XNNPACK marks the dequantizes around a layer as absorbed before it decides on th
 declines, they pass codes on as if they were values. It also wraps a bias that overflows int32.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -133,10 +134,29 @@ def _spell_out_prelus(graph: Graph) -> None:
             node.target, node.args = aten.add.Tensor, (insert(node, aten.relu.default, x), below)
 
 
+def _spell_out_wide_codes(graph: Graph) -> None:
+    """XNNPACK accepts a q or a dq of int16, and then fails on it."""
+    for node in list(graph.nodes):
+        if not _is(node, QUANTIZE[0], DEQUANTIZE[0]) or arguments(node)[5] != torch.int16:
+            continue
+        x, scale, zero_point, low, high, *_ = arguments(node)
+        add = partial(insert, node)
+        if _is(node, QUANTIZE[0]):
+            steps = add(aten.round.default, add(aten.mul.Tensor, x, 1 / scale))
+            codes = add(aten.clamp.default, add(aten.add.Tensor, steps, zero_point), low, high)
+            result = add(aten.to.dtype, codes, torch.int16)
+        else:
+            steps = add(aten.sub.Tensor, add(aten.to.dtype, x, torch.float32), zero_point)
+            result = add(aten.mul.Tensor, steps, scale)
+        node.replace_all_uses_with(result)
+        graph.erase_node(node)
+
+
 def ready_for_xnnpack(program: ExportedProgram) -> None:
     """Gives float weights to each layer that it would decline, so that it takes it in float."""
     constants, graph = _Constants(program), program.graph
     _spell_out_prelus(graph)
+    _spell_out_wide_codes(graph)
     for layer in list(graph.nodes):
         if (places := _LAYERS.get(getattr(layer.target, "overloadpacket", None))) is None:
             continue

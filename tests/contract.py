@@ -11,6 +11,7 @@ from qops import routes
 _decomposed = torch.ops.quantized_decomposed
 
 MAX_STEPS = 0.6
+MAX_WIDE_STEPS = 4  # Of a 16-bit code.
 # A float result has no step. This share of the largest value is about 1/40 of an 8-bit one.
 FLOAT_TOLERANCE = 1e-4
 
@@ -103,7 +104,8 @@ def assert_within_step(result, values, out, memory_format=None):
         expected, tolerance = values.double(), FLOAT_TOLERANCE * max(largest, 1.0)
     else:
         unrounded = values.double() / float(out.scale) + int(out.zero_point)
-        expected, tolerance = unrounded.clamp(*out.bounds), MAX_STEPS
+        expected = unrounded.clamp(*out.bounds)
+        tolerance = MAX_WIDE_STEPS if out.dtype == torch.int16 else MAX_STEPS
     torch.testing.assert_close(result.double(), expected, rtol=0, atol=tolerance)
 
 

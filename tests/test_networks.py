@@ -32,6 +32,7 @@ QUANTIZERS = {
     "qops": quantize,
     "x86": lambda model, batches: pt2e.quantize(pt2e.x86(), model, batches[:1]),
     "xnnpack": lambda model, batches: pt2e.quantize(pt2e.xnnpack(), model, batches[:1]),
+    "16x8": lambda model, batches: pt2e.quantize(pt2e.sixteen_by_eight(), model, batches),
 }
 
 
@@ -109,7 +110,7 @@ def test_frozen_network(name):
 
 @needs_torchao
 @pytest.mark.native
-@pytest.mark.parametrize("quantizer", ["x86", "xnnpack"])
+@pytest.mark.parametrize("quantizer", ["x86", "xnnpack", "16x8"])
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.long(but=["espcn-*", "unet-x86"])
 def test_graphs_of_other_quantizers(name, quantizer):

@@ -18,7 +18,7 @@ from inductor_patterns.registry import Stage, pattern
 from inductor_patterns.targets import decomposed, is_copy
 from qops.graphs.table import ARITHMETIC, ELEMENTWISE
 from qops.ops.lookup import LOOKUP
-from qops.ops.values import CODE_RANGES, QParams
+from qops.ops.values import BYTES, CODE_RANGES, QParams
 
 
 def _steps_and_leaves(last: Node) -> tuple[list[Node], list[Node]]:
@@ -75,6 +75,7 @@ def lookup(chain: Chain, *_: Any) -> None:
     require(same and value(leaves[0]).shape == value(chain.core).shape, "it reads two tensors")
     require(not _is_an_epilogue(steps), "it needs no table")
     x = chain.codes(leaves[0], "input")
+    require(x.qparams.dtype in BYTES and out.dtype in BYTES, "a table holds only bytes")
     given = x.qparams.scale, x.qparams.zero_point, out.scale, out.zero_point
     require(not any(isinstance(each, Node) for each in given), "its scale is a tensor")
     require(out.scale, "its scale is 0")

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from qops.ops.checks import check_broadcasts, check_codes, check_vector
+from qops.ops.checks import check_broadcasts, check_bytes, check_vector
 from qops.ops.kernels import Kernels, Scoring
 from qops.ops.layout import new_result
 from qops.ops.schema import OPERAND, Kind, Op, plain
@@ -60,7 +60,7 @@ def _allocate(
 ) -> Tensor:
     device = query.data.device
     for name, operand in {"query": query, "key": key, "value": value}.items():
-        check_codes(name, operand, device)
+        check_bytes(name, operand, device)
         if operand.data.dim() != 4 or not 0 < operand.data.shape[3] <= WIDEST_HEAD:
             raise ValueError(
                 f"{name} must have 4 dimensions, the last from 1 to {WIDEST_HEAD}, "

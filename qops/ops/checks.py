@@ -7,7 +7,16 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from qops.ops.values import ACTIVATIONS, CODE_RANGES, SCALABLE, Epilogue, Gained, QParams, QTensor
+from qops.ops.values import (
+    ACTIVATIONS,
+    BYTES,
+    CODE_RANGES,
+    SCALABLE,
+    Epilogue,
+    Gained,
+    QParams,
+    QTensor,
+)
 
 # 32,768 products of 255 × 255 still fit int32.
 MAX_REDUCTION = 32_768
@@ -41,7 +50,7 @@ def check_qparams(name: str, qparams: QParams, device: torch.device, channels: i
             raise ValueError(f"{name} is float32, so it takes no scale or zero point")
         return
     if qparams.dtype not in CODE_RANGES:
-        raise TypeError(f"{name} must be int8, uint8 or float32, got {qparams.dtype}")
+        raise TypeError(f"{name} must be int8, uint8, int16 or float32, got {qparams.dtype}")
     low, high = CODE_RANGES[qparams.dtype]
     if isinstance(scale, Tensor):
         check_vector(f"{name}'s scale", scale, _SCALE_DTYPES, device, channels)
@@ -68,8 +77,21 @@ def check_gained(name: str, operand: QTensor, device: torch.device, channels: in
         check_qparams(name, replace(operand.qparams, scale=operand.gains), device, channels)
 
 
-def check_codes(name: str, operand: QTensor, device: torch.device, channels: int = 1) -> None:
+def check_codes(name: str, operand: QTensor, device: torch.device) -> None:
     if operand.data.dtype not in CODE_RANGES:
+        raise TypeError(f"{name} must be int8, uint8 or int16, got {operand.data.dtype}")
+    check_operand(name, operand, device)
+
+
+def check_multiplied(name: str, operand: QTensor, device: torch.device) -> None:
+    """16-bit codes are multiplied as two bytes, each of which has a zero point."""
+    check_codes(name, operand, device)
+    if operand.data.dtype not in BYTES and isinstance(operand.qparams.zero_point, Tensor):
+        raise ValueError(f"{name} is int16, so its zero point must be a number")
+
+
+def check_bytes(name: str, operand: QTensor, device: torch.device, channels: int = 1) -> None:
+    if operand.data.dtype not in BYTES:
         raise TypeError(f"{name} must be int8 or uint8, got {operand.data.dtype}")
     check_operand(name, operand, device, channels)
 

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from qops.ops.checks import (
     check_bias,
-    check_codes,
+    check_bytes,
     check_epilogue,
     check_image,
     check_integers,
+    check_multiplied,
     check_reduction,
 )
 from qops.ops.kernels import Kernels, Window
@@ -92,8 +93,8 @@ def _allocate(
         )
     if channels % shuffle**2:
         raise ValueError(f"shuffle {shuffle} squared must divide the {channels} output channels")
-    check_codes("x", x, device)
-    check_codes("weight", weight, device, channels)
+    check_multiplied("x", x, device)
+    check_bytes("weight", weight, device, channels)
     check_reduction("weight", group_inputs * kernel[0] * kernel[1])
     check_bias(bias, device, channels)
     shape = [x.data.shape[0], channels // shuffle**2]

@@ -9,7 +9,7 @@ from qops.ops.gemm import _compute as compute_gemm
 from qops.ops.kernels import Kernels, Rounding
 from qops.ops.layout import expand_epilogue, map_residual
 from qops.ops.schema import EPILOGUE, OPERAND, Kind, Op, plain
-from qops.ops.values import CODE_RANGES, NO_EPILOGUE, Epilogue, QParams, QTensor
+from qops.ops.values import BYTES, NO_EPILOGUE, Epilogue, QParams, QTensor
 
 _FLOAT32 = torch.finfo(torch.float32)
 
@@ -39,7 +39,7 @@ def dynamic_gemm(
 
 
 def _check_rounding(rounding: Rounding, device: torch.device) -> None:
-    if rounding.dtype not in CODE_RANGES:
+    if rounding.dtype not in BYTES:
         raise TypeError(f"dtype must be int8 or uint8, got {rounding.dtype}")
     check_qparams("x", rounding.qparams(1.0, 0), device)
     if rounding.qmin == rounding.qmax:

@@ -3,7 +3,13 @@
 import torch
 from torch import Tensor
 
-from qops.ops.checks import check_bias, check_codes, check_epilogue, check_reduction
+from qops.ops.checks import (
+    check_bias,
+    check_bytes,
+    check_epilogue,
+    check_multiplied,
+    check_reduction,
+)
 from qops.ops.kernels import Kernels
 from qops.ops.layout import expand_epilogue, map_residual, new_result
 from qops.ops.pointwise import compute_pointwise
@@ -50,8 +56,8 @@ def _allocate(
     memory_format: torch.memory_format | None,
 ) -> Tensor:
     device, shape = x.data.device, _result_shape(x.data, weight.data)
-    check_codes("x", x, device)
-    check_codes("weight", weight, device, shape[-1])
+    check_multiplied("x", x, device)
+    check_bytes("weight", weight, device, shape[-1])
     check_reduction("weight", weight.data.shape[-1])
     check_bias(bias, device, shape[-1])
     check_epilogue(epilogue, device, shape, shape[-1], shape[-1] if x.data.shape[-1] else 1)

@@ -1,7 +1,8 @@
 """What each kernel computes, in Triton and in the native library, and which serves a device.
 
 Kernels get checked arguments and a non-empty `out` that overlaps no input. Any tensor may have
-any strides. `out` is int8, uint8 or float32, and so are the inputs where noted.
+any strides. `out` holds codes or float32, and the inputs hold codes unless noted. Codes are int8,
+uint8 or int16, but weights and the inputs of attention and of a table are bytes.
 
 A code is `clamp(round(value * fp32(1 / fp64(scale))) + zero_point)`, rounding half to even, and
 NaN gives the code 0. A value is `fp32(code - zero_point) * fp32(scale)`. Ops that only move data

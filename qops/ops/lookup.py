@@ -10,7 +10,7 @@ from qops.ops.kernels import Kernels
 from qops.ops.layout import new_result
 from qops.ops.pointwise import compute_pointwise
 from qops.ops.schema import Op, plain
-from qops.ops.values import CODE_RANGES, NO_EPILOGUE, QParams, QTensor
+from qops.ops.values import BYTES, CODE_RANGES, NO_EPILOGUE, QParams, QTensor
 
 
 def lookup(
@@ -28,7 +28,7 @@ def _allocate(
     codes: Tensor, table: Sequence[int], out: QParams, memory_format: torch.memory_format | None
 ) -> Tensor:
     for name, dtype in {"codes": codes.dtype, "dtype": out.dtype}.items():
-        if dtype not in CODE_RANGES:
+        if dtype not in BYTES:
             raise TypeError(f"{name} must be int8 or uint8, got {dtype}")
     check_qparams("out", out, codes.device)
     low, high = CODE_RANGES[out.dtype]

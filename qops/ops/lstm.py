@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qops.ops.checks import check_codes, check_reduction, check_vector
+from qops.ops.checks import check_bytes, check_reduction, check_vector
 from qops.ops.kernels import Direction, triton_kernels
 from qops.ops.schema import call_checked, register
 from qops.ops.values import QParams, QTensor
@@ -114,7 +114,7 @@ def _allocate(
             raise TypeError(f"{name} must be int8, got {data.dtype}")
         if data.shape != shape:
             raise ValueError(f"{name} must have shape {list(shape)}, got {list(data.shape)}")
-        check_codes(name, weight, x.device, shape[0])
+        check_bytes(name, weight, x.device, shape[0])
         check_reduction(name, shape[1])
     if len(biases) not in (0, 2 * h.shape[0]):
         raise ValueError(f"biases must hold {2 * h.shape[0]} vectors or none, got {len(biases)}")

@@ -206,7 +206,7 @@ class Op:
         self._defaults = [ast.literal_eval(f.partition("=")[2]) for f in fields if "=" in f]
         self._order = sorted(range(len(fields)), key=lambda i: "=" in fields[i])
         fields = [fields[i] for i in self._order]
-        types, self._names = zip(*(f.partition("=")[0].split() for f in fields), strict=True)
+        types, self.names = zip(*(f.partition("=")[0].split() for f in fields), strict=True)
         schema = f"{name}({', '.join(fields)}) -> Tensor"
         replay = Replay(name, types)
         kernel = replay.kernel(self._run)
@@ -226,7 +226,7 @@ class Op:
 
     def position(self, parameter: str) -> int:
         """Where the fields of `parameter` start among the schema's arguments."""
-        return self._names.index(parameter)
+        return self.names.index(parameter)
 
     def __call__(self, *values: Any) -> Tensor:
         arguments = self.pack(values)
@@ -250,7 +250,7 @@ class Op:
 
     def _completed(self, arguments: Sequence[Any]) -> list[Any]:
         """The dispatcher and older programs leave out trailing defaults."""
-        missing = len(self._names) - len(arguments)
+        missing = len(self.names) - len(arguments)
         return [*arguments, *self._defaults[len(self._defaults) - missing :]]
 
     def unpack(self, arguments: Sequence[Any]) -> list[Any]:

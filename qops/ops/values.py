@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-CODE_RANGES = {torch.int8: (-128, 127), torch.uint8: (0, 255)}
+CODE_RANGES = {torch.int8: (-128, 127), torch.uint8: (0, 255), torch.int16: (-32768, 32767)}
+BYTES = (torch.int8, torch.uint8)
 
 # The kernels know an activation by its position here.
 ACTIVATIONS = (

@@ -1,9 +1,7 @@
 """The Triton kernels. This module implements `qops.ops.kernels.Kernels`."""
 
 from qops.triton.attention import attention
-from qops.triton.conv import conv2d
 from qops.triton.dynamic import dynamic_gemm
-from qops.triton.gemm import gemm
 from qops.triton.lstm import lstm_layer
 from qops.triton.norm import group_norm, layer_norm
 from qops.triton.pad import pad
@@ -12,6 +10,7 @@ from qops.triton.pool import adaptive_avg_pool2d, pool2d
 from qops.triton.replay import record
 from qops.triton.shuffle import pixel_shuffle, pixel_unshuffle
 from qops.triton.upsample import upsample
+from qops.triton.wide import conv2d, gemm
 
 __all__ = [
     "adaptive_avg_pool2d",

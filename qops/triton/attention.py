@@ -102,7 +102,7 @@ def _attention_kernel(
         values = centred(codes, scalar(value.zero_point)).to(tl.float16)
         halves = weights.to(tl.float16)
         sums = tl.dot(halves, values, sums * fading)
-        if out.view.data.dtype.element_ty.is_floating():
+        if out.view.data.dtype.element_ty.primitive_bitwidth > 8:
             sums = tl.dot((weights - halves.to(tl.float32)).to(tl.float16), values, sums)
 
     result = sums * (scalar(value.scale) / tl.where(totals == 0, 1.0, totals))

@@ -120,6 +120,8 @@ def centred(codes: tl.tensor, zero_point: tl.tensor, in_words: tl.constexpr = Fa
     """`codes - zero_point` as float32. Float data stays as it is."""
     if codes.dtype == tl.float32:
         steps = codes
+    elif codes.dtype == tl.int16:
+        steps = codes.to(tl.float32) - zero_point
     else:
         steps = lifted(codes, in_words) - lift(zero_point, codes.dtype)
     return steps

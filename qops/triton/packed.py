@@ -28,10 +28,13 @@ def dot(
 def lifted(codes: tl.tensor, in_words: tl.constexpr) -> tl.tensor:
     """As float32, 1.5 × 2**23 plus how far each code lies above the lowest of its type.
 
+    16-bit codes count from 0.
     There a float's bits count in ones, and placing a byte is faster than converting it.
     """
     signed: tl.constexpr = codes.dtype == tl.int8
-    if IN_INTERPRETER or not in_words:
+    if codes.dtype == tl.int16:
+        bits = codes.to(tl.int32) + 0x4B400000
+    elif IN_INTERPRETER or not in_words:
         bits = codes.to(tl.uint8, bitcast=True).to(tl.int32) ^ (0x4B400000 + 128 * signed)
     else:
         text: tl.constexpr = _lifting(0x80808080 * signed)
@@ -68,9 +71,10 @@ def _saturating(kind: str) -> str:
 @triton.jit
 def saturate(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """The nearest codes to float32 `values`, with ties to even and 0 for NaN."""
-    if IN_INTERPRETER:
-        low: tl.constexpr = -128.0 if dtype == tl.int8 else 0.0
-        clamped = tl.minimum(tl.maximum(tl.where(values == values, values, 0.0), low), low + 255)
+    if IN_INTERPRETER or dtype == tl.int16:
+        low: tl.constexpr = -128.0 if dtype == tl.int8 else 0.0 if dtype == tl.uint8 else -32768.0
+        high: tl.constexpr = 255.0 if dtype == tl.uint8 else -1.0 - low
+        clamped = tl.minimum(tl.maximum(tl.where(values == values, values, 0.0), low), high)
         codes = (clamped + 12582912.0).to(tl.int32, bitcast=True).to(dtype)
     else:
         text: tl.constexpr = _saturating("s8" if dtype == tl.int8 else "u8")

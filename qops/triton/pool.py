@@ -13,8 +13,8 @@ from qops.triton.tuning import launch_tuned
 from qops.triton.views import corner, divide, load, offsets, program, unravel, with_unit
 
 
-def _sum_type(terms: int) -> tl.dtype:
-    return tl.int32 if terms * 255 < 2**31 else tl.int64
+def _sum_type(x: QTensor, terms: int) -> tl.dtype:
+    return tl.int32 if terms * (256 ** x.data.element_size() - 1) < 2**31 else tl.int64
 
 
 @triton.jit
@@ -41,7 +41,8 @@ def _pool_kernel(
     left = column * window.stride[1] - window.padding[1]
     origin = x.view.data + offsets(x.view, n, c, top, left)
     dtype: tl.constexpr = x.view.data.dtype.element_ty
-    neutral: tl.constexpr = -128 if reduction == "max" and dtype == tl.int8 else 0
+    lowest: tl.constexpr = -128 if dtype == tl.int8 else 0 if dtype == tl.uint8 else -32768
+    neutral: tl.constexpr = lowest if reduction == "max" else 0
     total = tl.full(mask.shape, neutral, sum_type)
     terms = ((top + left) * 0).to(sum_type)
     unrolled: tl.constexpr = window.size[1] if window.size[1] <= 3 else 1
@@ -77,7 +78,7 @@ def _pool_kernel(
 def pool2d(x: QTensor, reduction: str, window: Window, out: QTensor) -> None:
     image, tile, extent = tile_image(out.data, 2048, 256)
     operands = input_of(x), output_of(out), image, x.data.shape[2], x.data.shape[3]
-    sum_type = _sum_type(window.size[0] * window.size[1])
+    sum_type = _sum_type(x, window.size[0] * window.size[1])
     launch_tuned(_pool_kernel, extent, tile, out.data, *operands, window, reduction, sum_type)
 
 
@@ -144,5 +145,5 @@ def adaptive_avg_pool2d(x: QTensor, out: QTensor) -> None:
         tuple(source),
         tuple(target),
         longest,
-        _sum_type(window),
+        _sum_type(x, window),
     )

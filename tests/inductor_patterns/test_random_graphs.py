@@ -120,7 +120,8 @@ def _step(rng, x):
     if rng.random() < 0.7:
         return _float_step(rng, x)
     limits = rng.choice(
-        [(-128, 127, torch.int8)] * 3 + [(0, 255, torch.uint8), (-9, 50, torch.int8)]
+        [(-128, 127, torch.int8)] * 3
+        + [(0, 255, torch.uint8), (-9, 50, torch.int8), (-32768, 32767, torch.int16)]
     )
     return lambda x, y, w: decomposed.quantize_per_tensor(x, scale, zero_point, *limits)
 

@@ -100,12 +100,12 @@ def test_per_channel_input_is_declined():
     check_declined(model, codes(1, 4, 3, 5), scales(4), op="pixel_shuffle", reason="per channel")
 
 
-def test_wide_codes_are_declined():
+def test_codes_of_32_bits_are_declined():
     def model(x):
         return F.pixel_shuffle(dq(x), 2)
 
-    x = codes(1, 4, 3, 5, dtype=torch.int16)
-    check_declined(model, x, op="pixel_shuffle", reason="int8 or uint8")
+    x = codes(1, 4, 3, 5, dtype=torch.int32)
+    check_declined(model, x, op="pixel_shuffle", reason="int8, uint8 or int16")
 
 
 def test_half_precision_is_declined():

@@ -28,3 +28,16 @@ def test_random_models(seed):
         assert reference > 15
         for result in (compiled.result, quantized(image)):
             assert sqnr(model(image), result) > min(reference, 40) - 3
+
+
+@pytest.mark.parametrize("seed", seeds(12))
+@pytest.mark.long(but=["[0-1]"])
+@torch.no_grad()
+def test_random_models_with_sixteen_bit_inputs(seed):
+    model, x = random_model(seed)
+    plain = sqnr(model(x), qops.quantize(model, [x], precision="int8")(x))
+    quantized = qops.quantize(model, [x], min_sqnr=plain + 6)
+    reference = sqnr(model(x), unfused(quantized, x))
+    assert reference >= plain + 6
+    for result in (run(quantized, x).result, quantized(x)):
+        assert sqnr(model(x), result) > min(reference, 60) - 3

@@ -51,7 +51,7 @@ class RandomNet(Sketch):
         self.run = self.finish(*self.results)
 
     def add(self, op, *values, out=None):
-        out = out or self.pick((Q, Q, Q, QParams(0.06, 3)))
+        out = out or self.pick((Q, Q, Q, QParams(0.06, 3), QParams(2e-4, -9000, torch.int16)))
         layout = self.pick([torch.channels_last] * 4 + [torch.contiguous_format])
         return self.layer(op, *values, out=out, memory_format=layout)
 
@@ -104,7 +104,8 @@ class RandomNet(Sketch):
         return self.add(PAD, x, amounts, self.pick(PAD_MODES), 0.5, out=self.pick((x.qparams, Q)))
 
     def table(self, x):
-        return self.add(LOOKUP, x.data, codes(256).data.tolist())
+        x = self.add(POINTWISE, x, None, NO_EPILOGUE, out=Q) if x.data.itemsize > 1 else x
+        return self.add(LOOKUP, x.data, codes(256).data.tolist(), out=Q)
 
     def norm(self, x):
         addend, norm = self.pick([None, *self.like(x.data.shape)]), Norm(None, None, None, 1e-5)

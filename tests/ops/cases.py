@@ -14,7 +14,8 @@ from qops import FLOAT, Epilogue, QParams, QTensor, Resize
 from qops.ops.values import BLENDING_MODES, CODE_RANGES, SCALABLE
 from tests.contract import dequantize
 
-INT8, UINT8 = torch.int8, torch.uint8
+INT8, UINT8, INT16 = torch.int8, torch.uint8, torch.int16
+WIDE = QParams(8e-5, -1000, INT16)
 FORMATS = (None, torch.contiguous_format, torch.channels_last)
 DENSE = ("contiguous", "channels_last")
 LAYOUTS = (*DENSE, "cropped", "cropped_channels_last", "strided", "transposed", "expanded")
@@ -30,6 +31,9 @@ QUANTIZATIONS = {
     "lowest_zero": (QParams(0.01, -128), QParams(0.013, -128)),
     "highest_zero": (QParams(0.01, 255, UINT8), QParams(0.013, 127)),
     "narrow": (QParams(0.02, 3), QParams(0.02, 3, INT8, -20, 45)),
+    "same_wide": (WIDE, WIDE),
+    "to_wide": (QParams(0.02, 3), QParams(7e-5, 701, INT16, -30000, 32767)),
+    "from_wide": (QParams(6e-5, 20_255, INT16), QParams(0.02, 100, UINT8)),
     "float": (QParams(0.02, 77, UINT8), FLOAT),
     "tensors": (
         QParams(torch.tensor(0.02), torch.tensor(-5, dtype=torch.int32)),
@@ -66,6 +70,7 @@ EPILOGUES = {
     "add_relu": Epilogue("relu", residual="codes"),
     "gain_add_float": Epilogue(residual="float", gain=0.1),
     "add_broadcast_prelu": Epilogue("prelu", residual="broadcast", slope="per_channel"),
+    "add_wide_relu": Epilogue("relu", residual="wide"),
     "add_strided": Epilogue(residual="strided"),
 }
 
@@ -148,8 +153,8 @@ class Operands:
         """The named epilogue for a result with the shape and the layout of `like`."""
         epilogue, residual, slope = EPILOGUES[name], None, None
         codes = QParams(0.011, 140, UINT8)
-        if epilogue.residual in ("codes", "float"):
-            residual = self.operand(like.shape, FLOAT if epilogue.residual == "float" else codes)
+        if q := {"codes": codes, "float": FLOAT, "wide": WIDE}.get(epilogue.residual):
+            residual = self.operand(like.shape, q)
             dense = torch.empty_like(like, dtype=residual.data.dtype)
             residual = residual.with_data(dense.copy_(residual.data))
         elif epilogue.residual == "strided":
@@ -237,12 +242,14 @@ def sweep(**axes):
 
 @st.composite
 def qparams(draw, clamped=False):
-    dtype = draw(st.sampled_from([INT8, UINT8]))
+    dtype = draw(st.sampled_from([INT8, UINT8, INT16]))
     code = st.integers(*CODE_RANGES[dtype])
     # Whole thousandths often have whole ratios, and those give ties.
     scale = draw(st.integers(4, 60).map(lambda n: n / 1000) | st.floats(0.004, 0.06))
     zero_point = draw(code)
-    if draw(st.integers(0, 3)) == 3:
+    if dtype == INT16:
+        scale = draw(st.sampled_from([scale / 256, torch.tensor(scale / 256)]))
+    elif draw(st.integers(0, 3)) == 3:
         scale, zero_point = torch.tensor(scale), torch.tensor(zero_point)
     bounds = sorted(draw(st.tuples(code, code))) if clamped else ()
     return QParams(scale, zero_point, dtype, *bounds)

@@ -6,7 +6,7 @@ from qops import FLOAT, QParams, QTensor
 from qops.ops.attention import ATTENTION
 from qops.ops.kernels import Scoring
 from tests.contract import assert_within_step, dequantize
-from tests.ops.cases import Operands, opcheck, sweep
+from tests.ops.cases import WIDE, Operands, opcheck, sweep
 
 CODES, OUT = QParams(0.02, 3), QParams(0.01, -9)
 # Batch, heads, heads of the keys, queries, keys, depth and width.
@@ -53,7 +53,7 @@ def check(device, shape, masks="none", q=CODES, layout="contiguous", scale=0.1, 
     q=[CODES, QParams(0.015, 255, torch.uint8), QParams(torch.tensor(0.02), torch.tensor(-128))],
     layout=["contiguous", "channels_last", "transposed", "cropped"],
     scale=[0.1, 1.0, -0.01],
-    out=[OUT, QParams(0.02, 200, torch.uint8), FLOAT],
+    out=[OUT, QParams(0.02, 200, torch.uint8), FLOAT, WIDE],
 )
 def test_matches_eager(provider, case):
     check(provider, **case)

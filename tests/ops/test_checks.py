@@ -65,7 +65,7 @@ def test_bad_result_parameters(op):
         (QParams(0.1, 0, torch.int8, 5, 4), "qmin"),
         (QParams(0.1, 0, torch.uint8, -1, 4), "qmin"),
         (QParams(0.1, 0, torch.int8, 0, 128), "qmax"),
-        (QParams(0.1, 0, torch.int32), "int8, uint8 or float32"),
+        (QParams(0.1, 0, torch.int32), "int8, uint8, int16 or float32"),
         (QParams(0.1, 0, torch.float32), "no scale"),
         (0.1, "QParams"),
     ]:

@@ -10,12 +10,18 @@ from qops.ops.kernels import Norm
 from qops.ops.norm import GROUP_NORM, LAYER_NORM
 from qops.ops.values import NO_EPILOGUE
 from tests.contract import apply_epilogue, assert_within_step, dequantize
-from tests.ops.cases import FORMATS, LAYOUTS, Operands, opcheck, sweep
+from tests.ops.cases import FORMATS, LAYOUTS, WIDE, Operands, opcheck, sweep
 
 CODES, OUT = QParams(0.02, 3), QParams(0.031, 11)
-INPUTS = {"int8": CODES, "uint8": QParams(0.3, 250, torch.uint8), "float": FLOAT, "gains": None}
+INPUTS = {
+    "int8": CODES,
+    "uint8": QParams(0.3, 250, torch.uint8),
+    "float": FLOAT,
+    "gains": None,
+    "int16": WIDE,
+}
 EPILOGUES = ["none", "relu", "add", "prelu", "sloped_gelu", "gain_add_float", "add_strided"]
-RESULTS = {"codes": OUT, "uint8": QParams(0.02, 100, torch.uint8), "float": FLOAT}
+RESULTS = {"codes": OUT, "uint8": QParams(0.02, 100, torch.uint8), "float": FLOAT, "wide": WIDE}
 
 
 def terms(make, shape, dim, kind, addend, layout):

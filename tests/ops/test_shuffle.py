@@ -147,5 +147,5 @@ def test_errors(op, shape, factor, message):
 
 
 def test_float_input_is_refused():
-    with pytest.raises(TypeError, match="x must be int8 or uint8"):
+    with pytest.raises(TypeError, match="x must be int8, uint8 or int16"):
         qops.pixel_shuffle(QTensor(torch.ones(1, 4, 2, 2)), 2, out=Q)

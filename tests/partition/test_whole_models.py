@@ -6,6 +6,7 @@ from torch import nn
 
 import partition
 import qops
+from tests import pt2e
 from tests.contract import unfused
 from tests.partition.harness import lower
 from tests.quantizer.graphs import Net, sqnr
@@ -28,6 +29,23 @@ def test_random_models(seed):
     pte, unfused = lowered(model, x)
     assert unfused > 15
     assert sqnr(model(x), pte(x)) > min(unfused, 40) - 3
+
+
+@pytest.mark.parametrize("target", ["x86_64", "arm64"])
+@pytest.mark.long(but=["x86_64"])
+@torch.no_grad()
+def test_sixteen_bit_codes_of_another_quantizer(target):
+    def forward(m, x):
+        y = nn.functional.max_pool2d(m.a(x).relu(), 2)
+        y = torch.cat([y + m.b(y), y * y], 1)
+        return m.c(nn.functional.adaptive_avg_pool2d(y, 1).flatten(1))
+
+    model = Net(forward, a=nn.Conv2d(3, 8, 3), b=nn.Conv2d(8, 8, 1), c=nn.Linear(16, 5)).eval()
+    quantized = pt2e.quantize(pt2e.sixteen_by_eight(), model, [x := torch.rand(2, 3, 12, 12)])
+    pte, _ = lower(torch.export.export(quantized, (x,)), "before xnnpack", target=target)
+    assert sqnr(quantized(x), pte(x)) > 65
+    if target == "x86_64":
+        assert (pte.ops["conv2d"], pte.ops["gemm"], pte.backends) == (2, 1, {"QopsBackend": 1})
 
 
 def excite(m, x):

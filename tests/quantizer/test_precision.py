@@ -58,6 +58,14 @@ def test_the_comparison_shows_each_width(pair):
     assert "conv2d (16 bits)" in str(report)
 
 
+def test_explain_shows_each_width(pair):
+    report = inductor_patterns.explain(pair[1], x := photos(1))
+    products = [(each.module, each.bits) for each in report.fused if each.op == "conv2d"]
+    assert products == [("head", 8), ("body", 8), ("tail", 16), ("tail", 16)]
+    assert str(report).count("(16 bits)") == 2
+    assert report.multiply_adds == inductor_patterns.explain(pair[0], x).multiply_adds
+
+
 def test_every_route_gives_the_reference(pair, device):
     quantized, x = copy.deepcopy(pair[1]).to(device), photos(2, 19, 23).to(device)
     expected = unfused(quantized, x)

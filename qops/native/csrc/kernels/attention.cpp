@@ -205,8 +205,8 @@ class Attender {
         const Floats low = weight(0), high = weight(kLanes);
         total += low + high;
         store(weights_[0][row] + i / 2, paired(low, high));
-        if (!is_float(a_.out)) continue;
-        // A float result has no step to hide in, so what rounding left gets a second product.
+        if (holds_bytes(a_.out)) continue;
+        // Only a byte has a step to hide in, so what rounding left gets a second product.
         const auto rest = [](Floats v) { return (v - to_floats(round_to_ints(v))) * kOne; };
         store(weights_[1][row] + i / 2, paired(rest(low), rest(high)));
       }
@@ -219,7 +219,7 @@ class Attender {
   }
 
   void mix(int64_t key, int64_t columns, int64_t rows) {
-    for (int part = 0; part <= is_float(a_.out); ++part) {
+    for (int part = 0; part <= !holds_bytes(a_.out); ++part) {
       for (int64_t row = 0; row < rows; row += kRows) {
         for (int64_t d = 0; d < width_; d += kColumns) {
           const Sums* values = packed_values_ + (key * width_ + d * kKeys) / kColumns;
@@ -232,7 +232,7 @@ class Attender {
                    });
         }
       }
-      for (int64_t row = 0; row < rows && is_float(a_.out); ++row) {
+      for (int64_t row = 0; row < rows && !holds_bytes(a_.out); ++row) {
         fading_[row] = 1, worth_[row] /= kOne;
       }
     }

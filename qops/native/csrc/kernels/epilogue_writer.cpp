@@ -3,6 +3,16 @@
 #include "epilogue.h"
 
 namespace qops::QOPS_ISA {
+namespace {
+
+// Scales near the ends of float32 lose codes on the way through a float.
+bool keeps_wide_codes(const qops_tensor& x, const qops_tensor& out) {
+  const double scale = element(x.scale);
+  return scale == element(out.scale) && scale > 1e-30 && scale < 1e30 &&
+         zero_point(x) == zero_point(out) && out.qmax - out.qmin == UINT16_MAX;
+}
+
+}  // namespace
 
 EpilogueWriter::EpilogueWriter(float scale, float bound, const qops_epilogue& epilogue,
                                const qops_tensor& out)
@@ -13,11 +23,12 @@ EpilogueWriter::EpilogueWriter(float scale, float bound, const qops_epilogue& ep
       gain_(epilogue.gain),
       flip_(sign_flip(out)),
       is_float_(is_float(out)),
+      is_wide_(is_wide(out)),
       only_rounds_(!is_float_ && !activation_ && !epilogue.residual.data && scale == 1 &&
                    gain_ == 1) {
   const bool only_clamps =
       !activation_ || epilogue.activation == QOPS_RELU || epilogue.activation == QOPS_HARDTANH;
-  if (is_float_ || !only_clamps || epilogue.has_slope) return;
+  if (!holds_bytes(out) || is_wide(epilogue.residual) || !only_clamps || epilogue.has_slope) return;
 
   const double step = element(out.scale);
   const double folded = double{scale} * gain_ / step, folded_residual = residual_.scale / step;
@@ -52,12 +63,13 @@ Converter::Converter(const qops_tensor& x, const qops_epilogue& epilogue, const 
       finish_(read_.scale, epilogue.residual.data ? read_.bound : INFINITY, epilogue, out) {
   const double slope = double{read_.scale} * epilogue.gain / element(out.scale);
   if (epilogue.residual.data) {
-    is_sum_ = finish_.is_folded() && fit_sum(x, slope, epilogue.residual, out);
+    is_sum_ = finish_.is_folded() && holds_bytes(x) && fit_sum(x, slope, epilogue.residual, out);
     return;
   }
   if (epilogue.has_slope) return;
-  if (is_float(x) || is_float(out)) {
-    is_copy_ = x.dtype == out.dtype && epilogue.activation == QOPS_NONE && epilogue.gain == 1;
+  if (!holds_bytes(x) || !holds_bytes(out)) {
+    is_copy_ = x.dtype == out.dtype && epilogue.activation == QOPS_NONE && epilogue.gain == 1 &&
+               (is_float(x) || keeps_wide_codes(x, out));
     return;
   }
   uint8_t results[256];

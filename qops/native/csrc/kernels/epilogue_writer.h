@@ -40,12 +40,15 @@ class Reader {
  public:
   explicit Reader(const qops_tensor& t)
       : scale(is_float(t) ? 1.0f : float(element(t.scale))),
-        bound(is_float(t) ? INFINITY : float(255 + std::abs(zero_point(t)))),
+        bound(is_float(t) ? INFINITY : float((is_wide(t) ? 32768 : 255) + std::abs(zero_point(t)))),
         is_float_(is_float(t)),
+        is_wide_(is_wide(t)),
         dequantize_(t) {}
 
   QOPS_INLINE Quad operator()(const uint8_t* row, int64_t i) const {
-    return is_float_ ? Quad::at(row, i) : codes(row, i);
+    if (is_float_) return Quad::at(row, i);
+    if (!is_wide_) return codes(row, i);
+    return Quad::of([&](int k) { return dequantize_.wide_steps(row + 2 * (i + k * kLanes)); });
   }
   QOPS_INLINE Quad codes(const uint8_t* row, int64_t i) const {
     return Quad::of([&](int k) { return dequantize_.steps(widen_bytes(row + i + k * kLanes)); });
@@ -55,7 +58,7 @@ class Reader {
   float bound;  // On the magnitude of what is read.
 
  private:
-  bool is_float_;
+  bool is_float_, is_wide_;
   Dequantizer dequantize_;
 };
 
@@ -123,6 +126,10 @@ class EpilogueWriter {
 
   QOPS_INLINE void round(Quad x, Destination to, int64_t i) const {
     const auto code = [&](int k) { return quantize_(x[k]) + int32_t{flip_}; };
+    if (is_wide_) {
+      for (int k = 0; k < 4; ++k) narrow_to_shorts(to.out + 2 * (i + k * kLanes), code(k));
+      return;
+    }
     store(to.out + i, saturate({code(0), code(1), code(2), code(3)}) ^ flip_);
   }
 
@@ -135,7 +142,7 @@ class EpilogueWriter {
   Quantizer quantize_;
   float scale_, gain_, zero_ = 0;
   uint8_t flip_, low_ = 0, high_ = 0;
-  bool is_float_, only_rounds_, is_folded_ = false;
+  bool is_float_, is_wide_, only_rounds_, is_folded_ = false;
 };
 
 // The epilogue of a row of `x`'s own elements. It is bit-exact unless there is a residual.

@@ -119,6 +119,8 @@ class Maximum {
       if (taps.count && p.columns(i).count) continue;
       if (is_float(p.out)) {
         std::fill_n(reinterpret_cast<float*>(out) + i * p.depth, p.depth, -INFINITY);
+      } else if (is_wide(p.out)) {
+        std::fill_n(reinterpret_cast<int16_t*>(out) + i * p.depth, p.depth, int16_t(p.out.qmin));
       } else {
         std::fill_n(out + i * p.depth, p.depth, uint8_t(p.out.qmin));
       }
@@ -243,6 +245,58 @@ class Average {
   int32_t flip_, zero_;
 };
 
+// The maximum or the average of 16-bit codes.
+template <bool kIsMax>
+class OfWideCodes {
+ public:
+  using Shared = EpilogueWriter;
+
+  void prepare(const Pool& p, const EpilogueWriter&) {
+    down_ = sums_.get<int64_t>(p.length + p.depth);
+    steps_ = floats_.get<float>(p.out_length + kVectorBytes);
+    std::fill_n(steps_ + p.out_length, kVectorBytes, 0.0f);
+  }
+
+  void add(const Pool& p, Rows rows, bool is_first) {
+    if (is_first) std::fill_n(down_, p.length, kNeutral);
+    for (int64_t row = 0; row < rows.count; ++row) {
+      join(reinterpret_cast<const int16_t*>(rows.first + row * rows.pitch), p.length, down_);
+    }
+  }
+
+  void finish(const Pool& p, const EpilogueWriter& finish, Taps taps, uint8_t* out) {
+    int64_t* const pixel = down_ + p.length;
+    for (int64_t i = 0; i < p.out.sizes[3]; ++i) {
+      const Taps across = p.columns(i);
+      const int64_t terms = taps.count * across.count;
+      std::fill_n(pixel, p.depth, kNeutral);
+      for (int64_t tap = 0; terms && tap < across.count; ++tap) {
+        join(down_ + (across.first + tap * across.gap) * p.depth, p.depth, pixel);
+      }
+      const int64_t zeros = zero_point(p.x) * (kIsMax ? 1 : terms);
+      const double share = kIsMax ? 1 : 1 / (double(taps.divisor) * double(across.divisor));
+      for (int64_t c = 0; c < p.depth; ++c) {
+        steps_[i * p.depth + c] = terms ? float(double(pixel[c] - zeros) * share) : -INFINITY;
+      }
+    }
+    finish(p.out_length, {out}, [steps = steps_](int64_t i) { return Quad::at(steps, i); });
+  }
+
+ private:
+  static constexpr int64_t kNeutral = kIsMax ? INT16_MIN : 0;
+
+  template <typename Code>
+  static void join(const Code* codes, int64_t count, int64_t* target) {
+    for (int64_t i = 0; i < count; ++i) {
+      target[i] = kIsMax ? std::max<int64_t>(target[i], codes[i]) : target[i] + codes[i];
+    }
+  }
+
+  Scratch sums_, floats_;
+  int64_t* down_;
+  float* steps_;
+};
+
 template <typename Reduction>
 void reduce(const Context& context, const Pool& p, const typename Reduction::Shared& shared) {
   // More rows at once than this would defeat the processor's prefetcher.
@@ -253,7 +307,8 @@ void reduce(const Context& context, const Pool& p, const typename Reduction::Sha
     Reduction reduction;
     Stage source, out;
     reduction.prepare(p, shared);
-    if (!p.is_dense) source.plan(Stage::kRead, row_axes(p.x, p.depth, p.x.sizes[3]), 2, 1);
+    if (!p.is_dense)
+      source.plan(Stage::kRead, row_axes(p.x, p.depth, p.x.sizes[3]), 2, element_size(p.x));
     out.plan(Stage::kWrite, row_axes(p.out, p.depth, p.out.sizes[3]), 2, element_size(p.out));
     for (int64_t i = begin; i < end; ++i) {
       const int64_t row = i % height, plane = i / height % planes, image = i / height / planes;
@@ -262,7 +317,8 @@ void reduce(const Context& context, const Pool& p, const typename Reduction::Sha
       for (int64_t tap = 0; tap < taps.count; tap += at_once) {
         const uint8_t* first = address(p.x, image, plane, taps.first + tap * taps.gap);
         const Rows rows{p.is_dense ? first : source.read(first),
-                        std::min(at_once, taps.count - tap), taps.gap * p.x.strides[2]};
+                        std::min(at_once, taps.count - tap),
+                        taps.gap * p.x.strides[2] * element_size(p.x)};
         reduction.add(p, rows, tap == 0);
       }
       uint8_t* target = address(p.out, image, plane, row);
@@ -274,7 +330,8 @@ void reduce(const Context& context, const Pool& p, const typename Reduction::Sha
 
 void average(const Context& context, const Pool& p) {
   const Reader read(p.x);
-  reduce<Average>(context, p, EpilogueWriter(read.scale, read.bound, kNoEpilogue, p.out));
+  const EpilogueWriter finish(read.scale, read.bound, kNoEpilogue, p.out);
+  (is_wide(p.x) ? reduce<OfWideCodes<false>> : reduce<Average>)(context, p, finish);
 }
 
 }  // namespace
@@ -282,6 +339,10 @@ void average(const Context& context, const Pool& p) {
 void pool2d(const Context& context, const Args& a) {
   const Pool p(a, &a.window);
   if (a.reduction != QOPS_MAX) return average(context, p);
+  if (is_wide(a.x)) {
+    const EpilogueWriter finish(Reader(a.x).scale, INFINITY, kNoEpilogue, a.out);
+    return reduce<OfWideCodes<true>>(context, p, finish);
+  }
   reduce<Maximum>(context, p, Converter(a.x, kNoEpilogue, a.out));
 }
 

@@ -26,6 +26,11 @@ class Dequantizer {
   // `code - zero_point`. Each lane holds a byte as it is stored, zero-extended.
   QOPS_INLINE Floats steps(Ints bytes) const { return Floats(bytes ^ bits_) - zero_; }
 
+  // The same for a vector of 16-bit codes in memory.
+  QOPS_INLINE Floats wide_steps(const uint8_t* codes) const {
+    return to_floats(widen_shorts(codes) + (1 << 23)) - zero_;
+  }
+
   QOPS_INLINE Floats operator()(Ints bytes) const { return steps(bytes) * scale_; }
 
  private:

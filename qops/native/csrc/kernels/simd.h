@@ -108,6 +108,20 @@ QOPS_INLINE Ints widen_bytes(const uint8_t* source) {
 #endif
 }
 
+using Shorts = int16_t __attribute__((vector_size(kVectorBytes / 2)));
+
+// One signed 16-bit code to each lane, and back.
+QOPS_INLINE Ints widen_shorts(const uint8_t* source) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  return Ints(_mm256_cvtepi16_epi32(load<__m128i>(source)));
+#else
+  return __builtin_convertvector(load<Shorts>(source), Ints);
+#endif
+}
+QOPS_INLINE void narrow_to_shorts(uint8_t* target, Ints v) {
+  store(target, __builtin_convertvector(v, Shorts));
+}
+
 // The low byte of each lane.
 QOPS_INLINE void narrow_to_bytes(uint8_t* target, Ints v) {
 #if defined(__AVX512F__)

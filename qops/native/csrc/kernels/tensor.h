@@ -15,7 +15,9 @@ inline int64_t ceil_div(int64_t a, int64_t b) {
 inline int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
 inline bool is_float(const qops_tensor& t) { return t.dtype == QOPS_FLOAT32; }
-inline int64_t element_size(const qops_tensor& t) { return is_float(t) ? 4 : 1; }
+inline bool is_wide(const qops_tensor& t) { return t.dtype == QOPS_INT16; }
+inline bool holds_bytes(const qops_tensor& t) { return !is_float(t) && !is_wide(t); }
+inline int64_t element_size(const qops_tensor& t) { return is_float(t) ? 4 : is_wide(t) ? 2 : 1; }
 
 inline uint8_t* address(const qops_tensor& t, int64_t i, int64_t j, int64_t k, int64_t l = 0) {
   const int64_t offset = i * t.strides[0] + j * t.strides[1] + k * t.strides[2] + l * t.strides[3];

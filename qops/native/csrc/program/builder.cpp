@@ -192,8 +192,9 @@ Operand Builder::out(const View& eager, bool is_movable) {
           is_float ? 0 : int32_t(at[0].integer), is_float ? 0 : int32_t(at[1].integer)};
 }
 
-View Builder::temporary(const Sizes& shape, qops_dtype dtype) {
-  return add_buffer(Buffer::kArena, -1, View::dense(shape, dtype, default_order(shape.size())), -1);
+View Builder::temporary(const Sizes& shape, qops_dtype dtype, bool is_channels_last) {
+  const Order order = is_channels_last ? kChannelsLast : default_order(shape.size());
+  return add_buffer(Buffer::kArena, -1, View::dense(shape, dtype, order), -1);
 }
 
 View Builder::reshaped(const View& view, const Sizes& shape) {

@@ -66,7 +66,7 @@ class Builder {
   Operand out(const Sizes& shape, const Order& order, bool is_movable = true);
   Operand out(const View& eager, bool is_movable);
   void define(const View& view) { values_[node_->result] = view; }
-  View temporary(const Sizes& shape, qops_dtype dtype);
+  View temporary(const Sizes& shape, qops_dtype dtype, bool is_channels_last = false);
   View reshaped(const View& view, const Sizes& shape);
 
   const qops_value& take_input() { return inputs_[inputs_taken_++]; }

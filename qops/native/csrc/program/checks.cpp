@@ -13,11 +13,13 @@ namespace {
 constexpr int64_t kMostWindow = (1 << 20) - 1;
 
 bool within(int64_t number, int64_t low, int64_t high) { return low <= number && number <= high; }
-bool holds_codes(qops_dtype dtype) { return dtype == QOPS_INT8 || dtype == QOPS_UINT8; }
+bool holds_bytes(qops_dtype dtype) { return dtype == QOPS_INT8 || dtype == QOPS_UINT8; }
+bool holds_codes(qops_dtype dtype) { return holds_bytes(dtype) || dtype == QOPS_INT16; }
 bool is_real(qops_dtype dtype) { return dtype == QOPS_FLOAT32 || dtype == QOPS_FLOAT64; }
 bool is_normal(double number) { return FLT_MIN <= number && number <= FLT_MAX; }
 
 bool is_code(const Item& item, qops_dtype dtype) {
+  if (dtype == QOPS_INT16) return within(item.integer, INT16_MIN, INT16_MAX);
   return dtype == QOPS_INT8 ? within(item.integer, -128, 127) : within(item.integer, 0, 255);
 }
 
@@ -34,7 +36,7 @@ struct Checker {
       return require(scale.real == 1 && !zero.integer && !scales && !zeros, name,
                      " is float32, so it takes no scale or zero point");
     }
-    require(holds_codes(dtype), name, " must be int8, uint8 or float32");
+    require(holds_codes(dtype), name, " must be int8, uint8, int16 or float32");
     require(scales ? is_real(dtype_of(scales)) : is_normal(scale.real), name, " has a bad scale");
     require(zeros ? !is_real(dtype_of(zeros)) : is_code(zero, dtype), name,
             " has a bad zero point");
@@ -43,7 +45,8 @@ struct Checker {
   void operand(std::string_view name, bool may_be_float) const {
     const Item* at = node.find(name);
     if (!at || at->tag != Item::kValue || !node.find(std::string(name) + "_scale")) return;
-    require(may_be_float || holds_codes(dtype_of(*at)), name, " must be int8 or uint8");
+    require(name != "weight" || holds_bytes(dtype_of(*at)), name, " must be int8 or uint8");
+    require(may_be_float || holds_codes(dtype_of(*at)), name, " must be int8, uint8 or int16");
     affine(name, dtype_of(*at), at[1], at[2], at[3], at[4]);
   }
 
@@ -171,7 +174,7 @@ void check_arguments(const Program& program, const Node& node) {
   }
   if (const Item* at = node.find("x_dtype")) {
     check.floats(node.find("x"), "x");
-    require(holds_codes(qops_dtype(at->integer)), "dtype must be int8 or uint8");
+    require(holds_bytes(qops_dtype(at->integer)), "dtype must be int8 or uint8");
     check.range("x", at);
     require(at[1].integer < at[2].integer, "qmin must be below qmax");
     require(is_normal(node["eps"].real), "eps must be a positive, normal float32");

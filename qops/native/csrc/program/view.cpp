@@ -133,6 +133,7 @@ qops_tensor View::tensor() const {
   std::copy_n(strides.begin(), std::min(rank(), 4), t.strides);
   t.scale.value = 1, t.dtype = dtype, t.place = place;
   if (dtype != QOPS_FLOAT32) t.qmin = dtype == QOPS_INT8 ? -128 : 0, t.qmax = t.qmin + 255;
+  if (dtype == QOPS_INT16) t.qmin = INT16_MIN, t.qmax = INT16_MAX;
   return t;
 }
 

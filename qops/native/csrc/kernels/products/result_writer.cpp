@@ -94,7 +94,7 @@ bool ResultWriter::divide_into_steps(Columns& columns) const {
   // Bounds that hold 0 make no value larger.
   const bool is_bounded = epilogue.activation == QOPS_HARDTANH && epilogue.has_slope;
   if (is_bounded && (epilogue.alpha > 0 || epilogue.beta < 0)) return false;
-  if (!commutes || is_float(product_.out) || is_float(epilogue.residual)) return false;
+  if (!commutes || !holds_bytes(product_.out) || !holds_bytes(epilogue.residual)) return false;
   if (!(inverse_scale_ > 1e-20f && inverse_scale_ < 1e20f) || uint32_t(out_zero_) > 0xff)
     return false;
 
@@ -303,6 +303,7 @@ void ResultWriter::finish_values(const Columns& columns, Rows rows) const {
   const Quantizer quantize(product_.out);
   const Dequantizer dequantize(epilogue.residual);
   const bool float_out = is_float(product_.out), float_residual = is_float(epilogue.residual);
+  const bool wide_out = is_wide(product_.out), wide_residual = is_wide(epilogue.residual);
   const uint8_t flip = sign_flip(product_.out);
   constexpr int kLast = kVectors - 1;
   const int last_bytes = 4 * (rows.lanes - kLast * kLanes);
@@ -321,6 +322,12 @@ void ResultWriter::finish_values(const Columns& columns, Rows rows) const {
         const bool is_whole = v < kLast || last_bytes == kVectorBytes;
         x[v] += is_whole ? load<Floats>(added) : Floats(load_first(added, last_bytes));
       });
+    } else if (residual && wide_residual) {
+      uint8_t codes[2 * kPanel] = {};
+      std::memcpy(codes, residual, 2 * rows.lanes);
+      for_each_vector<kVectors>([&](int v) {
+        x[v] += dequantize.wide_steps(codes + 2 * v * kLanes) * columns.residual_scale[v];
+      });
     } else if (residual) {
       uint8_t codes[kPanel];
       store(codes, load_first(residual, rows.lanes));
@@ -334,6 +341,11 @@ void ResultWriter::finish_values(const Columns& columns, Rows rows) const {
       out += kLast * kVectorBytes;
       last_bytes == kVectorBytes ? store(out, x[kLast])
                                  : store_first(out, Bytes(x[kLast]), last_bytes);
+    } else if (wide_out) {
+      uint8_t codes[2 * kVectors * kLanes];
+      for_each_vector<kVectors>(
+          [&](int v) { narrow_to_shorts(codes + 2 * v * kLanes, quantize(x[v])); });
+      std::memcpy(out, codes, 2 * rows.lanes);
     } else {
       Ints rounded[kPanelVectors] = {};
       for_each_vector<kVectors>([&](int v) { rounded[v] = quantize(x[v]) + int32_t{flip}; });

@@ -34,7 +34,8 @@ Step* add_pointwise(Builder& b, const Operand& out, const Operand& x, const qops
                     const std::optional<Operand>& factor, const std::optional<Operand>& residual,
                     const std::optional<View>& slope) {
   if (!out.count()) return nullptr;
-  expect(x.dtype <= QOPS_FLOAT32, "only int8, uint8 and float32 tensors can be copied");
+  expect(x.dtype <= QOPS_FLOAT32 || x.dtype == QOPS_INT16,
+         "only int8, uint8, int16 and float32 tensors can be copied");
   Args args;
   args.epilogue = epilogue;
   const auto tensors = tensors_of(args);

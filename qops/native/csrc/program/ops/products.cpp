@@ -1,4 +1,6 @@
 // conv2d, gemm and dynamic_gemm.
+#include <cmath>
+
 #include "builder.h"
 
 namespace qops::ops {
@@ -41,9 +43,43 @@ void add_bias_alone(Builder& b, const Node& node, qops_epilogue epilogue, const 
   add_pointwise(b, out, plain(bias), epilogue, {}, b.residual(out.sizes), slope);
 }
 
-// The kernels take [B, M, K] and [B, N, K]. `set_x` gets the first.
-template <typename SetX>
-void add_product(Builder& b, const Node& node, Kernel kernel, const SetX& set_x) {
+// A 16-bit code is 256 × its high byte + its low byte, and so is its zero point.
+std::pair<Operand, Operand> split_into_bytes(Builder& b, const Operand& x) {
+  expect(!x.zero_point.data && x.zero_point.place.buffer < 0,
+         "x is int16, so its zero point must be a number");
+  Operand high = plain(b.temporary(x.sizes, QOPS_INT8, x.rank() == 4));
+  Operand low = plain(b.temporary(x.sizes, QOPS_UINT8, x.rank() == 4));
+  static constexpr float kDown = -127.5f;  // So that rounding gives the floor.
+  high.scale.value = 256;
+  add_pointwise(b, high, plain(x), {}, {}, plain({{}, {}, QOPS_FLOAT32, {}, &kDown}));
+  high.scale.value = -256;
+  add_pointwise(b, low, plain(x), {}, {}, high);
+  high.scale = low.scale = x.scale;
+  high.zero_point.value = std::floor(x.zero_point.value / 256);
+  low.zero_point.value = x.zero_point.value - 256 * high.zero_point.value;
+  return {high, low};
+}
+
+// Each byte of 16-bit codes has an exact product. The high one's epilogue adds the low one's.
+void multiply(Builder& b, Kernel kernel, Args args, const Operand& x, const Operand& out) {
+  const bool is_conv = kernel == Kernel::conv2d;
+  args.x = x.tensor();
+  if (x.dtype == QOPS_INT16) {
+    const auto [high, low] = split_into_bytes(b, x);
+    Args first = args;
+    first.x = low.tensor(), first.out = b.temporary(out.sizes, QOPS_FLOAT32, is_conv).tensor();
+    first.epilogue.activation = QOPS_NONE, first.epilogue.has_slope = false;
+    b.add(kernel, first, is_conv);
+    args.x = high.tensor(), args.bias = {nullptr, 0, 0};
+    args.epilogue.gain *= 256, args.epilogue.residual = first.out;
+  }
+  args.out = out.tensor();
+  b.add(kernel, args, is_conv);
+}
+
+// The kernels take [B, M, K] and [B, N, K]. `add` gets the first, and the result.
+template <typename Add>
+void add_product(Builder& b, const Node& node, Kernel kernel, const Add& add) {
   const View& x = b[node["x"]];
   const Sizes shape = product_shape(x, b[node["weight"]]);
   const int64_t n = shape.back(), k = x.size(-1);
@@ -64,23 +100,23 @@ void add_product(Builder& b, const Node& node, Kernel kernel, const SetX& set_x)
   };
   args.weight = weight.with(matrices(weight, n, k)).tensor();
   if (residual) args.epilogue.residual = residual->with(matrices(*residual, m, n)).tensor();
-  args.out = out.with(matrices(out, m, n)).tensor();
-  set_x(args, matrices(x, m, k));
-  b.add(kernel, args, false);
+  const Operand products = out.with(matrices(out, m, n));
+  add(args, matrices(x, m, k), products);
 }
 
 }  // namespace
 
 void gemm(Builder& b, const Node& node) {
   const Operand x = b.operand("x");
-  add_product(b, node, Kernel::gemm,
-              [&](Args& args, const View& rows) { args.x = x.with(rows).tensor(); });
+  add_product(b, node, Kernel::gemm, [&](Args& args, const View& rows, const Operand& out) {
+    multiply(b, Kernel::gemm, args, x.with(rows), out);
+  });
 }
 
 void dynamic_gemm(Builder& b, const Node& node) {
   expect(b[node["weight"]].rank() == 2, "weight must have 2 dimensions");
-  add_product(b, node, Kernel::dynamic_gemm, [&](Args& args, const View& rows) {
-    args.factor = rows.tensor();
+  add_product(b, node, Kernel::dynamic_gemm, [&](Args& args, const View& rows, const Operand& out) {
+    args.out = out.tensor(), args.factor = rows.tensor();
     args.per_row = node["per_row"].integer;
     const int64_t m = rows.size(1) + args.per_row;
     args.x = b.temporary({1, m, rows.size(2)}, qops_dtype(node["x_dtype"].integer)).tensor();
@@ -89,6 +125,7 @@ void dynamic_gemm(Builder& b, const Node& node) {
     }
     args.x.qmin = int32_t(node["x_qmin"].integer), args.x.qmax = int32_t(node["x_qmax"].integer);
     args.eps = float(node["eps"].real), args.symmetric = node["symmetric"].integer;
+    b.add(Kernel::dynamic_gemm, args, false);
   });
 }
 
@@ -118,13 +155,13 @@ void conv2d(Builder& b, const Node& node) {
   }
   const bool channels_last =
       b.eager(node["x"]).looks_channels_last() || b.eager(node["weight"]).looks_channels_last();
-  args.out = b.out(shape, b.order(4, channels_last)).tensor();
-  args.x = x.tensor(), args.weight = b.operand("weight", channels).tensor();
+  const Operand out = b.out(shape, b.order(4, channels_last));
+  args.weight = b.operand("weight", channels).tensor();
   args.groups = groups, args.shuffle = r;
   if (const auto residual = b.residual(shape, r == 1 ? channels : 1)) {
     args.epilogue.residual = residual->tensor();
   }
-  b.add(Kernel::conv2d, args, true);
+  multiply(b, Kernel::conv2d, args, x, out);
 }
 
 }  // namespace qops::ops

@@ -1,0 +1,72 @@
+"""Products of 16-bit codes, as the sum of two exact products of bytes."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from qops.ops.kernels import Window, triton_kernels
+from qops.ops.pointwise import compute_pointwise
+from qops.ops.values import NO_EPILOGUE, Epilogue, QParams, QTensor
+from qops.triton.conv import conv2d as conv2d_of_bytes
+from qops.triton.gemm import gemm as gemm_of_bytes
+from qops.triton.launch import scratch
+
+# Takes the codes, the bias, the epilogue and the result.
+Product = Callable[[QTensor, Tensor | None, Epilogue, QTensor], None]
+
+
+def _like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """An image is channels-last."""
+    if tensor.dim() != 4:
+        return scratch(tensor, tensor.shape, dtype)
+    return scratch(tensor, tensor.movedim(1, -1).shape, dtype).movedim(-1, 1)
+
+
+def _bytes(x: QTensor) -> tuple[QTensor, QTensor]:
+    """A code is 256 × its high byte + its low byte, and so is its zero point."""
+    high = QTensor(_like(x.data, torch.int8), QParams(256.0))
+    low = QTensor(_like(x.data, torch.uint8), QParams(1.0, 0, torch.uint8))
+    codes = QTensor(x.data, QParams(1.0, 0, torch.int16))
+    # So that rounding gives the floor.
+    lowered = QTensor(x.data, QParams(1.0, 127.5, torch.int16))  # type: ignore[arg-type]
+    compute_pointwise(triton_kernels(), lowered, None, NO_EPILOGUE, high)
+    compute_pointwise(triton_kernels(), high, None, Epilogue(residual=codes, gain=-1.0), low)
+    scale, zero_points = x.qparams.scale, divmod(int(x.qparams.zero_point), 256)
+    return (
+        QTensor(high.data, QParams(scale, zero_points[0])),
+        QTensor(low.data, QParams(scale, zero_points[1], torch.uint8)),
+    )
+
+
+def _multiply(
+    product: Product, x: QTensor, bias: Tensor | None, epilogue: Epilogue, out: QTensor
+) -> None:
+    if x.data.dtype != torch.int16:
+        return product(x, bias, epilogue, out)
+    (high, low), rest = _bytes(x), QTensor(_like(out.data, torch.float32))
+    product(low, bias, Epilogue(residual=epilogue.residual, gain=epilogue.gain), rest)
+    product(high, None, replace(epilogue, residual=rest, gain=256 * epilogue.gain), out)
+
+
+def gemm(
+    x: QTensor, weight: QTensor, bias: Tensor | None, epilogue: Epilogue, out: QTensor
+) -> None:
+    _multiply(lambda x, *rest: gemm_of_bytes(x, weight, *rest), x, bias, epilogue, out)
+
+
+def conv2d(
+    x: QTensor,
+    weight: QTensor,
+    bias: Tensor | None,
+    window: Window,
+    groups: int,
+    shuffle: int,
+    epilogue: Epilogue,
+    out: QTensor,
+) -> None:
+    def product(x: QTensor, bias: Tensor | None, epilogue: Epilogue, out: QTensor) -> None:
+        conv2d_of_bytes(x, weight, bias, window, groups, shuffle, epilogue, out)
+
+    _multiply(product, x, bias, epilogue, out)
