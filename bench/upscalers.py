@@ -8,6 +8,8 @@ from functools import partial
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
+from PIL import Image
 
 import qops
 from bench import accuracy, ntire, quantizers, routes, trained
@@ -44,6 +46,21 @@ def speed_row(model, peak, crops, set5, x):
     return [f"{1e3 * ours:.0f} ms", *ratios, f"{lost:.2f}"]
 
 
+def draw_crops(model, peak, crops, path):
+    """Rows of text, line art and a gradient. Each result has its difference beside it, times 16."""
+    ramp = torch.linspace(0, 1, 80)
+    gradient = torch.stack([ramp.expand(80, 80), ramp.expand(80, 80).T, torch.full((80, 80), 0.6)])
+    text, _, art = (small for small, _ in ntire.drawings())
+    x = peak * torch.cat([text, art, (0.3 + 0.3 * gradient)[None].mul(255).round() / 255])
+    panels = [(model(x) / peak).clamp(0, 1)]
+    for precision in ("auto", "int8"):
+        found = (qops.quantize(model, crops, precision=precision)(x) / peak).clamp(0, 1)
+        panels += [found, 0.5 + 16 * (found - panels[0])]
+    framed = [F.pad(each[..., 32:160, 64:224], [2] * 4, value=1) for each in panels]
+    pixels = torch.cat(list(torch.cat(framed, 3)), 1).clamp(0, 1).mul(255).round().byte()
+    Image.fromarray(pixels.permute(1, 2, 0).numpy()).save(path, optimize=True)
+
+
 @torch.no_grad()
 def main():
     folders = "\n\n".join(each.__doc__.split("\n\n")[1] for each in (trained, ntire))
@@ -52,10 +69,14 @@ def main():
         parser.add_argument(name, type=Path, metavar=name.upper())
     parser.add_argument("--model", nargs="+", choices=ntire.ENTRIES)
     parser.add_argument("--speed", action="store_true", help="time them against plain int8")
+    parser.add_argument("--crops", type=Path, help="only draw SPAN's results into this file")
     options = parser.parse_args()
     warnings.simplefilter("ignore", qops.QuantizationWarning)
     torch.set_num_threads(1)
     crops, set5 = trained.crops(options.photos, 24, 64), ntire.set5(options.imdn)
+    if options.crops:
+        model, peak = ntire.upscaler(options.ntire, "SPAN")
+        return draw_crops(model, peak, [peak * each for each in crops], options.crops)
     large = trained.crops(options.photos, 1, 320)[0][..., :180, :].contiguous()
     row, rows = partial(speed_row, x=large) if options.speed else picture_row, []
     for name in options.model or (TIMED if options.speed else ntire.ENTRIES):

@@ -71,6 +71,14 @@ def test_norms_attention_padding_and_tables_still_run():
         check(result=result, **{**expected, "out": QParams(**expected["out"])})
 
 
+def test_sixteen_bit_codes_still_run():
+    pte = Pte(FIXTURES["2_wide"].read_bytes())
+    recorded = torch.load(FIXTURES["2_wide"].with_suffix(".pt"), weights_only=True)
+    assert set(pte.ops) >= {"conv2d", "gemm", "pool2d", "upsample", "cat"}
+    (result,) = pte(recorded["input"])
+    torch.testing.assert_close(result, recorded["result"], rtol=0, atol=recorded["step"] * 4)
+
+
 def test_the_tracer_gets_each_layer_under_its_module(tmp_path):
     net, x = torch.nn.Sequential(Net()), codes(2, 8, 21, 18)
     pte, _ = lower(torch.export.export(net, (x,)))
