@@ -80,6 +80,7 @@ def test_files_and_pickles_of_version_1(name, architecture):
 @pytest.mark.filterwarnings("ignore::qops.QuantizationWarning")
 @pytest.mark.parametrize("name", stored.EVERY_VERSION)
 @pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.long(but=["*-mobile", "*-merged", "*-words"])
 def test_every_version_keeps_its_answers(version, name):
     fixture = torch.load(HERE / f"every_version_v{version}.pt")[name]
     build, options = stored.EVERY_VERSION[name]

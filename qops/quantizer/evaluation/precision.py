@@ -118,7 +118,7 @@ def repaired(
 
     floats = Layers()
     if meets is None:
-        least = {n: min(kind.floor, kind.goal - _DECISIVE) for n, (kind, _) in before.items()}
+        least = {name: before[name][0].goal - _DECISIVE for name in spoiled}
         floats = _spoilers(layers, lambda each: shortfall(least, layers, each))
     best = scores(Layers(layers), floats)
     goals = {
