@@ -139,7 +139,7 @@ def _high_byte_of(codes: Node) -> Node | None:
     """If `codes` round what other codes leave over, in steps that are 256 times as fine."""
     if codes.target is not POINTWISE.overload:
         return None
-    named = dict(zip(POINTWISE.names, codes.args, strict=False))
+    named: Any = dict(zip(POINTWISE.names, codes.args, strict=False))
     pairs = (named["x"], named["x_scale"]), (named["residual"], named["residual_scale"])
     coarse = [each for each, scale in pairs if scale == 256 * named["out_scale"]]
     return coarse[0] if coarse and named["gain"] == -1 else None
