@@ -39,7 +39,10 @@ class RowBuffer {
     for (int64_t i = 0; i < count; ++i) {
       uint8_t* to = target + i * target_stride * size;
       const uint8_t* from = source + i * source_stride * size;
-      size == 1 ? std::memcpy(to, from, 1) : std::memcpy(to, from, 4);
+      // Constant sizes, so that each is one move.
+      size == 1   ? std::memcpy(to, from, 1)
+      : size == 2 ? std::memcpy(to, from, 2)
+                  : std::memcpy(to, from, 4);
     }
   }
 
