@@ -10,6 +10,7 @@ import torch
 
 from bench import store, timing
 from bench.harness import Bench
+from bench.turns import Turns
 from tests import simulator
 
 THREADS = {"1 thread": 1, "2 threads": 2}
@@ -50,8 +51,16 @@ def pytest_collection_modifyitems(config, items):
                 item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
 
+@pytest.fixture
+def turns(tmp_path_factory):
+    # Each of xdist's workers has a folder of its own in the run's.
+    with contextlib.closing(Turns(tmp_path_factory.getbasetemp().parent)) as turns:
+        turns.enter()
+        yield turns
+
+
 @pytest.fixture(params=TARGETS)
-def bench(request, benchmark, monkeypatch):
+def bench(request, benchmark, monkeypatch, turns):
     for variable in ("TRITON_INTERPRET", "QOPS_MAX_ISA", "QOPS_KERNEL"):
         if variable in os.environ:
             pytest.exit(f"{variable} would spoil this machine's results", returncode=2)
@@ -65,7 +74,6 @@ def bench(request, benchmark, monkeypatch):
     rehearses = request.config.getoption("rehearse") and request.param == "CUDA"
     device = torch.device("cpu" if request.param in THREADS or rehearses else "cuda")
     with torch.no_grad(), simulator.simulating("sm_90") if rehearses else contextlib.nullcontext():
-        yield Bench(
-            benchmark, device, request.param, request.config.getoption("results"), rehearses
-        )
+        results = request.config.getoption("results")
+        yield Bench(benchmark, device, request.param, results, turns, rehearses)
     torch.set_num_threads(threads)

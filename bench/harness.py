@@ -12,6 +12,7 @@ import cpuinfo
 import torch
 
 from bench import store, timing
+from bench.turns import Turns
 from qops import QParams, QTensor
 from qops.native import library
 from qops.ops.values import CODE_RANGES
@@ -69,6 +70,7 @@ class Bench:
     device: torch.device
     target: str
     directory: Path
+    turns: Turns
     is_rehearsal: bool = False  # Of the GPU's run, on CPU tensors in the simulator.
 
     @property
@@ -152,10 +154,19 @@ class Bench:
                     torch.cuda.synchronize()
 
         self.benchmark.group = table
-        self.benchmark.pedantic(one_round, rounds=_ROUNDS[self.device.type])
-        self.record(table, case, {name: seconds * 1e6 for name, seconds in best.items()})
+        with self.turns.alone():
+            if self.on_cuda:  # Under xdist, pytest-benchmark would run a single round.
+                for _ in range(_ROUNDS["cuda"]):
+                    one_round()
+            else:
+                self.benchmark.pedantic(one_round, rounds=_ROUNDS["cpu"])
+            self._save(table, case, {name: seconds * 1e6 for name, seconds in best.items()})
 
     def record(self, table, case, figures):
+        with self.turns.alone():
+            self._save(table, case, figures)
+
+    def _save(self, table, case, figures):
         key = table, case, self.target
         if self.is_rehearsal:
             # The rows show what a run would save, in a folder that no report reads.

@@ -1,6 +1,9 @@
 import pytest
 import torch
 from torch import nn
+
+pytest.importorskip("torchao")
+
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e, prepare_qat_pt2e
 from torchao.quantization.pt2e.quantizer import ComposableQuantizer
 from torchao.quantization.pt2e.quantizer.embedding_quantizer import EmbeddingQuantizer
