@@ -5,10 +5,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest
 NATIVE_SOURCES := $(shell find qops/native/csrc -type f)
 OUT ?= bench/results
-TARGETS ?= sm_80 sm_90
-# The folder that holds the PTX simulator's package. Without it, the tests that need it skip.
-PTXSIM ?= ../shared
-export PYTHONPATH := $(abspath $(PTXSIM))$(if $(PYTHONPATH),:$(PYTHONPATH))
+TARGETS ?= sm_86 sm_90
 
 # Compiling all of PyTorch to bytecode takes minutes, so Python caches what it imports instead.
 unexport PYTHONDONTWRITEBYTECODE

@@ -26,6 +26,7 @@ from inductor_patterns.nodes import (
 )
 from inductor_patterns.operands import codes_behind, dequantize_behind, result_qparams
 from inductor_patterns.targets import QUANTIZE, STRICT_VIEWS, aten, is_copy
+from qops.ops import gpus
 from qops.ops.schema import Op
 from qops.ops.values import FLOAT, QParams, QTensor
 
@@ -48,6 +49,10 @@ def follower(node: Node, targets: Collection[Any]) -> list[Node]:
             return path if user.target in targets else []
         node = user
     return []
+
+
+def require_kernels(device: torch.device) -> None:
+    require(gpus.has_kernels(device), str(gpus.why_no_kernels(device)))
 
 
 class Chain:
@@ -146,8 +151,8 @@ class Chain:
 
     def _call(self, op: Op, parameters: Sequence[Any], out: QParams) -> tuple[Any, Any]:
         """The arguments of `op` and its fake result, or else `Declined`."""
-        device, core = value(self.last).device, value(self.core)
-        require(device.type in ("cpu", "cuda"), f"qops has no kernels for {device}")
+        require_kernels(value(self.last).device)
+        core = value(self.core)
         require(
             core.dtype in (torch.float32, self.out.dtype),
             f"it computes in {core.dtype}; turn autocast off, since qops needs float32",

@@ -11,6 +11,7 @@ from inductor_patterns.nodes import values
 from qops.ops.kernels import uses_triton
 from qops.ops.program import PROGRAM
 from qops.ops.schema import OPS
+from qops.ops.walk import WALK
 
 
 def _is_symbolic(value: Any) -> bool:
@@ -36,6 +37,6 @@ def _write_call(node: Any, write: Callable[[Any], None]) -> None:
 
 def register() -> None:
     internals.lower_as_call(PROGRAM)
-    for op in OPS:
-        internals.lower_as_call(op.overload)
-        internals.set_python_codegen(op.overload, _write_call)
+    for op in (WALK, *(each.overload for each in OPS)):
+        internals.lower_as_call(op)
+        internals.set_python_codegen(op, _write_call)

@@ -19,6 +19,7 @@ from inductor_patterns.freezing import prepare_weights
 from inductor_patterns.nodes import module_name
 from inductor_patterns.rewrite import rewrite
 from inductor_patterns.targets import namespace
+from inductor_patterns.walks import fuse_walks
 from qops.ops.kernels import autotuning, uses_triton
 
 _PASS, _LAST_PASS = "pre_grad_custom_pass", "post_grad_custom_post_pass"
@@ -61,12 +62,18 @@ def _is_quantized(graph: Graph) -> bool:
     return any(namespace(node.target) == "quantized_decomposed" for node in graph.nodes)
 
 
-def _rewrite(floats: bool, frozen: bool, graph: Graph) -> None:
+def _rewrite(floats: bool, graph: Graph) -> None:
     if _is_quantized(graph) or floats:
         refresh_examples(graph)
     rewrite(graph)
     if floats:
         float_gemms.rewrite_float_gemms(graph)
+
+
+def _rewrite_to_run(floats: bool, frozen: bool, graph: Graph) -> None:
+    """The GPU's private ops stand for the public ones, under names that users do not know."""
+    _rewrite(floats, graph)
+    fuse_walks(graph)
     if frozen:
         prepare_weights(graph)
 
@@ -133,8 +140,7 @@ def rewritten_graphs(
 ) -> list[Graph]:
     """Copies of the module's graphs, after every pre-grad pass that `backend` would run."""
     duplicate, settings = _copy(graph_module), _settings(None, options)
-    # The twins that freezing puts in stand for the same ops, under names that users do not know.
-    own = partial(_rewrite, float_gemms.is_enabled(options), False)
+    own = partial(_rewrite, float_gemms.is_enabled(options))
     patches = {**settings, _PASS: _schedule(duplicate, settings, own, "")}
     with internals.inductor_config.patch(patches):
         duplicate = internals.run_pre_grad_passes(duplicate, example_inputs)
@@ -157,10 +163,10 @@ def backend(
     frozen = setting("freezing")
     # The rewrites treat the CPU as CUDA in Triton's interpreter.
     identity = f"{_source_hash().hex()} {floats} {frozen} {uses_triton(torch.device('cpu'))}"
-    # A blob names its layers for the profile, and Inductor's own key ignores those names.
-    names = repr([module_name(node) for node in graph_module.graph.nodes])
+    # Inductor's own key ignores annotations, and the layers' names that a blob holds for profiles.
+    names = repr([(module_name(n), n.meta.get("custom")) for n in graph_module.graph.nodes])
     identity += hashlib.sha256(names.encode()).hexdigest()
-    own = _schedule(graph_module, settings, partial(_rewrite, floats, frozen), identity)
+    own = _schedule(graph_module, settings, partial(_rewrite_to_run, floats, frozen), identity)
     group = partial(_group, frozen)
     patches = {**settings, _PASS: own, _LAST_PASS: _Pass(setting(_LAST_PASS), group, identity)}
     patches[_KEYS] = {**setting(_KEYS), __name__: identity}

@@ -7,10 +7,12 @@ from torch.fx import Graph, Node
 
 from inductor_patterns import internals, regions
 from inductor_patterns.chain import Chain
+from inductor_patterns.freezing import prepare_weights
 from inductor_patterns.operands import result_qparams
 from inductor_patterns.registry import PATTERNS, Pattern, Stage
 from inductor_patterns.rewrite import rewrite
 from inductor_patterns.targets import DEQUANTIZE, QUANTIZE
+from inductor_patterns.walks import fuse_walks
 from qops.ops.pointwise import POINTWISE
 from qops.ops.values import NO_EPILOGUE
 
@@ -42,5 +44,7 @@ def fuse_for_eager(graph: Graph) -> dict[str, Tensor]:
         return node
 
     rewrite(graph, [*PATTERNS, *_LEFTOVERS], is_eager=True)
+    fuse_walks(graph, is_eager=True)
+    prepare_weights(graph)
     regions.group(graph, hold)
     return blobs

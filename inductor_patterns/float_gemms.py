@@ -9,7 +9,7 @@ import torch
 from torch.fx import Graph, Node
 
 from inductor_patterns import internals
-from inductor_patterns.chain import Chain
+from inductor_patterns.chain import Chain, require_kernels
 from inductor_patterns.epilogue import ACTIVATIONS, ADDS, MULTIPLIES, absorb_epilogue
 from inductor_patterns.mutation import Writes
 from inductor_patterns.nodes import constant, erase_unused, has_format, insert, require, value
@@ -75,7 +75,7 @@ class _FloatChain(Chain):
         self, x: Any, weight: Any, bias: Any, epilogue: Epilogue, residual: Any, image: bool = False
     ) -> None:
         """The result for an `image` comes as [N, H, W, C], and is permuted back."""
-        result = value(self.last)
+        require_kernels((result := value(self.last)).device)
         operands: list[Any] = [x, weight, bias, residual, epilogue.slope]
         require(
             all(each is None or value(each).layout == torch.strided for each in operands),

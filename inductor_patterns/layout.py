@@ -33,13 +33,16 @@ from qops.ops.lstm import LSTM
 from qops.ops.norm import LAYER_NORM
 from qops.ops.pointwise import POINTWISE
 
+# A key in the `meta` of a float op whose readers take any strides.
+ANY_LAYOUT = "qops_any_layout"
+
 _KEEP_CHANNELS = (
     *(*SPLITS, operator.getitem, aten.slice.Tensor, aten.narrow.default),
     *(aten.squeeze.dim, aten.unsqueeze.default),
 )
 _ROWS = [op.overload for op in (GEMM, DYNAMIC_GEMM, LAYER_NORM, ATTENTION)]
 _ELEMENTWISE = (POINTWISE.overload, LOOKUP.overload)
-_ANY_LAYOUT = (
+_FLOAT_OPS = (
     *(*table.ELEMENTWISE, *BATCH_NORMS, *table.CATS.targets, *table.MAX_POOL.targets),
     *(*table.AVERAGE_POOLS.targets, *table.ADAPTIVE_POOLS.targets, *table.REDUCTIONS.targets),
 )
@@ -52,7 +55,7 @@ def _is_lenient_view(node: Node) -> bool:
 def _takes_any_layout(node: Node, writes: Writes) -> bool:
     """Whether it is a float op on images that gives a new tensor, whatever its inputs' strides."""
     # As an ATen op, that pool gives its indices too, so it is known by the name of its function.
-    is_known = node.target in _ANY_LAYOUT or op_name(node) == "adaptive_max_pool2d"
+    is_known = node.target in _FLOAT_OPS or op_name(node) == "adaptive_max_pool2d"
     is_image = is_known and is_float32(node) and value(node).dim() == 4
     return is_image and not (value(node).requires_grad or writes.is_written(node))
 
@@ -115,6 +118,7 @@ def choose_layouts(graph: Graph, writes: Writes, is_delegated: bool = False) -> 
     regions = _convolutional_regions(graph, floats)
     floats &= regions
     for node in sorted(floats):
+        node.meta[ANY_LAYOUT] = True
         _restore_strides(node, _outsiders(node, floats))
     for node in [node for node in graph.nodes if is_fused(node) and not _is_lstm(node)]:
         eager, is_written = value(node), writes.is_written(node)

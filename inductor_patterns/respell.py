@@ -142,7 +142,7 @@ def respell(graph: Graph, known: Collection[Any]) -> list[Node]:
     pending = [node for node in graph.nodes if namespace(node.target) == "quantized_decomposed"]
     for node in pending:
         _resolve_overload(node)
-    return _spread(pending, known)
+    return spread(pending, known)
 
 
 def respell_around(graph: Graph, cores: Collection[Any], known: Collection[Any]) -> list[Node]:
@@ -150,11 +150,12 @@ def respell_around(graph: Graph, cores: Collection[Any], known: Collection[Any])
     names = {core.__name__.split(".")[0] for core in cores}
     calls = [node for node in graph.nodes if node.op.startswith("call") and op_name(node) in names]
     respelled = [_respelled(node, known) for node in calls]
-    return _spread([node for node in respelled if node.target in cores], known)
+    return spread([node for node in respelled if node.target in cores], known)
 
 
-def _spread(pending: list[Node], known: Collection[Any]) -> list[Node]:
-    reached, seen = list(pending), set(pending)
+def spread(starts: list[Node], known: Collection[Any]) -> list[Node]:
+    """Like `respell`, but spreads out from the nodes `starts`."""
+    pending, reached, seen = list(starts), list(starts), set(starts)
     while pending:
         current = pending.pop()
         for neighbour in [*current.users, *current.all_input_nodes]:

@@ -5,6 +5,10 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 
+# What a quantized model's annotations tell the GPU's rewrites of a node, beyond its graph:
+HALF_STREAMS = "qops_half_streams"  # The model is float16, so floats may be stored so too.
+SYMMETRIC = "qops_symmetric"  # The zero points of its weight are all 0.
+
 IS_UNFUSED = ContextVar("qops.unfused", default=False)
 IS_UNROUNDED = ContextVar("qops.unrounded", default=False)
 

@@ -42,8 +42,6 @@ def pytest_configure(config):
         "huge: needs --huge and about 10 GB of memory",
     ):
         config.addinivalue_line("markers", marker)
-    if config.getoption("ptx") and not simulator.IS_PRESENT:
-        raise pytest.UsageError(f"--ptx {simulator.WHY_NOT}")
     settings.register_profile(
         "qops",
         derandomize=True,
@@ -72,7 +70,7 @@ _PLACES = {
     "provider": _providers,
     "device": lambda: ["cpu", *CUDA],
     "triton_device": lambda: ["interpreter" if INTERPRETED else "cuda"],
-    "simulated": lambda: simulator.TARGETS,
+    "simulated": lambda: simulator.USUAL,
 }
 _ON_GPU = [pytest.mark.cuda, pytest.mark.skipif(not CUDA, reason="needs a GPU")]
 
@@ -118,8 +116,6 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture
 def simulated(request):
     """Runs the kernels as PTX for each target, and is the simulator's driver."""
-    if not simulator.IS_PRESENT:
-        pytest.skip(simulator.WHY_NOT)
     with simulator.simulating(request.param) as driver:
         yield driver
 

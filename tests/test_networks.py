@@ -154,8 +154,6 @@ def test_unsupported_layer_is_reported_and_still_runs():
 
 def _with_both_kernels(quantized, image, target):
     """The compiled results of the CPU's kernels, and of the GPU's as PTX for `target`."""
-    if not simulator.IS_PRESENT:
-        pytest.skip(simulator.WHY_NOT)
 
     def compiled_result():
         torch.compiler.reset()
@@ -180,7 +178,7 @@ def _trained(name, size):
 
 
 @pytest.mark.native
-@pytest.mark.parametrize("target", simulator.TARGETS)
+@pytest.mark.parametrize("target", simulator.USUAL)
 def test_the_demo_upscales_a_photo_as_ptx(target):
     model, quantized = _trained("espcn", (128, 128))
     truth = models.photo("chelsea", (300, 451))[..., 80:144, 140:236].contiguous()
@@ -193,7 +191,7 @@ def test_the_demo_upscales_a_photo_as_ptx(target):
 
 
 @pytest.mark.native
-@pytest.mark.parametrize("target", simulator.TARGETS)
+@pytest.mark.parametrize("target", simulator.USUAL)
 @pytest.mark.long
 def test_resnet18_classifies_a_photo_as_ptx(target):
     model, quantized = _trained("resnet18", (96, 96))

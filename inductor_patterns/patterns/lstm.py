@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from inductor_patterns.chain import FUSED, Chain
+from inductor_patterns.chain import FUSED, Chain, require_kernels
 from inductor_patterns.nodes import insert, module_name, require, value
 from inductor_patterns.registry import Stage, pattern
 from inductor_patterns.targets import aten
@@ -16,7 +16,7 @@ def lstm(chain: Chain, x: Any, state: Any, parameters: list[Node], *options: Any
     _, _, dropout, train, bidirectional, batch_first = options
     device, results = value(x).device, value(chain.core)
     require(not (train and dropout), "it applies dropout; call eval()")
-    require(device.type in ("cpu", "cuda"), f"qops has no kernels for {device}")
+    require_kernels(device)
     require(
         results[0].dtype == value(x).dtype,
         f"it computes in {results[0].dtype}; turn autocast off, since qops needs float32",

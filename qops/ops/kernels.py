@@ -20,7 +20,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Protocol, cast
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -113,14 +113,17 @@ class Direction:
 
 # Takes other tensors like those of a recorded call, in a list that it may change. It may instead
 # leave the list alone and return None, if the provider tells the calls apart.
-Repeat = Callable[[list[Tensor]], Tensor | None]
+Repeat = Callable[[list[Tensor]], Any]
 
 
 class Kernels(Protocol):
-    def record(
-        self, run: Callable[[], Tensor], tensors: Sequence[Tensor]
-    ) -> tuple[Tensor, Repeat | None]:
-        """The result of an op that reads `tensors`, and a way to repeat it if there is one."""
+    def record(self, run: Callable[[], Any], tensors: Sequence[Tensor]) -> tuple[Any, Repeat | None]:
+        """The tensor or list that an op gives for `tensors`, and any way to repeat it."""
+
+    def walk(
+        self, plan: Any, tensors: Sequence[Tensor], numbers: Sequence[float], pixels: Sequence[int]
+    ) -> None:
+        """Runs a `Plan` of `walk.py` on [N, H, W] `pixels`. Its results end `tensors`."""
 
     def pixel_shuffle(self, x: QTensor, factor: int, out: QTensor) -> None:
         """[N, C·r², H, W] to [N, C, H·r, W·r]."""

@@ -5,8 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from qops.ops.checks import check_bytes, check_reduction, check_vector
+from qops.ops.gpus import has_kernels
 from qops.ops.kernels import Direction, triton_kernels
 from qops.ops.schema import call_checked, register
 from qops.ops.values import QParams, QTensor
@@ -138,6 +140,9 @@ def _shape_function(x: Tensor, h: Tensor, c: Tensor, *rest: Any) -> tuple[Tensor
 
 @torch.no_grad()
 def _run(x: Tensor, h0: Tensor, c0: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+    if not has_kernels(x.device):  # A quantized model holds this op, which PyTorch has no twin of.
+        results = LSTM(*tree_map_only(Tensor, Tensor.cpu, (x, h0, c0, *rest)))
+        return tree_map_only(Tensor, lambda each: each.to(x.device), results)
     *lists, biases, bidirectional, batch_first = rest
     weights, directions = _operands(*lists), 1 + bidirectional
     output, h, c = _allocate(x, h0, c0, weights, biases, directions, batch_first)

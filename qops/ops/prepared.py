@@ -21,8 +21,8 @@ class Prepared(QTensor):
         return replace(self, data=data)
 
 
-def whole_words(codes: int) -> int:
-    return -(-codes // 4) * 4
+def whole_words(codes: int, word: int = 4) -> int:
+    return -(-codes // word) * word
 
 
 def sum_codes(weight: Tensor) -> Tensor:
@@ -30,12 +30,12 @@ def sum_codes(weight: Tensor) -> Tensor:
     return weight.flatten(1).sum(1, dtype=torch.int32)
 
 
-def pack_filters(weight: Tensor) -> Tensor:
+def pack_filters(weight: Tensor, word: int = 4) -> Tensor:
     """[O, C, kH, kW] as int8 [O, kH, kW, C], with zeros that fill C up to whole words."""
     if weight.dtype == torch.uint8:
         weight = (weight.short() - 128).to(torch.int8)
-    channels = weight.shape[1]
-    return F.pad(weight.permute(0, 2, 3, 1), (0, whole_words(channels) - channels)).contiguous()
+    missing = whole_words(weight.shape[1], word) - weight.shape[1]
+    return F.pad(weight.permute(0, 2, 3, 1), (0, missing)).contiguous()
 
 
 def _unpack(*fields: Tensor) -> Prepared:

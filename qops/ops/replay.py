@@ -90,7 +90,7 @@ def is_watched() -> bool:
 def _repeat(
     plans: Sequence[_Plan],
     tensors: list[Tensor],
-    run: Callable[..., Tensor],
+    run: Callable[..., Any],
     arguments: tuple[Any, ...],
     key: Hashable,
     values: tuple[Any, ...] = (),
@@ -115,6 +115,11 @@ def _picker(arguments: tuple[Any, ...]) -> Callable[[tuple[Any, ...]], list[Tens
     return eval(f"lambda given: [{', '.join(places)}]")
 
 
+def _getter(places: list[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
+    """`itemgetter` gives a tuple only for two places or more."""
+    return itemgetter(*places) if len(places) > 1 else lambda given: (*(given[i] for i in places),)
+
+
 class Replay:
     """The ways to call an op whose arguments have the schema types `types`."""
 
@@ -126,10 +131,10 @@ class Replay:
         ]
         lists = [i for i, kind in enumerate(types) if "[" in kind]
         self._lists = [i for i in lists if i not in self.tensor_lists]
-        self._singles = itemgetter(*singles)
-        self._scalars = itemgetter(*set(range(len(types))) - {*singles, *lists})
+        self._singles = _getter(singles)
+        self._scalars = _getter([i for i in range(len(types)) if i not in (*singles, *lists)])
 
-    def kernel(self, run: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def kernel(self, run: Callable[..., Any]) -> Callable[..., Any]:
         """`run`, for the dispatcher to call."""
 
         def call(*arguments: Any) -> Tensor:
@@ -138,13 +143,13 @@ class Replay:
 
         return call
 
-    def shortcut(self, op: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def shortcut(self, op: Callable[..., Any]) -> Callable[..., Any]:
         """`op`, which is still dispatched for a profiler, a mode, a tracer or a tensor subclass."""
         return lambda *arguments: op(*arguments) if is_watched() else self._call(op, arguments)
 
     def site(
-        self, op: Callable[..., Tensor], name: str, symbolic: tuple[int, ...] | None = None
-    ) -> Callable[..., Tensor]:
+        self, op: Callable[..., Any], name: str, symbolic: tuple[int, ...] | None = None
+    ) -> Callable[..., Any]:
         """The shortcut for one line of compiled code, whose `name` stands for all that is fixed.
 
         That is everything about its tensors but their addresses, so no guard is needed. Under
@@ -185,7 +190,7 @@ class Replay:
         # The types, since 2.0 equals 2 but is no integer. They tell which are None, too.
         return values, tuple(map(type, values + given)), [t for t in given if t is not None]
 
-    def _call(self, run: Callable[..., Tensor], arguments: tuple[Any, ...]) -> Tensor:
+    def _call(self, run: Callable[..., Any], arguments: tuple[Any, ...]) -> Tensor:
         try:
             values, types, tensors = self.split(arguments)
             key = self._name, id(run), values, types, tensors[0].shape

@@ -10,6 +10,7 @@ from qops.triton.pool import adaptive_avg_pool2d, pool2d
 from qops.triton.replay import record
 from qops.triton.shuffle import pixel_shuffle, pixel_unshuffle
 from qops.triton.upsample import upsample
+from qops.triton.walk import walk
 from qops.triton.wide import conv2d, gemm
 
 __all__ = [
@@ -28,4 +29,5 @@ __all__ = [
     "pool2d",
     "record",
     "upsample",
+    "walk",
 ]

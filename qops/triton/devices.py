@@ -5,16 +5,33 @@ from typing import NamedTuple
 
 import torch
 
-# Triton multiplies int8 on tensor cores, and copies asynchronously, from Ampere on.
-_OLDEST = 80
+from qops.ops.gpus import why_no_kernels
 
 
 class Gpu(NamedTuple):
     architecture: int  # The compute capability, such as 90.
     processors: int
+    shared_bytes: int  # The most that one program may take.
+    registers: int = 2**16  # Of a multiprocessor.
+
+    @property
+    def instructions(self) -> int:
+        """The architecture whose instructions Triton may choose from.
+
+        Datacenter Blackwell keeps to Ada's, since nothing here can test its `tcgen05` products.
+        """
+        return 89 if 100 <= self.architecture < 120 else self.architecture
 
 
-A100, H100 = Gpu(80, 108), Gpu(90, 132)
+# For the report and the simulator: an A100, RTX 3090, RTX 4090, H100, B200, B300 and RTX 5090.
+TYPICAL = {
+    architecture: Gpu(architecture, processors, 1024 * kib)
+    for architecture, processors, kib in (
+        *((80, 108, 163), (86, 82, 99), (89, 128, 99), (90, 132, 227)),
+        *((100, 148, 227), (103, 160, 227), (120, 170, 99)),
+    )
+}
+H100 = TYPICAL[90]
 
 
 @functools.cache
@@ -22,16 +39,15 @@ def describe(device: torch.device) -> Gpu:
     """The interpreter runs an H100's tiles."""
     if device.type != "cuda":
         return H100
-    if torch.version.hip:
-        raise RuntimeError(f"qops's kernels need an NVIDIA GPU, but {device} runs under ROCm")
+    if reason := why_no_kernels(device):
+        raise RuntimeError(reason)
     found = torch.cuda.get_device_properties(device)
-    gpu = Gpu(10 * found.major + found.minor, found.multi_processor_count)
-    if gpu.architecture < _OLDEST:
-        raise RuntimeError(
-            f"qops needs a GPU of compute capability {_OLDEST / 10} or later, but {device} "
-            f"({found.name}) has {found.major}.{found.minor}. Run the model on the CPU instead."
-        )
-    return gpu
+    return Gpu(
+        10 * found.major + found.minor,
+        found.multi_processor_count,
+        found.shared_memory_per_block_optin,
+        found.regs_per_multiprocessor,
+    )
 
 
 def architecture(device: torch.device) -> int:

@@ -27,6 +27,7 @@ from qops.triton.codes import (
     scalar,
     unrounding,
 )
+from qops.triton.packed import sigmoid
 from qops.triton.views import IN_ORDER, Axes, address, constant
 
 
@@ -72,36 +73,39 @@ def fold_clamp(epilogue: Epilogue, out: QTensor) -> tuple[Epilogue, QTensor]:
 
 
 @triton.jit
-def _sigmoid(x: tl.tensor) -> tl.tensor:
-    return 1.0 / (1.0 + tl.exp(-x))
+def activate(
+    x: tl.tensor, name: tl.constexpr, alpha: tl.tensor, beta: tl.tensor, slope: tl.tensor
+) -> tl.tensor:
+    if name == "relu":
+        x = tl.maximum(x, 0.0, tl.PropagateNan.ALL)
+    elif name == "hardtanh":
+        x = clamp(x, alpha, beta)
+    elif name == "leaky_relu" or name == "prelu":
+        x = tl.where(x > 0, x, x * slope)
+    elif name == "sigmoid":
+        x = sigmoid(x)
+    elif name == "hardsigmoid":
+        x = clamp(x + 3.0, 0.0, 6.0) * (1 / 6)
+    elif name == "hardswish":
+        x = x * (clamp(x + 3.0, 0.0, 6.0) * (1 / 6))
+    elif name == "silu":
+        x = x * sigmoid(x)
+    elif name == "gelu":
+        x = 0.5 * x * (1.0 + tl.erf(x * 0.7071067811865476))
+    elif name == "gelu_tanh":
+        x = x * sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    elif name == "tanh":
+        # Near zero the difference cancels, and the series does not.
+        series = x * (1.0 + x * x * (x * x * (2 / 15) - 1 / 3))
+        x = tl.where(tl.abs(x) < 0.125, series, 2.0 * sigmoid(2.0 * x) - 1.0)
+    else:
+        tl.static_assert(name == "none", "this activation has no Triton code")
+    return x
 
 
 @triton.jit
 def _activate(x: tl.tensor, epilogue_args: EpilogueArgs, slope: tl.tensor) -> tl.tensor:
-    if epilogue_args.activation == "relu":
-        x = tl.maximum(x, 0.0, tl.PropagateNan.ALL)
-    elif epilogue_args.activation == "hardtanh":
-        x = clamp(x, epilogue_args.alpha, epilogue_args.beta)
-    elif epilogue_args.activation == "leaky_relu" or epilogue_args.activation == "prelu":
-        x = tl.where(x > 0, x, x * slope)
-    elif epilogue_args.activation == "sigmoid":
-        x = _sigmoid(x)
-    elif epilogue_args.activation == "hardsigmoid":
-        x = clamp(x + 3.0, 0.0, 6.0) * (1 / 6)
-    elif epilogue_args.activation == "hardswish":
-        x = x * (clamp(x + 3.0, 0.0, 6.0) * (1 / 6))
-    elif epilogue_args.activation == "silu":
-        x = x * _sigmoid(x)
-    elif epilogue_args.activation == "gelu":
-        x = 0.5 * x * (1.0 + tl.erf(x * 0.7071067811865476))
-    elif epilogue_args.activation == "gelu_tanh":
-        x = x * _sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
-    elif epilogue_args.activation == "tanh":
-        # Near zero the difference cancels, and the series does not.
-        series = x * (1.0 + x * x * (x * x * (2 / 15) - 1 / 3))
-        x = tl.where(tl.abs(x) < 0.125, series, 2.0 * _sigmoid(2.0 * x) - 1.0)
-    else:
-        tl.static_assert(epilogue_args.activation == "none", "this activation has no Triton code")
+    x = activate(x, epilogue_args.activation, epilogue_args.alpha, epilogue_args.beta, slope)
     if epilogue_args.scales:
         x = x * slope
     return x

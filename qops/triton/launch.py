@@ -73,7 +73,7 @@ def _interpreting() -> Iterator[None]:
 
 def launch(kernel: Any, programs: int, tile: Tile, device: torch.device, *arguments: Any) -> None:
     """Runs `kernel(*arguments, tile)`. Grids have one axis, since the others stop at 65,535."""
-    devices.describe(device)  # Refuses a GPU that is too old.
+    gpu = devices.describe(device)  # Refuses a GPU that has no kernels.
     index = device.index if device.type == "cuda" else -1
     with _LOCK, _interpreting() if INTERPRETED else torch.cuda.device(index):
         compiled = kernel[(programs,)](
@@ -82,6 +82,7 @@ def launch(kernel: Any, programs: int, tile: Tile, device: torch.device, *argume
             num_warps=tile.warps,
             num_stages=tile.stages,
             maxnreg=tile.registers,
+            arch=f"sm{gpu.instructions}",
             # Fusing a product into the sum that rounds it would flip ties. Kernels ask for FMAs.
             enable_fp_fusion=False,
             # Triton would build a check around each integer operation, and then discard it.

@@ -1,4 +1,4 @@
-"""Instructions that work on four codes at once, each beside the same thing for the interpreter."""
+"""Inline PTX, mostly for four codes at once, each beside the same thing for the interpreter."""
 
 import triton
 import triton.language as tl
@@ -83,6 +83,32 @@ def saturate(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def nearest_integers(x: tl.tensor) -> tl.tensor:
+    """As floats, with ties to even."""
+    if IN_INTERPRETER:
+        shift = tl.where(tl.abs(x) >= 8388608.0, 0.0, tl.where(x < 0, -8388608.0, 8388608.0))
+        return x + shift - shift
+    else:
+        return tl.inline_asm_elementwise("cvt.rni.f32.f32 $0, $1;", "=f,f", (x,), tl.float32, True, 1)
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    """Triton's `exp` and division would take five more instructions, to handle subnormals."""
+    if IN_INTERPRETER:
+        return 1.0 / (1.0 + tl.exp(-x))
+    else:
+        text: tl.constexpr = """{
+            .reg .f32 t;
+            ex2.approx.ftz.f32 t, $1;
+            add.f32 t, t, 0f3F800000;
+            rcp.approx.ftz.f32 $0, t;
+        }"""
+        power = x * -1.4426950408889634
+        return tl.inline_asm_elementwise(text, "=f,f", (power,), tl.float32, True, 1)
+
+
+@triton.jit
 def side_by_side(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tensor:
     """For each element, a word whose bytes from the lowest are its codes in `a`, `b`, `c`, `d`."""
     if IN_INTERPRETER:
@@ -103,6 +129,14 @@ def side_by_side(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.t
         operands: tl.constexpr = "=r,=r,=r,=r,r,r,r,r"
         words = tl.inline_asm_elementwise(text, operands, (a, b, c, d), tl.int32, True, 4)
     return words
+
+
+@triton.jit
+def prefetch(places: tl.tensor) -> None:
+    """Starts to bring their cache lines from memory. Unlike a load, it holds no register."""
+    if not IN_INTERPRETER:
+        text: tl.constexpr = "prefetch.global.L2 [$1]; mov.b32 $0, 0;"
+        tl.inline_asm_elementwise(text, "=r,l", (places,), tl.int32, False, 1)
 
 
 @triton.jit

@@ -78,7 +78,7 @@ def _repack(
     is_filter: bool,
 ) -> None:
     rows, count = pixels[0] * pixels[1] * pixels[2], runs[0] * runs[1] * runs[2]
-    pitch = channels if packed is None else whole_words(channels)
+    pitch = channels if packed is None else packed.numel() // (rows * count)
     # Dividing by a constant is quick, and only a matrix's width varies from call to call.
     lengths = [with_unit(n) if count == 1 else (1, constant(n)) for n in (channels, pitch)]
     tile = tiles.repacking(rows, count * pitch)
@@ -87,10 +87,11 @@ def _repack(
     launch(_repack_kernel, tile.programs(rows, 1), tile, source.data.device, *arguments)
 
 
-def pack_image(x: Tensor, groups: int) -> Tensor:
+def pack_image(x: Tensor, groups: int, word: int = 4) -> Tensor:
     """[N, C, H, W] as channels-last, with each group's channels filled up to whole words."""
     n, channels, height, width = x.shape
-    packed = scratch(x, [n, height, width, groups * whole_words(channels // groups)], x.dtype)
+    pitch = groups * whole_words(channels // groups, word)
+    packed = scratch(x, [n, height, width, pitch], x.dtype)
     _repack(view_of(x), packed, None, (n, height, width), channels // groups, (groups, 1, 1), False)
     return packed.permute(0, 3, 1, 2)
 

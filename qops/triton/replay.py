@@ -13,7 +13,7 @@ from torch import Tensor
 from torch._C._dynamo import guards
 
 from qops.ops.kernels import AUTOTUNE, Repeat
-from qops.triton.launch import INTERPRETED, Launch, launch, recording
+from qops.triton.launch import INTERPRETED, Launch, Recording, launch, recording
 
 # Triton compiles for whether each address is a multiple of this, and so do the launchers choose.
 _ALIGNMENT = 16
@@ -98,7 +98,8 @@ def _holds_tensor(value: Any) -> bool:
     return any(map(_holds_tensor, value)) if isinstance(value, tuple) else torch.is_tensor(value)
 
 
-def _write(tensors: Sequence[Tensor], fresh: Sequence[Tensor], launches: list[Launch]) -> Repeat:
+def _write(tensors: Sequence[Tensor], result: Any, made: Recording) -> Repeat:
+    fresh = [*made.scratch, *(result if isinstance(result, list) else [result])]
     code, given = _Writer([*tensors, *fresh]), range(len(tensors))
     device = fresh[-1].device
     code.add("".join(f"t{i}, " for i in given) + "= tensors")
@@ -125,12 +126,13 @@ def _write(tensors: Sequence[Tensor], fresh: Sequence[Tensor], launches: list[La
     if not INTERPRETED:
         stream = triton.runtime.driver.active.get_current_stream
         code.add(f"stream = {code.constant(stream)}({device.index})")
-    for made in launches:
-        code.start(made, device)
-    code.add(f"return t{len(code.owners) - 1}")
+    for started in made.launches:
+        code.start(started, device)
+    names = ", ".join(f"t{i}" for i in range(len(tensors) + len(made.scratch), len(code.owners)))
+    code.add(f"return [{names}]" if isinstance(result, list) else f"return {names}")
     repeat = code.function()
 
-    def elsewhere(tensors: list[Tensor]) -> Tensor | None:
+    def elsewhere(tensors: list[Tensor]) -> Any:
         with torch.cuda.device(device):
             return repeat(tensors)
 
@@ -138,12 +140,12 @@ def _write(tensors: Sequence[Tensor], fresh: Sequence[Tensor], launches: list[La
     return repeat
 
 
-def record(run: Callable[[], Tensor], tensors: Sequence[Tensor]) -> tuple[Tensor, Repeat | None]:
+def record(run: Callable[[], Any], tensors: Sequence[Tensor]) -> tuple[Any, Repeat | None]:
     with recording() as made:
         first = run()
     if not made.launches:
         return first, None
     try:
-        return first, _write(tensors, [*made.scratch, first], made.launches)
+        return first, _write(tensors, first, made)
     except _UnknownTensorError:
         return first, None

@@ -5,13 +5,11 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
+from qops.ops.walk import Plan
 from qops.triton.devices import Gpu
 
 # An H100 has 132 multiprocessors and an A100 108.
 _PROGRAMS_TO_FILL_A_GPU = 128
-
-# A multiprocessor's shared memory, less what a product needs beside its operands.
-_OPERAND_BYTES = {80: 144 * 1024, 90: 200 * 1024}
 
 # How a product's operand lies: in aligned runs of four bytes or more along the sum, or otherwise.
 Loads = Literal["words", "bytes"]
@@ -176,7 +174,8 @@ def repacking(rows: int, length: int) -> Tile:
 
 
 def _room(gpu: Gpu) -> int:
-    return _OPERAND_BYTES.get(gpu.architecture, 80 * 1024)
+    """The shared memory for a product's operands. Its results need some too."""
+    return gpu.shared_bytes * 7 // 8
 
 
 def _product(gpu: Gpu, extent: Extent, run: int, loads: tuple[Loads, Loads], itemsize: int) -> Tile:
@@ -270,6 +269,15 @@ def band_of_walk(gpu: Gpu, tile: Tile, strips: int, height: int) -> int:
 
     bands = {-(-height // count) for count in range(1, min(height, at_once) + 1)}
     return min(sorted(bands, reverse=True), key=duration)
+
+
+@_cached
+def walking(gpu: Gpu, plan: Plan, length: int, height: int) -> tuple[Tile, int]:
+    """The tile for rows of `length` pixels, and how many of them each program takes."""
+    # On Hopper, Triton waits for each int8 product, so a long one is better than several.
+    tile = Tile(64, 256 if gpu.architecture == 90 else 32, 1, stages=3)
+    band = -(-height // max(1, 4 * gpu.processors // tile.programs(length, 1)))
+    return tile, band + -band % tile.depth
 
 
 @_cached

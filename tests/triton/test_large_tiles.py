@@ -96,12 +96,11 @@ def test_each_choice_of_the_tuner(triton_device, monkeypatch, choice):
     conv.check(triton_device, layer, (3, 50), 1, NHWC, DENSE[1], zero_point, epilogue="add_relu")
 
 
-@pytest.mark.parametrize("gpu", [devices.A100, devices.Gpu(86, 84), devices.H100], ids=str)
+@pytest.mark.parametrize("gpu", devices.TYPICAL.values(), ids=str)
 def test_every_choice_fits_shared_memory(gpu):
     choices = tiles.tensor_core(gpu, Extent(1, 4096, 4096, 4096), 4096, "words", "words")
     assert len(choices) >= 5
-    limit = {80: 163, 86: 99, 90: 227}[gpu.architecture] * 1024
-    assert all(t.stages * (t.rows + t.columns) * t.depth <= limit for t in choices)
+    assert all(t.stages * (t.rows + t.columns) * t.depth <= gpu.shared_bytes for t in choices)
 
 
 @pytest.mark.parametrize(("size", "walks"), [((270, 480), True), ((14, 14), False)])

@@ -123,7 +123,7 @@ def test_a_main_loop_takes_only_the_layers_own_products(simulated):
 @pytest.mark.parametrize("simulated", ["sm_90"], indirect=True)
 def test_a_walk_reads_at_most_four_bytes_for_each_that_it_writes(simulated):
     """On a smaller GPU, whose programs take five rows each as an H100's do of 270×480."""
-    devices.describe.return_value = devices.Gpu(90, 4)
+    devices.describe.return_value = devices.H100._replace(processors=4)
     launch, own = costs_of(simulated, 64, 64, (10, 512))
     assert launch.kernel == "walking_kernel"
     assert launch.costs.loaded_bytes <= 4 * 64 * 10 * 512

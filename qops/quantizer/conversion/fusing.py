@@ -1,13 +1,15 @@
 """Turns a q/dq graph into one that calls the kernels, for all the sizes that it can."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.fx import Graph, GraphModule, Interpreter, Node
 
 from inductor_patterns.eager import fuse_for_eager
+from inductor_patterns.nodes import insert, is_float32
 from qops.graphs.nodes import packet
 from qops.quantizer import internals
 from qops.quantizer.graph import ops
@@ -18,6 +20,18 @@ from qops.quantizer.tracing.program import Program
 from qops.quantizer.tracing.signature import Form, Like
 
 _ROUNDING = (ops.QUANTIZE_OPS[0].default, ops.DEQUANTIZE_OPS[0].default)
+
+
+class Edges(NamedTuple):
+    """The dtypes that a program takes and gives, where its kernels can do the casts on the way.
+
+    Float32 results take the module's `precision`, unless `results` has their position.
+    """
+
+    inputs: Sequence[Any]
+    precision: torch.dtype
+    results: Mapping[int, torch.dtype]
+    notes: Mapping[str, bool]  # The annotations that `torch.compile` would find on each node.
 
 
 class _Propagation(Interpreter):
@@ -93,7 +107,7 @@ def propagate(
 
 
 def _fused(graph: Graph, form: Form, channels_last: Collection[int]) -> Program:
-    graph = copy_graph(graph, [MODULES, "val"])
+    graph = copy_graph(graph, [MODULES, "val", "custom"])
     graph.owning_module = GraphModule(nn.Module(), Graph())  # The pattern matcher asks for one.
     results: Any = graph.output_node().args[0]
     for position, result in enumerate(results):
@@ -103,9 +117,36 @@ def _fused(graph: Graph, form: Form, channels_last: Collection[int]) -> Program:
             with (value := result.meta["val"]).fake_mode, internals.python_shape_functions():
                 result.meta["val"] = torch.empty_like(value, memory_format=torch.channels_last)
     blobs = fuse_for_eager(graph)
-    needed = [each for each in guards.conditions(graph, {}) if each not in form.conditions]
+    # A fake convolution looks at its sizes to pick a backend, such as oneDNN for a large batch.
+    asked = guards.conditions(graph, {}, idle=["conv"])
+    needed = [each for each in asked if each not in form.conditions]
     (graph := copy_graph(graph, ())).eliminate_dead_code()
     return Program(graph, blobs, needed)
+
+
+def _cast_inputs(graph: Graph, form: Form, edges: Edges) -> Form:
+    """Gives the form of the calls that `graph` then takes."""
+    placeholders, changed = graph.find_nodes(op="placeholder"), {}
+    for node, (name, like), dtype in zip(placeholders, form.inputs.items(), edges.inputs, strict=True):
+        if isinstance(like, Like) and like.dtype != dtype:
+            changed[name], users = like._replace(dtype=dtype), list(node.users)
+            with graph.inserting_after(placeholders[-1]):
+                cast = graph.call_function(torch.ops.aten.to.dtype, (node, like.dtype))
+            for user in users:
+                user.replace_input_with(node, cast)
+    return replace(form, inputs=form.inputs | changed) if changed else form
+
+
+def _cast_results(graph: Graph, edges: Edges) -> None:
+    output = graph.output_node()
+    results: Any = list(output.args[0])  # type: ignore[arg-type]
+    for position, result in enumerate(results):
+        dtype = edges.results.get(position, edges.precision)
+        if is_float32(result) and dtype != torch.float32:
+            results[position] = insert(output, torch.ops.aten.to.dtype, result, dtype)
+    output.args = (results,)
+    for node in graph.nodes:
+        node.meta["custom"] = edges.notes
 
 
 def fuse(
@@ -115,9 +156,14 @@ def fuse(
     device: torch.device,
     known: Mapping[str, Any],
     variants: Sequence[Collection[int]],
+    edges: Edges | None = None,
 ) -> list[Program]:
     """A program for each of `variants`, which list the results that should be channels-last."""
     graph = copy_graph(graph, [MODULES])
+    if edges and (cast := _cast_inputs(graph, form, edges)) is not form:
+        form, known = cast, {}
     with internals.size_oblivious(), torch.autocast(device.type, enabled=False):
         propagate(graph, fetch, form, device, known)
+        if edges:
+            _cast_results(graph, edges)
         return [_fused(graph, form, each) for each in variants]

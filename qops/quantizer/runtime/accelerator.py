@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from operator import attrgetter
 from pathlib import Path
@@ -28,6 +28,9 @@ from qops.quantizer.tracing.trace import Trace
 
 # Tracing patches PyTorch for the whole process, so only one thread may do it at a time.
 TRACING = threading.RLock()
+# A test of flat inputs, and a function from those to flat results.
+Bound = tuple[Callable[..., bool], Callable[..., Any]]
+
 _ROUNDING = (QUANTIZE_OPS[0], QUANTIZE_OPS[2], DEQUANTIZE_OPS[0], DEQUANTIZE_OPS[2])
 
 
@@ -63,7 +66,8 @@ class Accelerator:
     """The graph reads the tensors of `owner` by their names.
 
     Attributes:
-        programs: By a digest of all that each was made from.
+        dtype: The precision of the module.
+        programs: Those for the CPU's kernels, by a digest of all that each was made from.
     """
 
     def __init__(
@@ -72,16 +76,22 @@ class Accelerator:
         graph: Graph,
         owner: nn.Module,
         device: torch.device,
+        dtype: torch.dtype,
         programs: dict[str, Program],
     ) -> None:
         self.trace, self.form, self.device, self.known = trace, trace.form, device, programs
-        self.owner = owner
+        self.owner, self.dtype = owner, dtype
+        self.notes = {
+            routes.HALF_STREAMS: dtype == torch.float16,
+            routes.SYMMETRIC: not trace.is_rigid,  # An edited graph may hold any weights.
+        }
         internals.take_inputs_flat(graph, trace.outputs)
         self.module = GraphModule(nn.Module(), Graph(), "QuantizedModel")
         self.module.graph = graph
         vars(self.module).update({table: vars(owner)[table] for table in internals.TABLES})
         self.programs: dict[str, Program] = {}
-        self._bound: dict[bool, Any] = {}
+        self._bound: dict[Any, list[Bound]] = {}
+        self._versions: list[tuple[Tensor, int]] = []
 
     def fetch(self, name: str) -> Any:
         return attrgetter(name)(self.module)
@@ -95,32 +105,56 @@ class Accelerator:
         described = repr([nodes, held, self.form.conditions, self.device.type, variant])
         return hashlib.sha256(_rewrites() + described.encode()).hexdigest()
 
-    def prepare(self) -> list[tuple[Callable[..., bool], Callable[..., Any]]]:
-        """Makes the programs, unless that is done. Gives each one's test and its function.
+    def _fuse(self, variants: list[Any], dtypes: Sequence[Any] | None = None) -> list[Program]:
+        from qops.quantizer.conversion import fusing  # It imports Inductor.
 
-        The last is for channels-last images.
+        edges = dtypes and fusing.Edges(dtypes, self.dtype, self.trace.dtypes, self.notes)
+        with TRACING, torch.inference_mode(False), internals.outside_modes():
+            given = self.module.graph, self.fetch, self.form, self.device
+            made = fusing.fuse(*given, self.trace.examples, variants, edges or None)
+        self.trace.examples.clear()
+        return made
+
+    def _for_the_cpu(self, variants: list[Any]) -> list[Program]:
+        digests = [self._digest(each) for each in variants]
+        if not self.known.keys() >= set(digests):
+            self.known.update(zip(digests, self._fuse(variants), strict=True))
+        self.programs |= {digest: self.known[digest] for digest in digests}
+        return [self.known[each] for each in digests]
+
+    def _dtypes(self, inputs: list[Any] | None) -> tuple[Any, ...]:
+        """Those of `inputs`, or else of a call in the module's own precision."""
+        if inputs is not None:
+            return tuple(getattr(each, "dtype", None) for each in inputs)
+        traced = (getattr(each, "dtype", None) for each in self.form.inputs.values())
+        follows = not self.form.writes_inputs
+        return tuple(self.dtype if each == torch.float32 and follows else each for each in traced)
+
+    def prepare(self, inputs: list[Any] | None = None) -> list[Bound]:
+        """Makes the programs, unless that is done. The last is for channels-last images.
+
+        The GPU's take their inputs in any precision, so those for another wait for a call.
         """
-        if (with_triton := uses_triton(self.device)) not in self._bound:
+        if any(internals.version_of(codes) != version for codes, version in self._versions):
+            self._bound, self._versions = {}, []
+        dtypes = self._dtypes(inputs) if uses_triton(self.device) else None
+        if dtypes not in self._bound:
             variants = [[], self.trace.channels_last] if self.trace.channels_last else [[]]
-            digests = [self._digest(each, with_triton) for each in variants]
-            if not self.known.keys() >= set(digests):
-                from qops.quantizer.conversion.fusing import fuse  # It imports Inductor.
-
-                with TRACING, torch.inference_mode(False), internals.outside_modes():
-                    given = self.module.graph, self.fetch, self.form, self.device
-                    made = fuse(*given, self.trace.examples, variants)
-                self.known.update(zip(digests, made, strict=True))
-                self.trace.examples.clear()
-            self.programs |= {digest: self.known[digest] for digest in digests}
-            self._bound[with_triton] = [self.known[each].bind(self.held()) for each in digests]
-        return self._bound[with_triton]
+            made = self._for_the_cpu(variants) if dtypes is None else self._fuse(variants, dtypes)
+            held = self.held()
+            self._bound[dtypes] = [each.bind(held) for each in made]
+            if dtypes is not None:  # The GPU's programs hold copies of the codes.
+                codes = [t for t in held.values() if getattr(t, "dtype", None) == torch.int8]
+                self._versions = [(t, internals.version_of(t)) for t in codes if not t.is_inference()]
+        return self._bound[dtypes]
 
     def run_fused(self, inputs: list[Any]) -> list[Any] | None:
         """The flat results, or None if the programs do not take these inputs."""
+        inputs = inputs if uses_triton(self.device) else self.form.as_traced(inputs)
         given = [each.contiguous() if isinstance(each, Tensor) else each for each in inputs]
         copied = [old for old, new in zip(inputs, given, strict=True) if old is not new]
         follows = self.trace.channels_last if any(map(is_channels_last, copied)) else ()
-        fits, function = self.prepare()[-1 if follows else 0]
+        fits, function = self.prepare(given)[-1 if follows else 0]
         if (copied and self.form.writes_inputs) or not fits(*given):
             return None
         kernels.wake(self.device)
@@ -131,8 +165,10 @@ class Accelerator:
 
     def run_spelled(self, inputs: list[Any]) -> Any:
         """The result, from q, dq and float ops."""
+        inputs = self.form.as_traced(inputs)
         if torch.compiler.is_dynamo_compiling():
-            return self.module.forward(*inputs)
+            with torch.fx.traceback.annotate(self.notes):
+                return self.module.forward(*inputs)
         if routes.IS_UNROUNDED.get():
             flat = run_graph(_unrounded(self.module.graph), self.fetch, inputs)
             return pytree.tree_unflatten(flat, self.trace.outputs)

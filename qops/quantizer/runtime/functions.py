@@ -16,6 +16,7 @@ from torch import Tensor
 from qops import routes
 from qops.graphs.nodes import per_axis
 from qops.ops.checks import MAX_REDUCTION
+from qops.ops.gpus import has_kernels
 from qops.ops.lstm import LSTM
 from qops.quantizer import internals
 from qops.quantizer.conversion import spelling
@@ -41,6 +42,8 @@ def runs_kernels(*tensors: Any) -> bool:
 
 def _takes_kernel(x: Tensor, stored: Stored) -> bool:
     if not runs_kernels(x, stored.codes) or stored.input is None or stored.input.bits % 8:
+        return False
+    if not has_kernels(x.device):
         return False
     if stored.limit and stored.limit.is_broken_by(x):
         raise ValueError(f"{stored.limit.fault}. Calibrate on inputs like it.")

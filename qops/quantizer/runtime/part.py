@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.fx import Graph
 
 from qops import routes
+from qops.ops.gpus import has_kernels
 from qops.quantizer import internals
 from qops.quantizer.conversion.apply import apply
 from qops.quantizer.copies import home_of, precision, tensors
@@ -127,7 +128,7 @@ class Part:
             {n: v for n, v in self.derived.items() if n not in subgraphs}
         )
         self.accelerators = [
-            Accelerator(trace, graph, module, self.device, setup.programs)
+            Accelerator(trace, graph, module, self.device, self.dtype, setup.programs)
             for trace, graph in zip(setup.traces, graphs, strict=True)
         ]
         for each in self.accelerators:
@@ -164,7 +165,7 @@ class Part:
 
     def prepare(self) -> None:
         """Makes the fused programs now, so that no call waits for one."""
-        if self.setup.outdated is None and self.device.type in ("cpu", "cuda"):
+        if self.setup.outdated is None and has_kernels(self.device):
             for each in self.usable:
                 each.prepare()
 
@@ -192,7 +193,7 @@ class Part:
     def find(self, call: Call) -> tuple[Accelerator, list[Any]] | None:
         named = self.binder.name(*call)
         for accelerator in self.usable:
-            inputs = accelerator.form.inputs_for(self.binder, named)
+            inputs = accelerator.form.served(self.binder, named)
             if inputs is not None:
                 return accelerator, inputs
         return None
@@ -239,7 +240,7 @@ class Part:
 
     def _run(self, accelerator: Accelerator, inputs: list[Any]) -> tuple[Any] | None:
         trace, flat = accelerator.trace, None
-        if runs_kernels(*inputs) and self.device.type in ("cpu", "cuda"):
+        if runs_kernels(*inputs) and has_kernels(self.device):
             flat = accelerator.run_fused(inputs)
             if flat is None and self.own_code is not None and not self.setup.is_incomplete:
                 return None

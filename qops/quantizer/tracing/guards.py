@@ -1,5 +1,6 @@
 """The sizes for which the model runs the code that was traced, as Python expressions."""
 
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
@@ -26,17 +27,23 @@ class _Printer(internals.python_printer()):  # type: ignore[misc]
         return f"(not ({self._print(condition.args[0])}))"
 
 
-def _binds(guard: Any) -> bool:
+def _binds(guard: Any, idle: Container[str]) -> bool:
     """False where an op only asked whether a size is 1 to choose strides, as it will again."""
     file = Path(getattr(guard.sloc.framework_loc, "filename", ""))
     if not file.is_relative_to(_TORCH) or file.is_relative_to(_TORCH / "nn"):
         return True
+    # PyTorch 2.11's pools ask whether a division is exact, and give the same size either way.
+    if (function := guard.sloc.framework_loc.name) == "div_rtn" or function in idle:
+        return False
     above_one = isinstance(guard.expr, sympy.Lt | sympy.Gt) and guard.expr.lts == 1
     return not (above_one or isinstance(guard.expr, sympy.Ne))
 
 
-def conditions(graph: Graph, ranges: dict[Any, Any]) -> list[str]:
-    """What tracing assumed. Each may rely on those before it. `ranges` are the user's bounds."""
+def conditions(graph: Graph, ranges: dict[Any, Any], idle: Container[str] = ()) -> list[str]:
+    """What tracing assumed. Each may rely on those before it.
+
+    `ranges` are the user's bounds, and `idle` names PyTorch's functions whose questions are void.
+    """
     printer, found = _Printer(), []
     sizes: list[tuple[str, Any]] = [
         (f"{node.name}.shape[{dim}]", size.node.expr if isinstance(size, torch.SymInt) else size)
@@ -60,7 +67,7 @@ def conditions(graph: Graph, ranges: dict[Any, Any]) -> list[str]:
     for size, bounds in ranges.items():
         found += [sympy.Ge(size, bounds.lower, evaluate=False)] * bool(bounds.lower > 2)
         found += [sympy.Le(size, bounds.upper, evaluate=False)] * bool(bounds.upper.is_Integer)
-    found += [shape_env.replace(guard.expr) for guard in shape_env.guards if _binds(guard)]
+    found += [shape_env.replace(guard.expr) for guard in shape_env.guards if _binds(guard, idle)]
     # What is left out is settled, or concerns strides or values rather than sizes.
     kept = (c for c in found if c.free_symbols and c.free_symbols <= printer.sources.keys())
     return list(dict.fromkeys(map(printer.doprint, kept)))

@@ -8,8 +8,21 @@ from typing import Any
 from torch import Tensor, nn
 from torch.fx import Graph, GraphModule
 
-from qops.quantizer.graph.nodes import copy_graph
+from qops.ops.prepared import pack_filters, sum_codes
+from qops.quantizer.graph.nodes import constants, copy_graph, evaluate
 from qops.quantizer.tracing import conditions
+
+
+def _fold_weights(graph: Graph, given: dict[str, Any]) -> dict[str, Tensor]:
+    """Has `graph` read the packed weights and the sums that the GPU's products need, by name."""
+    made = {}
+    if nodes := [node for node in graph.nodes if node.target in (pack_filters, sum_codes)]:
+        for node in sorted(constants(graph).intersection(nodes)):
+            made[name := f"qops_folded_{node.name}"] = evaluate(node, given.__getitem__)
+            with graph.inserting_before(node):
+                node.replace_all_uses_with(graph.create_node("get_attr", name))
+        graph.eliminate_dead_code()
+    return made
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,9 +45,11 @@ class Program:
     def bind(self, given: dict[str, Any]) -> tuple[Callable[..., bool], Callable[..., Any]]:
         """A test of flat inputs, and a function from those to flat results."""
         graph, held = copy_graph(self.graph), SimpleNamespace()
+        given = given | self.blobs
+        given |= _fold_weights(graph, given)
         # Plain attributes, since a module takes microseconds to find each of its own.
         for index, node in enumerate(graph.find_nodes(op="get_attr")):
-            value = (self.blobs if node.target in self.blobs else given)[node.target]
+            value = given[node.target]
             node.target = f"held_{index}"
             setattr(held, node.target, value)
         module = GraphModule(nn.Module(), Graph())

@@ -163,24 +163,31 @@ class Form:
 
     def inputs_for(self, binder: Binder, named: dict[str, Any]) -> list[Any] | None:
         """The graph's inputs at its precision, if the graph serves this call."""
+        leaves = self.served(binder, named)
+        return None if leaves is None else self.as_traced(leaves)
+
+    def as_traced(self, leaves: list[Any]) -> list[Any]:
+        return [
+            value.to(kind[1]) if isinstance(kind, tuple) and value.dtype != kind[1] else value
+            for value, kind in zip(leaves, self.kinds, strict=True)
+        ]
+
+    def served(self, binder: Binder, named: dict[str, Any]) -> list[Any] | None:
+        """The graph's inputs as the call has them, if the graph serves it."""
         leaves = self.leaves(binder, named)
         if leaves is None:
             return None
-        inputs = []
         for value, kind in zip(leaves, self.kinds, strict=True):
             if not isinstance(kind, tuple):
                 if not _same(value, kind):
                     return None
             elif not isinstance(value, torch.Tensor) or value.dim() != kind[0]:
                 return None
-            elif value.dtype != kind[1]:
-                if self.writes_inputs or not (
-                    value.is_floating_point() and kind[1].is_floating_point
-                ):
-                    return None
-                value = value.to(kind[1])
-            inputs.append(value)
-        return inputs if self.sizes_fit(*inputs) else None
+            elif value.dtype != kind[1] and (
+                self.writes_inputs or not (value.is_floating_point() and kind[1].is_floating_point)
+            ):
+                return None
+        return leaves if self.sizes_fit(*leaves) else None
 
     def call(self, leaves: list[Any]) -> Call:
         """The call that has these leaves."""

@@ -18,8 +18,7 @@ from qops.triton import devices
 from qops.triton.launch import INTERPRETED
 from qops.triton.tiles import Tile
 
-_GPUS = {gpu.architecture: gpu for gpu in (devices.A100, devices.H100)}
-ARCHITECTURES = tuple(_GPUS)
+ARCHITECTURES = tuple(devices.TYPICAL)
 PRODUCTS = ("IMMA", "IGMMA", "HMMA", "HGMMA")  # The tensor cores' instructions.
 
 _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)([^;]*);")
@@ -64,7 +63,7 @@ def compile_call(call: Callable[[], None], architecture: int, launch: int = -1) 
         raise RuntimeError("the interpreter compiles nothing; unset TRITON_INTERPRET")
     with (
         mock.patch.object(jit.JITFunction, "run", autospec=True) as run,
-        mock.patch.object(devices, "describe", return_value=_GPUS[architecture]),
+        mock.patch.object(devices, "describe", return_value=devices.TYPICAL[architecture]),
     ):
         call()
     (kernel, *arguments), keywords = run.call_args_list[launch]

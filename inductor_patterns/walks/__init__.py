@@ -1,0 +1,107 @@
+"""The last rewrite on the GPU: narrow convolutions and the arithmetic around them become walks.
+
+Such layers are bound by memory, so what counts is that a value in float is never stored only to
+be rounded or added by the next launch.
+"""
+
+import functools
+import operator
+
+import torch
+from torch.fx import Graph, Node
+
+from inductor_patterns.layout import ANY_LAYOUT
+from inductor_patterns.mutation import Writes
+from inductor_patterns.nodes import data_readers, erase_unused, insert, same_shape, value
+from inductor_patterns.respell import spread
+from inductor_patterns.targets import aten, is_fused
+from inductor_patterns.walks.groups import Group, find_groups
+from inductor_patterns.walks.members import TARGETS, eager_format, is_noted, named
+from inductor_patterns.walks.steps import Prepare, Steps, dtype_name
+from qops.ops.conv import CONV2D
+from qops.ops.kernels import uses_triton
+from qops.ops.prepared import pack_filters, sum_codes, whole_words
+from qops.ops.walk import RUN, WALK, Result
+from qops.routes import HALF_STREAMS
+
+
+def _spare_idle_readers(graph: Graph) -> None:
+    """A reader that only asks for a size or a dtype would end a walk, and have its value stored."""
+    for node in graph.find_nodes(op="call_function", target=aten.type_as.default):
+        x, like = (value(each) for each in node.args)
+        if (x.dtype, x.device) == (like.dtype, like.device):
+            node.replace_all_uses_with(node.args[0])
+            graph.erase_node(node)
+    for node in graph.find_nodes(op="call_function", target=aten.sym_size.int):
+        while (x := node.all_input_nodes[0]).target in TARGETS and x.target is not CONV2D.overload:
+            same = [n for n in x.all_input_nodes if _has_shape_of(n, x)]
+            if not same:
+                break
+            node.replace_input_with(x, same[0])
+
+
+def _has_shape_of(node: Node, other: Node) -> bool:
+    return torch.is_tensor(value(node)) and same_shape(value(node), value(other))
+
+
+def _is_worth_a_launch(group: Group, multiplied: set[Node], is_eager: bool) -> bool:
+    """Inductor does as well with arithmetic alone, but would not pad it for the next walk."""
+    is_layer = bool(group.weights) or not multiplied.isdisjoint(group.frames)
+    return is_layer or (is_eager and len(group.frames) > 1)
+
+
+def _result(node: Node, group: Group, walked: set[Node]) -> tuple[Result, int]:
+    """How `node` is stored, and with how many channels."""
+    dtype, channels = value(node).dtype, value(node).shape[1]
+    readers = [each for each in data_readers(node) if each not in group.frames]
+    if not walked.isdisjoint(readers) and all(n in walked or is_fused(n) for n in readers):
+        is_stream = dtype == torch.float32 and walked.issuperset(readers)
+        if is_stream and all(is_noted(each, HALF_STREAMS) for each in readers):
+            dtype = torch.float16
+        pitch = whole_words(channels, RUN if group.frames[node].shuffle == 1 else 1)
+        return Result(dtype_name(dtype), True), pitch
+    form = (is_fused(node) and named(node).memory_format) or eager_format(node)
+    return Result(dtype_name(dtype), ANY_LAYOUT in node.meta or form == torch.channels_last), channels
+
+
+def _replace(group: Group, walked: set[Node], padded: dict[Node, Node], prepare: Prepare) -> None:
+    nodes, steps = sorted(group.frames), Steps(group.frames, padded, prepare)
+    stored = {n: _result(n, group, walked) for n in nodes if n.users.keys() - group.frames.keys()}
+    for node, (_, channels) in stored.items():
+        steps.store(node, channels)
+    if stored:
+        shuffled = [r for n, (r, _) in stored.items() if group.frames[n].shuffle > 1]
+        plan = steps.finish([r for r, _ in stored.values()], any(r.channels_last for r in shuffled))
+        # Before its last member, whose module and annotations it then has.
+        call = insert(nodes[-1], WALK, steps.tensors, steps.numbers, plan.dump())
+        for i, (node, (_, channels)) in enumerate(stored.items()):
+            result = whole = insert(nodes[-1], operator.getitem, call, i, result=value(call)[i])
+            if channels != value(node).shape[1]:
+                result = insert(nodes[-1], aten.slice.Tensor, whole, 1, 0, value(node).shape[1])
+                padded[result] = whole
+            node.replace_all_uses_with(result, lambda user: user not in group.frames)
+    erase_unused(nodes)
+
+
+def fuse_walks(graph: Graph, is_eager: bool = False) -> None:
+    layers = graph.find_nodes(op="call_function", target=CONV2D.overload)
+    if not (layers := [each for each in layers if uses_triton(value(each).device)]):
+        return
+    reached, writes = spread(layers, TARGETS), Writes(graph)
+    for node in reached:
+        writes.make_out_of_place(node)
+    _spare_idle_readers(graph)
+    groups = find_groups(graph, writes)
+    multiplied = {n.args[0] for each in groups for n in each.frames if n.target is CONV2D.overload}
+    groups = [each for each in groups if _is_worth_a_launch(each, multiplied, is_eager)]
+    walked, padded = {node for each in groups for node in each.frames}, dict[Node, Node]()
+
+    @functools.cache
+    def prepare(weight: Node) -> tuple[Node, Node]:
+        """Under `freezing` and in a plain call, these nodes are worked out only once."""
+        first = min(weight.users)
+        return insert(first, pack_filters, weight, RUN), insert(first, sum_codes, weight)
+
+    for group in groups:
+        _replace(group, walked, padded, prepare)
+    erase_unused(padded)

@@ -1,0 +1,90 @@
+"""Divides a graph's nodes among walks."""
+
+from dataclasses import dataclass, field
+
+from torch.fx import Graph, Node
+
+from inductor_patterns.mutation import Writes
+from inductor_patterns.nodes import same_shape, value
+from inductor_patterns.targets import CATS, is_copy
+from inductor_patterns.walks.members import Member, is_one_pixel, member_of, named
+from qops.ops.conv import CONV2D
+from qops.ops.walk import Frame
+
+_MOST_MEMBERS = 48
+_MOST_WEIGHT_BYTES = 48 * 1024  # So that two programs fit the least shared memory of any GPU.
+_MOST_FACTORS = 448  # A thread holds a quarter of them.
+
+
+@dataclass(eq=False)
+class Group:
+    frames: dict[Node, Frame] = field(default_factory=dict)
+    factors: dict[Node, int] = field(default_factory=dict)
+    weights: dict[Node, int] = field(default_factory=dict)
+
+    def __or__(self, other: "Group") -> "Group":
+        return Group(*(a | b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
+
+    @property
+    def fits(self) -> bool:
+        fits = len(self.frames) <= _MOST_MEMBERS and sum(self.factors.values()) <= _MOST_FACTORS
+        return fits and sum(self.weights.values()) <= _MOST_WEIGHT_BYTES
+
+
+def _frame(node: Node, member: Member, inner: dict[Node, Frame]) -> Frame:
+    """`inner` has the frames of the operands that come in registers."""
+    if node.target in CATS:
+        return Frame.joined([inner.get(n, Frame.of(value(n).shape[1])) for n in member.operands])
+    return member.frame or next(iter(inner.values()), Frame.of(value(node).shape[1]))
+
+
+def _misfits(node: Node, frame: Frame, inner: dict[Node, Frame]) -> list[Node]:
+    """Those of `inner` that do not lie as `node` needs them."""
+    if node.target in CATS:
+        return [each for each in inner if inner[each].shuffle > 1]
+    if node.target is not CONV2D.overload:
+        return [each for each in inner if inner[each] != frame]
+    given = named(node)
+    is_local = is_one_pixel(given) and inner.get(given.x, Frame(())).shuffle == 1
+    is_whole = given.residual in inner and same_shape(value(given.residual), value(node))
+    fits = [(given.x, is_local), (given.residual, is_whole and inner[given.residual] == frame)]
+    return [each for each, lies_right in fits if each in inner and not lies_right]
+
+
+def find_groups(graph: Graph, writes: Writes) -> list[Group]:
+    """In the order of their last nodes, where each will run.
+
+    A group takes nodes until something else reads one of its values. So no node has to move past
+    one that needs it.
+    """
+    closed: list[Group] = []
+    growing: dict[Node, Group] = {}
+
+    def close(nodes: list[Node]) -> None:
+        for group in dict.fromkeys(growing[each] for each in nodes if each in growing):
+            closed.append(group)
+            for each in group.frames:
+                del growing[each]
+
+    def join(node: Node, member: Member) -> bool:
+        """Closes the groups of operands, the oldest first, until the rest fit."""
+        inner = {each: growing[each].frames[each] for each in member.operands if each in growing}
+        frame = _frame(node, member, inner)
+        factors = {key: count * frame.columns for key, count in member.vectors.items()}
+        group = Group({node: frame}, factors, member.weights)
+        for other in dict.fromkeys(map(growing.__getitem__, inner)):
+            group |= other
+        if misfits := _misfits(node, frame, inner) or sorted(inner)[: not group.fits]:
+            close(misfits)
+            return join(node, member)
+        if is_taken := group.fits and bool(inner or not is_copy(node)):
+            growing.update(dict.fromkeys(group.frames, group))
+        return is_taken
+
+    for node in graph.nodes:
+        member = member_of(node, writes)
+        close([each for each in node.all_input_nodes if not (member and each in member.operands)])
+        if member:
+            join(node, member)
+    close(list(growing))
+    return sorted(closed, key=lambda group: max(group.frames))

@@ -1,0 +1,185 @@
+"""The nodes that a walk can take, and what each asks of it."""
+
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from inductor_patterns import internals
+from inductor_patterns.epilogue import ACTIVATIONS, activation_of
+from inductor_patterns.internals import OpOverload, statically_known_true
+from inductor_patterns.mutation import Writes
+from inductor_patterns.nodes import Declined, arguments, has_format, require, same_shape, value
+from inductor_patterns.targets import CATS, aten, decomposed, is_copy
+from qops.ops.conv import CONV2D
+from qops.ops.gpus import has_kernels
+from qops.ops.kernels import Window, uses_triton
+from qops.ops.layout import format_of
+from qops.ops.pointwise import POINTWISE
+from qops.ops.values import BYTES
+from qops.ops.walk import DEPTH, Frame, Product
+from qops.routes import SYMMETRIC
+
+ARITHMETIC = {
+    getattr(getattr(aten, name), overload): name
+    for name in ("add", "sub", "mul", "div")
+    for overload in ("Tensor", "Scalar")
+}
+CASTS = (aten.to.dtype, aten.to.dtype_layout, aten.to.device, aten._to_copy.default)
+QUANTIZE = decomposed.quantize_per_tensor.default
+DEQUANTIZE = decomposed.dequantize_per_tensor.default
+TARGETS = {
+    *(*ARITHMETIC, *CASTS, *ACTIVATIONS, *CATS, aten.round.default, QUANTIZE, DEQUANTIZE),
+    *(CONV2D.overload, POINTWISE.overload),
+}
+
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+_MOST_CHANNELS = 128
+_MOST_CHUNKS = 18  # Of a window, whose codes take four registers each: 3×3 over 64 channels.
+
+
+@dataclass
+class Member:
+    """`operands` may come in registers. A `frame` of None is that of its operands.
+
+    Attributes:
+        vectors: How many factors it holds for each channel, by the node that they belong to.
+        weights: The bytes that it holds in shared memory, likewise.
+    """
+
+    operands: list[Node]
+    frame: Frame | None = None
+    vectors: dict[Node, int] = field(default_factory=dict)
+    weights: dict[Node, int] = field(default_factory=dict)
+
+
+def is_noted(node: Node, note: str) -> bool:
+    return bool(node.meta.get("custom", {}).get(note))
+
+
+def named(node: Node) -> Any:
+    """The arguments of one of qops's ops."""
+    op = CONV2D if node.target is CONV2D.overload else POINTWISE
+    given = dict(zip(op.names, arguments(node), strict=True))
+    if op is CONV2D and is_noted(node, SYMMETRIC):
+        given["weight_zero_point_tensor"] = None
+    return SimpleNamespace(**given)
+
+
+def is_vector(node: Node) -> bool:
+    """Whether it broadcasts along everything but an image's channels."""
+    sizes = list(value(node).shape)
+    others = [size for dim, size in enumerate(sizes) if dim != len(sizes) - 3]
+    return all(statically_known_true(size == 1) for size in others)
+
+
+def is_one_pixel(given: Any) -> bool:
+    taps = value(given.weight).shape[2:]
+    return max(*taps, *given.stride) == 1 and not any(given.padding)
+
+
+def product_of(given: Any, source: Frame | None = None, zero_points: int = -1) -> Product:
+    codes = value(given.weight)
+    pairs: Any = map(tuple, (codes.shape[2:], given.stride, given.padding[:2], given.dilation))
+    middle = 0 if codes.dtype.is_signed else 128
+    return Product(
+        Window(*pairs), tuple(given.padding[2:]), codes.shape[1], source, zero_points, middle
+    )
+
+
+def eager_format(node: Node) -> torch.memory_format | None:
+    formats = format_of(value(node)), torch.channels_last, torch.contiguous_format
+    return next((each for each in formats if has_format(value(node), each)), None)
+
+
+def _elementwise(node: Node, *given: Any) -> Member:
+    tensors = [each for each in given if isinstance(each, Node)]
+    whole = [each for each in tensors if same_shape(value(each), value(node))]
+    vectors = {each: 1 for each in tensors if each not in whole and is_vector(each)}
+    return Member(whole, None, vectors)
+
+
+def _with_epilogue(node: Node, given: Any, *operands: Any) -> Member:
+    member = _elementwise(node, *operands, given.residual)
+    tensors = {name for name, each in vars(given).items() if name.endswith("_tensor") and each}
+    if (gains := given.residual_scale_tensor) and node.target is CONV2D.overload:
+        require(value(gains).numel() > 1, "its residual's scale is a tensor")
+        tensors.remove("residual_scale_tensor")
+    require(all(name.startswith("weight") for name in tensors), "a scale is a tensor")
+    member.vectors |= {each: 1 for each in (given.slope, gains) if each}
+    return member
+
+
+def _convolution(node: Node) -> Member:
+    given = named(node)
+    require(all(isinstance(size, int) for size in value(given.weight).shape), "its weight varies")
+    product, frame = product_of(given), Frame.of(len(value(given.weight)), given.shuffle)
+    chunks = product.window.size[0] * product.chunks
+    require(given.groups == 1 and chunks <= _MOST_CHUNKS, "its window is too large")
+    require(frame.channels <= _MOST_CHANNELS, "it has too many filters")
+    is_centred = given.weight_zero_point == product.middle
+    require(given.weight_zero_point_tensor or is_centred, "its weight is shifted")
+    member = _with_epilogue(node, given)
+    member.operands += [given.x] * is_one_pixel(given)
+    member.frame, member.weights = frame, {given.weight: chunks * DEPTH * frame.columns}
+    member.vectors[given.weight] = 2  # A scale and a bias.
+    return member
+
+
+def _describe(node: Node) -> Member:
+    first, *rest = arguments(node)
+    dtypes = {value(each).dtype for each in (node, *node.all_input_nodes)}
+    if node.target is CONV2D.overload:
+        require(torch.int16 not in dtypes, "it has 16-bit codes")
+        return _convolution(node)
+    require(dtypes <= {*_FLOATS, *BYTES}, "it has another dtype")
+    if node.target is POINTWISE.overload:
+        return _with_epilogue(node, given := named(node), given.x, given.factor)
+    if node.target in CATS:
+        require(rest[0] in (1, -3) and dtypes == {torch.float32}, "it joins something else")
+        sizes = [value(each).shape for each in first]
+        require(all(len(s) == 4 and isinstance(s[1], int) and s[1] for s in sizes), "a part varies")
+        return Member(list(first))
+    if node.target in CASTS and not is_copy(node):
+        require(value(node).dtype != torch.int8, "it wraps")
+        require(value(node).is_floating_point() or value(first).is_floating_point(), "it wraps")
+    elif node.target is QUANTIZE:
+        require(value(first).dtype == torch.float32, "it computes in half precision")
+    elif not is_copy(node):
+        require(value(node).dtype == torch.float32, "it computes in another dtype")
+    if node.target in ACTIVATIONS:
+        require(activation := activation_of(node), "its bounds vary")
+        member = _elementwise(node, first)
+        member.vectors |= {each: 1 for each in [getattr(activation, "slope", None)] if each}
+        return member
+    if node.target in ARITHMETIC:
+        numbers = (each for each in (first, *rest) if not isinstance(each, Node))
+        require(all(isinstance(each, int | float) for each in numbers), "a number is complex")
+        require(not (ARITHMETIC[node.target] == "div" and rest[0] == 0), "it divides by zero")
+        return _elementwise(node, first, rest[0])
+    return _elementwise(node, first)
+
+
+def member_of(node: Node, writes: Writes) -> Member | None:
+    if not (isinstance(node.target, OpOverload) and (node.target in TARGETS or is_copy(node))):
+        return None
+    result, nodes = value(node), [node, *node.all_input_nodes]
+    held = [value(each) for each in nodes]
+    if not all(isinstance(t, torch.Tensor) and t.device == result.device for t in held):
+        return None
+    if result.dim() != 4 or not (uses_triton(result.device) and has_kernels(result.device)):
+        return None
+    if not isinstance(result.shape[1], int) or not 0 < result.shape[1] <= _MOST_CHANNELS:
+        return None
+    if result.requires_grad or internals.depends_on_data(held) or eager_format(node) is None:
+        return None
+    # A walk reads and writes everything at once, later than its first members stood.
+    if any(writes.is_written(each) or writes.is_reshaped(each) for each in nodes):
+        return None
+    try:
+        member = _describe(node)
+    except Declined:
+        return None
+    return member if member.frame or member.operands else None

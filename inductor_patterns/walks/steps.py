@@ -1,0 +1,268 @@
+"""Spells a group's nodes as the steps of a walk."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from inductor_patterns.epilogue import ACTIVATIONS, activation_of
+from inductor_patterns.nodes import arguments, same_shape, value
+from inductor_patterns.targets import CATS, aten, is_copy
+from inductor_patterns.walks.members import (
+    ARITHMETIC,
+    CASTS,
+    DEQUANTIZE,
+    QUANTIZE,
+    is_vector,
+    named,
+    product_of,
+)
+from qops.ops.conv import CONV2D
+from qops.ops.pointwise import POINTWISE
+from qops.ops.values import CODE_RANGES, Epilogue
+from qops.ops.walk import Frame, Plan, Result, Step
+
+# Gives the nodes of a weight's packed filters and of their sums.
+Prepare = Callable[[Node], tuple[Node, Node]]
+
+_FIXED = ("number", "vector", "filters")
+_WHOLE = 1.5 * 2**23  # Around this number float32 counts in ones, so adding it rounds.
+_NO_FRAME = Frame(())
+# The arguments in which the convolutions of a high and a low byte agree.
+_LAYER = (
+    *("weight", "weight_scale", "weight_scale_tensor", "weight_zero_point_tensor"),
+    *("stride", "padding", "dilation", "shuffle"),
+)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+class Steps:
+    """A value is the index of its step. Nodes are spelled when something asks for them.
+
+    Attributes:
+        frames: Of the group's nodes.
+        padded: For the result of an earlier walk, the tensor that holds it with its padding.
+    """
+
+    def __init__(self, frames: dict[Node, Frame], padded: dict[Node, Node], prepare: Prepare):
+        self.frames, self.padded, self.prepare = frames, padded, prepare
+        self.steps: list[Step] = []
+        self.tensors: list[Node] = []
+        self.numbers: list[float] = []
+        self._known: dict[Any, int] = {}
+        self._fixed: set[int] = set()
+        self._behind_product: set[int] = set()
+        self._measures: list[int] = []
+
+    def _add(self, op: str, frame: Frame, *reads: int, **more: Any) -> int:
+        index = len(self.steps)
+        if op in _FIXED or (reads and op != "product" and self._fixed.issuperset(reads)):
+            self._fixed.add(index)
+        if op == "product" or not self._behind_product.isdisjoint(reads):
+            self._behind_product.add(index)
+        self.steps.append(Step(op, frame, reads, **more))
+        return index
+
+    def _slot(self, tensor: Node) -> int:
+        self.tensors.append(tensor)
+        return len(self.tensors) - 1
+
+    def _once(self, key: Any, make: Callable[[], int]) -> int:
+        if key not in self._known:
+            self._known[key] = make()
+        return self._known[key]
+
+    def _number(self, number: float) -> int:
+        self.numbers.append(float(number))
+        return self._add("number", _NO_FRAME, slot=len(self.numbers) - 1)
+
+    def _vector(self, node: Node, frame: Frame, size: int = 1) -> int:
+        return self._once(
+            (node, frame, size), lambda: self._add("vector", frame, slot=self._slot(node), size=size)
+        )
+
+    def _load(self, node: Node, frame: Frame) -> int:
+        size = frame.channels // frame.shuffle**2
+        if frame.shuffle == 1 and node in self.padded and value(node).shape[1] == size:
+            node, size = self.padded[node], value(self.padded[node]).shape[1]
+        return self._add("load", frame, slot=self._slot(node), size=size)
+
+    def of(self, given: Any, frame: Frame, whole: Node | None = None) -> int:
+        """A node's floats or codes, or a number. It may have the pixels of the node `whole`."""
+        if not isinstance(given, Node):
+            return self._number(given)
+        if given in self.frames:
+            return self._once(given, lambda: self._spell(given, self.frames[given]))
+        is_whole = whole is not None and same_shape(value(given), value(whole))
+        if is_vector(given) and value(given).is_floating_point() and not is_whole:
+            return self._vector(given, frame, frame.shuffle**2)
+        loaded = self._once((given, frame), lambda: self._load(given, frame))
+        if is_whole and frame.shuffle == 1:
+            self._measures.append(loaded)
+        if value(given).dtype in (torch.float16, torch.bfloat16):
+            return self._add("cast", frame, loaded, name="float32")
+        return loaded
+
+    def _real(self, given: Any, node: Node) -> int:
+        found = self.of(given, frame := self.frames[node], node)
+        if isinstance(given, Node) and not value(given).is_floating_point():
+            return self._add("cast", frame, found, name="float32")
+        return found
+
+    def _times(self, x: int, number: float, frame: Frame) -> int:
+        return x if number == 1 else self._add("mul", frame, x, self._number(number))
+
+    def _dequantized(self, node: Node, codes: Node, scale: float, zero_point: int) -> int:
+        found = self.of(codes, frame := self.frames[node], node)
+        if value(codes).is_floating_point():
+            return found
+        return self._times(self._add("centre", frame, found, self._number(zero_point)), scale, frame)
+
+    def _quantized(self, x: int, frame: Frame, scale: float, zero_point: int, *rest: Any) -> int:
+        *bounds, dtype = rest
+        if dtype.is_floating_point:
+            return x
+        inverse = self._number(1 / scale)
+        if x in self._behind_product:  # Its ties may fall either way.
+            x = self._add("fma", frame, x, inverse, self._number(zero_point))
+        else:
+            x = self._add("add", frame, self._add("mul", frame, x, inverse), self._number(_WHOLE))
+            x = self._add("add", frame, x, self._number(zero_point - _WHOLE))
+        if tuple(bounds) != CODE_RANGES[dtype]:
+            x = self._activated(x, frame, Epilogue("hardtanh", alpha=bounds[0], beta=bounds[1]), 1)
+        return self._add("saturate", frame, x, name=dtype_name(dtype))
+
+    def _activated(self, x: int, frame: Frame, given: Any, size: int) -> int:
+        """Each element of a slope serves `size` channels."""
+        slope = given.slope and self._vector(given.slope, frame, size)
+        name, ends = given.activation, (given.alpha, given.beta)
+        if name == "prelu":
+            return self._add("activation", frame, x, slope, slope, name=name)
+        if name != "none" and (name, *ends) != ("hardtanh", -torch.inf, torch.inf):
+            x = self._add("activation", frame, x, *map(self._number, ends), name=name)
+        return x if slope is None else self._add("mul", frame, x, slope)
+
+    def _finished(self, x: int, node: Node, given: Any, size: int) -> int:
+        frame = self.frames[node]
+        if given.residual:
+            affine = given.residual_scale, given.residual_zero_point
+            residual = self._dequantized(node, given.residual, *affine)
+            if gains := given.residual_scale_tensor:
+                residual = self._add("mul", frame, residual, self._vector(gains, frame))
+            x = self._add("add", frame, x, residual)
+        out = given.out_scale, given.out_zero_point, given.out_qmin, given.out_qmax, given.out_dtype
+        return self._quantized(self._activated(x, frame, given, size), frame, *out)
+
+    def _sums(self, given: Any, frame: Frame, shift: float) -> int:
+        """Of the products of the input's signed codes, whose zero point is `shift`."""
+        zero_points = given.weight_zero_point_tensor
+        slot = self.steps[self._vector(zero_points, frame)].slot if zero_points else -1
+        product = product_of(given, self.frames.get(given.x), slot)
+        packed, _ = self.prepare(given.weight)
+        filters = self._once(
+            (packed, frame, product),
+            lambda: self._add("filters", frame, slot=self._slot(packed), product=product),
+        )
+        if product.source:
+            return self._add("product", frame, filters, self.of(given.x, frame), product=product)
+        slot = self._slot(self.padded.get(given.x, given.x))
+        sums = self._add("product", frame, filters, self._number(shift), slot=slot, product=product)
+        self._measures.append(sums)
+        return sums
+
+    def _low_byte(self, given: Any) -> Any:
+        """The arguments of the residual, if it is the same layer on other codes, and no more."""
+        low = given.residual
+        if low not in self.frames or low.target is not CONV2D.overload or len(low.users) > 1:
+            return None
+        other = named(low)
+        is_bare = not (other.bias or other.residual) and other.activation == "none"
+        is_same = all(getattr(given, name) == getattr(other, name) for name in _LAYER)
+        is_float = other.out_dtype == torch.float32 and given.gain == 1
+        return other if is_bare and is_same and is_float else None
+
+    def _convolution(self, node: Node, frame: Frame) -> int:
+        given, sums, shifts = named(node), -1, 0.0
+        low = self._low_byte(given)
+        for each in filter(None, (given, low)):
+            ratio = each.x_scale * each.gain / (given.x_scale * given.gain) if each is low else 1
+            shift = each.x_zero_point - (0 if value(each.x).dtype.is_signed else 128)
+            own, shifts = self._sums(each, frame, shift), shifts + ratio * shift
+            sums = self._add("fma", frame, own, self._number(ratio), sums) if each is low else own
+        if low:
+            given.residual = None
+        factor, scales = given.x_scale * given.gain, given.weight_scale_tensor
+        if scales:
+            scale = self._add("mul", frame, self._vector(scales, frame), self._number(factor))
+        else:
+            scale = self._number(factor * given.weight_scale)
+        bias = self._vector(given.bias, frame) if given.bias else self._number(0)
+        # The input's zero point comes off with the bias, times the sum of each centred filter.
+        zero_points, count = given.weight_zero_point_tensor, value(given.weight)[0].numel()
+        middle = self._vector(zero_points, frame) if zero_points else None
+        middle = self._number(given.weight_zero_point) if middle is None else middle
+        totals = self._vector(self.prepare(given.weight)[1], frame)
+        totals = self._add("fma", frame, middle, self._number(-count), totals)
+        excess = self._add("mul", frame, totals, self._number(-shifts))
+        bias = self._add("fma", frame, excess, scale, self._times(bias, given.gain, frame))
+        return self._finished(self._add("fma", frame, sums, scale, bias), node, given, 1)
+
+    def _pointwise(self, node: Node, frame: Frame) -> int:
+        given = named(node)
+        x = self._dequantized(node, given.x, given.x_scale, given.x_zero_point)
+        if given.factor:
+            affine = given.factor_scale, given.factor_zero_point
+            x = self._add("mul", frame, x, self._dequantized(node, given.factor, *affine))
+        return self._finished(self._times(x, given.gain, frame), node, given, frame.shuffle**2)
+
+    def _spell(self, node: Node, frame: Frame) -> int:
+        x, *rest = arguments(node)
+        if node.target is CONV2D.overload:
+            return self._convolution(node, frame)
+        if node.target is POINTWISE.overload:
+            return self._pointwise(node, frame)
+        if is_copy(node):
+            return self.of(x, frame, node)
+        if node.target in CATS:
+            parts = (self.of(each, Frame.of(value(each).shape[1]), each) for each in x)
+            return self._add("cat", frame, *parts)
+        if node.target is DEQUANTIZE:
+            return self._dequantized(node, x, *rest[:2])
+        x = self._real(x, node)
+        if node.target is QUANTIZE:
+            return self._quantized(x, frame, *rest)
+        if node.target in CASTS:
+            return self._add("cast", frame, x, name=dtype_name(value(node).dtype))
+        if node.target in ACTIVATIONS:
+            return self._activated(x, frame, activation_of(node), frame.shuffle**2)
+        if node.target is aten.round.default:
+            return self._add("round", frame, x)
+        op, (other, *alpha) = ARITHMETIC[node.target], rest
+        if op == "div" and not isinstance(other, Node):
+            op, other = "mul", 1 / other  # As PyTorch does on a GPU.
+        return self._add(op, frame, x, self._times(self._real(other, node), *alpha or [1], frame))
+
+    def store(self, node: Node, channels: int) -> None:
+        frame = self.frames[node]
+        self._add("store", frame, self.of(node, frame), size=channels)
+
+    def finish(self, results: list[Result], colours_last: bool) -> Plan:
+        """Loads come as early as they can, since none could be moved past a store."""
+
+        def rank(index: int) -> int:
+            return 0 if index in self._fixed else 1 if self.steps[index].op == "load" else 2
+
+        order = sorted(range(len(self.steps)), key=rank)
+        place, slots = {old: new for new, old in enumerate(order)}, len(self.tensors)
+        steps = []
+        for step in map(self.steps.__getitem__, order):
+            if step.op == "store":
+                step, slots = replace(step, slot=slots), slots + 1
+            frame = replace(step.frame, colours_last=colours_last and step.frame.shuffle > 1)
+            steps.append(replace(step, frame=frame, reads=tuple(place[i] for i in step.reads)))
+        return Plan(tuple(steps), len(self._fixed), place[self._measures[0]], tuple(results))

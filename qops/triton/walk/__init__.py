@@ -1,0 +1,50 @@
+"""Launches a walk: see `qops.ops.walk`."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from qops.ops.walk import RUN, Plan, Step
+from qops.triton import devices, tiles
+from qops.triton.launch import launch
+from qops.triton.repack import pack_image
+from qops.triton.views import View, view_of, with_pitch
+from qops.triton.walk.kernel import walk_kernel
+
+Pixels = tuple[int, int, int]
+
+
+def _in_runs(x: Tensor) -> Tensor:
+    """`x`, or else a copy whose pixels a thread can load a run at a time."""
+    steps = [step for size, step in zip(x.shape, x.stride(), strict=True) if size > 1]
+    fits = x.shape[1] % RUN == 0 and x.stride(1) == 1 and x.data_ptr() % 16 == 0
+    return x if fits and sum(step % RUN for step in steps) == 1 else pack_image(x, 1, RUN)
+
+
+def _view(step: Step, tensor: Tensor, pixels: Pixels) -> View:
+    if step.op == "filters":
+        return view_of(tensor.contiguous(), fixed=True)
+    if step.op == "vector":
+        length = step.frame.channels // step.size
+        return view_of(tensor.reshape(-1).expand(length), (None, 0, None, None), fixed=True)
+    if step.op == "product":
+        return with_pitch(view_of(_in_runs(tensor)))
+    r = step.frame.shuffle
+    image = tensor.expand(pixels[0], step.size, pixels[1] * r, pixels[2] * r)
+    return with_pitch(view_of(image)) if image.stride(1) == 1 else view_of(image)
+
+
+def walk(plan: Plan, tensors: Sequence[Tensor], numbers: Sequence[float], pixels: Pixels) -> None:
+    steps = {step.slot: step for step in plan.steps if step.op != "number" and step.slot >= 0}
+    views = tuple(_view(steps[slot], tensor, pixels) for slot, tensor in enumerate(tensors))
+    sources = tuple(size for slot in sorted(steps) for size in _source(steps[slot], tensors[slot]))
+    device = tensors[0].device
+    tile, band = tiles.walking(devices.describe(device), plan, pixels[0] * pixels[2], pixels[1])
+    programs = -(-pixels[0] * pixels[2] // tile.rows) * -(-pixels[1] // band)
+    arguments = views, tuple(map(float, numbers)), sources, pixels, band, plan
+    launch(walk_kernel, programs, tile, device, *arguments)
+
+
+def _source(step: Step, tensor: Tensor) -> Sequence[int]:
+    """The height and the width of a product's input. Triton passes no argument for a 1."""
+    return tensor.shape[2:] if step.op == "product" else (1, 1)
