@@ -20,6 +20,7 @@ TARGETS.append(pytest.param("CUDA", id="cuda", marks=pytest.mark.cuda))
 # A run on a GPU may be cut, so what its targets are set for comes first, one of each kind ahead
 # of the others. These are patterns of test ids.
 MOST_VALUABLE = (
+    r"test_trained",
     r"test_shuffle\[cuda-shuffle-shape[02]-|test_(nearest|bilinear)\[cuda-shape[01]-",
     r"test_conv_relu",
     r"test_time\[cuda-(edsr|unet|compact)",
@@ -32,11 +33,14 @@ MOST_VALUABLE = (
 
 def pytest_addoption(parser):
     parser.addoption("--results", type=Path, default=store.DIRECTORY, help="where figures go")
+    parser.addoption("--trained", type=Path, help="holds the clones NTIRE2024_ESR and IMDN")
     parser.addoption("--rehearse", action="store_true", help="simulate the GPU, and time nothing")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "cuda: runs on the GPU and needs no native build")
+    # On the GPU, `Bench` times its rounds itself.
+    config.addinivalue_line("filterwarnings", "ignore:Benchmark fixture was not used")
     config.option.benchmark_timer = "bench.harness.stopwatch"
 
 

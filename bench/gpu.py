@@ -54,6 +54,7 @@ def main():
     parser.add_argument("--out", type=Path, default=store.DIRECTORY, help="for results and logs")
     parser.add_argument("--seconds", type=float, default=570, help="the limit on the whole run")
     parser.add_argument("--only", choices=["tests", "bench"], help="gives one stage all the time")
+    parser.add_argument("--trained", type=Path, help="holds the clones NTIRE2024_ESR and IMDN")
     parser.add_argument("-k", default="", help="selects tests and benchmarks, as in pytest")
     parser.add_argument(
         "--rehearse", action="store_true", help="at tiny sizes in the PTX simulator, timing nothing"
@@ -67,6 +68,8 @@ def main():
     # Compiling from cold would take the time of all the other benchmarks.
     bench = ["bench", "-mcuda", f"--results={out}", "-k", given.k or "not cold_compile"]
     bench += [f"-n{workers}", "--dist=loadgroup", "--benchmark-disable", *["--rehearse"] * given.rehearse]
+    if given.trained:
+        bench.append(f"--trained={given.trained.resolve()}")
     stages = {"tests": (tests, 1 if given.only else TESTS_SHARE), "bench": (bench, 1)}
     logs, is_fine = [], True
     for name, (arguments, share) in stages.items():

@@ -23,6 +23,7 @@ ENTRIES = {
     **{"AGDN": 31, "IFADNet": 33, "SPAN": 38, "SPAN-tiny": 39, "DepthRLFN": 42, "EGFMN": 43},
     **{"LSANet": 44, "DIPNet": 45, "ERRN": 46},
 }
+TIMED = ("RLFN", "ASR", "SlimRLFN", "R2Net", "SAFMN++", "EFQN", "SPAN")
 _UNUSED_IMPORTS = ("fvcore", "fvcore.nn", "utils", "utils.model_summary")
 _LUMA = torch.tensor([65.481, 128.553, 24.966]).view(1, 3, 1, 1)
 

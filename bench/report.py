@@ -18,7 +18,7 @@ LEGEND = (
 )
 TOLERANCE = 1.25
 # These do less than the op does, so trailing them is no loss.
-YARDSTICKS = ("copy", "copy of the output", "ATen", store.UNFROZEN)
+YARDSTICKS = ("copy", "copy of the output", "ATen", store.UNFROZEN, store.PLAIN_CALL)
 
 
 def slowdowns(baseline, run):
@@ -30,7 +30,7 @@ def slowdowns(baseline, run):
     for key, now in run.rows.items():
         then = baseline.rows.get(key, now)
         peers = (now.keys() & then.keys()) - {"qops"}
-        if now != then and peers and "qops" in now:
+        if now != then and peers and "qops" in now and key[0] != store.LOSSES:
             ratios = (now["qops"] / now[peer] / (then["qops"] / then[peer]) for peer in peers)
             growth[key] = statistics.median(ratios)
     return growth
@@ -88,8 +88,8 @@ def _markdown(title, lines):
 
 
 def _table(title, rows):
-    if title == store.OUTSIDE:
-        shares = [[*key[1:], *(f"{n:.1f}%" for n in figures.values())] for key, figures in rows]
+    if form := {store.OUTSIDE: "{:.1f}%", store.LOSSES: "{:.2f} dB"}.get(title):
+        shares = [[*key[1:], *map(form.format, figures.values())] for key, figures in rows]
         return _markdown(title, [["Case", "On", *rows[0][1]], *shares])
     peers = list(dict.fromkeys(name for _, figures in rows for name in figures if name != "qops"))
     headings = [f"qops ÷ {peer}" if peer in YARDSTICKS else f"{peer} ÷ qops" for peer in peers]

@@ -7,12 +7,13 @@ from pathlib import Path
 
 DIRECTORY = Path(__file__).with_name("results")
 
-# Two tables are in megabytes, one is in percent, and the others are in microseconds.
+# Two tables are in megabytes, one each in percent and in dB, and the others in microseconds.
 MEMORY, MEMORY_BEYOND = "Peak memory", "Peak memory beyond the input and the result"
 OUTSIDE = "Time outside kernels"
-MODELS = "Whole models"
-# A contender that is no peer. Beside it, "qops" is frozen as the peer is.
-UNFROZEN = "not frozen"
+LOSSES = "PSNR that trained upscalers lose on Set5"
+MODELS, UPSCALERS = "Whole models", "Trained upscalers"
+# Contenders that are no peers. Beside them, "qops" is compiled and frozen as the peer is.
+UNFROZEN, PLAIN_CALL = "not frozen", "plain call"
 
 
 @dataclass

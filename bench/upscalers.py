@@ -15,8 +15,6 @@ import qops
 from bench import accuracy, ntire, quantizers, routes, trained
 from qops.quantizer.runtime.weight import layers_of
 
-TIMED = ("RLFN", "ASR", "SlimRLFN", "R2Net", "SAFMN++", "EFQN", "SPAN")
-
 
 def picture_row(model, peak, crops, set5):
     def lost(upscale, pairs):
@@ -79,7 +77,7 @@ def main():
         return draw_crops(model, peak, [peak * each for each in crops], options.crops)
     large = trained.crops(options.photos, 1, 320)[0][..., :180, :].contiguous()
     row, rows = partial(speed_row, x=large) if options.speed else picture_row, []
-    for name in options.model or (TIMED if options.speed else ntire.ENTRIES):
+    for name in options.model or (ntire.TIMED if options.speed else ntire.ENTRIES):
         model, peak = ntire.upscaler(options.ntire, name)
         rows.append([name, *row(model, peak, [peak * each for each in crops], set5)])
         print(*rows[-1], sep=" | ", flush=True)

@@ -14,6 +14,7 @@ from torch.fx import Graph, GraphModule, Node
 
 import qops
 from inductor_patterns import codegen, float_gemms, internals, regions
+from inductor_patterns.casts import absorb_casts
 from inductor_patterns.examples import note_examples, refresh_examples
 from inductor_patterns.freezing import prepare_weights
 from inductor_patterns.nodes import module_name
@@ -74,6 +75,7 @@ def _rewrite_to_run(floats: bool, frozen: bool, graph: Graph) -> None:
     """The GPU's private ops stand for the public ones, under names that users do not know."""
     _rewrite(floats, graph)
     fuse_walks(graph)
+    absorb_casts(graph)
     if frozen:
         prepare_weights(graph)
 

@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from inductor_patterns import internals, regions
+from inductor_patterns.casts import absorb_casts
 from inductor_patterns.chain import Chain
 from inductor_patterns.freezing import prepare_weights
 from inductor_patterns.operands import result_qparams
@@ -45,6 +46,7 @@ def fuse_for_eager(graph: Graph) -> dict[str, Tensor]:
 
     rewrite(graph, [*PATTERNS, *_LEFTOVERS], is_eager=True)
     fuse_walks(graph, is_eager=True)
+    absorb_casts(graph)
     prepare_weights(graph)
     regions.group(graph, hold)
     return blobs

@@ -71,6 +71,7 @@ _MOVING = (
 # These pick among their inputs' values, so they commute with quantize and with dequantize.
 MOVERS = tuple(target for family in _MOVING for target in family.targets)
 
+CASTS = (aten.to.dtype, aten.to.dtype_layout, aten.to.device, aten._to_copy.default)
 _COPIES = ("clone", "contiguous", "alias", "alias_copy", "detach", "_clone_dim_order")
 _CASTS = ("to", "_to_copy", "_to_dim_order_copy")
 _DROPOUTS = ("dropout", "feature_dropout")

@@ -18,7 +18,7 @@ from qops.ops.pointwise import pointwise
 from qops.ops.pool import adaptive_avg_pool2d, pool2d
 from qops.ops.shuffle import pixel_shuffle, pixel_unshuffle
 from qops.ops.upsample import upsample
-from qops.ops.values import FLOAT, Epilogue, QParams, QTensor, Resize
+from qops.ops.values import BFLOAT16, FLOAT, FLOAT16, Epilogue, QParams, QTensor, Resize
 from qops.routes import unfused
 
 if TYPE_CHECKING:
@@ -33,7 +33,9 @@ if TYPE_CHECKING:
     )
 
 __all__ = [
+    "BFLOAT16",
     "FLOAT",
+    "FLOAT16",
     "Epilogue",
     "QParams",
     "QTensor",

@@ -16,7 +16,7 @@ from inductor_patterns.nodes import data_readers, erase_unused, insert, same_sha
 from inductor_patterns.respell import spread
 from inductor_patterns.targets import aten, is_fused
 from inductor_patterns.walks.groups import Group, find_groups
-from inductor_patterns.walks.members import TARGETS, eager_format, is_noted, named
+from inductor_patterns.walks.members import SHUFFLES, TARGETS, eager_format, is_noted, named
 from inductor_patterns.walks.steps import Prepare, Steps, dtype_name
 from qops.ops.conv import CONV2D
 from qops.ops.kernels import uses_triton
@@ -70,8 +70,11 @@ def _replace(group: Group, walked: set[Node], padded: dict[Node, Node], prepare:
     for node, (_, channels) in stored.items():
         steps.store(node, channels)
     if stored:
-        shuffled = [r for n, (r, _) in stored.items() if group.frames[n].shuffle > 1]
-        plan = steps.finish([r for r, _ in stored.values()], any(r.channels_last for r in shuffled))
+        # Only a convolution that shuffles its own result is free to reorder its filters.
+        reorders = not any(each.target in SHUFFLES for each in nodes) and any(
+            result.channels_last and group.frames[n].shuffle > 1 for n, (result, _) in stored.items()
+        )
+        plan = steps.finish([result for result, _ in stored.values()], reorders)
         # Before its last member, whose module and annotations it then has.
         call = insert(nodes[-1], WALK, steps.tensors, steps.numbers, plan.dump())
         for i, (node, (_, channels)) in enumerate(stored.items()):

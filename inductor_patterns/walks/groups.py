@@ -1,13 +1,14 @@
 """Divides a graph's nodes among walks."""
 
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass, field, replace
 
 from torch.fx import Graph, Node
 
 from inductor_patterns.mutation import Writes
 from inductor_patterns.nodes import same_shape, value
-from inductor_patterns.targets import CATS, is_copy
-from inductor_patterns.walks.members import Member, is_one_pixel, member_of, named
+from inductor_patterns.targets import is_copy
+from inductor_patterns.walks.members import JOINS, SHUFFLES, Member, is_one_pixel, member_of, named
 from qops.ops.conv import CONV2D
 from qops.ops.walk import Frame
 
@@ -33,15 +34,20 @@ class Group:
 
 def _frame(node: Node, member: Member, inner: dict[Node, Frame]) -> Frame:
     """`inner` has the frames of the operands that come in registers."""
-    if node.target in CATS:
+    if node.target in JOINS:
         return Frame.joined([inner.get(n, Frame.of(value(n).shape[1])) for n in member.operands])
+    if node.target in SHUFFLES:
+        channels = value(member.operands[0]).shape[1]
+        return Frame.of(channels, math.isqrt(channels // value(node).shape[1]))
     return member.frame or next(iter(inner.values()), Frame.of(value(node).shape[1]))
 
 
 def _misfits(node: Node, frame: Frame, inner: dict[Node, Frame]) -> list[Node]:
     """Those of `inner` that do not lie as `node` needs them."""
-    if node.target in CATS:
+    if node.target in JOINS:
         return [each for each in inner if inner[each].shuffle > 1]
+    if node.target in SHUFFLES:
+        return [each for each in inner if inner[each] != replace(frame, shuffle=1)]
     if node.target is not CONV2D.overload:
         return [each for each in inner if inner[each] != frame]
     given = named(node)
@@ -66,9 +72,11 @@ def find_groups(graph: Graph, writes: Writes) -> list[Group]:
             for each in group.frames:
                 del growing[each]
 
-    def join(node: Node, member: Member) -> bool:
+    def join(node: Node, member: Member) -> None:
         """Closes the groups of operands, the oldest first, until the rest fit."""
         inner = {each: growing[each].frames[each] for each in member.operands if each in growing}
+        if not inner and (is_copy(node) or node.target in SHUFFLES):
+            return
         frame = _frame(node, member, inner)
         factors = {key: count * frame.columns for key, count in member.vectors.items()}
         group = Group({node: frame}, factors, member.weights)
@@ -76,10 +84,9 @@ def find_groups(graph: Graph, writes: Writes) -> list[Group]:
             group |= other
         if misfits := _misfits(node, frame, inner) or sorted(inner)[: not group.fits]:
             close(misfits)
-            return join(node, member)
-        if is_taken := group.fits and bool(inner or not is_copy(node)):
+            join(node, member)
+        elif group.fits:
             growing.update(dict.fromkeys(group.frames, group))
-        return is_taken
 
     for node in graph.nodes:
         member = member_of(node, writes)

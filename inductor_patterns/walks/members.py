@@ -12,30 +12,35 @@ from inductor_patterns.epilogue import ACTIVATIONS, activation_of
 from inductor_patterns.internals import OpOverload, statically_known_true
 from inductor_patterns.mutation import Writes
 from inductor_patterns.nodes import Declined, arguments, has_format, require, same_shape, value
-from inductor_patterns.targets import CATS, aten, decomposed, is_copy
+from inductor_patterns.targets import CASTS, CATS, aten, decomposed, is_copy
+from qops.ops.cat import CAT
 from qops.ops.conv import CONV2D
 from qops.ops.gpus import has_kernels
 from qops.ops.kernels import Window, uses_triton
 from qops.ops.layout import format_of
+from qops.ops.lookup import LOOKUP
 from qops.ops.pointwise import POINTWISE
-from qops.ops.values import BYTES
+from qops.ops.schema import Op
+from qops.ops.shuffle import PIXEL_SHUFFLE
+from qops.ops.values import BYTES, HALVES
 from qops.ops.walk import DEPTH, Frame, Product
 from qops.routes import SYMMETRIC
 
+_OPS: dict[Any, Op] = {op.overload: op for op in (CONV2D, POINTWISE, CAT, LOOKUP, PIXEL_SHUFFLE)}
 ARITHMETIC = {
     getattr(getattr(aten, name), overload): name
     for name in ("add", "sub", "mul", "div")
     for overload in ("Tensor", "Scalar")
 }
-CASTS = (aten.to.dtype, aten.to.dtype_layout, aten.to.device, aten._to_copy.default)
 QUANTIZE = decomposed.quantize_per_tensor.default
 DEQUANTIZE = decomposed.dequantize_per_tensor.default
 TARGETS = {
     *(*ARITHMETIC, *CASTS, *ACTIVATIONS, *CATS, aten.round.default, QUANTIZE, DEQUANTIZE),
-    *(CONV2D.overload, POINTWISE.overload),
+    *(aten.pixel_shuffle.default, *_OPS),
 }
+JOINS = (*CATS, CAT.overload)
+SHUFFLES = (aten.pixel_shuffle.default, PIXEL_SHUFFLE.overload)
 
-_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _MOST_CHANNELS = 128
 _MOST_CHUNKS = 18  # Of a window, whose codes take four registers each: 3×3 over 64 channels.
 
@@ -61,7 +66,7 @@ def is_noted(node: Node, note: str) -> bool:
 
 def named(node: Node) -> Any:
     """The arguments of one of qops's ops."""
-    op = CONV2D if node.target is CONV2D.overload else POINTWISE
+    op = _OPS[node.target]
     given = dict(zip(op.names, arguments(node), strict=True))
     if op is CONV2D and is_noted(node, SYMMETRIC):
         given["weight_zero_point_tensor"] = None
@@ -128,17 +133,29 @@ def _convolution(node: Node) -> Member:
     return member
 
 
+def _has_plain_scales(node: Node) -> bool:
+    return not any(each for name, each in vars(named(node)).items() if name.endswith("_tensor"))
+
+
 def _describe(node: Node) -> Member:
     first, *rest = arguments(node)
     dtypes = {value(each).dtype for each in (node, *node.all_input_nodes)}
     if node.target is CONV2D.overload:
         require(torch.int16 not in dtypes, "it has 16-bit codes")
         return _convolution(node)
-    require(dtypes <= {*_FLOATS, *BYTES}, "it has another dtype")
+    require(dtypes <= {torch.float32, *HALVES, *BYTES}, "it has another dtype")
     if node.target is POINTWISE.overload:
         return _with_epilogue(node, given := named(node), given.x, given.factor)
-    if node.target in CATS:
-        require(rest[0] in (1, -3) and dtypes == {torch.float32}, "it joins something else")
+    if node.target is LOOKUP.overload:
+        return _elementwise(node, first)
+    require(node.target not in _OPS or _has_plain_scales(node), "a scale is a tensor")
+    if node.target in SHUFFLES:
+        return Member([first])
+    if node.target in JOINS:
+        if node.target is CAT.overload:
+            require({*named(node).modes} == {"none"}, "it resizes")
+        dim = named(node).dim if node.target is CAT.overload else rest[0]
+        require(dim in (1, -3) and (len(dtypes) == 1 or node.target in _OPS), "it joins others")
         sizes = [value(each).shape for each in first]
         require(all(len(s) == 4 and isinstance(s[1], int) and s[1] for s in sizes), "a part varies")
         return Member(list(first))

@@ -9,25 +9,27 @@ from torch.fx import Node
 
 from inductor_patterns.epilogue import ACTIVATIONS, activation_of
 from inductor_patterns.nodes import arguments, same_shape, value
-from inductor_patterns.targets import CATS, aten, is_copy
+from inductor_patterns.targets import CASTS, CATS, aten, is_copy
 from inductor_patterns.walks.members import (
     ARITHMETIC,
-    CASTS,
     DEQUANTIZE,
     QUANTIZE,
     is_vector,
     named,
     product_of,
 )
+from qops.ops.cat import CAT
 from qops.ops.conv import CONV2D
+from qops.ops.lookup import LOOKUP
 from qops.ops.pointwise import POINTWISE
-from qops.ops.values import CODE_RANGES, Epilogue
+from qops.ops.shuffle import PIXEL_SHUFFLE
+from qops.ops.values import CODE_RANGES, HALVES, Epilogue
 from qops.ops.walk import Frame, Plan, Result, Step
 
 # Gives the nodes of a weight's packed filters and of their sums.
 Prepare = Callable[[Node], tuple[Node, Node]]
 
-_FIXED = ("number", "vector", "filters")
+_FIXED = ("number", "vector", "filters", "table")
 _WHOLE = 1.5 * 2**23  # Around this number float32 counts in ones, so adding it rounds.
 _NO_FRAME = Frame(())
 # The arguments in which the convolutions of a high and a low byte agree.
@@ -39,6 +41,10 @@ _LAYER = (
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def _rounding(given: Any) -> tuple[Any, ...]:
+    return given.out_scale, given.out_zero_point, given.out_qmin, given.out_qmax, given.out_dtype
 
 
 class Steps:
@@ -63,7 +69,7 @@ class Steps:
         index = len(self.steps)
         if op in _FIXED or (reads and op != "product" and self._fixed.issuperset(reads)):
             self._fixed.add(index)
-        if op == "product" or not self._behind_product.isdisjoint(reads):
+        if op == "product" or (op != "saturate" and not self._behind_product.isdisjoint(reads)):
             self._behind_product.add(index)
         self.steps.append(Step(op, frame, reads, **more))
         return index
@@ -104,7 +110,7 @@ class Steps:
         loaded = self._once((given, frame), lambda: self._load(given, frame))
         if is_whole and frame.shuffle == 1:
             self._measures.append(loaded)
-        if value(given).dtype in (torch.float16, torch.bfloat16):
+        if value(given).dtype in HALVES:
             return self._add("cast", frame, loaded, name="float32")
         return loaded
 
@@ -117,8 +123,8 @@ class Steps:
     def _times(self, x: int, number: float, frame: Frame) -> int:
         return x if number == 1 else self._add("mul", frame, x, self._number(number))
 
-    def _dequantized(self, node: Node, codes: Node, scale: float, zero_point: int) -> int:
-        found = self.of(codes, frame := self.frames[node], node)
+    def _dequantized(self, codes: Node, scale: float, zero_point: int, frame: Frame, whole: Node) -> int:
+        found = self.of(codes, frame, whole)
         if value(codes).is_floating_point():
             return found
         return self._times(self._add("centre", frame, found, self._number(zero_point)), scale, frame)
@@ -126,7 +132,7 @@ class Steps:
     def _quantized(self, x: int, frame: Frame, scale: float, zero_point: int, *rest: Any) -> int:
         *bounds, dtype = rest
         if dtype.is_floating_point:
-            return x
+            return self._add("cast", frame, x, name=dtype_name(dtype)) if dtype in HALVES else x
         inverse = self._number(1 / scale)
         if x in self._behind_product:  # Its ties may fall either way.
             x = self._add("fma", frame, x, inverse, self._number(zero_point))
@@ -151,12 +157,11 @@ class Steps:
         frame = self.frames[node]
         if given.residual:
             affine = given.residual_scale, given.residual_zero_point
-            residual = self._dequantized(node, given.residual, *affine)
+            residual = self._dequantized(given.residual, *affine, frame, node)
             if gains := given.residual_scale_tensor:
                 residual = self._add("mul", frame, residual, self._vector(gains, frame))
             x = self._add("add", frame, x, residual)
-        out = given.out_scale, given.out_zero_point, given.out_qmin, given.out_qmax, given.out_dtype
-        return self._quantized(self._activated(x, frame, given, size), frame, *out)
+        return self._quantized(self._activated(x, frame, given, size), frame, *_rounding(given))
 
     def _sums(self, given: Any, frame: Frame, shift: float) -> int:
         """Of the products of the input's signed codes, whose zero point is `shift`."""
@@ -214,11 +219,27 @@ class Steps:
 
     def _pointwise(self, node: Node, frame: Frame) -> int:
         given = named(node)
-        x = self._dequantized(node, given.x, given.x_scale, given.x_zero_point)
+        x = self._dequantized(given.x, given.x_scale, given.x_zero_point, frame, node)
         if given.factor:
             affine = given.factor_scale, given.factor_zero_point
-            x = self._add("mul", frame, x, self._dequantized(node, given.factor, *affine))
+            x = self._add("mul", frame, x, self._dequantized(given.factor, *affine, frame, node))
         return self._finished(self._times(x, given.gain, frame), node, given, frame.shuffle**2)
+
+    def _moved(self, x: Node, scale: float, zero_point: int, given: Any) -> int:
+        """A part of a cat, or the input of a shuffle, with the result's scale and zero point."""
+        frame, dtype = self.frames.get(x, Frame.of(value(x).shape[1])), value(x).dtype
+        if (scale, zero_point, *CODE_RANGES.get(dtype, (0, 0)), dtype) == _rounding(given):
+            return self.of(x, frame, x)
+        values = self._dequantized(x, scale, zero_point, frame, x)
+        return self._quantized(values, frame, *_rounding(given))
+
+    def _looked_up(self, node: Node, frame: Frame) -> int:
+        given = named(node)
+        table = self._add("table", _NO_FRAME, slot=len(self.numbers))
+        pairs = zip(given.table[::2], given.table[1::2], strict=True)
+        self.numbers += [float(low % 256 + high % 256 * 256) for low, high in pairs]
+        codes = self.of(given.codes, frame, node)
+        return self._add("lookup", frame, codes, table, name=dtype_name(given.out_dtype))
 
     def _spell(self, node: Node, frame: Frame) -> int:
         x, *rest = arguments(node)
@@ -226,13 +247,19 @@ class Steps:
             return self._convolution(node, frame)
         if node.target is POINTWISE.overload:
             return self._pointwise(node, frame)
-        if is_copy(node):
+        if node.target is LOOKUP.overload:
+            return self._looked_up(node, frame)
+        if node.target is PIXEL_SHUFFLE.overload:
+            return self._moved(x, rest[0], rest[1], named(node))
+        if node.target is CAT.overload:
+            parts = zip(x, *rest[:2], strict=True)
+            return self._add("cat", frame, *(self._moved(*each, named(node)) for each in parts))
+        if is_copy(node) or node.target is aten.pixel_shuffle.default:
             return self.of(x, frame, node)
         if node.target in CATS:
-            parts = (self.of(each, Frame.of(value(each).shape[1]), each) for each in x)
-            return self._add("cat", frame, *parts)
+            return self._add("cat", frame, *(self.of(n, Frame.of(value(n).shape[1]), n) for n in x))
         if node.target is DEQUANTIZE:
-            return self._dequantized(node, x, *rest[:2])
+            return self._dequantized(x, rest[0], rest[1], frame, node)
         x = self._real(x, node)
         if node.target is QUANTIZE:
             return self._quantized(x, frame, *rest)

@@ -7,10 +7,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from qops.ops.kernels import uses_triton
 from qops.ops.values import (
     ACTIVATIONS,
     BYTES,
     CODE_RANGES,
+    HALVES,
     SCALABLE,
     Epilogue,
     Gained,
@@ -46,8 +48,11 @@ def check_vector(
 def check_qparams(name: str, qparams: QParams, device: torch.device, channels: int = 1) -> None:
     scale, zero_point = qparams.scale, qparams.zero_point
     if qparams.is_float:
+        kind = str(qparams.dtype).removeprefix("torch.")
         if isinstance(scale, Tensor) or isinstance(zero_point, Tensor) or scale != 1 or zero_point:
-            raise ValueError(f"{name} is float32, so it takes no scale or zero point")
+            raise ValueError(f"{name} is {kind}, so it takes no scale or zero point")
+        if qparams.dtype in HALVES and not uses_triton(device):
+            raise TypeError(f"{name} is {qparams.dtype}, which needs a GPU: use float32 on {device}")
         return
     if qparams.dtype not in CODE_RANGES:
         raise TypeError(f"{name} must be int8, uint8, int16 or float32, got {qparams.dtype}")
@@ -120,7 +125,8 @@ def check_reduction(name: str, length: int) -> None:
 
 def check_bias(bias: Tensor | None, device: torch.device, channels: int) -> None:
     if bias is not None:
-        check_vector("bias", bias, (torch.float32,), device, channels, broadcasts=False)
+        dtypes = (torch.float32, *HALVES) if uses_triton(device) else (torch.float32,)
+        check_vector("bias", bias, dtypes, device, channels, broadcasts=False)
 
 
 def check_broadcasts(name: str, tensor: Tensor, shape: Sequence[int]) -> None:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 CODE_RANGES = {torch.int8: (-128, 127), torch.uint8: (0, 255), torch.int16: (-32768, 32767)}
 BYTES = (torch.int8, torch.uint8)
+HALVES = (torch.float16, torch.bfloat16)  # Only the GPU reads and writes them.
 
 # The kernels know an activation by its position here.
 ACTIVATIONS = (
@@ -49,7 +50,7 @@ class QParams:
 
     @property
     def is_float(self) -> bool:
-        return self.dtype == torch.float32
+        return self.dtype == torch.float32 or self.dtype in HALVES
 
     @property
     def bounds(self) -> tuple[int, int]:
@@ -58,18 +59,22 @@ class QParams:
 
 
 FLOAT = QParams(1.0, 0, torch.float32)
+FLOAT16, BFLOAT16 = (QParams(1.0, 0, dtype) for dtype in HALVES)
 
 
 @dataclass(frozen=True)
 class QTensor:
-    """Codes with their parameters, or float32 values with `FLOAT`."""
+    """Codes with their parameters, or floats, which need none."""
 
     data: Tensor
     qparams: QParams = FLOAT
 
     def __post_init__(self) -> None:
         if isinstance(self.data, Tensor) and self.data.dtype != self.qparams.dtype:
-            raise TypeError(f"data is {self.data.dtype} but qparams.dtype is {self.qparams.dtype}")
+            if self.qparams is not FLOAT or self.data.dtype not in HALVES:
+                given = self.data.dtype, self.qparams.dtype
+                raise TypeError(f"data is {given[0]} but qparams.dtype is {given[1]}")
+            object.__setattr__(self, "qparams", QParams(1.0, 0, self.data.dtype))
 
     def with_data(self, data: Tensor) -> "QTensor":
         return QTensor(data, self.qparams)

@@ -102,6 +102,7 @@ class Step:
     product: The integer sums as floats. It reads its filters, and its codes or their zero point.
     cast, saturate: To the dtype `name`, as PyTorch casts, or to the nearest code.
     centre: Codes less their zero point. activation: `name`, with two numbers or a slope.
+    table, lookup: 128 numbers that hold two entries each, and the entries of the dtype `name`.
     fma, add, sub, mul, div, round, cat: As they are named.
     """
 

@@ -97,6 +97,10 @@ def home_of(model: nn.Module, name: str) -> tuple[nn.Module, str]:
     return model.get_submodule(path), last
 
 
+def device_of_model(model: nn.Module) -> torch.device:
+    return next((t.device for t in tensors(model).values()), torch.device("cpu"))
+
+
 def precision(model: nn.Module) -> torch.dtype:
     found = (t.dtype for t in chain(model.parameters(), model.buffers()) if t.is_floating_point())
     return next(found, torch.float32)

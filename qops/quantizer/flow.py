@@ -28,6 +28,7 @@ from qops.quantizer.evaluation import selfcheck
 from qops.quantizer.evaluation.kinds import Judge
 from qops.quantizer.evaluation.mixed_precision import Budget, Metric, record_floats
 from qops.quantizer.evaluation.precision import Choice, repaired
+from qops.quantizer.floats import true_floats
 from qops.quantizer.graph import names
 from qops.quantizer.model.assembly import install
 from qops.quantizer.model.members import MEMBERS, Origin
@@ -166,7 +167,7 @@ def quantize(
         found = calibrate(model, data, wider.options, first=kept)
         return _build(model, found, wider, kept, budget, may_widen)[0]
 
-    with TRACING, torch.inference_mode(False), torch.no_grad():
+    with TRACING, torch.inference_mode(False), torch.no_grad(), true_floats(model):
         model = eval_copy(model)
         origin = Origin(options, computed=frozenset(store_computed_weights(model)))
         found = calibrate(model, _data(model, calibration, dynamic), options, see, kept)

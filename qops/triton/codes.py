@@ -117,9 +117,9 @@ def per_channel(
 
 @triton.jit
 def centred(codes: tl.tensor, zero_point: tl.tensor, in_words: tl.constexpr = False) -> tl.tensor:
-    """`codes - zero_point` as float32. Float data stays as it is."""
-    if codes.dtype == tl.float32:
-        steps = codes
+    """`codes - zero_point` as float32. Floats only widen."""
+    if codes.dtype.is_floating():
+        steps = codes.to(tl.float32)
     elif codes.dtype == tl.int16:
         steps = codes.to(tl.float32) - zero_point
     else:
@@ -204,5 +204,5 @@ def quantize(values: tl.tensor, out: Output, may_be_nan: tl.constexpr) -> tl.ten
 def requantize(codes: tl.tensor, x: Input, out: Output, keep: tl.constexpr) -> tl.tensor:
     result = codes
     if not keep:
-        result = quantize(dequantize(codes, x), out, codes.dtype == tl.float32)
+        result = quantize(dequantize(codes, x), out, codes.dtype.is_floating())
     return result

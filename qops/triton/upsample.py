@@ -159,7 +159,8 @@ def _bilinear_kernel(
             a, b = lifted(a, bands.in_runs), lifted(b, bands.in_runs)
             lower = tl.fma(b - a, across, a - lift(zero_point, x.view.data.dtype.element_ty))
         else:
-            lower = _mix(a, load_row(start, rights, mask, bands), across, False)
+            b = load_row(start, rights, mask, bands)
+            lower = _mix(a.to(tl.float32), b.to(tl.float32), across, False)
         lower = tl.fma(lower, scale * affine[0], affine[1]) if folds else lower * scale
         while (y < stop) & (top < row):
             values = _mix(upper, lower, down, finite)

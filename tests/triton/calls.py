@@ -310,7 +310,7 @@ SINGLE_ELEMENTS = {
 
 def replace_launch(monkeypatch, launch):
     """For the launches that have a choice of tiles."""
-    for module in ("tuning", "gemm", "conv"):
+    for module in ("tuning", "gemm", "conv", "walk"):
         monkeypatch.setattr(importlib.import_module(f"qops.triton.{module}"), "launch", launch)
 
 

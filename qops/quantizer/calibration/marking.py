@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from qops.graphs.nodes import argument, packet, readers
 from qops.quantizer.conversion.folding import fold
+from qops.quantizer.copies import device_of_model
 from qops.quantizer.graph import names, ops
 from qops.quantizer.graph.nodes import (
     ROUNDS,
@@ -59,7 +60,7 @@ class MarkedGraph:
         # Names such as "block:add_1" count the ops that are left after folding.
         modules = [s for s in options.skip if isinstance(s, type) or ":" not in s]
         kept = set().union(*(names.matches(graph, s) for s in modules))
-        self.affines = fold(graph, captured.fetch, kept.__contains__)
+        self.affines = fold(graph, captured.fetch, kept.__contains__, device_of_model(captured.model))
         found = {selector: names.matches(graph, selector) for selector in options.skip}
         self.unmatched = [selector for selector, nodes in found.items() if not nodes]
         self.known = names.known(graph)

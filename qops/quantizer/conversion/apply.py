@@ -279,7 +279,7 @@ def apply(
     fixed = constants(graph)
     weights = {n: found for n in graph.nodes if (found := _weights_of(n, uses, layers, held))}
     weights = {node: found for node, found in weights.items() if node not in fixed}
-    affines = fold(graph, writer.fetch, lambda node: bool(rounded[node]))
+    affines = fold(graph, writer.fetch, lambda node: bool(rounded[node]), device)
 
     users = defaultdict[tuple[Node, Rounding], dict[Node, str]](dict)
     for node in graph.nodes:

@@ -63,7 +63,7 @@ def _step(
 
 
 def fold(
-    graph: Graph, fetch: Callable[[str], Any], stays: Callable[[Node], bool]
+    graph: Graph, fetch: Callable[[str], Any], stays: Callable[[Node], bool], device: torch.device
 ) -> dict[Node, Affine]:
     """Gives what each layer has absorbed. A node for which `stays` holds ends that."""
     fixed, found = constants(graph), dict[Node, Affine]()
@@ -80,7 +80,7 @@ def fold(
                 continue
             if stays(user) or (step := _step(user, end, channel, fixed, fetch)) is None:
                 break
-            scale, shift = step
+            scale, shift = (each.to(device) for each in step)  # A scalar may lie on the CPU.
             steps: tuple[str, ...] = (user.name,)
             if earlier := found.get(layer):
                 scale, shift = earlier.scale * scale, earlier.shift * scale + shift

@@ -25,6 +25,7 @@ from qops.quantizer.copies import (
     unwrapped,
 )
 from qops.quantizer.evaluation.layers import int8_layers, named_layers, traced_calls
+from qops.quantizer.floats import true_floats
 from qops.quantizer.graph import ops
 from qops.quantizer.graph.nodes import GAINS, LOW_BYTE, STANDS_FOR, adds_gains
 from qops.quantizer.graph.running import run_graph
@@ -151,7 +152,8 @@ def _measure(module: nn.Module, accelerator: Accelerator, inputs: list[Any], row
 
     def fetch(name: str) -> Any:
         if name in trace.constants:
-            return trace.constants[name]
+            value = trace.constants[name]
+            return value.to(accelerator.device) if torch.is_tensor(value) and value.ndim else value
         try:
             value = attrgetter(name)(module)
         except AttributeError:
@@ -215,7 +217,7 @@ def compare(float_model: nn.Module, quantized_model: nn.Module, inputs: Any) -> 
     parts = parts_of(quantized_model := unwrapped(quantized_model)) if is_module else {}
     if not any(int8_layers(part.accelerators[0].module.graph) for part in parts.values()):
         raise ValueError("quantized_model must be a q/dq module with int8 layers")
-    with TRACING, torch.inference_mode(False), torch.no_grad():
+    with TRACING, torch.inference_mode(False), torch.no_grad(), true_floats(quantized_model):
         store_computed_weights(model := eval_copy(float_model))
         data = visits(model, batches(model, inputs, "inputs"), "inputs")
         return compare_visits(model, quantized_model, data)

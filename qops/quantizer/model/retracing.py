@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from qops.quantizer import internals
-from qops.quantizer.copies import precision, tensors
+from qops.quantizer.copies import device_of_model, precision
 from qops.quantizer.graph import names
 from qops.quantizer.runtime.accelerator import TRACING
 from qops.quantizer.runtime.part import Setup
@@ -25,8 +25,7 @@ Change = tuple[float, int]  # A size becomes `size * times + plus`.
 
 
 def example_of(module: nn.Module, form: Form, likes: dict[str, Like] | None = None) -> Call:
-    device = next((t.device for t in tensors(module).values()), torch.device("cpu"))
-    return as_dtype(form.blank_call(device, likes), precision(module))
+    return as_dtype(form.blank_call(device_of_model(module), likes), precision(module))
 
 
 def example_for(model: nn.Module, path: str, forms: Mapping[str, Form]) -> Call | None:

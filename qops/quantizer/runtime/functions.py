@@ -17,7 +17,9 @@ from qops import routes
 from qops.graphs.nodes import per_axis
 from qops.ops.checks import MAX_REDUCTION
 from qops.ops.gpus import has_kernels
+from qops.ops.kernels import uses_triton
 from qops.ops.lstm import LSTM
+from qops.ops.values import HALVES
 from qops.quantizer import internals
 from qops.quantizer.conversion import spelling
 from qops.quantizer.runtime import kernels
@@ -55,6 +57,13 @@ def _float32(value: Any) -> Any:
     return value if value is None else values_of(value).float()
 
 
+def _for_kernel(weight: Any, x: Any, bias: Any) -> tuple[Any, Any]:
+    """The GPU's kernels read the half precision of a model as it is, and then give it too."""
+    given = values_of(x), values_of(bias)
+    is_own = weight.float_dtype in HALVES and given[0].dtype == weight.float_dtype
+    return given if is_own and uses_triton(given[0].device) else (_float32(x), _float32(bias))
+
+
 def _without_autocast(function: Callable[..., Tensor], x: Tensor, *args: Any) -> Tensor:
     kind = x.device.type
     if kind != "meta" and torch.is_autocast_enabled(kind):
@@ -69,6 +78,7 @@ def _spelled(
     def layer(values: Tensor, bias: Any) -> Tensor:
         return _without_autocast(op, values, stored.dequantized(is_flipped), bias, *window)
 
+    x, bias = _float32(x), _float32(bias)
     x = x if stored.gains is None else x * stored.gains
     if not stored.bytes or (not torch.compiler.is_dynamo_compiling() and routes.IS_UNROUNDED.get()):
         return layer(x, bias)
@@ -84,7 +94,7 @@ def _product(x: Tensor, weight: Any, bias: Any, axis: int, op: Any) -> Tensor:
     stored, is_flipped = stored_in(weight)
     if stored is None or len(stored.shape) != 2 or (stored.axis != axis) != is_flipped:
         return op(values_of(x), values_of(weight), values_of(bias))
-    given, bias = _float32(x), _float32(bias)
+    given, bias = _for_kernel(weight, x, bias)
     if not (_takes_kernel(given, stored) and (bias is None or bias.dim() == 1)):
         return _spelled(op, given, stored, is_flipped, bias).to(weight.float_dtype)
     return kernels.linear(given, stored, bias).to(weight.float_dtype)
@@ -125,7 +135,7 @@ def _convolution(
     stored, window = stored_in(weight)[0], (stride, padding, dilation, groups)
     if stored is None or (stored.axis, stored.groups) != (0, 1):
         return op(values_of(input), values_of(weight), values_of(bias), *window)
-    x, bias, rank = _float32(input), _float32(bias), len(stored.shape)
+    (x, bias), rank = _for_kernel(weight, input, bias), len(stored.shape)
     # PyTorch words the error for an input that does not fit.
     fits = rank - 1 <= x.dim() <= rank and x.shape[1 - rank] == stored.shape[1] * groups
     fits = fits and (padding != "same" or set(per_axis(stride, 1)) == {1})

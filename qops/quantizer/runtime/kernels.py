@@ -88,7 +88,7 @@ def _round_and_multiply(
     for excess in low:
         rest = run(op, excess, weight, None, *window, Epilogue(gain=-1.0), FLOAT, layouts[1])
         epilogue = Epilogue(residual=QTensor(rest))
-    result = run(op, high, weight, bias, *window, epilogue, FLOAT, layouts[1])
+    result = run(op, high, weight, bias, *window, epilogue, QTensor(x).qparams, layouts[1])
     if is_native and len(stored.blobs) < _MOST_BLOBS and len(set(map(id, tensors))) == len(tensors):
         stored.blobs[key] = _blob(tensors, steps)
     return result
@@ -99,7 +99,8 @@ def linear(x: Tensor, stored: Stored, bias: Any) -> Tensor:
     if stored.input.span == "calibration":
         return _round_and_multiply(GEMM, x, stored, bias, (), (torch.contiguous_format, None))
     weight = QTensor(stored.codes.T if stored.axis else stored.codes, QParams(stored.scales))
-    return dynamic_gemm(x, weight, bias, per_row=stored.input.span == "token", out=FLOAT)
+    per_row = stored.input.span == "token"
+    return dynamic_gemm(x.float(), weight, bias, per_row=per_row, out=QTensor(x).qparams)
 
 
 def _along_depth(x: QTensor, size: int, stride: int, sides: Sequence[int], gap: int) -> Tensor:

@@ -18,7 +18,7 @@ from qops import routes
 from qops.ops.gpus import has_kernels
 from qops.quantizer import internals
 from qops.quantizer.conversion.apply import apply
-from qops.quantizer.copies import home_of, precision, tensors
+from qops.quantizer.copies import device_of_model, home_of, precision, tensors
 from qops.quantizer.graph import names
 from qops.quantizer.graph.nodes import MODULES, copy_graph
 from qops.quantizer.internals import pytree
@@ -113,7 +113,7 @@ class Part:
         module, self.setup, self.token = self.module, setup, next(_TOKENS)
         _PARTS[self.token] = self
         held, layers, self.dtype = tensors(module), layers_of(module), precision(module)
-        self.device = next((t.device for t in held.values()), torch.device("cpu"))
+        self.device = device_of_model(module)
         graphs = [
             apply(trace, self.uses_for(trace), layers, held, self.derived, self.device)
             for trace in setup.traces

@@ -13,6 +13,8 @@ from qops.triton.walk.kernel import walk_kernel
 
 Pixels = tuple[int, int, int]
 
+_ON_TENSORS = ("vector", "filters", "load", "store", "product")
+
 
 def _in_runs(x: Tensor) -> Tensor:
     """`x`, or else a copy whose pixels a thread can load a run at a time."""
@@ -35,16 +37,21 @@ def _view(step: Step, tensor: Tensor, pixels: Pixels) -> View:
 
 
 def walk(plan: Plan, tensors: Sequence[Tensor], numbers: Sequence[float], pixels: Pixels) -> None:
-    steps = {step.slot: step for step in plan.steps if step.op != "number" and step.slot >= 0}
+    steps = {step.slot: step for step in plan.steps if step.op in _ON_TENSORS and step.slot >= 0}
     views = tuple(_view(steps[slot], tensor, pixels) for slot, tensor in enumerate(tensors))
     sources = tuple(size for slot in sorted(steps) for size in _source(steps[slot], tensors[slot]))
     device = tensors[0].device
     tile, band = tiles.walking(devices.describe(device), plan, pixels[0] * pixels[2], pixels[1])
     programs = -(-pixels[0] * pixels[2] // tile.rows) * -(-pixels[1] // band)
-    arguments = views, tuple(map(float, numbers)), sources, pixels, band, plan
+    arguments = views, tuple(map(float, numbers)), sources, _unremarkable(pixels), band, plan
     launch(walk_kernel, programs, tile, device, *arguments)
+
+
+def _unremarkable(sizes: Sequence[int]) -> tuple[int, ...]:
+    """Twice each, plus 1. Triton would compile anew for a 1 or a multiple of 16 in a tuple."""
+    return tuple(2 * size + 1 for size in sizes)
 
 
 def _source(step: Step, tensor: Tensor) -> Sequence[int]:
     """The height and the width of a product's input. Triton passes no argument for a 1."""
-    return tensor.shape[2:] if step.op == "product" else (1, 1)
+    return _unremarkable(tensor.shape[2:]) if step.op == "product" else (1, 1)

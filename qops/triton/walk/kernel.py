@@ -47,6 +47,10 @@ def _compute(x: tl.tuple, step: tl.constexpr) -> tl.tensor:
         result = centred(x[0], x[1], True)
     elif step.op == "saturate":
         result = saturate(x[0], _dtype(step.name))
+    elif step.op == "lookup":
+        index = x[0].to(tl.int32) + (128 if x[0].dtype == tl.int8 else 0)
+        pairs = tl.gather(x[1], (index >> 1).reshape(index.numel), 0).reshape(index.shape)
+        result = (pairs >> (index & 1) * 8).to(_dtype(step.name))
     elif step.name == "uint8":
         result = x[0].to(tl.int32).to(tl.uint8)
     else:
@@ -91,6 +95,11 @@ def _take_fixed_step(
 ) -> tl.tuple:
     if step.op == "number":
         return (tl.cast(numbers[step.slot], tl.float32),)
+    elif step.op == "table":
+        pairs = tl.full((128,), 0, tl.float32)
+        for i in tl.static_range(128):
+            pairs = tl.where(tl.arange(0, 128) == i, numbers[step.slot + i], pairs)
+        return (pairs.to(tl.int32),)
     elif step.op == "vector":
         return load_vector(views[step.slot], step)
     elif step.op == "filters":
@@ -121,7 +130,7 @@ def _take_step(
     elif step.slot < 0:
         return multiply_pixels(views, values[0], values[1], step, tile)
     else:
-        source = sources[2 * step.slot], sources[2 * step.slot + 1], values[1][0]
+        source = sources[2 * step.slot] >> 1, sources[2 * step.slot + 1] >> 1, values[1][0]
         return multiply_windows(views, values[0], source, strip, top, step, tile)
 
 
@@ -167,7 +176,7 @@ def walk_kernel(
     tile: tl.constexpr,
 ) -> None:
     """A program takes `tile.rows` pixels of `tile.depth` rows at a time, for `band` rows."""
-    batch, height, width = pixels
+    batch, height, width = pixels[0] >> 1, pixels[1] >> 1, pixels[2] >> 1
     number = tl.program_id(0).to(tl.int64 if _any_wide(views.type) else tl.int32)
     down, first = divide(number, (tl.cast(batch, number.dtype) * width - 1) // tile.rows + 1)
     n, across = divide(first * tile.rows + tl.arange(0, tile.rows)[:, None], width)

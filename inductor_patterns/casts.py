@@ -1,0 +1,54 @@
+"""On the GPU, has fused ops read and write half precision in place of a cast beside them."""
+
+import torch
+from torch.fx import Graph, Node
+
+from inductor_patterns.mutation import Writes
+from inductor_patterns.nodes import erase_unused, same_strides, set_argument, value, value_key
+from inductor_patterns.respell import spread
+from inductor_patterns.targets import CASTS
+from qops.ops.dynamic import DYNAMIC_GEMM
+from qops.ops.kernels import uses_triton
+from qops.ops.schema import OPS
+from qops.ops.values import HALVES
+
+_OPS = {op.overload: op for op in OPS}
+_OPERANDS = ("x", "factor", "residual", "addend")
+
+
+def _widens(node: Node, writes: Writes) -> bool:
+    if node.target not in CASTS or value(node).dtype != torch.float32:
+        return False
+    source = node.all_input_nodes[0]
+    is_half = value(source).dtype in HALVES and value(source).device == value(node).device
+    return is_half and not (writes.is_written(source) or writes.is_written(node))
+
+
+def _read_halves(node: Node, writes: Writes) -> None:
+    for name, given in zip(_OPS[node.target].names, node.args, strict=False):
+        takes_halves = name in _OPERANDS and (node.target, name) != (DYNAMIC_GEMM.overload, "x")
+        if takes_halves and isinstance(given, Node) and _widens(given, writes):
+            set_argument(node, name, given.all_input_nodes[0])
+            erase_unused([given])
+
+
+def _write_halves(node: Node) -> None:
+    cast, *others = node.users
+    if others or cast.target not in CASTS or value(node).dtype != torch.float32:
+        return
+    before, after = value(node), value(cast)
+    if after.dtype in HALVES and after.device == before.device and same_strides(before, after):
+        set_argument(node, "out_dtype", after.dtype)
+        node.meta[value_key(node)] = after
+        cast.replace_all_uses_with(node)
+        erase_unused([cast])
+
+
+def absorb_casts(graph: Graph) -> None:
+    fused = [n for n in graph.nodes if n.target in _OPS and uses_triton(value(n).device)]
+    if fused := [node for node in fused if node.users]:
+        spread(fused, CASTS)
+        writes = Writes(graph)
+        for node in fused:
+            _read_halves(node, writes)
+            _write_halves(node)

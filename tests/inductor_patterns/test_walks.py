@@ -1,0 +1,360 @@
+"""The GPU's walks, on hand-written q/dq graphs and on quantized models."""
+
+import os
+import random
+from collections import Counter
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+import inductor_patterns
+import qops
+from inductor_patterns.rewrite import rewrite
+from inductor_patterns.walks import fuse_walks
+from qops import FLOAT
+from qops.ops import replay
+from qops.triton import tiles
+from qops.triton.launch import launch
+from tests import contract
+from tests.contract import unfused
+from tests.inductor_patterns.harness import OUT, codes, decomposed, dq, q, run
+from tests.triton.calls import replace_launch
+
+NHWC = torch.channels_last
+
+
+@pytest.fixture(autouse=True)
+def _no_gradients():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+def with_walks(graph):
+    rewrite(graph)
+    fuse_walks(graph)
+
+
+class Layer:
+    """A convolution of codes, whose results spread over about ±3."""
+
+    def __init__(self, device, inputs, outputs, taps=3, dtype=torch.int8, shift=0, **window):
+        taps = taps if isinstance(taps, tuple) else (taps, taps)
+        self.codes = codes(outputs, inputs, *taps, device=device, dtype=dtype)
+        self.scales = (0.5 + torch.rand(outputs, device=device)) / 250 / self.codes[0].numel() ** 0.5
+        middle = 0 if dtype.is_signed else 128
+        self.zeros = middle + torch.randint(-shift, shift + 1, [outputs], device=device)
+        self.bias = torch.randn(outputs, device=device)
+        self.window = {"padding": (taps[0] // 2, taps[1] // 2)} | window
+
+    def __call__(self, x, bias=True):
+        limits = torch.iinfo(self.codes.dtype)
+        given = self.codes, self.scales, self.zeros, 0, limits.min, limits.max, self.codes.dtype
+        weight = decomposed.dequantize_per_channel(*given)
+        return F.conv2d(x, weight, self.bias if bias else None, **self.window)
+
+
+def rounded(x, scale=0.04, zero_point=-3):
+    return dq(q(x, scale, zero_point), scale, zero_point)
+
+
+def check(function, *inputs, launches=1, others=()):
+    """All of `function` runs as so many walks and the `others`, and its floats are eager's."""
+    done = run(function, *inputs, rewrite=with_walks)
+    assert done.fused == Counter({"_walk": launches}) + Counter(others)
+    for found, expected in zip(*map(tree_leaves, (done.result, function(*inputs))), strict=True):
+        contract.assert_same_layout(found, expected)
+        if expected.dtype == torch.float32:
+            contract.assert_within_step(found, expected, FLOAT)
+    return done
+
+
+def check_rounded(function, *inputs, **options):
+    """As `check`, for a graph that rounds sums, which may then tip the other way here and there."""
+    done = run(function, *inputs, rewrite=with_walks)
+    assert done.fused == Counter({"_walk": options.get("launches", 1)})
+    contract.assert_same_layout(done.result, expected := function(*inputs))
+    is_far = (done.result - expected).abs() > 1e-4 * expected.abs().max()
+    assert is_far.any(1).float().mean() < 0.03
+
+
+LAYERS = {
+    "28": (28, 28, 3, {}),
+    "46_to_48": (46, 48, 3, {}),
+    "rgb": (3, 26, 3, {}),
+    "64": (64, 64, 3, {"shift": 100}),
+    "to_rgb": (52, 3, 3, {}),
+    "strided": (16, 16, 3, {"stride": 2, "padding": 0}),
+    "dilated": (24, 30, 3, {"dilation": (2, 3), "padding": (1, 4), "shift": 9}),
+    "long": (5, 17, (5, 7), {"stride": (1, 2)}),
+    "one_pixel": (112, 100, 1, {"shift": 9}),
+    "unsigned": (30, 40, 3, {"dtype": torch.uint8, "shift": 127}),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.compiled
+def test_a_layer(triton_device, name):
+    inputs, outputs, taps, options = LAYERS[name]
+    layer = Layer(triton_device, inputs, outputs, taps, **options)
+    x = codes(2, inputs, 7, 37, device=triton_device, dtype=options.get("dtype", torch.int8))
+    x = x.contiguous(memory_format=NHWC) if outputs % 4 else x
+
+    def unrounded(x):
+        return F.leaky_relu(layer(dq(x, 0.05, 101)), 0.1)
+
+    contract.assert_within_step(check(lambda x: q(unrounded(x)), x).result, unrounded(x), OUT)
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_a_gate_gives_floats_and_codes(triton_device, monkeypatch, rows):
+    tile = tiles.Tile(64, 256, rows, stages=2)
+    monkeypatch.setattr(tiles, "walking", lambda *_: (tile, 4))
+    layer, gains = Layer(triton_device, 26, 26), torch.rand(26, 1, 1, device=triton_device) + 0.5
+    x, stream = codes(1, 26, 7, 9, device=triton_device), torch.randn(1, 26, 7, 9).to(triton_device)
+
+    def gate(x, stream):
+        y = layer(dq(x))
+        y = (y + stream) * (y.sigmoid() - 0.5)
+        return y, q(y * gains)
+
+    floats, result = check(gate, x, stream).result
+    contract.assert_within_step(result, floats * gains, OUT)
+
+
+def test_both_bytes_of_a_wide_input_share_a_launch(triton_device):
+    layer, x = Layer(triton_device, 3, 28), torch.rand(2, 3, 5, 9, device=triton_device)
+
+    def wide(x):
+        high = rounded(x := (x - 0.4) * 255, 1.3, 7)
+        low = rounded(x - high, 1.3 / 255, 0)
+        return F.silu(layer(high) + layer(low, bias=False))
+
+    check(wide, x, launches=2)
+
+
+@pytest.mark.parametrize(("middle", "shift"), [(46, 0), (16, 20)])
+def test_one_by_one_layers_follow_in_registers(triton_device, middle, shift):
+    first, second = Layer(triton_device, 16, middle), Layer(triton_device, middle, 30, 1, shift=shift)
+    x = codes(1, 16, 5, 40, device=triton_device)
+    check_rounded(lambda x: second(rounded(first(dq(x)).relu())).sigmoid(), x)
+
+
+def test_a_cat_is_never_stored(triton_device):
+    first, last = Layer(triton_device, 8, 26), Layer(triton_device, 26 + 28 + 5, 16, 1)
+    gains = torch.rand(59, 1, 1, device=triton_device) + 0.5
+    x = codes(1, 8, 5, 40, device=triton_device)
+    a, b = (torch.randn(1, each, 5, 40, device=triton_device) for each in (28, 5))
+    check_rounded(
+        lambda x, a, b: last(rounded(torch.cat([a, first(dq(x)), b], 1) * gains)), x, a, b
+    )
+
+
+@pytest.mark.parametrize("form", [torch.contiguous_format, NHWC])
+@pytest.mark.parametrize("r", [3, 4])
+@pytest.mark.compiled
+def test_a_shuffle_adds_its_skip_and_stores_pixels(triton_device, r, form):
+    layer, x = Layer(triton_device, 16, 3 * r * r), codes(2, 16, 3, 9, device=triton_device)
+    skip = torch.rand(2, 3, 3 * r, 9 * r, device=triton_device).contiguous(memory_format=form)
+    mean = torch.rand(1, 3, 1, 1, device=triton_device)
+
+    def picture(x, skip):
+        y = skip + F.pixel_shuffle(layer(dq(x)), r) / 8 + mean
+        return y, y.clamp(0, 1).mul(255).round().byte()
+
+    floats, pixels = check(picture, x, skip).result
+    assert torch.equal(pixels, floats.clamp(0, 1).mul(255).round().byte())
+
+
+@pytest.mark.parametrize("rounds", [False, True])
+def test_a_shuffle_behind_a_residual(triton_device, rounds):
+    layer, x = Layer(triton_device, 8, 12), codes(1, 8, 5, 40, device=triton_device)
+    skip = torch.rand(1, 12, 5, 40, device=triton_device)
+
+    def picture(x, skip):
+        y = layer(dq(x)) + skip
+        return rounded(F.pixel_shuffle(rounded(y), 2), 0.08) if rounds else F.pixel_shuffle(y, 2)
+
+    check_rounded(picture, x, skip)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.uint8])
+def test_frames_are_read_and_written_as_they_are(triton_device, dtype):
+    layer, top = Layer(triton_device, 3, 3), 255 if dtype == torch.uint8 else 1
+    frame = (top * torch.rand(6, 11, 3, device=triton_device)).to(dtype)
+
+    def upscale(frame):
+        y = layer(rounded(frame.permute(2, 0, 1)[None].float() * (1 / top), 2 / 255, -128))
+        return y, (y.clamp(0, 1) * top).to(dtype)
+
+    floats, result = check(upscale, frame, launches=2).result
+    assert torch.equal(result, (floats.clamp(0, 1) * top).to(dtype))
+
+
+def test_rounding_an_input_is_exact(triton_device):
+    layer = Layer(triton_device, 4, 4, 1)
+    x = torch.arange(-256.0, 256, device=triton_device).view(1, 4, 8, 16) / 2
+    x[0, 0, 0, :4] = torch.tensor([torch.nan, torch.inf, -torch.inf, 1e30])
+
+    def both(x):
+        return (found := q(x, 1.0, 3)), layer(dq(found))
+
+    expected = q(x.nan_to_num(-3.0), 1.0, 3)
+    done = run(both, x, rewrite=with_walks)
+    assert done.fused == {"_walk": 1}
+    assert torch.equal(done.result[0], expected)
+
+
+def test_a_value_that_is_overwritten_is_left_alone(triton_device):
+    layer, x = Layer(triton_device, 8, 8), codes(1, 8, 4, 5, device=triton_device)
+
+    def writes(x, other):
+        y = layer(dq(x)).relu() * other
+        other.add_(1)
+        return y * other
+
+    other = torch.rand(1, 8, 4, 5, device=triton_device)
+    done = run(writes, x, other.clone(), rewrite=with_walks)
+    assert done.fused == {"_walk": 1}
+    contract.assert_within_step(done.result, writes(x, other), FLOAT)
+
+
+@pytest.mark.compiled
+def test_a_wide_layer_keeps_its_own_kernel(triton_device):
+    first, second = Layer(triton_device, 8, 20), Layer(triton_device, 20, 144)
+    x = codes(1, 8, 4, 5, device=triton_device)
+    middle = check(lambda x: q(first(dq(x))), x).result
+    done = run(lambda x: second(dq(q(first(dq(x))))), x, rewrite=with_walks)
+    assert done.fused == {"_walk": 1, "conv2d": 1}
+    contract.assert_within_step(done.result, second(dq(middle)), FLOAT)
+
+
+_UNARY = (F.silu, F.relu, F.gelu, torch.tanh, F.hardswish, lambda x: 0.5 * x - 0.2, torch.clone)
+_BINARY = (torch.add, torch.sub, torch.mul, lambda a, b: torch.add(a, b, alpha=0.3))
+
+
+def random_graph(seed, device):
+    """Steps on earlier values, all of one size. Only inputs are rounded, so no tie can tip."""
+    choose, widths, steps = random.Random(seed), [12, 12, 26], []
+    for _ in range(choose.randint(4, 12)):
+        a = choose.randrange(max(0, len(widths) - 4), len(widths))
+        b = choose.choice([i for i, width in enumerate(widths) if width == widths[a]])
+        kind = choose.choice("layer layer unary binary binary vector cat outside".split())
+        if kind == "layer" or not steps:
+            a, outputs = choose.randrange(3), choose.choice([12, 26, widths[-1]])
+            layer = Layer(device, widths[a], outputs, choose.choice([1, 3]))
+            function, width = (lambda x, _, layer=layer: layer(rounded(x))), outputs
+        elif kind == "cat":
+            function, width = (lambda x, y: torch.cat([x, y], 1)), 2 * widths[a]
+        else:
+            unary, vector = choose.choice(_UNARY), torch.randn(widths[a], 1, 1, device=device)
+            function = {
+                "unary": lambda x, _, unary=unary: unary(x),
+                "binary": choose.choice(_BINARY),
+                "vector": lambda x, _, vector=vector: x * vector,
+                "outside": lambda x, y: x * y.mean(1, keepdim=True),
+            }[kind]
+            width = widths[a]
+        steps.append((function, a, b))
+        widths.append(width)
+    kept = sorted({len(widths) - 1, 3, choose.randrange(3, len(widths))})
+
+    def graph(*inputs):
+        values = list(inputs)
+        for function, a, b in steps:
+            values.append(function(values[a], values[b]))
+        return [values[i] for i in kept]
+
+    return graph, [torch.randn(2, each, 3, 7, device=device) for each in widths[:3]]
+
+
+@pytest.mark.parametrize("seed", range(*map(int, os.getenv("QOPS_RANDOM_WALKS", "0:4").split(":"))))
+def test_random_graphs(triton_device, seed):
+    graph, inputs = random_graph(seed, triton_device)
+    done = run(graph, *inputs, rewrite=with_walks)
+    assert done.fused["_walk"]
+    for found, expected in zip(done.result, graph(*inputs), strict=True):
+        contract.assert_within_step(found, expected, FLOAT)
+
+
+class Gated(nn.Module):
+    """Like SPAN."""
+
+    def __init__(self, width=26):
+        super().__init__()
+        self.head, self.tail = nn.Conv2d(3, width, 3, padding=1), nn.Conv2d(width, 12, 3, padding=1)
+        self.first, self.second = (nn.Conv2d(width, width, 3, padding=1) for _ in range(2))
+
+    def forward(self, x):
+        stream = self.head(x - 0.5)
+        y = self.second(F.silu(self.first(stream)))
+        return F.pixel_shuffle(self.tail((y + stream) * (y.sigmoid() - 0.5)), 2)
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The kernel and the arguments of each launch that is not replayed."""
+    made = []
+
+    def note(kernel, programs, tile, device, *arguments):
+        made.append((kernel.__name__, arguments))
+        launch(kernel, programs, tile, device, *arguments)
+
+    replay.forget()
+    replace_launch(monkeypatch, note)
+    return made
+
+
+def gated(device, dtype):
+    x = torch.rand(1, 3, 9, 12)
+    return qops.quantize(Gated(), [x]).to(device, dtype), x.to(device, dtype)
+
+
+def sqnr(found, expected):
+    return 20 * (expected.float().norm() / (found.float() - expected.float()).norm()).log10()
+
+
+@pytest.mark.parametrize("route", ["plain", "compiled", "frozen"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.compiled
+@pytest.mark.slow
+def test_a_model_takes_one_launch_for_each_layer(triton_device, launches, dtype, route):
+    quantized, x = gated(triton_device, dtype)
+    options = {"backend": inductor_patterns.backend, "options": {"freezing": route == "frozen"}}
+    call = quantized if route == "plain" else torch.compile(quantized, **options)
+    launches.clear()
+    with torch._inductor.config.patch(freezing=route == "frozen"):
+        found = call(x)
+    contract.assert_same_layout(found, expected := unfused(quantized, x))
+    assert sqnr(found, expected) > 45
+    assert [name for name, _ in launches] == ["walk_kernel"] * 5  # The first rounds the input.
+    images = [view.data for _, (views, *_) in launches for view in views if view.data.dim() == 4]
+    assert {each.dtype for each in images} == {torch.int8, dtype}
+    call(x)
+    launches.clear()
+    assert torch.equal(call(x), found)
+    assert not launches  # They were replayed.
+
+
+def test_a_half_model_keeps_the_precision_of_a_float_input(triton_device):
+    quantized, x = gated(triton_device, torch.float16)
+    x = x.float() + 1e-4
+    assert sqnr(quantized(x), unfused(quantized, x)) > 45
+
+
+def test_a_plain_call_sees_new_codes(triton_device):
+    quantized, x = gated(triton_device, torch.float32)
+    before = quantized(x)
+    quantized.tail.weight_codes.neg_()
+    assert sqnr(quantized(x), before) < 30
+    assert sqnr(quantized(x), unfused(quantized, x)) > 45
+
+
+def test_a_model_that_has_run_on_the_gpu_is_saved(triton_device, tmp_path):
+    quantized, x = gated(triton_device, torch.float32)
+    expected = quantized(x)
+    qops.save(quantized, tmp_path / "model.qops")
+    assert torch.equal(qops.load(tmp_path / "model.qops").to(triton_device)(x), expected)
