@@ -46,7 +46,11 @@ def simulate(quantized, x, target):
         driver.counts_costs = True
         with mock.patch.object(qops.ops.replay, "_MAX_PLANS", 0):
             quantized(x)
-    return len(driver.launches), sum(each.costs.multiply_adds for each in driver.launches), sum(sizes)
+    return (
+        len(driver.launches),
+        sum(each.costs.multiply_adds for each in driver.launches),
+        sum(sizes),
+    )
 
 
 @torch.no_grad()

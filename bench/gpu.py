@@ -67,7 +67,12 @@ def main():
     tests += ["--ptx=sm_90"] if given.rehearse else ["-mcuda", "--long"]
     # Compiling from cold would take the time of all the other benchmarks.
     bench = ["bench", "-mcuda", f"--results={out}", "-k", given.k or "not cold_compile"]
-    bench += [f"-n{workers}", "--dist=loadgroup", "--benchmark-disable", *["--rehearse"] * given.rehearse]
+    bench += [
+        f"-n{workers}",
+        "--dist=loadgroup",
+        "--benchmark-disable",
+        *["--rehearse"] * given.rehearse,
+    ]
     if given.trained:
         bench.append(f"--trained={given.trained.resolve()}")
     stages = {"tests": (tests, 1 if given.only else TESTS_SHARE), "bench": (bench, 1)}

@@ -47,7 +47,10 @@ def test_trained(bench, trained, name):
         x = (peak * F.interpolate(set5[0][1], size, mode="area")).to(bench.device, torch.half)
         ours = partial(inductor, quantized, x, backend=inductor_patterns.backend)
         theirs = partial(inductor, half, x.contiguous(memory_format=torch.channels_last))
-        contenders = {QOPS: ours(mode="reduce-overhead"), "fp16 Inductor": theirs(mode="reduce-overhead")}
+        contenders = {
+            QOPS: ours(mode="reduce-overhead"),
+            "fp16 Inductor": theirs(mode="reduce-overhead"),
+        }
         with inductor_config.patch(freezing=True):
             for call in [*contenders.values()] * 3:  # CUDA graphs are recorded on the second call.
                 call()

@@ -253,7 +253,9 @@ def calibration(name, small=False, size=None):
 def crops():
     """Pieces of 64×64 of the calibration photos, in 0..1."""
     photos = calibration("espcn", size=(128, 192))
-    return [each.contiguous() for p in photos for row in p.split(64, 2) for each in row.split(64, 3)]
+    return [
+        each.contiguous() for p in photos for row in p.split(64, 2) for each in row.split(64, 3)
+    ]
 
 
 @torch.no_grad()

@@ -61,7 +61,9 @@ def _result(node: Node, group: Group, walked: set[Node]) -> tuple[Result, int]:
         pitch = whole_words(channels, RUN if group.frames[node].shuffle == 1 else 1)
         return Result(dtype_name(dtype), True), pitch
     form = (is_fused(node) and named(node).memory_format) or eager_format(node)
-    return Result(dtype_name(dtype), ANY_LAYOUT in node.meta or form == torch.channels_last), channels
+    return Result(
+        dtype_name(dtype), ANY_LAYOUT in node.meta or form == torch.channels_last
+    ), channels
 
 
 def _replace(group: Group, walked: set[Node], padded: dict[Node, Node], prepare: Prepare) -> None:
@@ -72,7 +74,8 @@ def _replace(group: Group, walked: set[Node], padded: dict[Node, Node], prepare:
     if stored:
         # Only a convolution that shuffles its own result is free to reorder its filters.
         reorders = not any(each.target in SHUFFLES for each in nodes) and any(
-            result.channels_last and group.frames[n].shuffle > 1 for n, (result, _) in stored.items()
+            result.channels_last and group.frames[n].shuffle > 1
+            for n, (result, _) in stored.items()
         )
         plan = steps.finish([result for result, _ in stored.values()], reorders)
         # Before its last member, whose module and annotations it then has.
@@ -95,7 +98,7 @@ def fuse_walks(graph: Graph, is_eager: bool = False) -> None:
         writes.make_out_of_place(node)
     _spare_idle_readers(graph)
     groups = find_groups(graph, writes)
-    multiplied = {n.args[0] for each in groups for n in each.frames if n.target is CONV2D.overload}
+    multiplied = {named(n).x for each in groups for n in each.frames if n.target is CONV2D.overload}
     groups = [each for each in groups if _is_worth_a_launch(each, multiplied, is_eager)]
     walked, padded = {node for each in groups for node in each.frames}, dict[Node, Node]()
 

@@ -24,7 +24,9 @@ class Group:
     weights: dict[Node, int] = field(default_factory=dict)
 
     def __or__(self, other: "Group") -> "Group":
-        return Group(*(a | b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
+        return Group(
+            *(a | b for a, b in zip(vars(self).values(), vars(other).values(), strict=True))
+        )
 
     @property
     def fits(self) -> bool:

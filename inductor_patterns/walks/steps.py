@@ -89,7 +89,8 @@ class Steps:
 
     def _vector(self, node: Node, frame: Frame, size: int = 1) -> int:
         return self._once(
-            (node, frame, size), lambda: self._add("vector", frame, slot=self._slot(node), size=size)
+            (node, frame, size),
+            lambda: self._add("vector", frame, slot=self._slot(node), size=size),
         )
 
     def _load(self, node: Node, frame: Frame) -> int:
@@ -123,11 +124,15 @@ class Steps:
     def _times(self, x: int, number: float, frame: Frame) -> int:
         return x if number == 1 else self._add("mul", frame, x, self._number(number))
 
-    def _dequantized(self, codes: Node, scale: float, zero_point: int, frame: Frame, whole: Node) -> int:
+    def _dequantized(
+        self, codes: Node, scale: float, zero_point: int, frame: Frame, whole: Node
+    ) -> int:
         found = self.of(codes, frame, whole)
         if value(codes).is_floating_point():
             return found
-        return self._times(self._add("centre", frame, found, self._number(zero_point)), scale, frame)
+        return self._times(
+            self._add("centre", frame, found, self._number(zero_point)), scale, frame
+        )
 
     def _quantized(self, x: int, frame: Frame, scale: float, zero_point: int, *rest: Any) -> int:
         *bounds, dtype = rest
@@ -253,7 +258,9 @@ class Steps:
             return self._moved(x, rest[0], rest[1], named(node))
         if node.target is CAT.overload:
             parts = zip(x, *rest[:2], strict=True)
-            return self._add("cat", frame, *(self._moved(*each, named(node)) for each in parts))
+            return self._add(
+                "cat", frame, *(self._moved(n, s, z, named(node)) for n, s, z in parts)
+            )
         if is_copy(node) or node.target is aten.pixel_shuffle.default:
             return self.of(x, frame, node)
         if node.target in CATS:
@@ -269,10 +276,10 @@ class Steps:
             return self._activated(x, frame, activation_of(node), frame.shuffle**2)
         if node.target is aten.round.default:
             return self._add("round", frame, x)
-        op, (other, *alpha) = ARITHMETIC[node.target], rest
+        op, (other, alpha, *_) = ARITHMETIC[node.target], (*rest, 1)
         if op == "div" and not isinstance(other, Node):
             op, other = "mul", 1 / other  # As PyTorch does on a GPU.
-        return self._add(op, frame, x, self._times(self._real(other, node), *alpha or [1], frame))
+        return self._add(op, frame, x, self._times(self._real(other, node), alpha, frame))
 
     def store(self, node: Node, channels: int) -> None:
         frame = self.frames[node]

@@ -3,7 +3,6 @@
 import contextlib
 import io
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -27,7 +26,9 @@ class Wrong(Exception):
 
 def codes(*shape: int, qparams: QParams = CODES) -> QTensor:
     data = torch.randint(-127, 128, shape, dtype=torch.int8)
-    return QTensor(data.contiguous(memory_format=torch.channels_last) if data.dim() == 4 else data, qparams)
+    return QTensor(
+        data.contiguous(memory_format=torch.channels_last) if data.dim() == 4 else data, qparams
+    )
 
 
 def _weight(*shape: int) -> QTensor:
@@ -88,7 +89,9 @@ def _require_close(found: Tensor, expected: Tensor) -> None:
 
 def _lookup(device: torch.device) -> None:
     x, table = codes(2, 300).data, torch.randperm(256) - 128
-    if not torch.equal(qops.lookup(x.to(device), table.tolist()).cpu().long(), table[x.long() + 128]):
+    if not torch.equal(
+        qops.lookup(x.to(device), table.tolist()).cpu().long(), table[x.long() + 128]
+    ):
         raise Wrong("it gives other entries")
 
 
@@ -99,11 +102,13 @@ def _dynamic(per_row: bool, device: torch.device) -> None:
 
 
 def _lstm(device: torch.device) -> None:
-    x, state, weights = torch.randn(3, 2, 16), torch.zeros(1, 2, 16), [_weight(64, 16) for _ in "ih"]
-    expected = torch.lstm(x, (state, state), [*map(_values, weights)], False, 1, 0, False, False, False)
-    scales = replace(weights[0].qparams, scale=torch.full([64], weights[0].qparams.scale).to(device))  # type: ignore[arg-type]
-    moved = [QTensor(each.data.to(device), scales) for each in weights]
-    _require_close(qops.lstm(x.to(device), (state.to(device),) * 2, moved)[0], expected[0])
+    x, layer = torch.randn(3, 2, 16), nn.LSTM(16, 16, bias=False)
+    qparams, weights = QParams(torch.full([64], 0.002, device=device)), []
+    for parameter in layer.parameters():
+        weights.append(QTensor(codes(64, 16).data.to(device), qparams))
+        parameter.copy_(0.002 * weights[-1].data)
+    state = torch.zeros(1, 2, 16, device=device)
+    _require_close(qops.lstm(x.to(device), (state, state), weights)[0], layer(x)[0])
 
 
 def upscaler() -> tuple[nn.Module, nn.Module]:

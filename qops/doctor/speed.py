@@ -48,7 +48,7 @@ def _upscaler(device: torch.device) -> str:
     model, quantized = (each.to(device, dtype) for each in checks.upscaler())
     x, form = torch.rand(1, 3, *size, dtype=dtype, device=device), torch.channels_last
     ours = _seconds(partial(quantized, x), device)
-    theirs = partial(model.to(memory_format=form), x.contiguous(memory_format=form))  # type: ignore[call-overload]
+    theirs = partial(model.to(memory_format=form), x.contiguous(memory_format=form))
     peer = f"{_seconds(theirs, device) / ours:.1f}× as fast as eager {str(dtype)[6:]}"
     return f"{1e3 * ours:.2f} ms for {size[0]}×{size[1]}, {peer}, with random weights"
 

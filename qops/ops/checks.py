@@ -52,7 +52,9 @@ def check_qparams(name: str, qparams: QParams, device: torch.device, channels: i
         if isinstance(scale, Tensor) or isinstance(zero_point, Tensor) or scale != 1 or zero_point:
             raise ValueError(f"{name} is {kind}, so it takes no scale or zero point")
         if qparams.dtype in HALVES and not uses_triton(device):
-            raise TypeError(f"{name} is {qparams.dtype}, which needs a GPU: use float32 on {device}")
+            raise TypeError(
+                f"{name} is {qparams.dtype}, which needs a GPU: use float32 on {device}"
+            )
         return
     if qparams.dtype not in CODE_RANGES:
         raise TypeError(f"{name} must be int8, uint8, int16 or float32, got {qparams.dtype}")

@@ -117,7 +117,9 @@ Repeat = Callable[[list[Tensor]], Any]
 
 
 class Kernels(Protocol):
-    def record(self, run: Callable[[], Any], tensors: Sequence[Tensor]) -> tuple[Any, Repeat | None]:
+    def record(
+        self, run: Callable[[], Any], tensors: Sequence[Tensor]
+    ) -> tuple[Any, Repeat | None]:
         """The tensor or list that an op gives for `tensors`, and any way to repeat it."""
 
     def walk(

@@ -54,7 +54,9 @@ class Frame:
     def joined(frames: Sequence["Frame"]) -> "Frame":
         starts = [sum(each.channels for each in frames[:i]) for i in range(len(frames))]
         pairs = zip(starts, frames, strict=True)
-        return Frame(tuple(Block(s + b.first, b.count, b.width) for s, f in pairs for b in f.blocks))
+        return Frame(
+            tuple(Block(s + b.first, b.count, b.width) for s, f in pairs for b in f.blocks)
+        )
 
     @property
     def channels(self) -> int:

@@ -1,7 +1,7 @@
 """What tile choice needs to know about a device."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -41,7 +41,7 @@ def describe(device: torch.device) -> Gpu:
         return H100
     if reason := why_no_kernels(device):
         raise RuntimeError(reason)
-    found = torch.cuda.get_device_properties(device)
+    found: Any = torch.cuda.get_device_properties(device)
     return Gpu(
         10 * found.major + found.minor,
         found.multi_processor_count,

@@ -71,14 +71,17 @@ def _interpreting() -> Iterator[None]:
         builder.options = usual
 
 
-def launch(kernel: Any, programs: int, tile: Tile, device: torch.device, *arguments: Any) -> None:
-    """Runs `kernel(*arguments, tile)`. Grids have one axis, since the others stop at 65,535."""
+def _run(
+    kernel: Any, programs: int, tile: Tile, device: torch.device, arguments: Any, warmup: bool
+) -> Any:
     gpu = devices.describe(device)  # Refuses a GPU that has no kernels.
     index = device.index if device.type == "cuda" else -1
     with _LOCK, _interpreting() if INTERPRETED else torch.cuda.device(index):
-        compiled = kernel[(programs,)](
+        compiled = kernel.run(
             *arguments,
             tile,
+            grid=(programs,),
+            warmup=warmup,
             num_warps=tile.warps,
             num_stages=tile.stages,
             maxnreg=tile.registers,
@@ -88,5 +91,25 @@ def launch(kernel: Any, programs: int, tile: Tile, device: torch.device, *argume
             # Triton would build a check around each integer operation, and then discard it.
             sanitize_overflow=False,
         )
+        if warmup:
+            compiled[(programs,)]  # Loads it, and only the driver then knows its registers.
+    return compiled
+
+
+def launch(kernel: Any, programs: int, tile: Tile, device: torch.device, *arguments: Any) -> None:
+    """Runs `kernel(*arguments, tile)`. Grids have one axis, since the others stop at 65,535."""
+    compiled = _run(kernel, programs, tile, device, arguments, warmup=False)
     if made := _RECORDING.get():
         made.launches.append(Launch(kernel, compiled, programs, tile, arguments))
+
+
+def at_once(kernel: Any, tile: Tile, device: torch.device, *arguments: Any) -> int:
+    """How many programs of such a launch the GPU holds, by their registers and shared memory."""
+    gpu = devices.describe(device)
+    if INTERPRETED or device.type == "meta":
+        return gpu.processors
+    compiled = _run(kernel, 1, tile, device, arguments, warmup=True)
+    # Registers come in eights, and the driver keeps 1 KiB of shared memory for each program.
+    by_registers = gpu.registers // (32 * tile.warps * max(-(-compiled.n_regs // 8) * 8, 64))
+    by_memory = (gpu.shared_bytes + 1024) // (compiled.metadata.shared + 1024)
+    return gpu.processors * max(1, min(by_registers, by_memory))

@@ -89,7 +89,9 @@ def nearest_integers(x: tl.tensor) -> tl.tensor:
         shift = tl.where(tl.abs(x) >= 8388608.0, 0.0, tl.where(x < 0, -8388608.0, 8388608.0))
         return x + shift - shift
     else:
-        return tl.inline_asm_elementwise("cvt.rni.f32.f32 $0, $1;", "=f,f", (x,), tl.float32, True, 1)
+        return tl.inline_asm_elementwise(
+            "cvt.rni.f32.f32 $0, $1;", "=f,f", (x,), tl.float32, True, 1
+        )
 
 
 @triton.jit

@@ -271,13 +271,22 @@ def band_of_walk(gpu: Gpu, tile: Tile, strips: int, height: int) -> int:
     return min(sorted(bands, reverse=True), key=duration)
 
 
-@_cached
-def walking(gpu: Gpu, plan: Plan, length: int, height: int) -> tuple[Tile, int]:
-    """The tile for rows of `length` pixels, and how many of them each program takes."""
+def walking(gpu: Gpu, plan: Plan) -> Tile:
+    """Pixels by the terms of one product, by the rows of a step. It looks `stages` steps ahead."""
+    (first, *others) = [step for step in plan.steps if step.op in ("product", "load")]
+    # Two rows share half of their windows, where a thread has the registers for both.
+    product = first.product if not others and first.frame.columns <= 32 else None
+    is_light = bool(
+        product and product.window.stride[0] < product.window.size[0] <= 9 // product.chunks
+    )
     # On Hopper, Triton waits for each int8 product, so a long one is better than several.
-    tile = Tile(64, 256 if gpu.architecture == 90 else 32, 1, stages=3)
-    band = -(-height // max(1, 4 * gpu.processors // tile.programs(length, 1)))
-    return tile, band + -band % tile.depth
+    return Tile(64, 256 if gpu.architecture == 90 else 32, 1 + is_light, stages=3 - is_light)
+
+
+def rows_of_walk(tile: Tile, at_once: int, length: int, height: int) -> int:
+    """For each program, so that all of them fit the GPU `at_once` and load their weights once."""
+    rows = -(-height // max(1, at_once // tile.programs(length, 1)))
+    return rows + -rows % tile.depth
 
 
 @_cached

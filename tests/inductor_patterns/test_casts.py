@@ -44,7 +44,10 @@ class Casts(TorchDispatchMode):
 @torch.no_grad()
 def test_a_half_model_casts_nothing(triton_device, route):
     model, x = nn.Sequential(nn.Linear(32, 24), nn.ReLU(), nn.Linear(24, 16)), torch.randn(5, 32)
-    quantized, x = qops.quantize(model, [x]).to(triton_device, torch.half), x.to(triton_device).half()
+    quantized, x = (
+        qops.quantize(model, [x]).to(triton_device, torch.half),
+        x.to(triton_device).half(),
+    )
     if route == "layers":
         quantized[1].register_forward_hook(lambda *_: None)
     quantized(x)

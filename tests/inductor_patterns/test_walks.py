@@ -27,8 +27,9 @@ NHWC = torch.channels_last
 
 
 @pytest.fixture(autouse=True)
-def _no_gradients():
-    torch.manual_seed(0)
+def _in_short_bands(monkeypatch):
+    """A small image would give each row a program of its own."""
+    monkeypatch.setattr(tiles, "rows_of_walk", lambda *_: 4)
     with torch.no_grad():
         yield
 
@@ -44,7 +45,9 @@ class Layer:
     def __init__(self, device, inputs, outputs, taps=3, dtype=torch.int8, shift=0, **window):
         taps = taps if isinstance(taps, tuple) else (taps, taps)
         self.codes = codes(outputs, inputs, *taps, device=device, dtype=dtype)
-        self.scales = (0.5 + torch.rand(outputs, device=device)) / 250 / self.codes[0].numel() ** 0.5
+        self.scales = (
+            (0.5 + torch.rand(outputs, device=device)) / 250 / self.codes[0].numel() ** 0.5
+        )
         middle = 0 if dtype.is_signed else 128
         self.zeros = middle + torch.randint(-shift, shift + 1, [outputs], device=device)
         self.bias = torch.randn(outputs, device=device)
@@ -111,8 +114,7 @@ def test_a_layer(triton_device, name):
 
 @pytest.mark.parametrize("rows", [1, 2])
 def test_a_gate_gives_floats_and_codes(triton_device, monkeypatch, rows):
-    tile = tiles.Tile(64, 256, rows, stages=2)
-    monkeypatch.setattr(tiles, "walking", lambda *_: (tile, 4))
+    monkeypatch.setattr(tiles, "walking", lambda *_: tiles.Tile(64, 256, rows, stages=2))
     layer, gains = Layer(triton_device, 26, 26), torch.rand(26, 1, 1, device=triton_device) + 0.5
     x, stream = codes(1, 26, 7, 9, device=triton_device), torch.randn(1, 26, 7, 9).to(triton_device)
 
@@ -138,7 +140,10 @@ def test_both_bytes_of_a_wide_input_share_a_launch(triton_device):
 
 @pytest.mark.parametrize(("middle", "shift"), [(46, 0), (16, 20)])
 def test_one_by_one_layers_follow_in_registers(triton_device, middle, shift):
-    first, second = Layer(triton_device, 16, middle), Layer(triton_device, middle, 30, 1, shift=shift)
+    first, second = (
+        Layer(triton_device, 16, middle),
+        Layer(triton_device, middle, 30, 1, shift=shift),
+    )
     x = codes(1, 16, 5, 40, device=triton_device)
     check_rounded(lambda x: second(rounded(first(dq(x)).relu())).sigmoid(), x)
 
@@ -242,7 +247,9 @@ def random_graph(seed, device):
     for _ in range(choose.randint(4, 12)):
         a = choose.randrange(max(0, len(widths) - 4), len(widths))
         b = choose.choice([i for i, width in enumerate(widths) if width == widths[a]])
-        kind = choose.choice("layer layer unary binary binary vector cat outside".split())
+        kind = choose.choice(
+            ["layer", "layer", "unary", "binary", "binary", "vector", "cat", "outside"]
+        )
         if kind == "layer" or not steps:
             a, outputs = choose.randrange(3), choose.choice([12, 26, widths[-1]])
             layer = Layer(device, widths[a], outputs, choose.choice([1, 3]))

@@ -39,8 +39,12 @@ OPS = {
     "conv2d": _convolution,
     "depthwise": lambda make, x, out: _convolution(make, x, out, groups=8),
     "gemm": _gemm,
-    "pool2d": lambda make, _, out: qops.pool2d(make.operand((2, 8, 6, 10), CODES), "avg", 2, out=out),
-    "shuffle": lambda make, _, out: qops.pixel_shuffle(make.operand((2, 8, 6, 8), CODES), 2, out=out),
+    "pool2d": lambda make, _, out: qops.pool2d(
+        make.operand((2, 8, 6, 10), CODES), "avg", 2, out=out
+    ),
+    "shuffle": lambda make, _, out: qops.pixel_shuffle(
+        make.operand((2, 8, 6, 8), CODES), 2, out=out
+    ),
 }
 
 
@@ -57,7 +61,9 @@ def test_in_and_out(triton_device, name, half):
     found, expected = _both(name, triton_device, half, half, FLOAT)
     assert found.stride() == expected.stride()
     # A sum's order follows the width of its loads, and may tip the last bit.
-    torch.testing.assert_close(found, expected.to(half.dtype), atol=1e-6, rtol=torch.finfo(half.dtype).eps)
+    torch.testing.assert_close(
+        found, expected.to(half.dtype), atol=1e-6, rtol=torch.finfo(half.dtype).eps
+    )
 
 
 @pytest.mark.parametrize("name", ["copy", "nearest", "pad", "conv2d"])

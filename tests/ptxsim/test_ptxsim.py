@@ -9,7 +9,13 @@ import triton
 import triton.language as tl
 
 from tests.ptxsim.driver import simulating
-from tests.ptxsim.errors import AlignmentError, BoundsError, RaceError, SimulationError, UnsupportedError
+from tests.ptxsim.errors import (
+    AlignmentError,
+    BoundsError,
+    RaceError,
+    SimulationError,
+    UnsupportedError,
+)
 
 
 @pytest.fixture(params=[80, 90])

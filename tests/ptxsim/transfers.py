@@ -80,7 +80,9 @@ def _start_copy(t: Threads, i: Instruction) -> None:
 
 @implements(r"prefetch\.global\.L2")
 def _prefetch(t: Threads, i: Instruction) -> None:
-    """No cache is modelled, and no address makes a prefetch fail."""
+    """No cache is modelled, but the address is checked as a load's would be."""
+    if len(who := t.active):
+        t.memory.read(t.addresses(i.operands[0], "global")[who], 1, t.stamps[who])
 
 
 @implements(r"cp\.async\.commit_group")

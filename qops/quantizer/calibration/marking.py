@@ -60,7 +60,9 @@ class MarkedGraph:
         # Names such as "block:add_1" count the ops that are left after folding.
         modules = [s for s in options.skip if isinstance(s, type) or ":" not in s]
         kept = set().union(*(names.matches(graph, s) for s in modules))
-        self.affines = fold(graph, captured.fetch, kept.__contains__, device_of_model(captured.model))
+        self.affines = fold(
+            graph, captured.fetch, kept.__contains__, device_of_model(captured.model)
+        )
         found = {selector: names.matches(graph, selector) for selector in options.skip}
         self.unmatched = [selector for selector, nodes in found.items() if not nodes]
         self.known = names.known(graph)

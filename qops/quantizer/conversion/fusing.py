@@ -127,7 +127,9 @@ def _fused(graph: Graph, form: Form, channels_last: Collection[int]) -> Program:
 def _cast_inputs(graph: Graph, form: Form, edges: Edges) -> Form:
     """Gives the form of the calls that `graph` then takes."""
     placeholders, changed = graph.find_nodes(op="placeholder"), {}
-    for node, (name, like), dtype in zip(placeholders, form.inputs.items(), edges.inputs, strict=True):
+    for node, (name, like), dtype in zip(
+        placeholders, form.inputs.items(), edges.inputs, strict=True
+    ):
         if isinstance(like, Like) and like.dtype != dtype:
             changed[name], users = like._replace(dtype=dtype), list(node.users)
             with graph.inserting_after(placeholders[-1]):

@@ -145,7 +145,9 @@ class Accelerator:
             self._bound[dtypes] = [each.bind(held) for each in made]
             if dtypes is not None:  # The GPU's programs hold copies of the codes.
                 codes = [t for t in held.values() if getattr(t, "dtype", None) == torch.int8]
-                self._versions = [(t, internals.version_of(t)) for t in codes if not t.is_inference()]
+                self._versions = [
+                    (t, internals.version_of(t)) for t in codes if not t.is_inference()
+                ]
         return self._bound[dtypes]
 
     def run_fused(self, inputs: list[Any]) -> list[Any] | None:

@@ -181,10 +181,16 @@ class Form:
             if not isinstance(kind, tuple):
                 if not _same(value, kind):
                     return None
-            elif not isinstance(value, torch.Tensor) or value.dim() != kind[0]:
-                return None
-            elif value.dtype != kind[1] and (
-                self.writes_inputs or not (value.is_floating_point() and kind[1].is_floating_point)
+            elif (
+                not isinstance(value, torch.Tensor)
+                or value.dim() != kind[0]
+                or (
+                    value.dtype != kind[1]
+                    and (
+                        self.writes_inputs
+                        or not (value.is_floating_point() and kind[1].is_floating_point)
+                    )
+                )
             ):
                 return None
         return leaves if self.sizes_fit(*leaves) else None

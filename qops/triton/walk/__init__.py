@@ -6,7 +6,7 @@ from torch import Tensor
 
 from qops.ops.walk import RUN, Plan, Step
 from qops.triton import devices, tiles
-from qops.triton.launch import launch
+from qops.triton.launch import at_once, launch
 from qops.triton.repack import pack_image
 from qops.triton.views import View, view_of, with_pitch
 from qops.triton.walk.kernel import walk_kernel
@@ -40,11 +40,13 @@ def walk(plan: Plan, tensors: Sequence[Tensor], numbers: Sequence[float], pixels
     steps = {step.slot: step for step in plan.steps if step.op in _ON_TENSORS and step.slot >= 0}
     views = tuple(_view(steps[slot], tensor, pixels) for slot, tensor in enumerate(tensors))
     sources = tuple(size for slot in sorted(steps) for size in _source(steps[slot], tensors[slot]))
-    device = tensors[0].device
-    tile, band = tiles.walking(devices.describe(device), plan, pixels[0] * pixels[2], pixels[1])
-    programs = -(-pixels[0] * pixels[2] // tile.rows) * -(-pixels[1] // band)
-    arguments = views, tuple(map(float, numbers)), sources, _unremarkable(pixels), band, plan
-    launch(walk_kernel, programs, tile, device, *arguments)
+    device, length = tensors[0].device, pixels[0] * pixels[2]
+    tile = tiles.walking(devices.describe(device), plan)
+    given = views, tuple(map(float, numbers)), sources, _unremarkable(pixels)
+    room = at_once(walk_kernel, tile, device, *given, 1, plan)
+    band = tiles.rows_of_walk(tile, room, length, pixels[1])
+    programs = tile.programs(length, 1) * -(-pixels[1] // band)
+    launch(walk_kernel, programs, tile, device, *given, band, plan)
 
 
 def _unremarkable(sizes: Sequence[int]) -> tuple[int, ...]:

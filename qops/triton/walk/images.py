@@ -55,11 +55,15 @@ def _load_factors(view: View, step: tl.constexpr, b: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _locate(view: View, strip: Strip, y: tl.tensor, step: tl.constexpr, b: tl.constexpr) -> tl.tuple:
+def _locate(
+    view: View, strip: Strip, y: tl.tensor, step: tl.constexpr, b: tl.constexpr
+) -> tl.tuple:
     """The addresses of block `b` in row `y`, and their mask."""
     block: tl.constexpr = step.frame.blocks[b]
     r: tl.constexpr = step.frame.shuffle
-    column = block.first + (in_quarters(block.width) if r == 1 else tl.arange(0, block.width)[None, :])
+    column = block.first + (
+        in_quarters(block.width) if r == 1 else tl.arange(0, block.width)[None, :]
+    )
     # The last block takes the padding too, so that its runs are whole.
     is_last: tl.constexpr = b == len(step.frame.blocks) - 1
     end: tl.constexpr = step.size * r * r if is_last else block.first + block.count
@@ -68,7 +72,9 @@ def _locate(view: View, strip: Strip, y: tl.tensor, step: tl.constexpr, b: tl.co
     elif step.frame.colours_last:
         i, rest = column // (r * step.size), column % (r * step.size)
         if view.units[3] == step.size and view.units[1] == 1 and view.steps[1] == 1:
-            within = offsets(view, strip.n, 0, i, strip.across * r) + rest  # Shows that it is a run.
+            within = (
+                offsets(view, strip.n, 0, i, strip.across * r) + rest
+            )  # Shows that it is a run.
         else:
             across = strip.across * r + rest // step.size
             within = offsets(view, strip.n, rest % step.size, i, across)
@@ -93,11 +99,13 @@ def load_image(
 
 
 @triton.jit
-def prefetch_row(view: View, strip: Strip, y: tl.tensor, stride: tl.constexpr) -> None:
-    """Of a channels-last image. A prefetch may lie outside it, since it can cause no fault."""
+def prefetch_row(
+    view: View, strip: Strip, y: tl.tensor, across: tl.tensor, channels: tl.constexpr
+) -> None:
+    """Of a channels-last image, whose pixels may each reach into two cache lines."""
     if view.units[3] > 1:
-        halves = tl.arange(0, 2)[None, :] * (view.units[3] // 2)
-        places = view.data + offsets(view, strip.n, halves, 0, strip.across * stride)
+        halves = tl.arange(0, 2)[None, :] * (channels // 2)
+        places = view.data + offsets(view, tl.where(strip.exists, strip.n, 0), halves, 0, across)
         prefetch(places + offsets(view, 0, 0, y, 0).to(tl.int64))
 
 

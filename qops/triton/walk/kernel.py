@@ -135,15 +135,20 @@ def _take_step(
 
 
 @triton.jit
-def _prefetch(views: tl.tuple, strip: Strip, y: tl.tensor, step: tl.constexpr) -> None:
+def _prefetch(
+    views: tl.tuple, sources: tl.tuple, strip: Strip, y: tl.tensor, step: tl.constexpr
+) -> None:
     """What the step will read for row `y` of the result, and has not read for those above."""
     if step.op == "load" and step.frame.shuffle == 1:
-        prefetch_row(views[step.slot], strip, y, 1)
+        prefetch_row(views[step.slot], strip, y, strip.across, step.size)
     elif step.op == "product" and step.slot >= 0:
         window: tl.constexpr = step.product.window
-        last = y * window.stride[0] + ((window.size[0] - 1) * window.dilation[0] - window.padding[0])
+        height, width = sources[2 * step.slot] >> 1, sources[2 * step.slot + 1] >> 1
+        reach: tl.constexpr = (window.size[0] - 1) * window.dilation[0] - window.padding[0]
+        across = tl.minimum(strip.across * window.stride[1], width - 1)
         for i in tl.static_range(min(window.stride[0], window.size[0])):
-            prefetch_row(views[step.slot], strip, last - i, window.stride[1])
+            row = tl.minimum(tl.maximum(y * window.stride[0] + (reach - i), 0), height - 1)
+            prefetch_row(views[step.slot], strip, row, across, step.product.inputs)
 
 
 @triton.jit
@@ -159,7 +164,7 @@ def _take_rows(
     for row in tl.static_range(tile.depth * (tile.stages > 1)):
         ahead = tl.minimum(top + (tile.depth * (tile.stages - 1) + row), strip.height - 1)
         for i in tl.static_range(tl.constexpr(plan.fixed), len(plan.steps)):
-            _prefetch(views, strip, ahead, _step(plan, i))
+            _prefetch(views, sources, strip, ahead, _step(plan, i))
     for i in tl.static_range(tl.constexpr(plan.fixed), len(plan.steps)):
         given = _operands(values, _step(plan, i))
         values += (_take_step(views, sources, given, strip, top, _step(plan, i), tile),)

@@ -38,21 +38,26 @@ def _joined(chunks: tl.tuple, most: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def _in_fragments(codes: tl.tensor, warps: tl.constexpr) -> tl.tensor:
+    """[pixel, 32 terms], signed. A warp loads eight pixels at a time, and multiplies sixteen."""
+    parts = signed(codes).reshape(codes.shape[0] // (16 * warps), 2, warps, 8, _DEPTH)
+    return parts.permute(0, 2, 1, 3, 4).reshape(codes.shape)
+
+
+@triton.jit
 def _as_operand(codes: tl.tensor, warps: tl.constexpr) -> tl.tensor:
-    """[pixel, 32 or 16 channels] in the order of the tensor cores' registers."""
-    pixels: tl.constexpr = codes.shape[0]
-    codes = signed(codes)
+    """Of a tile that an earlier step gave. The tensor cores want a word of each half in a thread."""
     if codes.shape[1] == _DEPTH:
-        codes = codes.reshape(pixels, 4, 2, 4).permute(0, 2, 1, 3).reshape(pixels, _DEPTH)
+        codes = codes.reshape(codes.shape[0], 4, 2, 4).permute(0, 2, 1, 3)
     else:
-        codes = _side_by_side(codes, codes)  # The second half meets weights of 0.
-    codes = codes.reshape(pixels // (16 * warps), 2, warps, 8, _DEPTH)
-    return codes.permute(0, 2, 1, 3, 4).reshape(pixels, _DEPTH)
+        # The second half meets weights of 0.
+        codes = tl.broadcast_to(codes[:, None, :], codes.shape[0], 2, 16)
+    return _in_fragments(codes.reshape(codes.shape[0], _DEPTH), warps)
 
 
 @triton.jit
 def _from_sums(sums: tl.tensor, warps: tl.constexpr) -> tl.tensor:
-    """Undoes the order of `_as_operand`'s pixels and of `_filter_order`."""
+    """Undoes the order of `_in_fragments`'s pixels and of `_filter_order`."""
     parts = sums.reshape(sums.shape[0] // (16 * warps), warps, 2, 8, sums.shape[1] // 8, 4, 2)
     return parts.permute(0, 2, 1, 3, 5, 4, 6).reshape(sums.shape)
 
@@ -79,7 +84,7 @@ def _term_order(width: tl.constexpr) -> tl.tensor:
 def _terms(product: tl.constexpr, chunk: tl.tensor) -> tl.tuple:
     """The places in a row of the packed window that a chunk's columns hold, and their mask."""
     if product.source is None:
-        k = chunk * _DEPTH + _term_order(_DEPTH)
+        k = chunk * _DEPTH + tl.arange(0, _DEPTH)[None, :]
         return k, k < product.window.size[1] * product.pitch
     else:
         block: tl.constexpr = product.source.blocks[chunk]
@@ -116,6 +121,12 @@ def _zero_points(views: tl.tuple, product: tl.constexpr, channel: tl.tensor) -> 
 
 
 @triton.jit
+def _twice(pixels: tl.tensor) -> tl.tensor:
+    """For the first 16 terms of a chunk, and below them for the others."""
+    return tl.broadcast_to(pixels[None], 2, pixels.shape[0], 1).reshape(2 * pixels.shape[0], 1)
+
+
+@triton.jit
 def _load_chunk(
     view: View,
     source: tl.tuple,
@@ -125,19 +136,27 @@ def _load_chunk(
     product: tl.constexpr,
     tile: tl.constexpr,
 ) -> tl.tensor:
-    """32 terms of the windows' row `y` of the input. `source` has its sizes and zero point."""
+    """32 terms of the windows' row `y` of the input. `source` has its sizes and zero point.
+
+    Each word goes to its own register of the operand. The halves of a longer load would have to
+    be moved apart, and the assembler then waits for each load before it starts the next.
+    """
     window: tl.constexpr = product.window
-    left, k = strip.across * window.stride[1] - window.padding[1], in_quarters(_DEPTH)
+    k = (tl.arange(0, 2 * tile.rows) // tile.rows * 16)[:, None] + in_quarters(16)
+    left = _twice(strip.across) * window.stride[1] - window.padding[1]
     tap = (chunk * _DEPTH + k) // product.pitch
     across = left + tap * window.dilation[1]
-    is_inside = strip.exists & (across >= 0) & (across < source[1]) & ((y >= 0) & (y < source[0]))
+    is_inside = _twice(strip.exists) & (across >= 0) & (across < source[1])
     # Offsets in 64 bits are not merged with the others, so all loads share a few addresses.
-    places = view.data + offsets(view, strip.n, k, 0, left) + offsets(view, 0, 0, y, 0).to(tl.int64)
+    places = view.data + offsets(view, _twice(strip.n), k, 0, left)
+    places += offsets(view, 0, 0, y, 0).to(tl.int64)
     gap: tl.constexpr = window.dilation[1] * view.units[3] - product.pitch
     if gap != 0:
         places += tap.to(tl.int64) * gap
-    codes = tl.load(places + tl.cast(chunk * _DEPTH, tl.int64), is_inside, other=source[2])
-    return _as_operand(codes, tile.warps)
+    places += tl.cast(chunk * _DEPTH, tl.int64)
+    codes = tl.load(places, is_inside & ((y >= 0) & (y < source[0])), other=source[2])
+    codes = codes.reshape(2, tile.rows, 16).permute(1, 0, 2).reshape(tile.rows, _DEPTH)
+    return _in_fragments(codes, tile.warps)
 
 
 @triton.jit
@@ -194,6 +213,8 @@ def multiply_windows(
             start = first + row * window.stride[0]
             sums = _start(views, filters[-1], source, strip, start, step, b, tile)
             tiles += (_sum(chunks, filters[b], sums, tile),)
+    if count > 9:
+        tl.debug_barrier()  # Or the assembler would load the next window too, and spill.
     return tiles
 
 
@@ -216,7 +237,10 @@ def _start(
             # Given a constant, the compiler would unroll this loop.
             count = opaque(tl.full((), product.window.size[0] * product.chunks, tl.int32))
             for i in tl.range(count, num_stages=1):
-                y, chunk = first + i // product.chunks * product.window.dilation[0], i % product.chunks
+                y, chunk = (
+                    first + i // product.chunks * product.window.dilation[0],
+                    i % product.chunks,
+                )
                 codes = _load_chunk(views[step.slot], source, strip, y, chunk, product, tile)
                 sums = _add_shift(views, codes, chunk, sums, step, b)
             sums = -sums
