@@ -31,7 +31,7 @@ def test_the_gpu_passes(capsys):
 @pytest.mark.long
 def test_it_reaches_every_kernel_of_the_gpu(simulated, capsys):
     assert doctor.examine(CPU, times=False), capsys.readouterr().out
-    assert kernel_names() - {each.kernel for each in simulated.launches} <= {"walking_kernel"}
+    assert kernel_names() - {each.kernel for each in simulated.launches} <= {"pairs_kernel"}
 
 
 @pytest.mark.slow

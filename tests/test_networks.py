@@ -163,7 +163,7 @@ def _with_both_kernels(quantized, image, target):
     with simulator.simulating(target) as driver:
         on_gpu = compiled_result()
     layers = sum(node.target is torch.ops.aten.conv2d.default for node in quantized.graph.nodes)
-    products = ("walking_kernel", "implicit_gemm_kernel", "_gemm_kernel")
+    products = ("pairs_kernel", "implicit_gemm_kernel", "_gemm_kernel")
     assert sum(launch.kernel in products for launch in driver.launches) >= layers > 0
     with simulator.simulating(target) as driver:
         assert _sqnr(quantized(image), on_gpu) > 50  # A plain call launches the same kernels.

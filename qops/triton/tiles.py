@@ -14,7 +14,7 @@ _PROGRAMS_TO_FILL_A_GPU = 128
 # How a product's operand lies: in aligned runs of four bytes or more along the sum, or otherwise.
 Loads = Literal["words", "bytes"]
 
-_SHORTEST_WALK = 4
+_SHORTEST_BAND = 4
 
 _cached = functools.lru_cache(maxsize=4096)
 
@@ -23,7 +23,7 @@ _cached = functools.lru_cache(maxsize=4096)
 class Tile:
     """One program's share of the result, and how much of a sum it takes in one step.
 
-    A sum may be split between several programs. A convolution's tile that `walks` has pairs of
+    A sum may be split between several programs. A convolution's tile `in_pairs` has pairs of
     pixels for rows, and takes them down a band of the image.
     """
 
@@ -35,7 +35,7 @@ class Tile:
     x_loads: Loads = "words"
     weight_loads: Loads = "words"
     splits: int = 1
-    walks: bool = False
+    in_pairs: bool = False
     registers: int | None = None  # A thread's share, where the assembler's guess would spill.
 
     def programs(self, rows: int, columns: int) -> int:
@@ -43,7 +43,7 @@ class Tile:
 
     @property
     def name(self) -> str:
-        kind = f"-k{self.splits}" * (self.splits > 1) + "-walks" * self.walks
+        kind = f"-k{self.splits}" * (self.splits > 1) + "-pairs" * self.in_pairs
         return f"{self.rows}x{self.columns}x{self.depth}-w{self.warps}-s{self.stages}{kind}"
 
 
@@ -234,34 +234,34 @@ def tensor_core(
     return tuple(dict.fromkeys(found))
 
 
-def _walks_at_once(gpu: Gpu, tile: Tile) -> int:
+def _pairs_at_once(gpu: Gpu, tile: Tile) -> int:
     """The programs that one multiprocessor holds, by its shared memory and its registers."""
     weights, row = 9 * tile.columns * tile.depth, 4 * tile.rows * tile.depth
     return min(_room(gpu) // (weights + tile.stages * row), 8 // tile.warps)
 
 
 @_cached
-def with_walks(
+def with_pairs(
     gpu: Gpu, others: tuple[Tile, ...], pairs: int, height: int, inputs: int, outputs: int
 ) -> tuple[Tile, ...]:
-    """Adds the tiles that walk a 3×3 convolution, ahead of `others` where they should win."""
+    """Adds the tiles of `conv/pairs.py`, ahead of `others` where they should win."""
     # Other tensor cores take their weights from registers, which cannot hold them all.
     if gpu.architecture != 90 or not 16 < inputs <= 128:
         return others
-    tile = Tile(64, _covering(outputs, 16, 64), _covering(inputs, 32, 128), 4, 3, walks=True)
+    tile = Tile(64, _covering(outputs, 16, 64), _covering(inputs, 32, 128), 4, 3, in_pairs=True)
     tried = tile, replace(tile, stages=2), replace(tile, rows=128, warps=8)
-    walks = tuple(each for each in tried if _walks_at_once(gpu, each))
+    fitting = tuple(each for each in tried if _pairs_at_once(gpu, each))
     # Each program needs a second one to overlap its waits, and rows to pay off its weights.
-    is_large = tile.programs(pairs, outputs) * height >= _SHORTEST_WALK * gpu.processors
-    is_full = -pairs % tile.rows <= pairs / 3 and height >= _SHORTEST_WALK
-    wins = _walks_at_once(gpu, tile) > 1 and is_large and is_full
-    return (*walks, *others) if wins else (*others, *walks)
+    is_large = tile.programs(pairs, outputs) * height >= _SHORTEST_BAND * gpu.processors
+    is_full = -pairs % tile.rows <= pairs / 3 and height >= _SHORTEST_BAND
+    wins = _pairs_at_once(gpu, tile) > 1 and is_large and is_full
+    return (*fitting, *others) if wins else (*others, *fitting)
 
 
 @_cached
-def band_of_walk(gpu: Gpu, tile: Tile, strips: int, height: int) -> int:
+def band_of_pairs(gpu: Gpu, tile: Tile, strips: int, height: int) -> int:
     """The rows for each program, with which the last one ends soonest."""
-    at_once = gpu.processors * _walks_at_once(gpu, tile)
+    at_once = gpu.processors * _pairs_at_once(gpu, tile)
 
     def duration(band: int) -> int:
         waves = -(-strips * -(-height // band) // at_once)

@@ -16,7 +16,7 @@ from inductor_patterns.rewrite import rewrite
 from inductor_patterns.walks import fuse_walks
 from qops import FLOAT
 from qops.ops import replay
-from qops.triton import tiles
+from qops.triton import tiles, views
 from qops.triton.launch import launch
 from tests import contract
 from tests.contract import unfused
@@ -112,11 +112,10 @@ def test_a_layer(triton_device, name):
     contract.assert_within_step(check(lambda x: q(unrounded(x)), x).result, unrounded(x), OUT)
 
 
-@pytest.mark.parametrize("rows", [1, 2])
-def test_a_gate_gives_floats_and_codes(triton_device, monkeypatch, rows):
-    monkeypatch.setattr(tiles, "walking", lambda *_: tiles.Tile(64, 256, rows, stages=2))
-    layer, gains = Layer(triton_device, 26, 26), torch.rand(26, 1, 1, device=triton_device) + 0.5
-    x, stream = codes(1, 26, 7, 9, device=triton_device), torch.randn(1, 26, 7, 9).to(triton_device)
+def check_a_gate(device):
+    """It gives both floats and codes."""
+    layer, gains = Layer(device, 26, 26), torch.rand(26, 1, 1, device=device) + 0.5
+    x, stream = codes(1, 26, 7, 9, device=device), torch.randn(1, 26, 7, 9, device=device)
 
     def gate(x, stream):
         y = layer(dq(x))
@@ -125,6 +124,15 @@ def test_a_gate_gives_floats_and_codes(triton_device, monkeypatch, rows):
 
     floats, result = check(gate, x, stream).result
     contract.assert_within_step(result, floats * gains, OUT)
+
+
+@pytest.mark.parametrize(("rows", "wide_from"), [(1, 0), (2, views.WIDE_FROM)])
+def test_a_gate(triton_device, monkeypatch, request, rows, wide_from):
+    monkeypatch.setattr(tiles, "walking", lambda *_: tiles.Tile(64, 256, rows, stages=2))
+    monkeypatch.setattr(views, "WIDE_FROM", wide_from)
+    views._layout.cache_clear()
+    request.addfinalizer(views._layout.cache_clear)
+    check_a_gate(triton_device)
 
 
 def test_both_bytes_of_a_wide_input_share_a_launch(triton_device):
@@ -338,7 +346,7 @@ def test_a_model_takes_one_launch_for_each_layer(triton_device, launches, dtype,
     contract.assert_same_layout(found, expected := unfused(quantized, x))
     assert sqnr(found, expected) > 45
     assert [name for name, _ in launches] == ["walk_kernel"] * 5  # The first rounds the input.
-    images = [view.data for _, (views, *_) in launches for view in views if view.data.dim() == 4]
+    images = [view.data for _, (given, *_) in launches for view in given if view.data.dim() == 4]
     assert {each.dtype for each in images} == {torch.int8, dtype}
     call(x)
     launches.clear()

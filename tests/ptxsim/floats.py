@@ -78,12 +78,12 @@ def _compute(t: Threads, i: Instruction) -> None:
 @implements(rf"(min|max)((\.NaN)?\.{_FLOAT}|\.ftz(\.NaN)?\.f32)")
 def _extreme(t: Threads, i: Instruction) -> None:
     """A NaN loses unless `.NaN` is given, and -0 is less than +0."""
-    a, b = (_get(t, i, each) for each in i.operands[1:])
     sign = -1 if i.parts[0] == "min" else 1
-    a, b = sign * a, sign * b
-    larger = np.maximum(a, b) if "NaN" in i.parts else np.fmax(a, b)
-    larger = np.where((a == 0) & (b == 0), a + b, larger)
-    t.put(i.operands[0], _narrowed(sign * larger, i.types[0]))
+    a, *others = (sign * _get(t, i, each) for each in i.operands[1:])  # From sm_100 on, two others.
+    for b in others:
+        larger = np.maximum(a, b) if "NaN" in i.parts else np.fmax(a, b)
+        a = np.where((a == 0) & (b == 0), a + b, larger)
+    t.put(i.operands[0], _narrowed(sign * a, i.types[0]))
 
 
 @implements(rf"setp\.((eq|ne|lt|le|gt|ge)u?|num|nan){_ANY}")

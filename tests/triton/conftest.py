@@ -48,15 +48,15 @@ def largest_tiles(request, monkeypatch):
 
 
 @pytest.fixture
-def walks(monkeypatch):
-    """Every convolution that could walk on an H100 does so, in bands of three rows."""
-    offered = tiles.with_walks
+def in_pairs(monkeypatch):
+    """Every convolution that could run in pairs on an H100 does so, in bands of three rows."""
+    offered = tiles.with_pairs
 
-    def walks_first(_, others, *layer):
-        return sorted(offered(devices.H100, others, *layer), key=lambda tile: not tile.walks)
+    def pairs_first(_, others, *layer):
+        return sorted(offered(devices.H100, others, *layer), key=lambda tile: not tile.in_pairs)
 
-    monkeypatch.setattr(tiles, "with_walks", walks_first)
-    monkeypatch.setattr(tiles, "band_of_walk", lambda *_: 3)
+    monkeypatch.setattr(tiles, "with_pairs", pairs_first)
+    monkeypatch.setattr(tiles, "band_of_pairs", lambda *_: 3)
 
 
 @pytest.fixture

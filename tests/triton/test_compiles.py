@@ -26,7 +26,7 @@ from tests.triton.calls import CALLS, INT8, NHWC, SINGLE_ELEMENTS, Tensors
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(INTERPRETED, reason="the interpreter compiles nothing"),
-    pytest.mark.usefixtures("walks"),
+    pytest.mark.usefixtures("in_pairs"),
 ]
 
 # The paths that no case of test_machine_code.py takes, so that only here are their layouts chosen.

@@ -14,7 +14,7 @@ from tests.ops.cases import DENSE, FORMATS, WEIGHTS, grid, sweep
 NHWC, PADDED = "channels_last", {"padding": 1}
 
 
-@pytest.mark.usefixtures("walks")
+@pytest.mark.usefixtures("in_pairs")
 @sweep(
     channels=[(64, 64), (32, 12), (24, 40), (18, 3), (40, 72), (128, 32), (48, 16)],
     padding=[1, 0, (2, 0, 1, 3)],
@@ -25,20 +25,20 @@ NHWC, PADDED = "channels_last", {"padding": 1}
     epilogue=["none", "add_relu", "prelu", "relu6", "gain_add_float", "add_broadcast_prelu"],
     form=[*FORMATS, torch.channels_last],
 )
-def test_walking(triton_device, launched, case):
+def test_pairs(triton_device, launched, case):
     case = dict(case)
     layer = *case.pop("channels"), (3, 3), {"padding": case.pop("padding")}
     conv.check(triton_device, layer, batch=2, **case)
-    assert launched[-1].walks
+    assert launched[-1].in_pairs
 
 
-@pytest.mark.usefixtures("walks")
+@pytest.mark.usefixtures("in_pairs")
 @grid(shuffle=[(2, 3), (2, 32), (3, 3)], form=FORMATS[1:])
-def test_walking_through_a_shuffle(triton_device, launched, case):
+def test_pairs_through_a_shuffle(triton_device, launched, case):
     r, channels = case["shuffle"]
     layer = 32, channels * r * r, (3, 3), PADDED | {"shuffle": r}
     conv.check(triton_device, layer, (4, 9), 2, epilogue="add_broadcast_prelu", form=case["form"])
-    assert launched[-1].walks
+    assert launched[-1].in_pairs
 
 
 @grid(weight=["per_channel_zeros", "uint8_per_channel"], op=["conv", "gemm"])
@@ -84,14 +84,14 @@ def test_enlarging(triton_device, case):
 @pytest.mark.usefixtures("largest_tiles")
 @pytest.mark.parametrize("choice", range(12))
 def test_each_choice_of_the_tuner(triton_device, monkeypatch, choice):
-    offered = tiles.with_walks
+    offered = tiles.with_pairs
 
     def only_one(*arguments):
-        # The walks come last here, so they come first among these.
+        # The tiles in pairs come last here, so they come first among these.
         choices = offered(*arguments)[::-1]
         return [choices[choice % len(choices)]]
 
-    monkeypatch.setattr(tiles, "with_walks", only_one)
+    monkeypatch.setattr(tiles, "with_pairs", only_one)
     layer, zero_point = (64, 128, (3, 3), PADDED), (QParams(0.02, -7), QParams(0.03, -128))
     conv.check(triton_device, layer, (3, 50), 1, NHWC, DENSE[1], zero_point, epilogue="add_relu")
 
@@ -103,11 +103,11 @@ def test_every_choice_fits_shared_memory(gpu):
     assert all(t.stages * (t.rows + t.columns) * t.depth <= gpu.shared_bytes for t in choices)
 
 
-@pytest.mark.parametrize(("size", "walks"), [((270, 480), True), ((14, 14), False)])
-def test_only_a_large_layer_walks_and_the_tuner_has_both(size, walks):
+@pytest.mark.parametrize(("size", "in_pairs"), [((270, 480), True), ((14, 14), False)])
+def test_only_a_large_layer_runs_in_pairs_and_the_tuner_has_both(size, in_pairs):
     height, width = size
     extent = Extent(1, height * width, 64, 576)
     plain = tiles.tensor_core(devices.H100, extent, 64, "words", "words")
-    first, *others = tiles.with_walks(devices.H100, plain, width // 2, height, 64, 64)
-    assert first.walks == walks
-    assert any(tile.walks != walks for tile in others)
+    first, *others = tiles.with_pairs(devices.H100, plain, width // 2, height, 64, 64)
+    assert first.in_pairs == in_pairs
+    assert any(tile.in_pairs != in_pairs for tile in others)

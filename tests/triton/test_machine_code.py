@@ -39,9 +39,6 @@ NARROW_STORES = {
     *("dynamic GEMM: range", "dynamic GEMM: parameters"),  # Scalars.
     *("quantize RGB to NHWC", "LSTM: steps, 250 cells"),  # Unaligned rows.
 }
-# Triton 3.6 reloads eight words in a loop of 700 instructions. The kernel that has room for
-# them reads over three times the bytes.
-SPILLED_BYTES = {"conv 3×3 64→64, 64-bit": 32}
 PRODUCTS = ("GEMM 4", "GEMM M", "1×1", "product", "steps", "conv", "stem", "attention")
 
 # The most that sm_90 may take, whatever the baseline says.
@@ -66,17 +63,16 @@ COVERED_BY = {
 ON_SM_90 = [name for name in CASES if name not in COVERED_BY]
 
 # Other kernels take the same tiles and nearly the same instructions on both architectures.
-ON_SM_80 = [
+ON_SM_86 = [
     *("bilinear ×2 NHWC", "GEMM 4096³, uint8", "fp16 1×1 256→256", "dynamic GEMM: product"),
     *("LSTM: steps", "conv 3×3 64→64", "conv 3×3 24→32", "stem 3×3 3→64"),
+    "walk: gate of 46 channels",
 ]
 
 
 def broken_rules(name, figures):
     multiplies = any(word in name for word in PRODUCTS)
     rules = {
-        "spills": figures.spilled_bytes <= SPILLED_BYTES.get(name, 0),
-        "exceeds the shared memory of an sm_86": figures.shared_kib <= 99,
         "has no 128-bit load": name in NARROW_LOADS or 128 in figures.load_bits,
         "has no 128-bit store": name in NARROW_STORES or 128 in figures.store_bits,
         "uses no tensor core": figures.tensor_core or not multiplies,
@@ -86,7 +82,7 @@ def broken_rules(name, figures):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "names"), [(90, ON_SM_90), (80, ON_SM_80)], ids=["sm_90", "sm_80"]
+    ("architecture", "names"), [(90, ON_SM_90), (86, ON_SM_86)], ids=["sm_90", "sm_86"]
 )
 def test_the_rules_hold_and_nothing_is_worse_than_the_baseline(architecture, names):
     figures = report.measure(names, architecture)
@@ -95,6 +91,7 @@ def test_the_rules_hold_and_nothing_is_worse_than_the_baseline(architecture, nam
         faults += [f"{name} has a {field} over {most}"] * (
             not 0 < getattr(figures[name], field) <= most
         )
+    faults += report.misfits(architecture, figures)
     assert faults + report.regressions(BASELINE, architecture, figures) == []
 
 
@@ -134,6 +131,13 @@ def test_a_regression_is_reported_and_a_gain_is_not(tmp_path, field, before, now
     assert report.regressions(path, 80, good) == ["add on sm_80: not in the baseline"]
     report.save(path, 90, bad)
     assert report.regressions(path, 90, good) == []
+
+
+def test_a_launch_that_does_not_fit_is_reported():
+    figures = {"add": add_figures()._replace(spilled_bytes=8, shared_kib=100)}
+    assert report.misfits(90, {"add": add_figures()}) == []
+    assert report.misfits(90, figures) == ["add on sm_90 spills 8 bytes"]
+    assert report.misfits(86, figures)[1] == "add on sm_86 needs 100 KiB of shared memory, of 99"
 
 
 def test_the_command_prints_a_table_and_fails_on_a_regression(tmp_path, monkeypatch, capsys):

@@ -21,7 +21,7 @@ from tests.triton.calls import (
     run,
 )
 
-pytestmark = pytest.mark.usefixtures("walks")
+pytestmark = pytest.mark.usefixtures("in_pairs")
 
 ON_CODES = [name for name in CALLS if not name.startswith("float")]
 

@@ -8,6 +8,7 @@ from qops import FLOAT, QParams, QTensor
 from qops.triton import devices
 from qops.triton.tools.cases import kernel_names
 from tests import contract
+from tests.inductor_patterns import test_walks as walks
 from tests.ops import test_attention as attention
 from tests.ops import test_conv as conv
 from tests.ops import test_dynamic as dynamic
@@ -22,6 +23,7 @@ from tests.ops import test_shuffle as shuffle
 from tests.ops import test_upsample as upsample
 from tests.ops import test_windows as windows
 from tests.ops.cases import Operands
+from tests.simulator import TARGETS, USUAL
 
 pytestmark = pytest.mark.slow
 
@@ -61,19 +63,30 @@ SLICE = {
     "round_tokens finish_tokens": (tokens,),
     "input steps": (lambda device: lstm.Case(device, 2, 3, 8, 12).check(),),
     "implicit_gemm repack": (conv.check, "stem", (9, 11), 2, "contiguous"),
-    "walking": (conv.check, (64, 64, (3, 3), PADDED), (7, 67), 2, NHWC, NHWC),
+    "pairs": (conv.check, (64, 64, (3, 3), PADDED), (7, 67), 2, NHWC, NHWC),
+    "walk": (walks.check_a_gate,),
     "three_by_three": (conv.check, (64, 64, (3, 3), PADDED | {"groups": 64}), (11, 10)),
     "depthwise": (conv.check, (16, 16, (5, 5), {"padding": 2, "groups": 16})),
 }
 
 
-@pytest.mark.usefixtures("largest_tiles", "walks")
+@pytest.mark.usefixtures("largest_tiles", "in_pairs")
 @pytest.mark.parametrize("kernels", SLICE)
 def test_matches_eager(simulated, kernels):
     check, *arguments = SLICE[kernels]
     check(torch.device("cpu"), *arguments)
     launched = {launch.kernel.strip("_") for launch in simulated.launches}
     assert {f"{name}_kernel" for name in kernels.split()} <= launched
+
+
+@pytest.mark.usefixtures("largest_tiles", "in_pairs")
+@pytest.mark.parametrize("simulated", sorted({*TARGETS} - {*USUAL}), indirect=True)
+@pytest.mark.parametrize(
+    "kernels", ["gemm", "implicit_gemm repack", "walk", "attention", "input steps"]
+)
+@pytest.mark.long(but=["gemm-sm_1?0"])
+def test_the_products_of_the_other_architectures(simulated, kernels):
+    test_matches_eager(simulated, kernels)
 
 
 def test_rows_in_windows(simulated):
@@ -121,11 +134,11 @@ def test_a_main_loop_takes_only_the_layers_own_products(simulated):
 
 
 @pytest.mark.parametrize("simulated", ["sm_90"], indirect=True)
-def test_a_walk_reads_at_most_four_bytes_for_each_that_it_writes(simulated):
+def test_pairs_read_at_most_four_bytes_for_each_that_they_write(simulated):
     """On a smaller GPU, whose programs take five rows each as an H100's do of 270×480."""
     devices.describe.return_value = devices.H100._replace(processors=4)
     launch, own = costs_of(simulated, 64, 64, (10, 512))
-    assert launch.kernel == "walking_kernel"
+    assert launch.kernel == "pairs_kernel"
     assert launch.costs.loaded_bytes <= 4 * 64 * 10 * 512
     # Each of the 8 programs sums its weights once, before its loop.
     assert launch.costs.multiply_adds == own + 8 * 64 * (9 * 64 * 64)

@@ -9,7 +9,7 @@ from qops.triton import devices, tiles
 from qops.triton.codes import input_of, output_of, weight_of
 from qops.triton.conv.implicit_gemm import implicit_gemm_kernel
 from qops.triton.conv.pixels import Layer, Sizes, padding_slots
-from qops.triton.conv.walking import walking_kernel
+from qops.triton.conv.pairs import pairs_kernel
 from qops.triton.depthwise import depthwise
 from qops.triton.epilogue import epilogue_args_of, fold_clamp
 from qops.triton.images import is_channels_last
@@ -62,19 +62,19 @@ def conv2d(
     pairs = batch * -(-sizes.target[1] // 2)
 
     def run(tile: Tile) -> None:
-        codes, sums = _filters(weight, not (tile.walks or is_centred(x)))
+        codes, sums = _filters(weight, not (tile.in_pairs or is_centred(x)))
         filters = weight_of(weight, bias)._replace(view=view_of(codes, fixed=True))
         operands = input_of(x), filters, *ending, padding_slots(x.data), sizes, layer
-        if tile.walks:
+        if tile.in_pairs:
             strips = tile.programs(pairs, outputs)
-            band = tiles.band_of_walk(gpu, tile, strips, sizes.target[0])
+            band = tiles.band_of_pairs(gpu, tile, strips, sizes.target[0])
             programs = strips * -(-sizes.target[0] // band)
-            launch(walking_kernel, programs, tile, device, *operands, band)
+            launch(pairs_kernel, programs, tile, device, *operands, band)
             return
         for programs, *phase in phases(out.data, groups * tile.programs(pixels, outputs), tile):
             launch(implicit_gemm_kernel, programs, tile, device, *operands, sums, *phase)
 
     choices = tiles.tensor_core(gpu, extent, pitch, "words", "words")
     if groups == 1 and (window.size, window.stride, window.dilation) == ((3, 3), (1, 1), (1, 1)):
-        choices = tiles.with_walks(gpu, choices, pairs, sizes.target[0], pitch, outputs)
+        choices = tiles.with_pairs(gpu, choices, pairs, sizes.target[0], pitch, outputs)
     run_tuned("conv", extent, choices, x.data.dtype, out.data, run)

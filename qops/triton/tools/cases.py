@@ -12,7 +12,8 @@ from torch import Tensor
 
 import qops.triton as kernels
 from qops.ops.kernels import Direction, Norm, Resampling, Rounding, Scoring, Window
-from qops.ops.values import FLOAT, NO_EPILOGUE, Epilogue, QParams, QTensor
+from qops.ops.values import FLOAT, FLOAT16, NO_EPILOGUE, Epilogue, QParams, QTensor
+from qops.ops.walk import Frame, Plan, Product, Result, Step
 
 NCHW, NHWC = torch.contiguous_format, torch.channels_last
 INT8, RESCALED, UINT8 = QParams(0.1, -3), QParams(0.2, 5), QParams(0.1, 7, torch.uint8)
@@ -25,12 +26,14 @@ class Case:
     """A call of a provider's function. Of several launches, `launch` is the one of interest.
 
     `loops` gives each nested loop's turns: so many for each row of the tile, and so many more.
+    `spills` are the bytes that it is known to spill.
     """
 
     function: Callable[..., None]
     arguments: tuple[Any, ...]
     launch: int = -1
     loops: tuple[tuple[float, int], ...] = ()
+    spills: int = 0
 
     def __call__(self) -> None:
         self.function(*self.arguments)
@@ -236,6 +239,25 @@ def attention(length: int, depth: int, has_bias: bool) -> Case:
     return Case(kernels.attention, (x, x, x, Scoring(0.1, bias), None, windows, x))
 
 
+def gate(channels: int) -> Case:
+    """A 3×3 layer whose result gates a float16 stream, which is then stored and also rounded."""
+    frame, window = Frame.of(channels), Window((3, 3), (1, 1), (1, 1), (1, 1))
+    product = Product(window, (1, 1), channels, None, -1, 0)
+    step, pitch = partial(Step, frame=frame), product.pitch
+    steps = (
+        *(step("filters", slot=0, product=product), step("vector", slot=1), step("number", slot=0)),
+        *(step("load", slot=2, size=pitch), step("product", reads=(0, 2), slot=3, product=product)),
+        *(step("fma", reads=(4, 1, 1)), step("activation", reads=(5, 2, 2), name="sigmoid")),
+        *(step("cast", reads=(3,), name="float32"), step("fma", reads=(6, 7, 5))),
+        *(step("store", reads=(8,), slot=4, size=pitch), step("saturate", reads=(8,), name="int8")),
+        step("store", reads=(10,), slot=5, size=pitch),
+    )
+    plan = Plan(steps, 3, 4, (Result("float16", True), Result("int8", True)))
+    images = [_tensor(each, 1, pitch, 270, 480, layout=NHWC).data for each in (FLOAT16, INT8) * 2]
+    tensors = [_tensor(INT8, channels, 3, 3, pitch).data, _vector(channels), *images]
+    return Case(kernels.walk, (plan, tensors, [3.0], (1, 270, 480)))
+
+
 CASES = {
     "shuffle ×2 NCHW": shuffle(2, NCHW, NCHW),
     "shuffle ×2 NCHW, requantized": shuffle(2, NCHW, NCHW, RESCALED),
@@ -291,7 +313,10 @@ CASES = {
     "packing RGB": conv(3, 64, launch=0),
     "conv 3×3 64→256, shuffled": conv(64, 256, r=2),
     "conv 3×3 32→12, shuffled to float": conv(32, 12, r=2, out=FLOAT),
-    "conv 3×3 64→64, 64-bit": conv(64, 64, batch=300),
+    # Triton 3.6 reloads eight words in a loop of 700 instructions. The kernel that has room for
+    # them reads over three times the bytes.
+    "conv 3×3 64→64, 64-bit": replace(conv(64, 64, batch=300), spills=32),
+    **{f"walk: gate of {channels} channels": gate(channels) for channels in (28, 46)},
     "stem 3×3 3→64": conv(3, 64),
     "stem 7×7 3→64": conv(3, 64, 7),
     "depthwise 3×3": conv(64, 64, groups=64, oihw=True),

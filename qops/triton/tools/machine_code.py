@@ -105,7 +105,7 @@ def _code_section(elf: bytes) -> bytes:
 def _loops(instructions: list[tuple[str, str, str]]) -> list[tuple[int, int]]:
     """The first and last address of each."""
     branches = [
-        (int(operands.split()[-1], 16), int(address, 16))
+        (int(re.findall(r"0x\w+", operands)[-1], 16), int(address, 16))
         for address, opcode, operands in instructions
         if opcode.startswith("BRA")
     ]
@@ -155,7 +155,7 @@ def _read(compiled: Compiled, instructions: list[tuple[str, str, str]]) -> Machi
 def machine_code(launches: Sequence[Compiled], architecture: int) -> list[MachineCode]:
     """The disassembler takes half a second to start, so it gets all the kernels end to end."""
     sections = [_code_section(compiled.kernel.asm["cubin"]) for compiled in launches]
-    target = "SM90a" if architecture == 90 else f"SM{architecture}"
+    target = f"SM{architecture}" + "a" * (architecture >= 90)
     text = _run_tool(triton.knobs.nvidia.nvdisasm, b"".join(sections), "-b", target)
     instructions, codes = _INSTRUCTION.findall(text), []
     if len(instructions) * _INSTRUCTION_BYTES != sum(map(len, sections)):

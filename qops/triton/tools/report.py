@@ -1,4 +1,7 @@
-"""`python -m qops.triton.report` prints each case's machine code figures. It needs no GPU."""
+"""`python -m qops.triton.report` prints each case's machine code figures. It needs no GPU.
+
+It fails if a launch spills registers or does not fit the shared memory.
+"""
 
 import argparse
 import json
@@ -9,6 +12,8 @@ from typing import NamedTuple
 
 import triton
 
+import qops.triton as kernels
+from qops.triton.devices import TYPICAL
 from qops.triton.tiles import Tile
 from qops.triton.tools.cases import CASES, Case
 from qops.triton.tools.machine_code import (
@@ -57,6 +62,7 @@ def _executed(case: Case, code: MachineCode, tile: Tile) -> float:
 def _figures(case: Case, code: MachineCode, tile: Tile) -> Figures:
     products = code.count(*PRODUCTS)
     executed = 0 if products else _executed(case, code, tile)
+    is_deep = products and case.function is not kernels.walk  # A walk's loop takes whole sums.
     return Figures(
         len(code.opcodes),
         code.loop,
@@ -69,7 +75,7 @@ def _figures(case: Case, code: MachineCode, tile: Tile) -> Figures:
         products,
         code.count("LDGSTS"),
         executed and round(executed / case.arguments[-1].data.nbytes, 1),
-        round(code.loop * 64 / (tile.depth * (9 if tile.walks else 1))) if products else 0,
+        round(code.loop * 64 / (tile.depth * (9 if tile.in_pairs else 1))) if is_deep else 0,
     )
 
 
@@ -83,6 +89,20 @@ def measure(names: Sequence[str], architecture: int) -> dict[str, Figures]:
     launches = [_compile(name, architecture) for name in names]
     each = zip(names, machine_code(launches, architecture), launches, strict=True)
     return {name: _figures(CASES[name], code, launch.tile) for name, code, launch in each}
+
+
+def misfits(architecture: int, figures: dict[str, Figures]) -> list[str]:
+    """The launches that such a GPU has no shared memory for, or too few registers."""
+    room = TYPICAL[architecture].shared_bytes // 1024
+    return [
+        f"{name} on sm_{architecture} {fault}"
+        for name, each in figures.items()
+        for fault, holds in (
+            (f"spills {each.spilled_bytes} bytes", each.spilled_bytes > CASES[name].spills),
+            (f"needs {each.shared_kib} KiB of shared memory, of {room}", each.shared_kib > room),
+        )
+        if holds
+    ]
 
 
 def _version(text: str) -> tuple[int, ...]:
@@ -139,7 +159,7 @@ def _print_table(figures: dict[str, Figures]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*", help="only the cases whose names hold one of these")
-    parser.add_argument("--sm", type=int, choices=ARCHITECTURES, help="only this architecture")
+    parser.add_argument("--sm", type=int, nargs="+", choices=ARCHITECTURES, default=[86, 90])
     parser.add_argument("--sass", action="store_true", help="print the machine code itself")
     parser.add_argument("--check", type=Path, metavar="FILE", help="fail if worse than a baseline")
     parser.add_argument("--save", type=Path, metavar="FILE", help="update a baseline")
@@ -150,13 +170,14 @@ def main() -> None:
     if arguments.check and not arguments.check.is_file():
         parser.error(f"--check: {arguments.check} is not a file")
     faults = []
-    for architecture in [arguments.sm] if arguments.sm else ARCHITECTURES:
+    for architecture in arguments.sm:
         print(f"\nsm_{architecture}, Triton {triton.__version__}\n", flush=True)
         if arguments.sass:
             for name in names:
                 print(name, disassemble(_compile(name, architecture)))
         figures = measure(names, architecture)
         _print_table(figures)
+        faults += misfits(architecture, figures)
         if arguments.check:
             faults += regressions(arguments.check, architecture, figures)
         if arguments.save:

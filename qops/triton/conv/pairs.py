@@ -87,7 +87,7 @@ def _sum_filters(filters: tl.tuple, tile: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit(do_not_specialize=["band"])
-def walking_kernel(
+def pairs_kernel(
     x: Input,
     weight: Weight,
     out: Output,
