@@ -74,7 +74,7 @@ def _rewrite(floats: bool, graph: Graph) -> None:
 def _rewrite_to_run(floats: bool, frozen: bool, graph: Graph) -> None:
     """The GPU's private ops stand for the public ones, under names that users do not know."""
     _rewrite(floats, graph)
-    fuse_walks(graph)
+    fuse_walks(graph, frozen)
     absorb_casts(graph)
     if frozen:
         prepare_weights(graph)

@@ -45,7 +45,7 @@ def fuse_for_eager(graph: Graph) -> dict[str, Tensor]:
         return node
 
     rewrite(graph, [*PATTERNS, *_LEFTOVERS], is_eager=True)
-    fuse_walks(graph, is_eager=True)
+    fuse_walks(graph, is_frozen=True, is_eager=True)
     absorb_casts(graph)
     prepare_weights(graph)
     regions.group(graph, hold)

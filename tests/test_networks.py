@@ -162,8 +162,11 @@ def _with_both_kernels(quantized, image, target):
     on_cpu = compiled_result()
     with simulator.simulating(target) as driver:
         on_gpu = compiled_result()
-    layers = sum(node.target is torch.ops.aten.conv2d.default for node in quantized.graph.nodes)
-    products = ("pairs_kernel", "implicit_gemm_kernel", "_gemm_kernel")
+    convolutions = quantized.graph.find_nodes(
+        op="call_function", target=torch.ops.aten.conv2d.default
+    )
+    layers = len({node.args[1].args[0].target for node in convolutions})  # 16 bits take two nodes.
+    products = ("walk_kernel", "pairs_kernel", "implicit_gemm_kernel", "_gemm_kernel")
     assert sum(launch.kernel in products for launch in driver.launches) >= layers > 0
     with simulator.simulating(target) as driver:
         assert _sqnr(quantized(image), on_gpu) > 50  # A plain call launches the same kernels.

@@ -66,7 +66,9 @@ def _result(node: Node, group: Group, walked: set[Node]) -> tuple[Result, int]:
     ), channels
 
 
-def _replace(group: Group, walked: set[Node], padded: dict[Node, Node], prepare: Prepare) -> None:
+def _replace(
+    group: Group, walked: set[Node], padded: dict[Node, Node], prepare: Prepare | None
+) -> None:
     nodes, steps = sorted(group.frames), Steps(group.frames, padded, prepare)
     stored = {n: _result(n, group, walked) for n in nodes if n.users.keys() - group.frames.keys()}
     for node, (_, channels) in stored.items():
@@ -89,7 +91,8 @@ def _replace(group: Group, walked: set[Node], padded: dict[Node, Node], prepare:
     erase_unused(nodes)
 
 
-def fuse_walks(graph: Graph, is_eager: bool = False) -> None:
+def fuse_walks(graph: Graph, is_frozen: bool = False, is_eager: bool = False) -> None:
+    """If `is_frozen`, the nodes that prepare weights will be worked out only once."""
     layers = graph.find_nodes(op="call_function", target=CONV2D.overload)
     if not (layers := [each for each in layers if uses_triton(value(each).device)]):
         return
@@ -104,10 +107,9 @@ def fuse_walks(graph: Graph, is_eager: bool = False) -> None:
 
     @functools.cache
     def prepare(weight: Node) -> tuple[Node, Node]:
-        """Under `freezing` and in a plain call, these nodes are worked out only once."""
         first = min(weight.users)
         return insert(first, pack_filters, weight, RUN), insert(first, sum_codes, weight)
 
     for group in groups:
-        _replace(group, walked, padded, prepare)
+        _replace(group, walked, padded, prepare if is_frozen else None)
     erase_unused(padded)

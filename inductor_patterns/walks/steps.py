@@ -52,10 +52,13 @@ class Steps:
 
     Attributes:
         frames: Of the group's nodes.
+        prepare: Without it, each call prepares its weights.
         padded: For the result of an earlier walk, the tensor that holds it with its padding.
     """
 
-    def __init__(self, frames: dict[Node, Frame], padded: dict[Node, Node], prepare: Prepare):
+    def __init__(
+        self, frames: dict[Node, Frame], padded: dict[Node, Node], prepare: Prepare | None
+    ):
         self.frames, self.padded, self.prepare = frames, padded, prepare
         self.steps: list[Step] = []
         self.tensors: list[Node] = []
@@ -173,7 +176,7 @@ class Steps:
         zero_points = given.weight_zero_point_tensor
         slot = self.steps[self._vector(zero_points, frame)].slot if zero_points else -1
         product = product_of(given, self.frames.get(given.x), slot)
-        packed, _ = self.prepare(given.weight)
+        packed = self.prepare(given.weight)[0] if self.prepare else given.weight
         filters = self._once(
             (packed, frame, product),
             lambda: self._add("filters", frame, slot=self._slot(packed), product=product),
@@ -216,7 +219,8 @@ class Steps:
         zero_points, count = given.weight_zero_point_tensor, value(given.weight)[0].numel()
         middle = self._vector(zero_points, frame) if zero_points else None
         middle = self._number(given.weight_zero_point) if middle is None else middle
-        totals = self._vector(self.prepare(given.weight)[1], frame)
+        summed = self.prepare(given.weight)[1] if self.prepare else given.weight
+        totals = self._add("vector", frame, slot=self._slot(summed), name="sums")
         totals = self._add("fma", frame, middle, self._number(-count), totals)
         excess = self._add("mul", frame, totals, self._number(-shifts))
         bias = self._add("fma", frame, excess, scale, self._times(bias, given.gain, frame))
@@ -299,4 +303,10 @@ class Steps:
                 step, slots = replace(step, slot=slots), slots + 1
             frame = replace(step.frame, colours_last=colours_last and step.frame.shuffle > 1)
             steps.append(replace(step, frame=frame, reads=tuple(place[i] for i in step.reads)))
-        return Plan(tuple(steps), len(self._fixed), place[self._measures[0]], tuple(results))
+        return Plan(
+            tuple(steps),
+            len(self._fixed),
+            place[self._measures[0]],
+            tuple(results),
+            bool(self.prepare),
+        )

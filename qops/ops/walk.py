@@ -127,13 +127,15 @@ class Result:
 class Plan:
     """The first `fixed` steps do not depend on the pixel. The step `measure` gives their number.
 
-    The results take the slots behind the tensors.
+    The results take the slots behind the tensors. Unless it `is_prepared`, the slots of filters and
+    of the vectors named "sums" hold a layer's own weight.
     """
 
     steps: tuple[Step, ...]
     fixed: int
     measure: int
     results: tuple[Result, ...]
+    is_prepared: bool = True
 
     def dump(self) -> str:
         return json.dumps(astuple(self), separators=(",", ":"))
@@ -150,12 +152,12 @@ def _product(window: Any, padding: Any, inputs: int, source: Any, *rest: int) ->
 
 @functools.lru_cache(maxsize=1024)
 def _parsed(text: str) -> Plan:
-    steps, fixed, measure, results = json.loads(text)
+    steps, fixed, measure, results, is_prepared = json.loads(text)
     made = (
         Step(op, _frame(*frame), tuple(reads), slot, name, size, product and _product(*product))
         for op, frame, reads, slot, name, size, product in steps
     )
-    return Plan(tuple(made), fixed, measure, tuple(Result(*each) for each in results))
+    return Plan(tuple(made), fixed, measure, tuple(Result(*each) for each in results), is_prepared)
 
 
 def _pixels(plan: Plan, tensors: Sequence[Tensor]) -> tuple[Any, Any, Any]:

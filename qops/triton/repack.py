@@ -96,10 +96,12 @@ def pack_image(x: Tensor, groups: int, word: int = 4) -> Tensor:
     return packed.permute(0, 3, 1, 2)
 
 
-def prepare_filters(weight: Tensor, packs: bool, adds: bool) -> tuple[Tensor | None, Tensor | None]:
+def prepare_filters(
+    weight: Tensor, packs: bool, adds: bool, word: int = 4
+) -> tuple[Tensor | None, Tensor | None]:
     """What `qops.ops.prepared` gives for [O, C, kH, kW], if it is asked for, in one launch."""
     filters, channels, height, width = weight.shape
-    shape = filters, height, width, whole_words(channels)
+    shape = filters, height, width, whole_words(channels, word)
     packed = scratch(weight, shape, torch.int8) if packs else None
     sums = scratch(weight, [filters], torch.int32) if adds else None
     if packs or adds:

@@ -54,6 +54,6 @@ def test_reduce_overhead_captures_a_whole_network(name, monkeypatch):
         backend(module, inputs, mode="reduce-overhead")
     (call,) = captured
     inside, whole = inspect.getsource(call), inspect.getsource(inspect.getmodule(call))
-    layers = sum(node.target is torch.ops.aten.conv2d.default for node in quantized.graph.nodes)
-    assert inside.count("qops.conv2d.default.site(") == layers
+    assert inside.count("qops._walk.default.site(") > 1
+    assert "extern_kernels.convolution" not in whole
     assert inside.count(".site(") == whole.count(".site(")

@@ -39,16 +39,18 @@ class Layer(torch.nn.Module):
         return q(self.unrounded(x))
 
 
+# They have too many filters for a walk.
 LAYERS = {
-    "stem": ((16, 3, 3, 3), (1, 3, 5, 6)),
-    "unsigned": ((16, 8, 3, 3), (1, 8, 5, 6), torch.uint8),
-    "one_by_one": ((24, 32, 1, 1), (1, 32, 5, 6)),
+    "stem": ((130, 3, 3, 3), (1, 3, 5, 6)),
+    "unsigned": ((130, 8, 3, 3), (1, 8, 5, 6), torch.uint8),
+    "one_by_one": ((130, 32, 1, 1), (1, 32, 5, 6)),
     "linear": ((24, 32), (5, 32)),
 }
+NARROW = {"narrow": ((16, 3, 3, 3), (1, 3, 5, 6))}
 
 
 def layer_and_input(name, device):
-    weight, x, *dtype = LAYERS[name]
+    weight, x, *dtype = (LAYERS | NARROW)[name]
     return Layer(weight, *dtype).to(device), codes(*x, device=device)
 
 
@@ -85,7 +87,7 @@ def test_a_frozen_layer_is_replayed_though_its_copy_is_a_view(triton_device, mon
     contract.assert_within_step(compiled(x), layer.unrounded(x), OUT)
 
 
-@pytest.mark.parametrize("name", ["stem", "linear"])
+@pytest.mark.parametrize("name", ["stem", "linear", "narrow"])
 def test_otherwise_a_replay_sees_new_weights(triton_device, preparations, name):
     layer, x = layer_and_input(name, triton_device)
     compiled = torch.compile(layer, backend=backend)

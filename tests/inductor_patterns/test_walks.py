@@ -16,7 +16,7 @@ from inductor_patterns.rewrite import rewrite
 from inductor_patterns.walks import fuse_walks
 from qops import FLOAT
 from qops.ops import replay
-from qops.triton import tiles, views
+from qops.triton import repack, tiles, views
 from qops.triton.launch import launch
 from tests import contract
 from tests.contract import unfused
@@ -194,7 +194,9 @@ def test_a_shuffle_behind_a_residual(triton_device, rounds):
     check_rounded(picture, x, skip)
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.uint8])
+@pytest.mark.parametrize(
+    "dtype", [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.compiled), torch.uint8]
+)
 def test_frames_are_read_and_written_as_they_are(triton_device, dtype):
     layer, top = Layer(triton_device, 3, 3), 255 if dtype == torch.uint8 else 1
     frame = (top * torch.rand(6, 11, 3, device=triton_device)).to(dtype)
@@ -320,6 +322,7 @@ def launches(monkeypatch):
 
     replay.forget()
     replace_launch(monkeypatch, note)
+    monkeypatch.setattr(repack, "launch", note)
     return made
 
 
@@ -345,8 +348,11 @@ def test_a_model_takes_one_launch_for_each_layer(triton_device, launches, dtype,
         found = call(x)
     contract.assert_same_layout(found, expected := unfused(quantized, x))
     assert sqnr(found, expected) > 45
-    assert [name for name, _ in launches] == ["walk_kernel"] * 5  # The first rounds the input.
-    images = [view.data for _, (given, *_) in launches for view in given if view.data.dim() == 4]
+    # One more rounds the input. Weights that may change are packed on each call.
+    kinds = Counter(walk_kernel=5, _repack_kernel=4 * (route == "compiled"))
+    assert Counter(name for name, _ in launches) == kinds
+    walks = [given for name, (given, *_) in launches if name == "walk_kernel"]
+    images = [view.data for given in walks for view in given if view.data.dim() == 4]
     assert {each.dtype for each in images} == {torch.int8, dtype}
     call(x)
     launches.clear()

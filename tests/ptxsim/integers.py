@@ -145,3 +145,9 @@ def _pack(t: Threads, i: Instruction) -> None:
     limits = np.iinfo(dtype_of(i.types[0]))
     a, b = (t.get(each, "s32").clip(limits.min, limits.max) & 255 for each in i.operands[1:3])
     t.put(i.operands[0], t.get(i.operands[3], "s32") << 16 | a << 8 | b)
+
+
+@implements(r"(min|max)\.relu\.s32")
+def _extreme_or_zero(t: Threads, i: Instruction) -> None:
+    extreme = np.minimum if i.parts[0] == "min" else np.maximum
+    t.put(i.operands[0], np.maximum(extreme(*t.sources(i)), 0))

@@ -18,7 +18,7 @@ from tests.ptxsim.errors import (
 )
 
 
-@pytest.fixture(params=[86, 90])
+@pytest.fixture(params=[80, 90])
 def driver(request):
     torch.manual_seed(0)
     with simulating(request.param) as active:

@@ -8,8 +8,8 @@ from qops.ops.values import Epilogue, QTensor
 from qops.triton import devices, tiles
 from qops.triton.codes import input_of, output_of, weight_of
 from qops.triton.conv.implicit_gemm import implicit_gemm_kernel
-from qops.triton.conv.pixels import Layer, Sizes, padding_slots
 from qops.triton.conv.pairs import pairs_kernel
+from qops.triton.conv.pixels import Layer, Sizes, padding_slots
 from qops.triton.depthwise import depthwise
 from qops.triton.epilogue import epilogue_args_of, fold_clamp
 from qops.triton.images import is_channels_last

@@ -22,11 +22,6 @@ def _step(plan: Plan, index: int) -> Step:
     return plan.steps[index]
 
 
-@triton.constexpr_function
-def _any_wide(views: tl.tuple_type) -> bool:
-    return any(view.types[3].value for view in views.types)
-
-
 @triton.jit
 def _compute(x: tl.tuple, step: tl.constexpr) -> tl.tensor:
     if step.op == "fma":
@@ -177,12 +172,13 @@ def walk_kernel(
     sources: tl.tuple,
     pixels: tl.tuple,
     band: tl.tensor,
+    wide: tl.constexpr,
     plan: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
     """A program takes `tile.rows` pixels of `tile.depth` rows at a time, for `band` rows."""
     batch, height, width = pixels[0] >> 1, pixels[1] >> 1, pixels[2] >> 1
-    number = tl.program_id(0).to(tl.int64 if _any_wide(views.type) else tl.int32)
+    number = tl.program_id(0).to(tl.int64 if wide else tl.int32)
     down, first = divide(number, (tl.cast(batch, number.dtype) * width - 1) // tile.rows + 1)
     n, across = divide(first * tile.rows + tl.arange(0, tile.rows)[:, None], width)
     strip = Strip(n, across, n < batch, tl.cast(height, number.dtype))

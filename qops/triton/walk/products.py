@@ -46,7 +46,7 @@ def _in_fragments(codes: tl.tensor, warps: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _as_operand(codes: tl.tensor, warps: tl.constexpr) -> tl.tensor:
-    """Of a tile that an earlier step gave. The tensor cores want a word of each half in a thread."""
+    """Of an earlier step's tile. The tensor cores want a word of each half in a thread."""
     if codes.shape[1] == _DEPTH:
         codes = codes.reshape(codes.shape[0], 4, 2, 4).permute(0, 2, 1, 3)
     else:
