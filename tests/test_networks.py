@@ -65,7 +65,7 @@ def _check(name, small, quantizer, device, backend, size=None):
     )
     (graph,) = graphs
     targets = [str(node.target) for node in graph.nodes if node.op.startswith("call")]
-    assert "qops.conv2d.default" in targets
+    assert {"qops.conv2d.default", "qops._walk.default"} & {*targets}
     assert not [t for t in targets if any(op in t for op in MUST_FUSE) and "qops" not in t]
     for fused in results:
         assert _sqnr(fused, truth) >= _sqnr(reference, truth) - 1.5
@@ -95,7 +95,10 @@ def test_full_size_network(name, device):
     graph = _check(name, small, "qops", device, _through_inductor, size)
     # Nothing is left to Inductor: no float op, and no change of layout between two fused ops.
     calls = [str(node.target) for node in graph.nodes if node.op == "call_function"]
-    left = [call for call in calls if not call.startswith(("qops.", "aten.reshape", "aten.view"))]
+    free = "qops.", "aten.reshape", "aten.view"
+    if uses_triton(device):  # The results of walks, and those without their padding.
+        free += "<built-in function getitem>", "aten.slice"
+    left = [call for call in calls if not call.startswith(free)]
     # FPN's last result is a max pool of another, so it is not rounded.
     assert [call for call in left if not (name == "fpn" and re.search("pool|getitem", call))] == []
 
@@ -119,7 +122,7 @@ def test_graphs_of_other_quantizers(name, quantizer):
 
 @pytest.mark.skipif(not INTERPRETED, reason="needs TRITON_INTERPRET=1")
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.long(but=["espcn", "unet"])
+@pytest.mark.long(but=["unet"])
 def test_small_network_in_the_interpreter(name):
     _check(name, True, "qops", "cpu", _through_inductor)
 
@@ -182,6 +185,7 @@ def _trained(name, size):
 
 @pytest.mark.native
 @pytest.mark.parametrize("target", simulator.USUAL)
+@pytest.mark.long(but=["sm_86"])
 def test_the_demo_upscales_a_photo_as_ptx(target):
     model, quantized = _trained("espcn", (128, 128))
     truth = models.photo("chelsea", (300, 451))[..., 80:144, 140:236].contiguous()

@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import inductor_patterns
 from inductor_patterns.rewrite import rewrite
 from qops import FLOAT, QParams
+from qops.ops.kernels import uses_triton
 from tests import contract
 
 decomposed = torch.ops.quantized_decomposed
@@ -39,6 +40,11 @@ def codes(*shape, device="cpu", dtype=torch.int8):
 
 def scales(count, device="cpu"):
     return 0.001 + 0.002 * torch.rand(count, device=device)
+
+
+def walked(device, fused, on_gpu):
+    """What the backend leaves of narrow layers: the ops `fused`, or on the GPU their walks."""
+    return on_gpu if uses_triton(device) else fused
 
 
 def fused_ops(graph):

@@ -27,6 +27,7 @@ from tests.inductor_patterns.harness import (
     q,
     run,
     scales,
+    walked,
 )
 
 
@@ -65,7 +66,7 @@ def test_dynamic_shapes_compile_once(device):
         for shape in [(3, 8, 16, 5), (4, 8, 7, 7), (2, 8, 33, 40)]:
             x = torch.randn(shape, device=device)
             _check(compiled, net, x)
-    assert "qops::conv2d" in _called_ops(compiled, x)
+    assert walked(device, "qops::conv2d", "qops::_walk") in _called_ops(compiled, x)
 
 
 @pytest.mark.parametrize("mode", [None, "reduce-overhead"])
@@ -88,7 +89,7 @@ def test_it_fuses_when_inductor_runs_no_pass(device, options):
     compiled = torch.compile(net, backend=backend, **options)
     with torch.no_grad():
         _check(compiled, net, x)
-        assert "qops::conv2d" in _called_ops(compiled, x)
+        assert walked(device, "qops::conv2d", "qops::_walk") in _called_ops(compiled, x)
 
 
 def test_resetting_the_compiler_frees_its_cuda_graphs(monkeypatch):

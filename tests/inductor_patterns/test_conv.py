@@ -13,6 +13,7 @@ from tests.inductor_patterns.harness import (
     q,
     run,
     scales,
+    walked,
 )
 
 
@@ -46,7 +47,7 @@ def test_residual_block_through_inductor(device, size, memory_format):
 
     x = codes(2, 8, 5, 6, device=device).contiguous(memory_format=memory_format)
     weight, bias = codes(8, 8, size, size, device=device), torch.randn(8, device=device)
-    check_close(model, x, weight, bias, fused=["conv2d"], inductor=True)
+    check_close(model, x, weight, bias, fused=walked(device, ["conv2d"], ["_walk"]), inductor=True)
 
 
 @pytest.mark.parametrize("activation", [F.silu, F.hardswish, F.gelu])

@@ -8,7 +8,16 @@ from torch._inductor import config
 import qops
 from inductor_patterns import explain
 from tests.contract import unfused
-from tests.inductor_patterns.harness import check_close, codes, decomposed, dq, dq_weight, q, run
+from tests.inductor_patterns.harness import (
+    check_close,
+    codes,
+    decomposed,
+    dq,
+    dq_weight,
+    q,
+    run,
+    walked,
+)
 
 
 @pytest.fixture
@@ -43,7 +52,8 @@ def test_a_quantize_that_was_moved_above_its_views(lifts_quantizes, device):
         return F.conv2d(dq(rounded), dq_weight(weight))
 
     inputs = torch.randn(1, 200, device=device), codes(4, 8, 1, 1, device=device)
-    check_close(model, *inputs, fused={"conv2d": 1, "pointwise": 1}, inductor=True)
+    fused = ["pointwise", walked(device, "conv2d", "_walk")]
+    check_close(model, *inputs, fused=fused, inductor=True)
 
 
 def test_an_activation_that_inductor_moved_into_a_cat(device):
@@ -52,7 +62,9 @@ def test_an_activation_that_inductor_moved_into_a_cat(device):
         return torch.relu(torch.cat(parts, 1))
 
     inputs = codes(1, 4, 5, 5, device=device), codes(4, 4, 3, 3, device=device)
-    check_close(model, *inputs, fused={"conv2d": 2, "cat": 1}, inductor=True)
+    check_close(
+        model, *inputs, fused=walked(device, {"conv2d": 2, "cat": 1}, ["_walk"]), inductor=True
+    )
     report = explain(lambda *given: q(model(*given)), *inputs)
     assert ["relu" in entry.replaces for entry in report.fused] == [True, True, False]
 

@@ -9,6 +9,7 @@ from torch import nn
 
 import inductor_patterns
 from qops import FLOAT
+from qops.ops.layout import format_of
 from tests import contract
 from tests.inductor_patterns.harness import (
     OUT,
@@ -356,6 +357,8 @@ def test_float_ops_between_layers_run_channels_last(device, inductor):
     net.check(done.result, x)
     layers = [node for node in done.graphs[0].nodes if "qops.conv2d" in str(node.target)]
     formats = Counter(node.args[-1] for node in layers)
+    walks = [node.meta["val"] for node in done.graphs[0].nodes if "qops._walk" in str(node.target)]
+    formats += Counter(format_of(t) for each in walks for t in each if t.shape[1] == 8)
     assert formats == {torch.channels_last: 2, torch.contiguous_format: 1}
 
 

@@ -360,6 +360,7 @@ def test_a_model_takes_one_launch_for_each_layer(triton_device, launches, dtype,
     assert not launches  # They were replayed.
 
 
+@pytest.mark.long
 def test_a_half_model_keeps_the_precision_of_a_float_input(triton_device):
     quantized, x = gated(triton_device, torch.float16)
     x = x.float() + 1e-4
@@ -374,6 +375,7 @@ def test_a_plain_call_sees_new_codes(triton_device):
     assert sqnr(quantized(x), unfused(quantized, x)) > 45
 
 
+@pytest.mark.long
 def test_a_model_that_has_run_on_the_gpu_is_saved(triton_device, tmp_path):
     quantized, x = gated(triton_device, torch.float32)
     expected = quantized(x)

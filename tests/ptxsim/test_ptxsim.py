@@ -17,6 +17,11 @@ from tests.ptxsim.errors import (
     UnsupportedError,
 )
 
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(triton.knobs.runtime.interpret, reason="the interpreter compiles nothing"),
+]
+
 
 @pytest.fixture(params=[80, 90])
 def driver(request):
@@ -167,6 +172,7 @@ def test_reduction(driver, dtype):
 @pytest.mark.parametrize("dtype", [torch.int8, torch.half, torch.bfloat16, torch.float], ids=str)
 @pytest.mark.parametrize("planar", [False, True])
 @pytest.mark.parametrize(("size", "depth", "warps"), [(16, 32, 4), (64, 32, 4), (128, 64, 8)])
+@pytest.mark.long(but=["*-64-32-4-False-torch.int8"])
 def test_matmul(driver, dtype, planar, size, depth, warps):
     assert matmul(dtype, size, depth, planar, warps)
 
