@@ -106,9 +106,14 @@ def _elementwise(node: Node, *given: Any) -> Member:
     return Member(whole, None, vectors)
 
 
+def _given_as_tensors(given: Any) -> set[str]:
+    """The names of the scales and zero points that are no numbers."""
+    return {name for name, each in vars(given).items() if name.endswith("_tensor") and each}
+
+
 def _with_epilogue(node: Node, given: Any, *operands: Any) -> Member:
     member = _elementwise(node, *operands, given.residual)
-    tensors = {name for name, each in vars(given).items() if name.endswith("_tensor") and each}
+    tensors = _given_as_tensors(given)
     if (gains := given.residual_scale_tensor) and node.target is CONV2D.overload:
         require(value(gains).numel() > 1, "its residual's scale is a tensor")
         tensors.remove("residual_scale_tensor")
@@ -133,10 +138,6 @@ def _convolution(node: Node) -> Member:
     return member
 
 
-def _has_plain_scales(node: Node) -> bool:
-    return not any(each for name, each in vars(named(node)).items() if name.endswith("_tensor"))
-
-
 def _describe(node: Node) -> Member:
     first, *rest = arguments(node)
     dtypes = {value(each).dtype for each in (node, *node.all_input_nodes)}
@@ -148,7 +149,7 @@ def _describe(node: Node) -> Member:
         return _with_epilogue(node, given := named(node), given.x, given.factor)
     if node.target is LOOKUP.overload:
         return _elementwise(node, first)
-    require(node.target not in _OPS or _has_plain_scales(node), "a scale is a tensor")
+    require(node.target not in _OPS or not _given_as_tensors(named(node)), "a scale is a tensor")
     if node.target in SHUFFLES:
         return Member([first])
     if node.target in JOINS:

@@ -18,7 +18,7 @@ from qops.ops.prepared import whole_words
 from qops.ops.replay import Replay
 from qops.ops.schema import register
 
-# A thread loads this many codes at once, so the channels of a product's input are padded to it.
+# A thread stores this many codes at once, so the channels between two walks are padded to it.
 RUN = 8
 # The terms that one tensor-core instruction sums.
 DEPTH = 32

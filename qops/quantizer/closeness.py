@@ -55,8 +55,8 @@ Pairs = list[tuple[torch.Tensor, torch.Tensor]]
 
 
 def sqnr(pairs: Pairs) -> float:
-    totals = [energies(*pair).reshape(2, -1).sum(1).tolist() for pair in pairs]
-    return decibels(*(sum(each[i] for each in totals) for i in range(2)))
+    totals = (energies(*pair).reshape(2, -1).sum(1) for pair in pairs)
+    return decibels(*sum(totals, torch.zeros(2, device="cpu")).tolist())
 
 
 def _faint_channels(pairs: Pairs, least: float) -> str | None:

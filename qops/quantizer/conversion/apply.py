@@ -49,7 +49,7 @@ class _Writer:
         derived: dict[str, Any],
         device: torch.device,
     ) -> None:
-        self.graph, self.constants = copy_graph(trace.graph), trace.constants
+        self.graph, self.trace = copy_graph(trace.graph), trace
         self.given = set(self.graph.find_nodes(op="get_attr"))
         self.layers, self.held, self.derived, self.device = layers, held, derived, device
 
@@ -62,9 +62,8 @@ class _Writer:
 
     def fetch(self, name: str) -> Any:
         """An attribute of the float graph."""
-        if name in self.constants:
-            value = self.constants[name]
-            return value.to(self.device) if torch.is_tensor(value) and value.ndim else value
+        if name in self.trace.constants:
+            return self.trace.constant(name, self.device)
         if name not in self.held:
             return self.layers[name].values()
         return self.held[name].float() if self.held[name].is_floating_point() else self.held[name]

@@ -147,8 +147,6 @@ def _cast_results(graph: Graph, edges: Edges) -> None:
         if is_float32(result) and dtype != torch.float32:
             results[position] = insert(output, torch.ops.aten.to.dtype, result, dtype)
     output.args = (results,)
-    for node in graph.nodes:
-        node.meta["custom"] = edges.notes
 
 
 def fuse(
@@ -168,4 +166,6 @@ def fuse(
         propagate(graph, fetch, form, device, known)
         if edges:
             _cast_results(graph, edges)
+            for node in graph.nodes:
+                node.meta["custom"] = edges.notes
         return [_fused(graph, form, each) for each in variants]

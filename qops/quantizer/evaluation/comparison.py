@@ -152,8 +152,7 @@ def _measure(module: nn.Module, accelerator: Accelerator, inputs: list[Any], row
 
     def fetch(name: str) -> Any:
         if name in trace.constants:
-            value = trace.constants[name]
-            return value.to(accelerator.device) if torch.is_tensor(value) and value.ndim else value
+            return trace.constant(name, accelerator.device)
         try:
             value = attrgetter(name)(module)
         except AttributeError:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from qops.quantizer.copies import home_of, tensors
+from qops.quantizer.copies import device_of_model, home_of, tensors
 from qops.quantizer.graph import names
 from qops.quantizer.model import members
 from qops.quantizer.model.contents import QuantizedModel
@@ -56,7 +56,7 @@ def _make_room_for_biases(
 
 def _put_layers(model: nn.Module, layers: dict[str, Layer]) -> None:
     present, held = layers_of(model), tensors(model)
-    device = next((t.device for t in held.values()), torch.device("cpu"))
+    device = device_of_model(model)
     shapes = {name: tuple(t.shape) for name, t in held.items()} | {
         n: each.shape for n, each in present.items()
     }

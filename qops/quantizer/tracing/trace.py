@@ -41,5 +41,10 @@ class Trace:
     is_rigid: bool = False
     examples: dict[str, Any] = field(default_factory=dict)
 
+    def constant(self, name: str, device: torch.device) -> Any:
+        """A tensor with no dimensions stays where it is, since ops on any device take it."""
+        value = self.constants[name]
+        return value.to(device) if torch.is_tensor(value) and value.ndim else value
+
     def __deepcopy__(self, memo: Any) -> "Trace":
         return self

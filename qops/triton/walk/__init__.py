@@ -18,7 +18,7 @@ _ON_TENSORS = ("vector", "filters", "load", "store", "product")
 
 
 def _in_runs(x: Tensor) -> Tensor:
-    """`x`, or else a copy whose pixels a thread can load a run at a time."""
+    """`x`, or else a copy that is channels-last and padded as the filters are."""
     steps = [step for size, step in zip(x.shape, x.stride(), strict=True) if size > 1]
     fits = x.shape[1] % RUN == 0 and x.stride(1) == 1 and x.data_ptr() % 16 == 0
     return x if fits and sum(step % RUN for step in steps) == 1 else pack_image(x, 1, RUN)
