@@ -22,8 +22,8 @@ endif()
 
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   # Interleaves the epilogues' long chains, which otherwise wait for their own results.
-  set_source_files_properties(kernels/products/result_writer.cpp PROPERTIES
-    COMPILE_OPTIONS "-fschedule-insns;-fsched-pressure")
+  set_source_files_properties(kernels/products/code_writer.cpp kernels/products/row_program.cpp
+    PROPERTIES COMPILE_OPTIONS "-fschedule-insns;-fsched-pressure")
   # There, the same would push sums out of the registers.
   set_source_files_properties(kernels/products/microkernel.cpp kernels/products/product_depthwise.cpp
     PROPERTIES COMPILE_OPTIONS -fno-schedule-insns)

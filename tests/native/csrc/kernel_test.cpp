@@ -36,6 +36,7 @@ T one_of(std::initializer_list<T> choices) {
 // Under, at and over one and two vectors.
 int awkward_size() { return one_of({1, 2, 3, 7, 15, 16, 17, 31, 32, 33, 47}); }
 qops_dtype code_type() { return one_of({QOPS_INT8, QOPS_UINT8}); }
+qops_dtype multiplied_type() { return one_of({QOPS_INT8, QOPS_UINT8, QOPS_INT16}); }
 qops_dtype any_type() { return one_of({QOPS_INT8, QOPS_UINT8, QOPS_FLOAT32}); }
 
 template <typename Body>
@@ -61,20 +62,27 @@ class Tensor : public qops_tensor {
     bytes_.assign(stride * width() + 2 * kGuardBytes, kGuard);
     data = bytes_.data() + kGuardBytes;
     scale.value = is_float() ? 1 : step;
-    if (!is_float()) {
+    if (is_wide()) {
+      scale.value = step == 1 ? 1 : step / 256;
+      zero_point.value = one_of({0, 128, -3968, 32767});
+    } else if (!is_float()) {
       qmin = dtype == QOPS_INT8 ? -128 : 0, qmax = qmin + 255;
       zero_point.value = qmin + one_of({0, 100, 128, 131, 255});
     }
     for_each(sizes, [&](Index i) {
       const float real = uniform(-3, 3);
-      is_float() ? void(std::memcpy(at(i), &real, 4)) : void(*at(i) = uint8_t(generator()));
+      const auto code = uint32_t(generator());
+      std::memcpy(at(i), is_float() ? static_cast<const void*>(&real) : &code, width());
     });
   }
   Tensor(const Tensor&) = delete;
 
   bool is_float() const { return dtype == QOPS_FLOAT32; }
 
+  bool is_wide() const { return dtype == QOPS_INT16; }
+
   float stored(Index i) const {
+    if (is_wide()) return *reinterpret_cast<const int16_t*>(at(i));
     if (!is_float()) return dtype == QOPS_INT8 ? int8_t(*at(i)) : *at(i);
     float real;
     std::memcpy(&real, at(i), 4);
@@ -95,10 +103,13 @@ class Tensor : public qops_tensor {
     return std::abs(stored(i) - code) <= 0.6;
   }
 
-  // Brings the codes closer to the middle of their range, by this many bits.
+  // Brings the codes closer to the middle of their range, by this many bits, or thrice if wide.
   void shrink(int bits) {
     const uint8_t flip = dtype == QOPS_UINT8 ? 0x80 : 0;
-    for_each(sizes, [&](Index i) { *at(i) = uint8_t(int8_t(*at(i) ^ flip) >> bits) ^ flip; });
+    for_each(sizes, [&](Index i) {
+      if (is_wide()) return void(*reinterpret_cast<int16_t*>(at(i)) >>= 3 * bits);
+      *at(i) = uint8_t(int8_t(*at(i) ^ flip) >> bits) ^ flip;
+    });
   }
 
   // Overwrites the elements.
@@ -111,7 +122,7 @@ class Tensor : public qops_tensor {
   static constexpr int kGuardBytes = 128;
   static constexpr uint8_t kGuard = 0xa5;
 
-  int width() const { return is_float() ? 4 : 1; }
+  int width() const { return is_float() ? 4 : is_wide() ? 2 : 1; }
 
   uint8_t* at(Index i) const {
     int64_t offset = 0;
@@ -270,7 +281,7 @@ bool resizes(qops_resize_mode mode) {
 bool multiplies() {
   const int64_t b = between(1, 2), m = awkward_size() * one_of({1, 1, 5}), n = awkward_size();
   const int64_t k = one_of({1, 3, 4, 8, 15, 16, 33, 64, 131});
-  Tensor x({b, m, k, 1}, code_type(), 0.02), out({b, m, n, 1}, any_type(), 0.031);
+  Tensor x({b, m, k, 1}, multiplied_type(), 0.02), out({b, m, n, 1}, any_type(), 0.031);
   Weight weight({b, n, k, 1}, n, k);
   if (between(0, 1)) weight.strides[0] = 0;
   const Epilogue epilogue(out, n, between(0, 1));
@@ -304,7 +315,7 @@ bool convolves(bool exactly) {
     shape[2 + axis] = reach + between(0, axis ? 21 : 5);
     size[2 + axis] = ((shape[2 + axis] + 2 * w.padding[axis] - reach) / w.stride[axis] + 1) * r;
   }
-  Tensor x(shape, code_type(), exactly ? 1 : 0.02);
+  Tensor x(shape, multiplied_type(), exactly ? 1 : 0.02);
   Tensor out(size, exactly ? QOPS_FLOAT32 : any_type(), 0.031);
   Weight weight({channels, inputs, w.size[0], w.size[1]}, channels, inputs * w.size[0] * w.size[1]);
   if (exactly) {
@@ -315,6 +326,10 @@ bool convolves(bool exactly) {
   const Epilogue epilogue(out, channels, exactly || between(0, 1));
   Args args = args_of(x, out, epilogue, &weight);
   args.window = w, args.groups = groups, args.shuffle = r;
+  const Tensor gate(size, any_type(), 0.005);
+  qops::Instruction tail[] = {{qops::Instruction::kMultiply, gate}};
+  const bool is_gated = !exactly && between(0, 1);
+  if (is_gated) args.tail = tail, args.tail_length = 1;
   return passes(
       Kernel::conv2d, args, out,
       [&](Index i) {
@@ -327,8 +342,8 @@ bool convolves(bool exactly) {
           sum += x.real({i[0], channel / outputs * inputs + tap[1], y, z}) *
                  weight.real({channel, tap[1], tap[2], tap[3]}, channel);
         });
-        return exactly ? out.holds_exactly(i, float(sum))
-                       : out.holds_nearly(i, epilogue(sum, i, channel));
+        if (exactly) return out.holds_exactly(i, float(sum));
+        return out.holds_nearly(i, epilogue(sum, i, channel) * (is_gated ? gate.real(i) : 1));
       },
       qops::Method(exactly ? between(qops::kAnyMethod, qops::kWinograd) : 0));
 }
@@ -381,7 +396,7 @@ const struct {
     {"bilinear", 150, [] { return resizes(QOPS_BILINEAR); }},
     {"gemm", 200, multiplies},
     {"conv2d", 100, [] { return convolves(false); }},
-    {"sums", 150, [] { return convolves(true); }},
+    {"sums", 220, [] { return convolves(true); }},
     {"lstm", 30, recurs},
 };
 

@@ -55,16 +55,32 @@ QOPS_INLINE Floats tanh(Floats x, Floats power) {
 
 QOPS_INLINE Floats tanh(Floats x) { return tanh(x, exp(-2.0f * x)); }
 
-// The standard normal distribution function, by Abramowitz and Stegun's formula 7.1.26 for erf.
-// `power` is exp(-x²/2).
-QOPS_INLINE Floats normal_cdf(Floats x, Floats power) {
-  const Floats t = 1.0f / multiply_add(max(-x, x), splat(0.3275911f * 0.70710678f), splat(1.0f));
-  Floats sum = splat(1.061405429f);
-  for (float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f}) {
-    sum = multiply_add(sum, t, splat(term));
-  }
-  const Floats tail = 0.5f * sum * t * power;
-  return x < 0.0f ? tail : 1.0f - tail;
+// GELU is max(x, 0) less |x| times the normal distribution's tail beyond |x|. That tail is a power
+// of two, whose exponent is a minimax polynomial here. The result errs by 2e-7 at most.
+template <int kCount>
+QOPS_INLINE void gelu_in_place(Floats (&x)[kCount]) {
+  constexpr float kOnesPlace = 1.5f * (1 << 23) + 127;
+  using Bits = uint32_t __attribute__((vector_size(kVectorBytes)));
+  Floats size[kCount], power[kCount], sum[kCount];
+  const auto horner = [&](const Floats(&at)[kCount], float first, const auto& terms) {
+    for_each_vector<kCount>([&](int k) { sum[k] = splat(first); });
+#pragma GCC unroll 6
+    for (const float term : terms) {
+      for_each_vector<kCount>([&](int k) { sum[k] = multiply_add(sum[k], at[k], splat(term)); });
+    }
+  };
+  for_each_vector<kCount>(
+      [&](int k) { size[k] = min(Floats(Bits(x[k]) & INT32_MAX), splat(6.0f)); });
+  constexpr float kExponent[] = {-7.22890738e-4f, 7.92237009e-3f, -0.0531561515f,
+                                 -0.458971011f,   -1.1511338f,    -1.0f};
+  horner(size, 2.79816146e-5f, kExponent);
+  for_each_vector<kCount>([&](int k) {
+    const Floats shifted = sum[k] + kOnesPlace;
+    power[k] = sum[k] - (shifted - kOnesPlace), size[k] *= Floats(Bits(shifted) << 23);
+  });
+  constexpr float kPower[] = {9.67152346e-3f, 0.0555073384f, 0.240222419f, 0.693146977f, 1.0f};
+  horner(power, 1.32647289e-3f, kPower);
+  for_each_vector<kCount>([&](int k) { x[k] = max(Floats{}, x[k]) - size[k] * sum[k]; });
 }
 
 // SiLU or GELU for results that are rounded to codes. It takes its argument in units of
@@ -107,8 +123,8 @@ QOPS_INLINE Floats gated(Floats x, Floats divisor) {
 QOPS_INLINE Floats hardsigmoid(Floats x) { return clamp(x + 3.0f, 0.0f, 6.0f) * (1.0f / 6); }
 
 // `slope(k)` is 1 where the epilogue has none.
-template <int kCount, typename Slope>
-QOPS_INLINE void activate(const qops_epilogue& epilogue, Floats (&x)[kCount], const Slope& slope) {
+template <typename Epilogue, int kCount, typename Slope>
+QOPS_INLINE void activate(const Epilogue& epilogue, Floats (&x)[kCount], const Slope& slope) {
   const auto become = [&](const auto& of) {
     for_each_vector<kCount>([&](int k) { x[k] = of(k); });
   };
@@ -128,23 +144,22 @@ QOPS_INLINE void activate(const qops_epilogue& epilogue, Floats (&x)[kCount], co
       return become([&](int k) { return hardsigmoid(x[k]); });
     case QOPS_HARDSWISH:
       return become([&](int k) { return x[k] * hardsigmoid(x[k]) * slope(k); });
+    case QOPS_GELU:
+      gelu_in_place(x);
+      return become([&](int k) { return x[k] * slope(k); });
     default:
       break;
   }
   Floats power[kCount];
   for_each_vector<kCount>([&](int k) {
     const Floats v = x[k];
-    power[k] = kind == QOPS_GELU ? -0.5f * v * v
-               : kind == QOPS_GELU_TANH
+    power[k] = kind == QOPS_GELU_TANH
                    ? v * multiply_add(v * v, splat(-0.0713548163f), splat(-1.59576912f))
                    : v * (kind == QOPS_TANH ? -2.0f : -1.0f);
   });
   exp_in_place(power);
   if (kind == QOPS_SIGMOID) return become([&](int k) { return 1.0f / (1.0f + power[k]); });
   if (kind == QOPS_TANH) return become([&](int k) { return tanh(x[k], power[k]); });
-  if (kind == QOPS_GELU) {
-    return become([&](int k) { return x[k] * normal_cdf(x[k], power[k]) * slope(k); });
-  }
   become([&](int k) { return x[k] / (1.0f + power[k]) * slope(k); });
 }
 

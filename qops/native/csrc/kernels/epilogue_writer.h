@@ -127,8 +127,8 @@ class EpilogueWriter {
   QOPS_INLINE void round(Quad x, Destination to, int64_t i) const {
     const auto code = [&](int k) { return quantize_(x[k]) + int32_t{flip_}; };
     if (is_wide_) {
-      for (int k = 0; k < 4; ++k) narrow_to_shorts(to.out + 2 * (i + k * kLanes), code(k));
-      return;
+      narrow_to_shorts(to.out + 2 * i, code(0), code(1));
+      return narrow_to_shorts(to.out + 2 * i + kVectorBytes, code(2), code(3));
     }
     store(to.out + i, saturate({code(0), code(1), code(2), code(3)}) ^ flip_);
   }

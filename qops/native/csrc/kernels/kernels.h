@@ -82,6 +82,24 @@ struct Direction {
   qops_tensor h, c, out;
 };
 
+// One step of a convolution's tail: float arithmetic on the values that its epilogue gives.
+//
+// The operand is `tensor`, which has the result's shape, or else `slot`, which an earlier store has
+// filled, or else `number`. An activation's operand is its slope. A store leaves the values as is.
+struct Instruction {
+  enum Kind { kLoad, kMultiply, kAdd, kActivate, kStore };
+
+  Kind kind;
+  qops_tensor tensor = {};
+  int32_t slot = -1;
+  float number = 1;
+  qops_activation activation = QOPS_NONE;
+  float alpha = 0, beta = 0;
+};
+
+constexpr int kMostSlots = 10;
+constexpr int kMostInstructions = 8 * kMostSlots;
+
 // One call of any kernel, which reads the fields that concern it.
 struct Args : Matrix {
   qops_tensor x = {}, out = {};
@@ -95,6 +113,10 @@ struct Args : Matrix {
   int64_t groups = 1, shuffle = 1;
   qops_reduction reduction = QOPS_MAX;
   int64_t bottom_padding = 0;  // Of a pool, whose band may have less at its top.
+
+  // conv2d, which runs these before it stores `out`.
+  Instruction* tail = nullptr;
+  int64_t tail_length = 0;
 
   // upsample. In a band, `x` and `out` start at these rows of the whole images.
   qops_resize_mode mode = QOPS_NEAREST;
@@ -123,6 +145,17 @@ struct Args : Matrix {
   const Direction* directions = nullptr;
   int64_t direction_count = 0;
 };
+
+// Calls `visit(tensor, is_written)` with the tensors whose rows follow those of the result. Some
+// may be absent.
+template <typename A, typename Visit>
+void for_each_image(A& args, const Visit& visit) {
+  visit(args.out, true), visit(args.x, false), visit(args.factor, false), visit(args.slope, false);
+  visit(args.epilogue.residual, false);
+  for (Instruction* each = args.tail; each < args.tail + args.tail_length; ++each) {
+    visit(each->tensor, each->kind == Instruction::kStore);
+  }
+}
 
 // The source position of row or column `i` of an upsample.
 inline float source_position(const Args& args, int axis, int64_t i) {
@@ -174,7 +207,7 @@ void share(const Context& context, void (*work)(void*, int32_t), void* argument)
 #define QOPS_FOR_EACH_MOVEMENT(X) \
   X(pixel_shuffle)                \
   X(pixel_unshuffle)              \
-  X(upsample) X(pointwise) X(pool2d) X(adaptive_avg_pool2d) X(layer_norm) X(group_norm) X(attention)
+  X(upsample) X(pointwise) X(pool2d) X(adaptive_pool2d) X(layer_norm) X(group_norm) X(attention)
 #define QOPS_FOR_EACH_PRODUCT(X) X(gemm) X(dynamic_gemm) X(lstm_layer) X(conv2d)
 #define QOPS_FOR_EACH_KERNEL(X) QOPS_FOR_EACH_MOVEMENT(X) QOPS_FOR_EACH_PRODUCT(X)
 

@@ -1,5 +1,6 @@
 // Each result row reduces its source rows down to one, and then reduces that one across.
 #include <iterator>
+#include <limits>
 
 #include "block_copy.h"
 #include "epilogue_writer.h"
@@ -245,14 +246,16 @@ class Average {
   int32_t flip_, zero_;
 };
 
-// The maximum or the average of 16-bit codes.
-template <bool kIsMax>
-class OfWideCodes {
+// The maximum or the average of any elements, for what the two classes above do not take.
+template <typename Element, bool kIsMax>
+class OfElements {
+  using Total = std::conditional_t<kIsMax, Element, int64_t>;
+
  public:
   using Shared = EpilogueWriter;
 
   void prepare(const Pool& p, const EpilogueWriter&) {
-    down_ = sums_.get<int64_t>(p.length + p.depth);
+    down_ = sums_.get<Total>(p.length + p.depth);
     steps_ = floats_.get<float>(p.out_length + kVectorBytes);
     std::fill_n(steps_ + p.out_length, kVectorBytes, 0.0f);
   }
@@ -260,12 +263,12 @@ class OfWideCodes {
   void add(const Pool& p, Rows rows, bool is_first) {
     if (is_first) std::fill_n(down_, p.length, kNeutral);
     for (int64_t row = 0; row < rows.count; ++row) {
-      join(reinterpret_cast<const int16_t*>(rows.first + row * rows.pitch), p.length, down_);
+      join(reinterpret_cast<const Element*>(rows.first + row * rows.pitch), p.length, down_);
     }
   }
 
   void finish(const Pool& p, const EpilogueWriter& finish, Taps taps, uint8_t* out) {
-    int64_t* const pixel = down_ + p.length;
+    Total* const pixel = down_ + p.length;
     for (int64_t i = 0; i < p.out.sizes[3]; ++i) {
       const Taps across = p.columns(i);
       const int64_t terms = taps.count * across.count;
@@ -273,27 +276,32 @@ class OfWideCodes {
       for (int64_t tap = 0; terms && tap < across.count; ++tap) {
         join(down_ + (across.first + tap * across.gap) * p.depth, p.depth, pixel);
       }
-      const int64_t zeros = zero_point(p.x) * (kIsMax ? 1 : terms);
+      const auto zeros = double(is_float(p.x) ? 0 : zero_point(p.x) * (kIsMax ? 1 : terms));
       const double share = kIsMax ? 1 : 1 / (double(taps.divisor) * double(across.divisor));
       for (int64_t c = 0; c < p.depth; ++c) {
-        steps_[i * p.depth + c] = terms ? float(double(pixel[c] - zeros) * share) : -INFINITY;
+        steps_[i * p.depth + c] = terms ? float((double(pixel[c]) - zeros) * share) : -INFINITY;
       }
     }
     finish(p.out_length, {out}, [steps = steps_](int64_t i) { return Quad::at(steps, i); });
   }
 
  private:
-  static constexpr int64_t kNeutral = kIsMax ? INT16_MIN : 0;
+  using Limits = std::numeric_limits<Total>;
+  static constexpr Total kNeutral = !kIsMax                ? 0
+                                    : Limits::has_infinity ? -Limits::infinity()
+                                                           : Limits::min();
 
-  template <typename Code>
-  static void join(const Code* codes, int64_t count, int64_t* target) {
+  // A maximum keeps NaN.
+  template <typename Term>
+  static void join(const Term* terms, int64_t count, Total* __restrict target) {
     for (int64_t i = 0; i < count; ++i) {
-      target[i] = kIsMax ? std::max<int64_t>(target[i], codes[i]) : target[i] + codes[i];
+      const Total term = terms[i], old = target[i];
+      target[i] = !kIsMax ? old + term : (term > old) | (term != term) ? term : old;
     }
   }
 
   Scratch sums_, floats_;
-  int64_t* down_;
+  Total* down_;
   float* steps_;
 };
 
@@ -331,7 +339,15 @@ void reduce(const Context& context, const Pool& p, const typename Reduction::Sha
 void average(const Context& context, const Pool& p) {
   const Reader read(p.x);
   const EpilogueWriter finish(read.scale, read.bound, kNoEpilogue, p.out);
-  (is_wide(p.x) ? reduce<OfWideCodes<false>> : reduce<Average>)(context, p, finish);
+  (is_wide(p.x) ? reduce<OfElements<int16_t, false>> : reduce<Average>)(context, p, finish);
+}
+
+void maximum_of_elements(const Context& context, const Pool& p) {
+  const EpilogueWriter finish(Reader(p.x).scale, INFINITY, kNoEpilogue, p.out);
+  (is_float(p.x)            ? reduce<OfElements<float, true>>
+   : is_wide(p.x)           ? reduce<OfElements<int16_t, true>>
+   : p.x.dtype == QOPS_INT8 ? reduce<OfElements<int8_t, true>>
+                            : reduce<OfElements<uint8_t, true>>)(context, p, finish);
 }
 
 }  // namespace
@@ -339,15 +355,12 @@ void average(const Context& context, const Pool& p) {
 void pool2d(const Context& context, const Args& a) {
   const Pool p(a, &a.window);
   if (a.reduction != QOPS_MAX) return average(context, p);
-  if (is_wide(a.x)) {
-    const EpilogueWriter finish(Reader(a.x).scale, INFINITY, kNoEpilogue, a.out);
-    return reduce<OfWideCodes<true>>(context, p, finish);
-  }
+  if (is_wide(a.x)) return maximum_of_elements(context, p);
   reduce<Maximum>(context, p, Converter(a.x, kNoEpilogue, a.out));
 }
 
-void adaptive_avg_pool2d(const Context& context, const Args& a) {
-  average(context, Pool(a, nullptr));
+void adaptive_pool2d(const Context& context, const Args& a) {
+  (a.reduction == QOPS_MAX ? maximum_of_elements : average)(context, Pool(a, nullptr));
 }
 
 }  // namespace qops::QOPS_ISA

@@ -52,7 +52,7 @@ class Quantizer {
   // NaN gives the code 0, as eager's cast does.
   QOPS_INLINE Ints operator()(Floats values) const {
     const Floats steps = clamp(values * inverse_scale_, low_, high_);
-    return (steps == steps ? round_to_ints(steps) : splat(-zero_)) + zero_;
+    return (round_to_ints(steps) + zero_) & (steps == steps);
   }
 
  private:

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 
 namespace qops {
 
@@ -24,6 +25,13 @@ class ScratchScope {
 template <typename T>
 T* scratch(int64_t count) {
   return static_cast<T*>(take_scratch(size_t(count) * sizeof(T)));
+}
+
+template <typename T>
+T* scratch_copy(const T* source, int64_t count) {
+  T* const copy = count ? scratch<T>(count) : nullptr;
+  std::uninitialized_copy_n(source, count, copy);
+  return copy;
 }
 
 // For memory that is asked for again and again within one scope.

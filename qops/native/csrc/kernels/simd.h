@@ -118,8 +118,14 @@ QOPS_INLINE Ints widen_shorts(const uint8_t* source) {
   return __builtin_convertvector(load<Shorts>(source), Ints);
 #endif
 }
-QOPS_INLINE void narrow_to_shorts(uint8_t* target, Ints v) {
-  store(target, __builtin_convertvector(v, Shorts));
+QOPS_INLINE void narrow_to_shorts(uint8_t* target, Ints first, Ints second) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  store(target,
+        _mm256_permute4x64_epi64(_mm256_packs_epi32(__m256i(first), __m256i(second)), 0xd8));
+#else
+  store(target, __builtin_convertvector(first, Shorts));
+  store(target + sizeof(Shorts), __builtin_convertvector(second, Shorts));
+#endif
 }
 
 // The low byte of each lane.

@@ -97,6 +97,7 @@ void finish(qops_plan& plan) {
   for (const Buffer& buffer : plan.buffers) {
     if (buffer.kind == Buffer::kArena) refuse_beyond_memory(double(buffer.bytes) / 64);
   }
+  join_tails(plan);
   find_lifetimes(plan);
   form_chains(plan);
   lay_out_arena(plan);

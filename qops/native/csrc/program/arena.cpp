@@ -6,6 +6,7 @@
 namespace qops {
 
 void find_lifetimes(Plan& plan) {
+  for (Buffer& buffer : plan.buffers) buffer.first = buffer.last = -1;
   for (int64_t i = 0; i < int64_t(plan.steps.size()); ++i) {
     for_each_place(plan.steps[i].args, plan.steps[i].directions.data(), [&](const auto& used) {
       if (used.place.buffer < 0) return;

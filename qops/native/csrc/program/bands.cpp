@@ -34,6 +34,22 @@ bool shares_rows(const qops_tensor& t, const View& whole) {
   return t.place.offset % channel == 0 && t.place.offset / channel + t.sizes[1] <= whole.sizes[1];
 }
 
+template <typename Visit>
+void for_each_write(const Step& step, const Visit& visit) {
+  for_each_image(step.args, [&](const qops_tensor& t, bool is_written) {
+    if (is_written && t.place.buffer >= 0) visit(t);
+  });
+}
+
+// Calls `visit(buffer, rows)` with what a step reads for these rows of its result.
+template <typename Visit>
+void for_each_read(const Step& step, Rows rows, const Visit& visit) {
+  for_each_image(step.args, [&](const qops_tensor& t, bool is_written) {
+    if (is_written || t.place.buffer < 0) return;
+    visit(t.place.buffer, &t == &step.args.x ? rows_read(step, rows) : rows);
+  });
+}
+
 // A step computes its rows in whole multiples of this.
 int64_t granule(const Step& step) {
   if (step.kernel != Kernel::upsample) return step.args.shuffle;
@@ -65,31 +81,28 @@ class Scheduler {
     // Each band must read some of `x`, and not padding alone.
     const bool reads_x = step.is_local && rows_read(step, {0, 1}).end > 0 &&
                          rows_read(step, {height(step) - 1, height(step)}).begin < args.x.sizes[2];
-    bool joins = reads_x && std::max(bytes_of(args.x), bytes_of(args.out)) >= band_bytes_ &&
+    int64_t largest = bytes_of(args.x);
+    for_each_write(step, [&](const qops_tensor& t) { largest = std::max(largest, bytes_of(t)); });
+    bool joins = reads_x && largest >= band_bytes_ &&
                  args.out.sizes[0] == plan_.steps[begin].args.out.sizes[0];
-    const auto images = tensors_of(args);
     for_each_place(step.args, step.directions.data(), [&](const auto& used) {
       if (!joins || used.place.buffer < 0 || !is_written(used.place.buffer, begin, i + 1)) return;
-      const auto image = std::find(images.begin(), images.end(), static_cast<const void*>(&used));
-      joins = image != images.end() && shares_rows(**image, plan_.buffers[used.place.buffer].whole);
+      joins = false;
+      for_each_image(args, [&](const qops_tensor& t, bool) {
+        if (&t.place == &used.place) joins = shares_rows(t, plan_.buffers[t.place.buffer].whole);
+      });
     });
     return joins;
   }
 
   bool is_written(int64_t buffer, int64_t begin, int64_t end) const {
-    begin = std::max(begin, plan_.buffers[buffer].first);
-    return plan_.buffers[buffer].kind != Buffer::kInput &&
-           std::any_of(plan_.steps.begin() + begin, plan_.steps.begin() + end,
-                       [=](const Step& step) { return step.args.out.place.buffer == buffer; });
-  }
-
-  // Calls `visit(buffer, rows)` with what a step reads for these rows of its result.
-  template <typename Visit>
-  static void for_each_read(const Step& step, Rows rows, const Visit& visit) {
-    for (const qops_tensor* t : tensors_of(step.args)) {
-      if (t == &step.args.out || t->place.buffer < 0) continue;
-      visit(t->place.buffer, t == &step.args.x ? rows_read(step, rows) : rows);
+    bool found = false;
+    if (plan_.buffers[buffer].kind == Buffer::kInput) return found;
+    for (int64_t i = std::max(begin, plan_.buffers[buffer].first); i < end && !found; ++i) {
+      for_each_write(plan_.steps[i],
+                     [&](const qops_tensor& t) { found |= t.place.buffer == buffer; });
     }
+    return found;
   }
 
   bool is_window(const Chain& chain, int64_t index) const {
@@ -104,13 +117,16 @@ class Scheduler {
     std::map<int64_t, int64_t> needed;
     for (int64_t i = chain.end - 1; i >= chain.begin; --i) {
       const Step& step = plan_.steps[i];
-      const int64_t buffer = step.args.out.place.buffer, unit = granule(step);
-      const auto need = needed.find(buffer);
+      const int64_t unit = granule(step);
       // What leaves the chain keeps pace with the last step.
-      auto end = int64_t(std::clamp(std::floor(double(done) * double(height(step)) / double(all)),
-                                    -0x1p40, 0x1p41));
-      if (need != needed.end())
-        end = is_window(chain, buffer) ? need->second : std::max(end, need->second);
+      const auto pace = int64_t(std::clamp(
+          std::floor(double(done) * double(height(step)) / double(all)), -0x1p40, 0x1p41));
+      int64_t end = INT64_MIN;
+      for_each_write(step, [&](const qops_tensor& t) {
+        const auto need = needed.find(t.place.buffer);
+        if (need != needed.end()) end = std::max(end, need->second);
+        if (need == needed.end() || !is_window(chain, t.place.buffer)) end = std::max(end, pace);
+      });
       end = std::clamp(-floor_div(-end, unit) * unit, -(int64_t{1} << 40), height(step));
       ends[i - chain.begin] = std::max<int64_t>(end, 0);
       for_each_read(step, {end - 1, end}, [&](int64_t source, Rows rows) {
@@ -154,7 +170,7 @@ class Scheduler {
       for (int64_t i = chain.begin; i < chain.end; ++i) {
         const Step& step = plan_.steps[i];
         const Rows rows = chain.bands[band][i - chain.begin];
-        hold(step.args.out.place.buffer, rows);
+        for_each_write(step, [&](const qops_tensor& t) { hold(t.place.buffer, rows); });
         if (rows.begin == height(step)) continue;
         for_each_read(step, {rows.begin, rows.begin + 1},
                       [&](int64_t source, Rows read) { hold(source, {read.begin, 0}); });
@@ -176,8 +192,10 @@ class Scheduler {
     Chain chain{begin, end};
     int64_t largest = 0, lowest = INT64_MAX;
     for (int64_t i = begin; i < end; ++i) {
-      const int64_t buffer = plan_.steps[i].args.out.place.buffer;
-      if (is_window(chain, buffer)) largest = std::max(largest, plan_.buffers[buffer].bytes);
+      for_each_write(plan_.steps[i], [&](const qops_tensor& t) {
+        const int64_t buffer = t.place.buffer;
+        if (is_window(chain, buffer)) largest = std::max(largest, plan_.buffers[buffer].bytes);
+      });
       lowest = std::min(lowest, height(plan_.steps[i]) / granule(plan_.steps[i]));
     }
     if (largest / kLeastBands < band_bytes_) return;
@@ -227,18 +245,17 @@ class Scheduler {
         buffer.first = std::min(buffer.first, chain.begin),
         buffer.last = std::max(buffer.last, chain.end - 1);
       });
-      for (qops_tensor* t : tensors_of(plan_.steps[i].args)) {
-        if (t->place.buffer < 0 || plan_.buffers[t->place.buffer].window < 0) continue;
-        const Buffer& buffer = plan_.buffers[t->place.buffer];
+      for_each_image(plan_.steps[i].args, [&](qops_tensor& t, bool) {
+        if (t.place.buffer < 0 || plan_.buffers[t.place.buffer].window < 0) return;
+        const Buffer& buffer = plan_.buffers[t.place.buffer];
         const View& whole = buffer.whole;
         const Sizes sizes{1, whole.size(1), most_rows(chain.windows[buffer.window], false),
                           whole.size(3)};
         const View band = View::dense(sizes, whole.dtype,
                                       whole.strides[1] == 1 ? kChannelsLast : Order{0, 2, 1, 3});
-        t->place.offset =
-            t->place.offset / std::max<int64_t>(whole.strides[1], 1) * band.strides[1];
-        std::copy_n(band.strides.begin(), 4, t->strides);
-      }
+        t.place.offset = t.place.offset / std::max<int64_t>(whole.strides[1], 1) * band.strides[1];
+        std::copy_n(band.strides.begin(), 4, t.strides);
+      });
     }
   }
 

@@ -30,9 +30,12 @@ struct Step {
   bool is_local = false;  // Whether a few rows of its result depend on a few of its operands'.
   std::vector<Loop> loops = {};
   std::vector<Direction> directions = {};
+  std::vector<Instruction> tail = {};  // What `args.tail` points to.
 };
 
-// The tensors whose rows follow those of the result, which comes first.
+inline bool is_present(const qops_tensor& t) { return t.data || t.place.buffer >= 0; }
+
+// The tensors of a pointwise step, with its result first.
 template <typename A>
 auto tensors_of(A& args) {
   return std::array{&args.out, &args.x, &args.factor, &args.slope, &args.epilogue.residual};
@@ -51,7 +54,7 @@ void for_each_place(Matrix& matrix, const Visit& visit) {
 
 template <typename Visit>
 void for_each_place(Args& args, Direction* directions, const Visit& visit) {
-  for (qops_tensor* tensor : tensors_of(args)) for_each_place(*tensor, visit);
+  for_each_image(args, [&](qops_tensor& image, bool) { for_each_place(image, visit); });
   for (qops_tensor& mask : args.masks) visit(mask);
   for_each_place(args, visit), visit(args.epilogue.slope);
   visit(args.norm_weight), visit(args.gains);
@@ -102,6 +105,7 @@ struct Plan {
 Rows rows_read(const Step& step, Rows rows);
 
 // The rest of reshaping, in this order.
+void join_tails(Plan& plan);
 void find_lifetimes(Plan& plan);
 void form_chains(Plan& plan);
 void lay_out_arena(Plan& plan);

@@ -13,9 +13,8 @@ namespace {
 // A step's own copy of its arguments.
 struct Call {
   explicit Call(const Step& step) : args(step.args) {
-    if (!args.direction_count) return;
-    args.directions = directions = scratch<Direction>(args.direction_count);
-    std::uninitialized_copy(step.directions.begin(), step.directions.end(), directions);
+    args.directions = directions = scratch_copy(step.directions.data(), args.direction_count);
+    args.tail = scratch_copy(args.tail, args.tail_length);
   }
 
   template <typename Visit>
@@ -148,16 +147,16 @@ class Runner {
     const Rows x_rows{std::max<int64_t>(read.begin, 0), std::min(read.end, args.x.sizes[2])};
     args.window.padding[0] = x_rows.begin - read.begin;
     args.first_x_row = x_rows.begin, args.first_out_row = rows.begin;
-    for (qops_tensor* t : tensors_of(args)) {
-      if (!t->data && t->place.buffer < 0) continue;
-      const Rows own = t == &args.x ? x_rows : rows;
-      const int64_t window = t->place.buffer < 0 ? -1 : plan_.buffers[t->place.buffer].window;
+    for_each_image(args, [&](qops_tensor& t, bool) {
+      if (!is_present(t)) return;
+      const Rows own = &t == &args.x ? x_rows : rows;
+      const int64_t window = t.place.buffer < 0 ? -1 : plan_.buffers[t.place.buffer].window;
       const int64_t skipped =
-          window < 0 ? image * t->strides[0] + own.begin * t->strides[2]
-                     : (own.begin - chain.windows[window].held[band].begin) * t->strides[2];
-      t->place.offset += skipped * element_size(t->dtype);
-      t->sizes[0] = std::min(chain.images, t->sizes[0] - image), t->sizes[2] = own.count();
-    }
+          window < 0 ? image * t.strides[0] + own.begin * t.strides[2]
+                     : (own.begin - chain.windows[window].held[band].begin) * t.strides[2];
+      t.place.offset += skipped * element_size(t.dtype);
+      t.sizes[0] = std::min(chain.images, t.sizes[0] - image), t.sizes[2] = own.count();
+    });
   }
 
   // Copies the rows that `band` needs from the band before it.
@@ -183,6 +182,7 @@ class Runner {
               if (window.first_step == i) pass_halo(window, band, false);
             }
             if (chain.bands[band][i - chain.begin].count()) {
+              const ScratchScope scope;
               Call call(plan_.steps[i]);
               narrow(call.args, chain, i, image, band);
               bind(call, fingerprints[i - chain.begin]);

@@ -33,6 +33,7 @@ namespace qops {
   X(pool2d, QOPS_X "str reduction, int[] kernel_size, int[] stride, int[] padding, "               \
             "int[] dilation, bool ceil_mode, " QOPS_OUT)                                           \
   X(adaptive_avg_pool2d, QOPS_X "SymInt[] size, " QOPS_OUT)                                        \
+  X(adaptive_max_pool2d, QOPS_X "SymInt[] size, " QOPS_OUT)                                        \
   X(cat, "Tensor[] parts, float[] scales, int[] zero_points, str[] modes, SymInt[] sizes, "        \
          "float[] scale_factors, bool[] align_corners, int dim, " QOPS_OUT)                        \
   X(conv2d, QOPS_X QOPS_WEIGHT "int[] stride, int[] padding, int[] dilation, int groups, "         \

@@ -4,7 +4,7 @@ include(CheckCXXSourceCompiles)
 file(GLOB movement_sources CONFIGURE_DEPENDS kernels/*.cpp)
 file(GLOB product_sources CONFIGURE_DEPENDS kernels/products/*.cpp)
 file(GLOB short_sources CONFIGURE_DEPENDS kernels/products/short/*.cpp)
-foreach(name fingerprint pack product_tiles result_writer stage)
+foreach(name code_writer fingerprint pack placement product_tiles result_writer row_program stage)
   list(APPEND short_sources kernels/products/${name}.cpp)
 endforeach()
 

@@ -105,6 +105,28 @@ QOPS_INLINE Words load_words(const Operand* source) {
   return kByteOperands ? widen_to_words(source) : load<Words>(source);
 }
 
+// The largest magnitude that each word has had, as a signed number.
+class Magnitudes {
+ public:
+  QOPS_INLINE void add(Words words) {
+    const Signed v = Signed(words);
+    low_ = v < low_ ? v : low_, high_ = v > high_ ? v : high_;
+  }
+
+  int32_t operator[](int word) const { return std::max(-low_[word], +high_[word]); }
+
+  int32_t largest() const {
+    int32_t found = 0;
+    for (int word = 0; word < 2 * kLanes; ++word) found = std::max(found, (*this)[word]);
+    return found;
+  }
+
+ private:
+  using Signed = int16_t __attribute__((vector_size(kVectorBytes)));
+
+  Signed low_{}, high_{};
+};
+
 // Copies up to a vector of bytes as two moves that may overlap.
 template <int kMove = kVectorBytes / 2>
 QOPS_INLINE void copy_short(uint8_t* target, const uint8_t* source, int64_t count) {
@@ -158,11 +180,15 @@ inline int32_t unsigned_zero(const qops_tensor& t, int64_t channel = 0) {
 // Turns stored bytes into operands, one or a vector at a time.
 struct Encoding {
   Operand flip, zero;
+  uint16_t shift = 0, mask = 0xff;  // These first pick a byte out of a 16-bit code.
 
   static Encoding of_codes(const qops_tensor& x) {
     const uint8_t to_signed = kSignedCodes ? 0x80 : 0;
     return {Operand(sign_flip(x) ^ to_signed), Operand(unsigned_zero(x) ^ to_signed)};
   }
+
+  // Whole 16-bit codes, for word operands. One that is too far from its zero point wraps.
+  static Encoding of_words(const qops_tensor& x) { return {0, Operand(zero_point(x)), 0, 0xffff}; }
 
   // Byte operands are for weights whose zero point is the middle of their range.
   static Encoding of_weights(const qops_tensor& weight, int64_t channel) {

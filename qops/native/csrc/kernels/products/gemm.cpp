@@ -33,25 +33,31 @@ Product as_convolution(const Args& args) {
 
 }  // namespace
 
-void gemm(const Context& context, const Args& args) {
-  const Product product = as_convolution(args);
+void products::multiply_matrices(const Context& context, const Product& product) {
   // Only the general kernel packs its weights.
   const auto unless_packing = [&](Method method, auto multiply) {
     context.report(method);
     if (context.purpose == Purpose::kRun) multiply(context, product);
   };
   const bool picks = context.forced == kAnyMethod;
-  if (picks && product.channels() == 1 && product.x.strides[1] == 1) {
+  const bool takes_bytes = picks && !is_wide(product.x);
+  if (takes_bytes && product.channels() == 1 && product.x.strides[1] == 1) {
     return unless_packing(kOneColumn, multiply_one_column);
   }
   if (picks && product.width() <= kFewRows && product.weight.strides[1] == 1) {
     return unless_packing(kFewRowsMethod, multiply_few_rows);
   }
+  if (takes_bytes && has_short_rows(product))
+    return unless_packing(kShortRows, multiply_short_rows);
+  ShortSums(context, product).multiply(context, product);
+}
+
+void gemm(const Context& context, const Args& args) {
+  const Product product = as_convolution(args);
   if constexpr (kByteOperands) {
     if (!fits_byte_operands(product)) return QOPS_BASE_ISA::gemm(context, args);
   }
-  picks&& has_short_rows(product) ? unless_packing(kShortRows, multiply_short_rows)
-                                  : ShortSums(context, product).multiply(context, product);
+  multiply_matrices(context, product);
 }
 
 }  // namespace qops::QOPS_ISA

@@ -46,10 +46,12 @@ class Lookahead {
 
   void add_rows(const void* first, int64_t bytes, int64_t count, int64_t stride) {
     if (stride == bytes) bytes *= count, count = 1;
+    if (count_ == kMostRegions) return;
     regions_[count_++] = {static_cast<const uint8_t*>(first), bytes, count, stride};
   }
 
-  Rows regions_[4];
+  static constexpr int kMostRegions = 6;
+  Rows regions_[kMostRegions];
   int count_ = 0, next_ = 0;
   int64_t taken_ = 0;
 };

@@ -99,7 +99,7 @@ void multiply_strip(int vectors, const Strip& strip, const int32_t* pixels, int 
 
 }  // namespace
 
-void Microkernel::operator()(const void* band, const int32_t* pixels, int64_t count, Sums* sums,
+void Microkernel::operator()(const void* band, const int32_t* pixels, int64_t count, uint32_t* sums,
                              Lookahead& lookahead) const {
   static constexpr std::array kByReading{
       multiply_strip<Reading::kOneLane>,
@@ -112,7 +112,7 @@ void Microkernel::operator()(const void* band, const int32_t* pixels, int64_t co
                if (unit) return unit->multiply(strip, taken, pixels, int(count), target);
                kByReading[int(reading)](taken, strip, pixels, int(count), target);
              });
-  if (split) add_runs(sums, count * pitch, kSplit);
+  if (split) add_runs(reinterpret_cast<Sums*>(sums), count * pitch, kSplit);
 }
 
 }  // namespace qops::QOPS_ISA::products

@@ -73,32 +73,33 @@ struct Microkernel {
   const uint32_t* corrections = nullptr;  // With centred ones, a first term for each pixel.
 
   // Step `s` of pixel `p` reads `pixels[p] + steps[s]` bytes into the band.
-  void operator()(const void* band, const int32_t* pixels, int64_t count, Sums* sums,
+  void operator()(const void* band, const int32_t* pixels, int64_t count, uint32_t* sums,
                   Lookahead& lookahead) const;
 
   // The most pixels that a block holds.
   int64_t block_pixels() const {
+    if (pitch > kPanel) return kSlabSums / pitch / kEvenPixels * kEvenPixels;
     return kBlockSums / (vectors > kPanelVectors / 2 ? kPanel : vectors * kLanes);
   }
 
   // Calls `body(strip, its vectors, its first sum)`.
   template <typename Body>
-  QOPS_INLINE void each_strip(const void* band, int64_t sums_pitch, Sums* sums,
+  QOPS_INLINE void each_strip(const void* band, int64_t sums_pitch, uint32_t* sums,
                               Lookahead& lookahead, const Body& body) const {
-    Strip strip{static_cast<const uint8_t*>(band),
-                steps,
-                steps + step_count,
-                weights,
-                initial,
-                sums_pitch,
-                pixel_stride,
-                lookahead};
-    for (int first = 0; first < vectors; first += kStripVectors) {
-      const int taken = std::min(kStripVectors, vectors - first);
-      body(strip, taken, reinterpret_cast<uint32_t*>(sums + first));
-      if (reading == Reading::kOwnLane) strip.band += taken * kVectorBytes;
-      strip.weights += taken * step_count;
-      strip.initial += taken;
+    const int last = (vectors - 1) / kStripVectors * kStripVectors;
+    for (int i = 0; i < vectors; i += kStripVectors) {
+      // A last vector that reaches into the next pixel has to come first.
+      const int first = sums_pitch % kLanes ? last - i : i;
+      const int64_t own_lanes = reading == Reading::kOwnLane ? first * kVectorBytes : 0;
+      const Strip strip{static_cast<const uint8_t*>(band) + own_lanes,
+                        steps,
+                        steps + step_count,
+                        weights + first * step_count,
+                        initial + first,
+                        sums_pitch,
+                        pixel_stride,
+                        lookahead};
+      body(strip, std::min(kStripVectors, vectors - first), sums + first * kLanes);
     }
   }
 };

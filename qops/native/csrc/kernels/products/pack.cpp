@@ -246,24 +246,26 @@ void PackedWeights::look_ahead(int64_t image, int64_t index, Lookahead& lookahea
 }
 
 PackedWeights::Reader::Reader(const PackedWeights& weights) : weights_(weights) {
+  const uint32_t centre = kSignedCodes ? 0x80 : weights.plan_.centre;
+  for (int i = 0; i < weights.product_.bytes(); ++i) {
+    zeros_[i] = kByteOperands ? unsigned_zero(weights.product_.byte(i)) - centre : 0;
+  }
   if (weights.cached_) return;
   const int64_t count = weights.panels_.count();
-  capacity_ = count <= kMostKept && weights.stay_close() ? count : 1;
+  capacity_ = count <= kMostKept && weights.stay_close() ? count : weights.panels_.per_slab();
   kept_ = scratch<Sums>(capacity_ * weights.panel_vectors_);
   std::fill_n(held_, capacity_, -1);
 }
 
 Microkernel PackedWeights::Reader::microkernel(int64_t image, int64_t index,
-                                               const int32_t* step_offsets) {
+                                               const int32_t* step_offsets, int byte) {
   const Steps& steps = weights_.steps_;
   const Panel shape = weights_.panels_[index];
   const Sums* packed = panel(image, index);
   Microkernel kernel{steps.reading(), steps.vectors(shape), shape.pitch, packed + kPanelVectors,
                      step_offsets,    steps.count(),        {}};
   // Byte operands still hold their zero point, whose share of each sum is taken out beforehand.
-  const uint32_t centre = kSignedCodes ? 0x80 : weights_.plan_.centre;
-  const uint32_t zero = kByteOperands ? unsigned_zero(weights_.product_.x) - centre : 0;
-  for (int v = 0; v < kPanelVectors; ++v) kernel.initial[v] = -packed[v] * zero;
+  for (int v = 0; v < kPanelVectors; ++v) kernel.initial[v] = -packed[v] * zeros_[byte];
   return kernel;
 }
 

@@ -54,8 +54,8 @@ class PackedWeights {
    public:
     explicit Reader(const PackedWeights& weights);
 
-    // Valid until the next call.
-    Microkernel microkernel(int64_t image, int64_t index, const int32_t* step_offsets);
+    // For one byte of the codes. It is valid until a panel of another slab is asked for.
+    Microkernel microkernel(int64_t image, int64_t index, const int32_t* step_offsets, int byte);
 
    private:
     const Sums* panel(int64_t image, int64_t index);
@@ -63,6 +63,7 @@ class PackedWeights {
     static constexpr int kMostKept = 32;
     const PackedWeights& weights_;
     Sums* kept_ = nullptr;
+    uint32_t zeros_[2];  // What each byte's operands hold for the real value 0.
     int64_t capacity_ = 0, held_[kMostKept];
   };
 

@@ -33,9 +33,13 @@ constexpr int64_t kThreadWork = 4096 * kVectorDepth;
 // How far ahead a loop that streams through memory prefetches.
 constexpr int64_t kPrefetchBytes = 4096;
 
+// The most channels that are finished together: see `Panels`.
+constexpr int kWidestSlab = 96;
+constexpr int kSlabSums = std::max(kBlockSums, 24 * kWidestSlab);
+
 // With room for vectors that reach past the last sum.
 struct Block {
-  Sums vectors[(kBlockSums + 4 * kPanel) / kLanes];
+  Sums vectors[(kSlabSums + 4 * kPanel + kWidestSlab) / kLanes];
 
   uint32_t* sums() { return reinterpret_cast<uint32_t*>(vectors); }
 };
@@ -52,6 +56,25 @@ struct Product : Args {
   const uint8_t* filter(int64_t image, int64_t channel) const {
     return address(weight, channel, 0, 0) + image * weight_image_stride;
   }
+
+  // A 16-bit code is 256 × its high byte + its low byte, and so is its zero point.
+  int bytes() const { return is_wide(x) ? 2 : 1; }
+
+  // The dtype and the zero point of one of those, from the lowest.
+  qops_tensor byte(int i) const {
+    if (!is_wide(x)) return x;
+    qops_tensor part = x;
+    part.dtype = i ? QOPS_INT8 : QOPS_UINT8;
+    part.zero_point = {nullptr, 0, double(i ? zero_point(x) >> 8 : zero_point(x) & 0xff)};
+    return part;
+  }
+
+  Encoding encoding(int i) const {
+    Encoding found = Encoding::of_codes(byte(i));
+    return found.shift = uint16_t(8 * i), found;
+  }
+
+  bool has_usual_zero() const { return uint32_t(unsigned_zero(byte(bytes() - 1))) <= 0xff; }
 };
 
 // A pixel of the result before its shuffle.
@@ -68,10 +91,13 @@ struct Panel {
 };
 
 // The order in which output channels are computed, as slots, and its division into panels.
+//
+// A slab is the panels whose sums are finished together. It is one panel, but for a layer such as
+// one of 46 channels: there it is all of them, so that its sums lie as densely as its pixels do.
 class Panels {
  public:
   // No panel crosses from one of the `groups` to the next.
-  Panels(const Product& product, int64_t groups, int pitch_multiple = 1)
+  Panels(const Product& product, int64_t groups, bool may_join = false, int pitch_multiple = 1)
       : group_width_(product.channels() / groups),
         per_group_(ceil_div(group_width_, kPanel)),
         count_(groups * per_group_),
@@ -79,7 +105,9 @@ class Panels {
         phases_(product.groups == 1 && product.out.strides[1] == 1 && shuffled_channels_ > 1
                     ? product.shuffle * product.shuffle
                     : 1),
-        pitch_multiple_(pitch_multiple) {}
+        pitch_multiple_(pitch_multiple),
+        are_joined_(may_join && groups == 1 && group_width_ > kPanel / 2 && group_width_ % kPanel &&
+                    group_width_ <= kWidestSlab) {}
 
   int64_t count() const { return count_; }
   int64_t per_group() const { return per_group_; }
@@ -88,8 +116,15 @@ class Panels {
   Panel operator[](int64_t index) const {
     const int64_t start = index % per_group_ * kPanel;
     const int width = int(std::min<int64_t>(kPanel, group_width_ - start));
-    const int pitch = width > kPanel / 2 ? kPanel : int(round_up(width, pitch_multiple_));
-    return {index / per_group_ * group_width_ + start, width, pitch};
+    const int own = width > kPanel / 2 ? kPanel : int(round_up(width, pitch_multiple_));
+    return {index / per_group_ * group_width_ + start, width,
+            are_joined_ ? int(group_width_) : own};
+  }
+
+  int64_t slabs() const { return are_joined_ ? 1 : count_; }
+  int per_slab() const { return are_joined_ ? int(count_) : 1; }
+  Panel slab(int64_t index) const {
+    return are_joined_ ? Panel{0, int(group_width_), int(group_width_)} : (*this)[index];
   }
 
   // For a shuffle into channels-last, slots follow the order of the result's memory.
@@ -101,6 +136,7 @@ class Panels {
  private:
   int64_t group_width_, per_group_, count_, shuffled_channels_, phases_;
   int pitch_multiple_;
+  bool are_joined_;
 };
 
 // Elements `first..first + count` of a vector. It is `element`, with the dtype out of the loop.
@@ -136,8 +172,11 @@ inline bool fits_byte_operands(const Product& product) {
     read_elements(weight.zero_point, first, width, zeros);
     for (int i = 0; i < width; ++i) others |= zeros[i] != middle;
   }
-  return !others && uint32_t(unsigned_zero(product.x)) <= 0xff;
+  return !others && product.has_usual_zero();
 }
+
+// A product whose window is one pixel, and whose images are one row high.
+void multiply_matrices(const Context& context, const Product& product);
 
 // Any product. `plan` is for the copy with short sums.
 void multiply_tiles(const Context& context, const Product& product, const ShortPlan& plan = {});

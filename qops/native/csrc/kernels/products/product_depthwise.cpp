@@ -123,29 +123,37 @@ void multiply_depthwise(const Context& context, const Product& product) {
   const int64_t task_work =
       rows.tile * columns.tile * panels[0].vectors() * (steps.count() + 12) * kVectorDepth;
   parallel_tasks(context, tasks, ceil_div(kThreadWork, task_work), [&](Ranges ranges) {
-    const ResultWriter write(product, panels);
-    Operand* band = scratch<Operand>(tiling.band_size(panels[0].pitch));
+    ResultWriter write(product, panels);
+    // Each byte of 16-bit codes has a band, a ring and a block of its own.
+    const int bytes = product.bytes();
+    const int64_t band_size = tiling.band_size(panels[0].pitch) + kVectorDepth;
+    Operand* bands = scratch<Operand>(bytes * band_size);
     const int64_t line_vectors =
         ceil_div(columns.extent() * panels[0].pitch, kVectorDepth) * kLaneDepth;
-    Sums* interleaved = scratch<Sums>(ring * line_vectors + kPanelVectors);
+    const int64_t ring_vectors = ring * line_vectors + kPanelVectors;
+    Sums* rings = scratch<Sums>(bytes * ring_vectors);
     int32_t* step_offsets = scratch<int32_t>(steps.count());
     PackedWeights::Reader reader(weights);
     int32_t pixels[kTilePixels];
-    Block block;
+    Block blocks[2];
     Lookahead lookahead;
     for (int64_t task, previous = -2; (task = ranges.next()) >= 0; previous = task) {
       const int64_t index = task % panels.count();
       const Tile tile = tiling[task / panels.count()];
       const Panel panel = panels[index];
-      stage_tile(product.x, tiling, tile, {panel.first, panel.width, panel.pitch}, band);
+      Microkernel kernels[2];
+      for (int byte = 0; byte < bytes; ++byte) {
+        stage_tile(product.x, product.encoding(byte), tiling, tile,
+                   {panel.first, panel.width, panel.pitch}, bands + byte * band_size);
+        kernels[byte] = reader.microkernel(0, index, step_offsets, byte);
+      }
 
       const int64_t pixel_bytes = 4 * panel.pitch, across = columns.output_step() * pixel_bytes;
       for (int64_t x = 0; x < tile.width; ++x) pixels[x] = int32_t(x * across);
-      const Microkernel multiply = reader.microkernel(0, index, step_offsets);
       if (task != previous + 1 || index == 0)
         tiling.look_ahead(product.x, task / panels.count() + 1, lookahead = {});
       const int64_t row_size = columns.extent() * panel.pitch,
-                    most = multiply.block_pixels() / kSlidePixels * kSlidePixels;
+                    most = kernels[0].block_pixels() / kSlidePixels * kSlidePixels;
       int64_t held[kMostLines];
       std::fill_n(held, kMostLines, -1);
       for (int64_t y = 0; y < tile.height; ++y) {
@@ -158,23 +166,27 @@ void multiply_depthwise(const Context& context, const Product& product) {
           }
           if (keeps && std::exchange(held[slot], top) == top) continue;
           // Rows below the band meet weights of zero.
-          const Operand* sources[kLaneDepth];
-          for (int r = 0; r < kLaneDepth; ++r) {
-            sources[r] = band + std::min(top + r * rows.tap_step(), rows.extent() - 1) * row_size;
+          for (int byte = 0; byte < bytes; ++byte) {
+            const Operand *band = bands + byte * band_size, *sources[kLaneDepth];
+            for (int r = 0; r < kLaneDepth; ++r) {
+              sources[r] = band + std::min(top + r * rows.tap_step(), rows.extent() - 1) * row_size;
+            }
+            interleave(sources, row_size, rings + byte * ring_vectors + slot * line_vectors);
           }
-          interleave(sources, row_size, interleaved + slot * line_vectors);
         }
         for (int64_t x = 0; x < tile.width; x += most) {
           const int64_t count = std::min(most, tile.width - x);
           const Pixel start{tile.start.image, tile.start.y + y, tile.start.x + x};
           write.prefetch(index, start, count);
-          if (slides && count >= kSlidePixels) {
-            const uint8_t* first = reinterpret_cast<uint8_t*>(interleaved) + pixels[x];
-            slides(multiply, first, count, block.sums(), lookahead);
-          } else {
-            multiply(interleaved, pixels + x, count, block.vectors, lookahead);
+          for (int byte = 0; byte < bytes; ++byte) {
+            const auto* first = reinterpret_cast<uint8_t*>(rings + byte * ring_vectors);
+            if (slides && count >= kSlidePixels) {
+              slides(kernels[byte], first + pixels[x], count, blocks[byte].sums(), lookahead);
+            } else {
+              kernels[byte](first, pixels + x, count, blocks[byte].sums(), lookahead);
+            }
           }
-          write(index, block.sums(), start, count);
+          write(index, blocks[0].sums(), start, count, bytes > 1 ? blocks[1].sums() : nullptr);
         }
       }
     }

@@ -82,7 +82,7 @@ void multiply_short_rows(const Context& context, const Product& product) {
 
   parallel_for(context, product.images() * chunks, 16, [&](int64_t begin, int64_t end) {
     alignas(64) Operand staged[kChunkOperands + kVectorDepth];
-    const ResultWriter write(product, panels);
+    ResultWriter write(product, panels);
     Block block;
     for (int64_t task = begin; task < end;) {
       const int64_t image = task / chunks;

@@ -20,7 +20,7 @@ Tiling choose_tiling(const Context& context, const Product& product, const Panel
   int64_t pixels = small ? std::max<int64_t>(48, (8 << 10) / pixel_bytes / 48 * 48) : kTilePixels;
   if (context.threads > 1) {
     const int64_t all = product.images() * product.height() * product.width();
-    pixels = std::min(pixels, std::max<int64_t>(96, all * panels.count() / (4 * context.threads)));
+    pixels = std::min(pixels, std::max<int64_t>(96, all * panels.slabs() / (4 * context.threads)));
   }
   const int64_t least_band = 96 * product.window.size[0] * product.window.size[1];
   const int64_t band_pixels = std::max((256 << 10) / pixel_bytes, least_band);
@@ -54,12 +54,30 @@ void list_pixels(const Tiling& tiling, const Tile& tile, int64_t pixel_bytes, in
   }
 }
 
+// Stages 16-bit codes whole, as word operands. It returns false if their sums might overflow.
+bool stage_whole_codes(const Product& product, const Tiling& tiling, const Tile& tile,
+                       Channels channels, Operand* band) {
+  if (kByteOperands) return false;
+  const int64_t size = tiling.band_size(channels.pitch) / kVectorDepth * kVectorDepth;
+  const int64_t rows = tiling.rows.extent() * tiling.columns.extent() * channels.pitch;
+  // What a small tile leaves unused must not count.
+  const bool is_small = tile.height * tile.width < tiling.rows.tile * tiling.columns.tile;
+  if (is_small) std::fill_n(band, rows, 0);
+  stage_tile(product.x, Encoding::of_words(product.x), tiling, tile, channels, band);
+  std::fill(band + rows, band + size, 0);
+  Magnitudes found;
+  for (int64_t i = 0; i < size; i += kVectorDepth) found.add(load<Words>(band + i));
+  // A code that has wrapped is still at least this far from 0.
+  const int64_t wrapped = 32768 - std::abs(zero_point(product.x));
+  return found.largest() < std::min(wrapped, INT32_MAX / (255 * product.depth()));
+}
+
 }  // namespace
 
 void multiply_tiles(const Context& context, const Product& product, const ShortPlan& plan) {
   const int64_t inputs = product.weight.sizes[1];
   const Steps steps = Steps::cheapest(context, product);
-  const Panels panels(product, product.groups,
+  const Panels panels(product, product.groups, true,
                       steps.reading() == Reading::kSplitLanes ? kSplitChannels : 1);
   const PackedWeights weights(context, product, panels, steps, plan);
   if (context.purpose != Purpose::kRun) return;
@@ -67,27 +85,32 @@ void multiply_tiles(const Context& context, const Product& product, const ShortP
                            : (steps.matrix_steps() ? kMatrixUnit : kTiles));
   const Tiling tiling = choose_tiling(context, product, panels, steps, weights);
 
-  // A task is one panel of one tile. Consecutive tasks share their band.
-  const int64_t tasks = product.images() * tiling.per_image() * panels.count();
-  const int64_t task_work = tiling.rows.tile * tiling.columns.tile * steps.vectors(panels[0]) *
+  // A task is one slab of one tile. Consecutive tasks share their band.
+  const int64_t slabs = panels.slabs(), tasks = product.images() * tiling.per_image() * slabs;
+  const int64_t task_work = tiling.rows.tile * tiling.columns.tile * steps.vectors(panels.slab(0)) *
                             (steps.count() + 8) * kVectorDepth;
   parallel_tasks(context, tasks, ceil_div(kThreadWork, task_work), [&](Ranges ranges) {
-    const ResultWriter write(product, panels);
+    ResultWriter write(product, panels);
     const int32_t* step_offsets = list_steps(product, steps, tiling);
     Outliers outliers(plan, inputs);
     const MatrixUnit unit(steps.matrix_steps());
     const int64_t across = tiling.columns.output_step() * inputs;
-    Operand* band = scratch<Operand>(tiling.band_size(inputs) + unit.kPixelsOverread * across);
+    // Each byte of 16-bit codes that are not multiplied whole has a band and a block of its own.
+    Operand* bands[2] = {};
+    for (int byte = 0; byte < product.bytes(); ++byte) {
+      bands[byte] = scratch<Operand>(tiling.band_size(inputs) + unit.kPixelsOverread * across);
+    }
+    int bytes = 1;
+    Block blocks[2];
     PackedWeights::Reader reader(weights);
     int32_t pixels[kTilePixels];
-    Block block;
     Tile tile{};
     for (int64_t task, previous = -2, index = 0; (task = ranges.next()) >= 0; previous = task) {
       const bool jumped = task != previous + 1;
-      index = jumped ? task % panels.count() : index + 1 < panels.count() ? index + 1 : 0;
-      const bool same_tile = previous >= task - index && previous < task - index + panels.count();
+      index = jumped ? task % slabs : index + 1 < slabs ? index + 1 : 0;
+      const bool same_tile = previous >= task - index && previous < task - index + slabs;
       if (!same_tile) {
-        const Tile last = std::exchange(tile, tiling[task / panels.count()]);
+        const Tile last = std::exchange(tile, tiling[task / slabs]);
         if (tile.width != last.width || tile.height > last.height) {
           list_pixels(tiling, tile, inputs * sizeof(Operand), pixels);
         }
@@ -96,37 +119,56 @@ void multiply_tiles(const Context& context, const Product& product, const ShortP
         const Channels channels{index / panels.per_group() * inputs, inputs, inputs};
         // What a small tile leaves unused would look like outliers.
         if (plan.weight_offset && tile.height * tile.width < tiling.rows.tile * tiling.columns.tile)
-          std::fill_n(band, tiling.band_size(inputs), plan.centre);
-        stage_tile(product.x, tiling, tile, channels, band);
+          std::fill_n(bands[0], tiling.band_size(inputs), plan.centre);
+        const bool is_whole =
+            is_wide(product.x) && stage_whole_codes(product, tiling, tile, channels, bands[0]);
+        bytes = is_whole ? 1 : product.bytes();
+        for (int byte = 0; !is_whole && byte < bytes; ++byte) {
+          stage_tile(product.x, product.encoding(byte), tiling, tile, channels, bands[byte]);
+        }
         if constexpr (kHasShortSums) {
           const int64_t band_pixels = tiling.rows.extent() * tiling.columns.extent();
-          outliers.take(reinterpret_cast<uint8_t*>(band), band_pixels);
+          outliers.take(reinterpret_cast<uint8_t*>(bands[0]), band_pixels);
           outliers.place(pixels, tile.height * tile.width, step_offsets, steps.count());
         }
       }
-      Microkernel multiply = reader.microkernel(tile.start.image, index, step_offsets);
-      multiply.span = plan.span;
-      if (steps.matrix_steps()) multiply.unit = &unit, multiply.pixel_stride = across;
+      Microkernel kernels[2][kWidestSlab / kPanel + 1];
+      for (int byte = 0; byte < bytes; ++byte) {
+        for (int i = 0; i < panels.per_slab(); ++i) {
+          Microkernel& kernel = kernels[byte][i];
+          kernel = reader.microkernel(tile.start.image, index + i, step_offsets, byte);
+          kernel.span = plan.span;
+          if (steps.matrix_steps()) kernel.unit = &unit, kernel.pixel_stride = across;
+        }
+      }
       Lookahead lookahead;
-      const int64_t next = index + 1 < panels.count() ? index + 1 : 0;
+      const int64_t next = index + 1 < slabs ? index + 1 : 0;
       if (!weights.stay_close()) weights.look_ahead(tile.start.image, next, lookahead);
-      if (next == 0) tiling.look_ahead(product.x, task / panels.count() + 1, lookahead);
+      if (next == 0) tiling.look_ahead(product.x, task / slabs + 1, lookahead);
 
       // A line is a run of pixels that are evenly spaced in the result.
       const bool joined = write.rows_join() && tile.width == tiling.columns.outputs;
       const int64_t line = joined ? tile.height * tile.width : tile.width;
-      const int64_t most = multiply.block_pixels();
+      const int64_t most = kernels[0][0].block_pixels();
       for (int64_t y = 0; y < (joined ? 1 : tile.height); ++y) {
         for (int64_t x = 0, count; x < line; x += count) {
           count = std::min(most, line - x);
           // A short last block would not fill the registers.
-          if (line - x > most && line - x < most + 8) count -= kEvenPixels;
+          if (line - x > most && line - x < most + 8) count -= kEvenPixels / 2;
           const Pixel start{tile.start.image, tile.start.y + y, tile.start.x + x};
+          const int64_t first = y * line + x;
           write.prefetch(index, start, count);
-          if (plan.weight_offset) multiply.corrections = outliers.corrections() + y * line + x;
-          multiply(band, pixels + y * line + x, count, block.vectors, lookahead);
-          if constexpr (kHasShortSums) outliers.add(multiply, y * line + x, count, block.sums());
-          write(index, block.sums(), start, count);
+          for (int byte = 0; byte < bytes; ++byte) {
+            // Backwards, since the last vector of a slab reaches into the next pixel.
+            for (int i = panels.per_slab() - 1; i >= 0; --i) {
+              Microkernel& multiply = kernels[byte][i];
+              uint32_t* const sums = blocks[byte].sums() + i * kPanel;
+              if (plan.weight_offset) multiply.corrections = outliers.corrections() + first;
+              multiply(bands[byte], pixels + first, count, sums, lookahead);
+              if constexpr (kHasShortSums) outliers.add(multiply, first, count, sums);
+            }
+          }
+          write(index, blocks[0].sums(), start, count, bytes > 1 ? blocks[1].sums() : nullptr);
         }
       }
     }

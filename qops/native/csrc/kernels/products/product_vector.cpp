@@ -157,7 +157,7 @@ void multiply_one_column(const Context& context, const Product& product) {
 
   const int64_t grain = ceil_div(kThreadWork / 2, std::min(chunk, height) * depth + 1024);
   parallel_for(context, product.images() * chunks, grain, [&](int64_t begin, int64_t end) {
-    const ResultWriter write(product, panels);
+    ResultWriter write(product, panels);
     Sums* storage = scratch<Sums>(WideVector::room(depth));
     Block block;
     int64_t image = begin / chunks, row = begin % chunks * chunk;
@@ -182,14 +182,18 @@ void multiply_few_rows(const Context& context, const Product& product) {
   const int64_t tasks = product.images() * panels.count();
   const int64_t grain = ceil_div(kThreadWork / 2, height * panels[0].width * depth + 1024);
   parallel_for(context, tasks, grain, [&](int64_t begin, int64_t end) {
-    const ResultWriter write(product, panels);
-    Sums* storage = scratch<Sums>(height * room);
-    WideVector rows[kFewRows];
-    Block partial, block;
+    ResultWriter write(product, panels);
+    const int bytes = product.bytes();
+    Sums* storage = scratch<Sums>(height * bytes * room);
+    WideVector rows[2 * kFewRows];
+    Block partial, blocks[2];
     for (int64_t task = begin; task < end; ++task) {
       const int64_t image = task / panels.count(), index = task % panels.count();
-      for (int64_t m = 0; m < height && (task == begin || index == 0); ++m) {
-        rows[m] = {layout, x, address(x, image, 0, 0, m), unsigned_zero(x), storage + m * room};
+      for (int64_t i = 0; i < height * bytes && (task == begin || index == 0); ++i) {
+        qops_tensor byte = product.byte(int(i % bytes));
+        byte.strides[1] *= bytes;
+        const uint8_t* codes = address(x, image, 0, 0, i / bytes) + i % bytes;
+        rows[i] = {layout, byte, codes, unsigned_zero(byte), storage + i * room};
       }
       const Panel panel = panels[index];
       const Rows matrix{product.filter(image, panel.first), panel.width, weight.strides[0],
@@ -197,14 +201,17 @@ void multiply_few_rows(const Context& context, const Product& product) {
       float zeros[kPanel] = {};
       read_elements(weight.zero_point, panel.first, panel.width, zeros);
       for (int64_t m = 0; m < height; ++m) {
-        rows[m].multiply(matrix, partial);
-        for (int v = 0; v < panel.vectors(); ++v) {
-          const Floats zero = clamp(load<Floats>(zeros + v * kLanes), -65536, 65536);
-          const Sums share = Sums(round_to_ints(zero) + matrix.flip) * rows[m].total();
-          store(block.sums() + m * panel.pitch + v * kLanes, partial.vectors[v] - share);
+        for (int byte = 0; byte < bytes; ++byte) {
+          const WideVector& row = rows[m * bytes + byte];
+          row.multiply(matrix, partial);
+          for (int v = 0; v < panel.vectors(); ++v) {
+            const Floats zero = clamp(load<Floats>(zeros + v * kLanes), -65536, 65536);
+            const Sums share = Sums(round_to_ints(zero) + matrix.flip) * row.total();
+            store(blocks[byte].sums() + m * panel.pitch + v * kLanes, partial.vectors[v] - share);
+          }
         }
       }
-      write(index, block.sums(), {image, 0, 0}, height);
+      write(index, blocks[0].sums(), {image, 0, 0}, height, bytes > 1 ? blocks[1].sums() : nullptr);
     }
   });
 }

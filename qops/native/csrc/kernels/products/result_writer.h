@@ -1,75 +1,75 @@
-// From blocks of int32 sums to the result: scale, bias, the epilogue, and the store.
+// From blocks of int32 sums to the result: scale, bias, the epilogue, the tail, and the stores.
+//
+// A block is finished in rows of kPanel sums. Unless its slab is that wide, a row spans several
+// pixels, so no lane is idle whatever the number of channels.
 #pragma once
 
-#include "product.h"
+#include "code_writer.h"
+#include "placement.h"
 
 namespace qops::QOPS_ISA::products {
 
-// Each thread has its own, which builds the tables of just the panels that it is given.
+// Each thread has its own, which builds the tables of just the slabs that it is given.
 class ResultWriter {
  public:
   ResultWriter(const Product& product, const Panels& panels);
+  ResultWriter(const ResultWriter&) = delete;
 
   // Whether pixels are evenly spaced from the end of one row to the start of the next.
   bool rows_join() const { return rows_join_; }
 
-  // Finishes `count` pixels from `start` on, which stay in one row unless rows join.
-  void operator()(int64_t panel, const uint32_t* sums, Pixel start, int64_t count) const;
+  // Finishes `count` pixels from `start` on, which stay in one row unless rows join. Where the two
+  // bytes of 16-bit codes were multiplied apart, `high` has the high one's sums and `sums` changes.
+  void operator()(int64_t slab, uint32_t* sums, Pixel start, int64_t count,
+                  const uint32_t* high = nullptr);
 
   // Starts to fetch what that call will read and write.
-  void prefetch(int64_t panel, Pixel start, int64_t count) const;
+  void prefetch(int64_t slab, Pixel start, int64_t count);
+
+  // Adds the same for the pixels from `start` on, of a tile of this height and width.
+  void look_ahead(Pixel start, int64_t height, int64_t width, Lookahead& lookahead) const;
 
  private:
-  // Slots that are neighbours in a tensor, and the first one's distance from its pixel in bytes.
-  struct Run {
-    int64_t offset, length;
+  static constexpr int kMostImages = kMostInstructions + 2;
+
+  // A tensor that is read or written with the pixels. `rows` says where, during one call.
+  struct Image {
+    const qops_tensor* tensor;
+    bool is_written;
+    uint8_t* buffer;
+    RowPlace rows;
   };
 
-  // A narrow panel's lanes repeat, once for each of the `fold` pixels that are finished together.
-  struct Columns {
-    Floats scale[kPanelVectors], bias[kPanelVectors], slope[kPanelVectors];
-    Floats residual_scale[kPanelVectors];
+  // The tables of one slab, and its place in each image.
+  struct Slab {
     Panel panel;
-    int fold;
-    Run out[kPanel], residual[kPanel];
-    bool in_steps;  // Whether the scales and the bias are divided by the result's scale.
+    float* tables;
+    int64_t length, period;
+    const Placement* placements;
+    bool writes_codes;  // Whether `CodeWriter` has taken the tables.
   };
 
-  // Rows of up to kPanel lanes. Strides are in bytes, but for the sums'.
-  struct Rows {
-    const uint32_t* sums;
-    const uint8_t* residual;
-    uint8_t* out;
-    int64_t sums_stride, residual_stride, out_stride;
-    int64_t count;
-    int lanes;
-  };
-
-  const Columns& columns_of(int64_t panel) const;
-  void prepare(Columns& columns) const;
-  bool divide_into_steps(Columns& columns) const;
-  Run run_at(const qops_tensor& t, int64_t slot) const;
-  void list_runs(const qops_tensor& t, Panel panel, Run* runs) const;
-  uint8_t* pixel_address(const qops_tensor& t, Pixel pixel) const;
-  int64_t pixel_stride(const qops_tensor& t) const;
-  bool is_direct(const qops_tensor& t, const Columns& columns, Run run) const;
-  template <bool kScatter>
-  void move(const qops_tensor& t, Panel panel, const Run* run, Pixel start, int64_t count,
-            uint8_t* buffer) const;
-
-  void finish_rows(const Columns& columns, const Rows& rows) const;
-  template <int kVectors>
-  void finish_values(const Columns& columns, Rows rows) const;
-  template <qops_activation kActivation, bool kResidual = false>
-  void finish_steps(const Columns& columns, Rows rows) const;
+  const RowPlace* add_image(const qops_tensor& tensor, bool is_written);
+  void add_step(const Instruction& instruction, const RowPlace* place, int64_t table);
+  void list_steps();
+  const Slab& slab_at(int64_t index);
+  void fill_tables(const Slab& slab) const;
+  void finish(const Slab& slab, const SumRows& rows) const;
 
   const Product& product_;
   const Panels& panels_;
-  Columns** columns_;
-  mutable Columns* unused_;
+  const CodeWriter write_codes_;
   bool rows_join_;
-  float x_scale_, inverse_scale_;
-  int32_t out_zero_, low_, high_;  // Of unsigned codes.
+  Image images_[kMostImages];
+  int image_count_ = 0;
+  RowPlace slots_[kMostSlots], residual_{};
+  const RowPlace *out_rows_, *residual_rows_ = &residual_;
+  RowStep* steps_;
+  int64_t step_count_ = 0;
+  Slab* slabs_;
+  float* unused_tables_;
+  Placement* unused_placements_;
+  Placement::Run* unused_runs_;
 };
 
 }  // namespace qops::QOPS_ISA::products

@@ -143,7 +143,7 @@ void PackedMatrix::sum(const RoundedRows& rows, int64_t count, int64_t panel, in
   if (count > kFewRows && step) {
     lookahead.add(packed + step * panel_vectors(), panel_vectors() * kVectorBytes);
   }
-  kernel(rows.operands_, rows.places_, count, block.vectors, lookahead);
+  kernel(rows.operands_, rows.places_, count, block.sums(), lookahead);
 }
 
 }  // namespace qops::QOPS_ISA::products

@@ -84,7 +84,7 @@ ShortSums::ShortSums(const Context& context, const Product& product) {
   const bool is_forced = context.forced == kShortSums || context.forced == kCentredSums;
   const bool repays = context.forced == kAnyMethod && channels >= kLanes &&
                       pixels * double(product.channels() * product.depth()) >= kLeastProducts;
-  if (inputs % 4 || !x.sizes[2] || !x.sizes[3] || !(repays || is_forced) ||
+  if (is_wide(x) || inputs % 4 || !x.sizes[2] || !x.sizes[3] || !(repays || is_forced) ||
       !fits_byte_operands(product)) {
     return;
   }

@@ -15,6 +15,33 @@ QOPS_INLINE void encode_run(Encoding encode, const uint8_t* source, int64_t coun
   if (i < count) store(target + i, encode(to_operands(load_first(source + i, count - i))));
 }
 
+QOPS_INLINE void encode_wide_run(Encoding encode, const uint8_t* source, int64_t count,
+                                 Operand* target) {
+  constexpr int kWords = 2 * kLanes;
+  using Picked = Operand __attribute__((vector_size(kWords * sizeof(Operand))));
+  const auto put = [&](int64_t i, Words codes) __attribute__((always_inline)) {
+    store(target + i, encode(__builtin_convertvector(codes >> encode.shift & encode.mask, Picked)));
+  };
+  int64_t i = 0;
+  for (; i + kWords <= count; i += kWords) put(i, load<Words>(source + 2 * i));
+  if (i < count) put(i, Words(load_first(source + 2 * i, 2 * (count - i))));
+}
+
+// `stage_pixels` for 16-bit codes.
+void stage_wide_pixels(Encoding encode, const uint8_t* source, int64_t stride,
+                       int64_t channel_stride, int64_t count, Channels channels, Operand* target) {
+  const bool adjacent = channel_stride == 1 || channels.count == 1;
+  if (adjacent && stride == channels.count && channels.pitch == channels.count)
+    return encode_wide_run(encode, source, count * stride, target);
+  for (int64_t i = 0; i < count; ++i, source += 2 * stride, target += channels.pitch) {
+    if (adjacent) encode_wide_run(encode, source, channels.count, target);
+    for (int64_t c = 0; !adjacent && c < channels.count; ++c) {
+      const auto code = load<uint16_t>(source + 2 * c * channel_stride);
+      target[c] = encode(Operand(code >> encode.shift & encode.mask));
+    }
+  }
+}
+
 // It may write a vector past the end.
 QOPS_INLINE void fill(Operand* target, int64_t count, Operand value) {
   for (int64_t i = 0; i < count; i += kVectorDepth) store(target + i, Operands{} + value);
@@ -87,7 +114,9 @@ void stage_pixels(const qops_tensor& x, Encoding encode, Pixel start, int64_t st
   uint8_t* source = address(x, start.image, channels.first, start.y, start.x);
   const int64_t stride = x.strides[3] * step, pitch = channels.pitch;
   const bool adjacent = x.strides[1] == 1 || channels.count == 1;
-  if (adjacent && stride == channels.count && pitch == channels.count) {
+  if (is_wide(x)) {
+    stage_wide_pixels(encode, source, stride, x.strides[1], count, channels, target);
+  } else if (adjacent && stride == channels.count && pitch == channels.count) {
     encode_run(encode, source, count * pitch, target);
   } else if (adjacent && channels.count == kPanel) {
     for (int64_t i = 0; i < count; ++i, source += stride, target += pitch) {
@@ -107,9 +136,8 @@ void stage_pixels(const qops_tensor& x, Encoding encode, Pixel start, int64_t st
   }
 }
 
-void stage_tile(const qops_tensor& x, const Tiling& tiling, const Tile& tile, Channels channels,
-                Operand* band) {
-  const Encoding encode = Encoding::of_codes(x);
+void stage_tile(const qops_tensor& x, Encoding encode, const Tiling& tiling, const Tile& tile,
+                Channels channels, Operand* band) {
   const int64_t pitch = channels.pitch, row_size = tiling.columns.extent() * pitch;
   // Everything is written in rising order, so what a vector writes past its end does no harm.
   const auto stage_row = [&](int64_t y, Operand* row) {

@@ -57,8 +57,8 @@ struct Channels {
   int64_t first, count, pitch;
 };
 
-void stage_tile(const qops_tensor& x, const Tiling& tiling, const Tile& tile, Channels channels,
-                Operand* band);
+void stage_tile(const qops_tensor& x, Encoding encode, const Tiling& tiling, const Tile& tile,
+                Channels channels, Operand* band);
 
 // `count` pixels that are inside x, `step` columns apart. It may write a vector past them.
 void stage_pixels(const qops_tensor& x, Encoding encode, Pixel start, int64_t step, int64_t count,

@@ -1,6 +1,8 @@
 #include "winograd.h"
 
+#include <cmath>
 #include <cstdlib>
+#include <optional>
 
 #include "fingerprint.h"
 #include "microkernel.h"
@@ -25,17 +27,22 @@ void each_window(const Product& product, int64_t channel, Visit visit) {
   }
 }
 
-bool stays_exact(const Product& product) {
+// Unless the products could overflow, it gives the largest Euclidean norm of a filter.
+std::optional<float> largest_norm(const Product& product) {
+  int64_t most_squares = 0;
   constexpr int32_t kLargest = INT16_MAX / (12 * 12);  // Each pass grows a weight up to 12-fold.
   for (int64_t channel = 0; channel < product.channels(); ++channel) {
-    int64_t sum = 0;
+    int64_t sum = 0, squares = 0;
     int32_t largest = 0;
     each_window(product, channel, [&](int64_t, const Window& window) {
-      for (int32_t w : window) sum += std::abs(w), largest = std::max(largest, std::abs(w));
+      for (int32_t w : window) {
+        sum += std::abs(w), squares += int64_t{w} * w, largest = std::max(largest, std::abs(w));
+      }
     });
-    if (sum > kMostWeightSum || largest > kLargest) return false;
+    if (sum > kMostWeightSum || largest > kLargest) return std::nullopt;
+    most_squares = std::max(most_squares, squares);
   }
-  return true;
+  return std::sqrt(float(most_squares));
 }
 
 void pack(const Product& product, const Panels& panels, Panel panel, int64_t steps, Sums* target) {
@@ -64,9 +71,9 @@ Weights::Weights(const Context& context, const Product& product, const Panels& p
     : steps_(ceil_div(product.weight.sizes[1], 2)),
       panel_vectors_(kPoints * panels[0].vectors() * steps_) {
   const auto fill = [&](void* target) {
-    const bool exact = stays_exact(product);
-    store(target, splat(int32_t{exact}));
-    parallel_for(context, exact * panels.count(), 1, [&](int64_t begin, int64_t end) {
+    const std::optional<float> norm = largest_norm(product);
+    store(target, Floats{norm ? 1.0f : 0.0f, norm.value_or(0)});
+    parallel_for(context, norm ? panels.count() : 0, 1, [&](int64_t begin, int64_t end) {
       for (int64_t i = begin; i < end; ++i) {
         pack(product, panels, panels[i], steps_, panel_in(target, i));
       }

@@ -13,7 +13,8 @@
 namespace qops::QOPS_ISA::products::winograd {
 
 constexpr int kOutputs = 4, kInputs = 6, kPoints = kInputs * kInputs;
-constexpr int32_t kMostWeightSum = (1 << 25) / 255;
+constexpr int32_t kMostSum = 1 << 25, kMostWeightSum = kMostSum / 255;
+constexpr int kWords = 2 * kLanes;
 
 // The last is a quarter of what it should be, to fit 16 bits. `transform_sums` makes up for it.
 inline std::array<int32_t, kInputs> transform_weights(int32_t a, int32_t b, int32_t c) {
@@ -42,6 +43,9 @@ class Weights {
 
   // Whether the results are exact whatever the codes. If not, nothing is packed.
   bool are_exact() const { return packed_ && static_cast<const Sums*>(packed_.get())[0][0]; }
+
+  // The largest Euclidean norm of a filter.
+  float norm() const { return static_cast<const Floats*>(packed_.get())[0][1]; }
 
   int64_t steps() const { return steps_; }
   const Sums* panel(int64_t index) const { return panel_in(packed_.get(), index); }

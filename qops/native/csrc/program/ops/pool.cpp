@@ -24,6 +24,16 @@ void add_pool(Builder& b, const Node& node, Kernel kernel, Args args, const Size
   b.add(kernel, args, kernel == Kernel::pool2d);
 }
 
+void add_adaptive_pool(Builder& b, const Node& node, qops_reduction reduction) {
+  const View& x = b[node["x"]];
+  expect_image(x, "x");
+  const Sizes size = b.integers(node["size"]);
+  expect(size.size() == 2 && size[0] >= 0 && size[1] >= 0, "size must be a height and a width");
+  Args args;
+  args.reduction = reduction;
+  add_pool(b, node, Kernel::adaptive_pool2d, args, {x.size(0), x.size(1), size[0], size[1]});
+}
+
 }  // namespace
 
 void pool2d(Builder& b, const Node& node) {
@@ -50,12 +60,8 @@ void pool2d(Builder& b, const Node& node) {
   add_pool(b, node, Kernel::pool2d, args, shape);
 }
 
-void adaptive_avg_pool2d(Builder& b, const Node& node) {
-  const View& x = b[node["x"]];
-  expect_image(x, "x");
-  const Sizes size = b.integers(node["size"]);
-  expect(size.size() == 2 && size[0] >= 0 && size[1] >= 0, "size must be a height and a width");
-  add_pool(b, node, Kernel::adaptive_avg_pool2d, {}, {x.size(0), x.size(1), size[0], size[1]});
-}
+void adaptive_avg_pool2d(Builder& b, const Node& node) { add_adaptive_pool(b, node, QOPS_AVG); }
+
+void adaptive_max_pool2d(Builder& b, const Node& node) { add_adaptive_pool(b, node, QOPS_MAX); }
 
 }  // namespace qops::ops

@@ -1,6 +1,4 @@
 // conv2d, gemm and dynamic_gemm.
-#include <cmath>
-
 #include "builder.h"
 
 namespace qops::ops {
@@ -43,40 +41,6 @@ void add_bias_alone(Builder& b, const Node& node, qops_epilogue epilogue, const 
   add_pointwise(b, out, plain(bias), epilogue, {}, b.residual(out.sizes), slope);
 }
 
-// A 16-bit code is 256 × its high byte + its low byte, and so is its zero point.
-std::pair<Operand, Operand> split_into_bytes(Builder& b, const Operand& x) {
-  expect(!x.zero_point.data && x.zero_point.place.buffer < 0,
-         "x is int16, so its zero point must be a number");
-  Operand high = plain(b.temporary(x.sizes, QOPS_INT8, x.rank() == 4));
-  Operand low = plain(b.temporary(x.sizes, QOPS_UINT8, x.rank() == 4));
-  static constexpr float kDown = -127.5f;  // So that rounding gives the floor.
-  high.scale.value = 256;
-  add_pointwise(b, high, plain(x), {}, {}, plain({{}, {}, QOPS_FLOAT32, {}, &kDown}));
-  high.scale.value = -256;
-  add_pointwise(b, low, plain(x), {}, {}, high);
-  high.scale = low.scale = x.scale;
-  high.zero_point.value = std::floor(x.zero_point.value / 256);
-  low.zero_point.value = x.zero_point.value - 256 * high.zero_point.value;
-  return {high, low};
-}
-
-// Each byte of 16-bit codes has an exact product. The high one's epilogue adds the low one's.
-void multiply(Builder& b, Kernel kernel, Args args, const Operand& x, const Operand& out) {
-  const bool is_conv = kernel == Kernel::conv2d;
-  args.x = x.tensor();
-  if (x.dtype == QOPS_INT16) {
-    const auto [high, low] = split_into_bytes(b, x);
-    Args first = args;
-    first.x = low.tensor(), first.out = b.temporary(out.sizes, QOPS_FLOAT32, is_conv).tensor();
-    first.epilogue.activation = QOPS_NONE, first.epilogue.has_slope = false;
-    b.add(kernel, first, is_conv);
-    args.x = high.tensor(), args.bias = {nullptr, 0, 0};
-    args.epilogue.gain *= 256, args.epilogue.residual = first.out;
-  }
-  args.out = out.tensor();
-  b.add(kernel, args, is_conv);
-}
-
 // The kernels take [B, M, K] and [B, N, K]. `add` gets the first, and the result.
 template <typename Add>
 void add_product(Builder& b, const Node& node, Kernel kernel, const Add& add) {
@@ -109,7 +73,8 @@ void add_product(Builder& b, const Node& node, Kernel kernel, const Add& add) {
 void gemm(Builder& b, const Node& node) {
   const Operand x = b.operand("x");
   add_product(b, node, Kernel::gemm, [&](Args& args, const View& rows, const Operand& out) {
-    multiply(b, Kernel::gemm, args, x.with(rows), out);
+    args.x = x.with(rows).tensor(), args.out = out.tensor();
+    b.add(Kernel::gemm, args, false);
   });
 }
 
@@ -161,7 +126,8 @@ void conv2d(Builder& b, const Node& node) {
   if (const auto residual = b.residual(shape, r == 1 ? channels : 1)) {
     args.epilogue.residual = residual->tensor();
   }
-  multiply(b, Kernel::conv2d, args, x, out);
+  args.x = x.tensor(), args.out = out.tensor();
+  b.add(Kernel::conv2d, args, true);
 }
 
 }  // namespace qops::ops

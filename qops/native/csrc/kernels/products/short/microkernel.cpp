@@ -125,7 +125,7 @@ void multiply_strip(int vectors, const Strip& strip, Pixels pixels, uint32_t* ta
 
 }  // namespace
 
-void Microkernel::operator()(const void* band, const int32_t* pixels, int64_t count, Sums* sums,
+void Microkernel::operator()(const void* band, const int32_t* pixels, int64_t count, uint32_t* sums,
                              Lookahead& lookahead) const {
   static constexpr std::array kLoops{multiply_strip<false, 1>, multiply_strip<false, 2>,
                                      multiply_strip<false, 4>, multiply_strip<true, 1>,
