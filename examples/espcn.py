@@ -40,10 +40,10 @@ def sample(name: str) -> torch.Tensor:
     return torch.tensor(pixels).permute(2, 0, 1)[None].contiguous() / 255
 
 
-def downscale(image: torch.Tensor) -> torch.Tensor:
+def downscale(image: torch.Tensor, scale: int = SCALE) -> torch.Tensor:
     """The reduction that the net was trained to undo."""
-    small = F.interpolate(image, scale_factor=1 / SCALE, mode="bicubic", antialias=True)
-    return small.clamp(0, 1)
+    size = [side // scale for side in image.shape[2:]]
+    return F.interpolate(image, size, mode="bicubic", antialias=True).clamp(0, 1)
 
 
 def psnr(image: torch.Tensor, truth: torch.Tensor) -> float:

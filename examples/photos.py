@@ -53,9 +53,14 @@ def require_writable(path: Path) -> None:
         raise PhotoError(f"cannot write {path}: end its name in .png or .jpg, say") from None
 
 
+def to_frame(photo: Image.Image) -> torch.Tensor:
+    """uint8 [H, W, 3]."""
+    return torch.from_numpy(np.array(as_rgb(photo)))
+
+
 def to_tensor(photo: Image.Image) -> torch.Tensor:
     """[1, 3, H, W] in 0..1."""
-    return torch.from_numpy(np.array(as_rgb(photo))).permute(2, 0, 1)[None].contiguous() / 255
+    return to_frame(photo).permute(2, 0, 1)[None].contiguous() / 255
 
 
 def to_image(tensor: torch.Tensor) -> Image.Image:

@@ -1,14 +1,16 @@
 """Upscales a photo with a quantized super-resolution net, compiled with backend="qops".
 
-The photo is first halved, so that the original can judge each way of doubling it again.
+The photo is first reduced, so that the original can judge each way of enlarging it again.
 """
 
 import argparse
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import espcn
+import nets
 import photos
 import torch
 import torch.nn.functional as F
@@ -17,20 +19,15 @@ from PIL import Image, ImageDraw
 import inductor_patterns
 import qops
 
-CALIBRATION_PHOTOS = ("coffee", "chelsea", "rocket")
 SECONDS_PER_TIMING = 1.0
 
 Upscaler = Callable[[torch.Tensor], torch.Tensor]
 
 
-def to_tensor(photo: Image.Image) -> torch.Tensor:
-    """[1, 3, H, W] in 0..1, without the last row or column of an odd size."""
-    height, width = (size - size % espcn.SCALE for size in (photo.height, photo.width))
+def to_tensor(photo: Image.Image, scale: int = espcn.SCALE) -> torch.Tensor:
+    """[1, 3, H, W] in 0..1, without the last rows and columns that `scale` does not divide."""
+    height, width = (size - size % scale for size in (photo.height, photo.width))
     return photos.to_tensor(photo)[:, :, :height, :width].contiguous()
-
-
-def bicubic(small: torch.Tensor) -> torch.Tensor:
-    return F.interpolate(small, scale_factor=espcn.SCALE, mode="bicubic")
 
 
 def fastest_call(upscale: Upscaler, small: torch.Tensor) -> float:
@@ -60,26 +57,28 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photo", nargs="?", type=Path, help="default: NASA's astronaut portrait")
     parser.add_argument("--output", type=Path, default=Path("upscaled.png"))
+    nets.add_option(parser)
     arguments = parser.parse_args()
     try:
         photo = photos.read(arguments.photo) if arguments.photo else photos.sample("astronaut")
         photos.require_writable(arguments.output)
-    except photos.PhotoError as error:
+        model, scale = nets.load(arguments.checkpoint)
+    except (photos.PhotoError, nets.NetError) as error:
         parser.error(str(error))
-    if min(photo.size) < espcn.SCALE:
-        parser.error(f"the photo must be at least {espcn.SCALE} pixels wide and high")
+    if min(photo.size) < scale:
+        parser.error(f"the photo must be at least {scale} pixels wide and high")
 
-    model = espcn.load()
-    calibration = [espcn.downscale(to_tensor(photos.sample(name))) for name in CALIBRATION_PHOTOS]
+    calibration = [each.permute(2, 0, 1)[None] / 255 for each in nets.calibration_frames()]
     quantized = qops.quantize(model, calibration)
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    model, quantized, truth = model.to(device), quantized.to(device), to_tensor(photo).to(device)
-    small = espcn.downscale(truth)
+    model, quantized = model.to(device), quantized.to(device)
+    truth = to_tensor(photo, scale).to(device)
+    small = espcn.downscale(truth, scale)
     print(inductor_patterns.explain(quantized, small))
 
     upscalers: dict[str, Upscaler] = {
-        "bicubic": bicubic,
+        "bicubic": partial(F.interpolate, scale_factor=scale, mode="bicubic"),
         "float": torch.compile(model),
         "int8": torch.compile(quantized, backend="qops"),
     }

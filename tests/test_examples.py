@@ -1,9 +1,11 @@
 """The example programs, run as a user runs them."""
 
+import importlib
 import re
 import runpy
 import subprocess
 import sys
+from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
@@ -135,3 +137,89 @@ def test_two_processes_share_a_folder(tmp_path):
     for name, truth in truths.items():
         error = np.array(Image.open(tmp_path / "out" / name)) - truth.astype(float)
         assert np.sqrt(np.mean(error**2)) < 8
+
+
+@pytest.fixture
+def examples(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    return importlib.import_module
+
+
+def _checkpoint(path, channels):
+    """Real-ESRGAN's compact net, which adds a little to its enlarged input."""
+    net = pytest.importorskip("spandrel.architectures.Compact").Compact(
+        num_in_ch=channels, num_out_ch=channels, num_feat=8, num_conv=1, upscale=3
+    )
+    net.body[-1].weight.data *= 0.3
+    torch.save({"params": net.state_dict()}, path)
+    return path
+
+
+@pytest.mark.parametrize("channels", [3, pytest.param(1, marks=pytest.mark.long)])
+@torch.no_grad()
+def test_a_folder_takes_a_checkpoint_of_spandrel(run, examples, tmp_path, channels):
+    (source := tmp_path / "in").mkdir()
+    Image.fromarray(photo := skimage.data.astronaut()[50:83, 200:251]).save(source / "a.png")
+    checkpoint = _checkpoint(tmp_path / "net.pth", channels)
+    run("upscale_folder.py", source, tmp_path / "out", "--checkpoint", checkpoint)
+    nets = examples("nets")
+    expected = nets.Frames(nets.load(checkpoint)[0])(torch.tensor(photo)).numpy()
+    assert expected.shape == (99, 153, 3)
+    assert (
+        np.abs(np.array(Image.open(tmp_path / "out" / "a.png")) - expected.astype(int)).mean() < 1
+    )
+
+
+def test_a_file_that_is_no_checkpoint_is_a_usage_error(run, capsys, tmp_path):
+    pytest.importorskip("spandrel")
+    torch.save({"weight": torch.ones(1)}, checkpoint := tmp_path / "net.pth")
+    with pytest.raises(SystemExit):
+        run("upscale.py", "--checkpoint", checkpoint, "--output", tmp_path / "sheet.png")
+    assert "does not know its architecture" in capsys.readouterr().err
+
+
+def _film(av, path, pictures, times):
+    """As from a phone: turned sideways, at an uneven rate, with sound."""
+    with av.open(path, "w") as file:
+        video, sound = file.add_stream("libx264", 25, {"crf": "5"}), file.add_stream("aac", 8000)
+        video.height, video.width = pictures[0].shape[:2]
+        video.set_display_rotation(90)
+        tone = np.sin(np.arange(4096, dtype=np.float32) / 5)[None]
+        samples = av.AudioFrame.from_ndarray(tone, "fltp", "mono")
+        samples.sample_rate = 8000
+        file.mux([*sound.encode(samples), *sound.encode()])
+        for picture, time in zip(pictures, times, strict=True):
+            frame = av.VideoFrame.from_ndarray(picture, "rgb24")
+            frame.pts, frame.time_base = time, Fraction(1, 25)
+            file.mux(video.encode(frame))
+        file.mux(video.encode())
+
+
+def test_a_video_keeps_its_sound_its_times_and_its_colours(run, tmp_path):
+    av, times = pytest.importorskip("av"), [0, 1, 2, 7, 8]
+    pictures = [skimage.data.astronaut()[300 + 5 * t :, 60:][:48, :64].copy() for t in times]
+    _film(av, small := tmp_path / "small.mp4", pictures, times)
+    printed = run("upscale_video.py", small, large := tmp_path / "large.mp4")
+    assert "5 frames, at" in printed
+
+    def sound(path):
+        with av.open(path) as file:
+            return [bytes(packet) for packet in file.demux(audio=0)]
+
+    assert sound(large) == sound(small)
+    with av.open(large) as file:
+        frames = list(file.decode(video=0))
+    assert [round(25 * each.time) for each in frames] == times
+    for frame, picture in zip(frames, pictures, strict=True):
+        error = np.array(frame.to_image().reduce(2)) - np.rot90(picture).astype(float)
+        assert np.abs(error).mean() < 5
+        assert np.abs(error.mean((0, 1))).max() < 3
+
+
+def test_a_bad_video_leaves_the_output_alone(run, tmp_path, capsys):
+    pytest.importorskip("av")
+    (output := tmp_path / "large.mp4").write_text("kept")
+    with pytest.raises(SystemExit):
+        run("upscale_video.py", __file__, output)
+    assert "cannot turn" in capsys.readouterr().err
+    assert [each.read_text() for each in tmp_path.iterdir()] == ["kept"]
