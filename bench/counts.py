@@ -65,7 +65,7 @@ def main():
         x = peak * models.inputs("espcn", size=SIZE)[0]
         quantized = qops.quantize(model, [peak * each for each in models.crops()]).half()
         layers, rounded = float_layers(model, x), layers_of(quantized)
-        own = sum(n * rounded[f"{k}.weight"].input.bits // 8 for k, (n, _) in layers.items())
+        own = sum(n * len(rounded[f"{k}.weight"].input.bytes) for k, (n, _) in layers.items())
         halves = 2 * sum(moved for _, moved in layers.values())
         for target in options.ptx:
             launches, issued, moved = simulate(quantized, x.half(), target)

@@ -41,7 +41,9 @@ def with_nncf(trial, sizes=None):
         model_type=nncf.ModelType.TRANSFORMER if trial.is_transformer else None,
     )
 
-    def start():
+    def start(shape=None):
+        if shape:
+            quantized.reshape([*shape])
         threads = torch.get_num_threads()
         settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
         compiled = openvino.compile_model(quantized, "CPU", settings)
@@ -50,7 +52,7 @@ def with_nncf(trial, sizes=None):
     return start
 
 
-def with_onnx_runtime(trial, fused=False):
+def with_onnx_runtime(trial, fused=False, free_dims=()):
     """Its int8 sums saturate without VNNI, so unless `fused` it runs in float to spare them."""
     import onnxruntime
     from onnxruntime import quantization
@@ -64,7 +66,15 @@ def with_onnx_runtime(trial, fused=False):
     with tempfile.TemporaryDirectory() as folder:
         exported, folded, quantized = (Path(folder, f"{step}.onnx") for step in range(3))
         example = (trial.calibration[0],)
-        torch.onnx.export(trial.model, example, exported, input_names=["x"], external_data=False)
+        free = [dict.fromkeys(free_dims, torch.export.Dim.DYNAMIC)] if free_dims else None
+        torch.onnx.export(
+            trial.model,
+            example,
+            exported,
+            input_names=["x"],
+            external_data=False,
+            dynamic_shapes=free,
+        )
         quantization.quant_pre_process(exported, folded, skip_symbolic_shape=True)
         # Unsigned activations with signed weights are its fast pairing on x86.
         codes = quantization.QuantType.QUInt8 if fused else quantization.QuantType.QInt8
@@ -73,7 +83,7 @@ def with_onnx_runtime(trial, fused=False):
         )
         model = quantized.read_bytes()
 
-    def start():
+    def start(shape=None):
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = torch.get_num_threads()
         options.add_session_config_entry("session.disable_quant_qdq", str(int(not fused)))

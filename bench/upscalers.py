@@ -29,7 +29,7 @@ def picture_row(model, peak, crops, set5):
     except Exception:  # OpenVINO has many kinds of error for a model that it cannot convert.
         peer = "fails"
     cells = [f"{each:.2f}" for each in (ntire.luma_psnr(model, peak, set5), *losses)]
-    return [*cells, f"{widths.count(16)} of {len(widths)}", peer]
+    return [*cells, f"{len(widths) - widths.count(8)} of {len(widths)}", peer]
 
 
 def speed_row(model, peak, crops, set5, x):
