@@ -1,5 +1,6 @@
 """A run of nodes that becomes one qops op: the operands, the core op, then what follows it."""
 
+import operator
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -152,7 +153,7 @@ class Chain:
     def _call(self, op: Op, parameters: Sequence[Any], out: QParams) -> tuple[Any, Any]:
         """The arguments of `op` and its fake result, or else `Declined`."""
         require_kernels(value(self.last).device)
-        core = value(self.core)
+        core = internals.tree_leaves(value(self.core))[0]
         require(
             core.dtype in (torch.float32, self.out.dtype),
             f"it computes in {core.dtype}; turn autocast off, since qops needs float32",
@@ -185,7 +186,8 @@ class Chain:
 
     def insert_fused(self, target: Any, arguments: tuple[Any, ...], result: Any) -> Node:
         node = insert(self.last, target, *arguments, result=result)
-        names = [op_name(each) for each in sorted(self.absorbed) if not is_copy(each)]
+        steps = [n for n in sorted(self.absorbed) if n.target is not operator.getitem]
+        names = [op_name(each) for each in steps if not is_copy(each)]
         node.meta[FUSED] = module_name(self.core), names
         if "nn_module_stack" in self.core.meta:
             node.meta["nn_module_stack"] = self.core.meta["nn_module_stack"]

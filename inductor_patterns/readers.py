@@ -151,29 +151,27 @@ def lift_activations(graph: Graph, writes: Writes) -> None:
 def lift_shuffles(graph: Graph, writes: Writes) -> None:
     """Shuffles two convolutions' results before they are added, which their kernels do for free.
 
-    That sum is how a layer reads 16 bits.
+    Such a sum is a skip path, or how a layer reads 16 bits. An activation may follow it.
     """
     for shuffle in graph.find_nodes(op="call_function", target=aten.pixel_shuffle.default):
-        total, factor = arguments(shuffle)
-        if (
-            total.target is not aten.add.Tensor
-            or not sole_user(total)
-            or value(total).requires_grad
-        ):
+        last, factor = arguments(shuffle)
+        is_activated = last.target in ACTIVATIONS and len(last.all_input_nodes) == 1
+        total = last.all_input_nodes[0] if is_activated else last
+        if total.target is not aten.add.Tensor or value(total).requires_grad:
             continue
         terms = total.all_input_nodes
         are_layers = len(terms) == 2 and all(
             each.target in table.CONVOLUTIONS.targets
             and same_shape(value(each), value(total))
-            and sole_user(each)
             and dequantize_behind(each.args[0])
             for each in terms
         )
-        if are_layers and isinstance(factor, int) and not writes.is_written(shuffle):
+        is_private = all(map(sole_user, (*terms, total, last))) and not writes.is_written(shuffle)
+        if are_layers and is_private and isinstance(factor, int):
             for each in terms:
                 total.replace_input_with(each, insert(each.next, shuffle.target, each, factor))
-            total.meta[value_key(total)] = value(shuffle)
-            shuffle.replace_all_uses_with(total)
+            total.meta[value_key(total)] = last.meta[value_key(last)] = value(shuffle)
+            shuffle.replace_all_uses_with(last)
             graph.erase_node(shuffle)
 
 

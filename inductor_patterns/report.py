@@ -141,7 +141,8 @@ def _high_byte_of(codes: Node) -> Node | None:
         return None
     named: Any = dict(zip(POINTWISE.names, codes.args, strict=False))
     pairs = (named["x"], named["x_scale"]), (named["residual"], named["residual_scale"])
-    coarse = [each for each, scale in pairs if scale == 256 * named["out_scale"]]
+    ratios = [2**bits * named["out_scale"] for bits in range(1, 9)]
+    coarse = [each for each, scale in pairs if scale in ratios]
     return coarse[0] if coarse and named["gain"] == -1 else None
 
 

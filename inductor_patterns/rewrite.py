@@ -9,12 +9,15 @@ from inductor_patterns.chain import Accept, Chain
 from inductor_patterns.layout import choose_layouts
 from inductor_patterns.mutation import Writes
 from inductor_patterns.normalise import normalise
+from inductor_patterns.pixels import spell_pixels
 from inductor_patterns.readers import lift_activations, lift_factors, lift_shuffles, share_quantizes
 from inductor_patterns.recompose import recompose
 from inductor_patterns.registry import PATTERNS, Pattern, Stage, apply_patterns
 from inductor_patterns.respell import respell
 from inductor_patterns.streams import fuse_streams
 from inductor_patterns.strides import correct_strides
+from inductor_patterns.targets import CASTS, aten
+from inductor_patterns.wide import join_bytes
 from inductor_patterns.windows import absorb_windows
 
 
@@ -38,7 +41,8 @@ def rewrite(
     """
     known = {target for pattern in patterns for target in pattern.targets}
     # An epilogue is absorbed even when its own pattern is not among `patterns`.
-    reached = respell(graph, {t for each in PATTERNS for t in (*each.targets, *each.through)})
+    wanted = {t for each in PATTERNS for t in (*each.targets, *each.through)}
+    reached = respell(graph, {*wanted, *CASTS, aten.type_as.default})
     if not reached:
         return
     _hoist_attributes(graph)
@@ -48,6 +52,9 @@ def rewrite(
     correct_strides(graph)
     recompose(graph, known, writes)
     share_quantizes(graph, writes)
+    if accept is None:
+        join_bytes(graph, writes)
+        spell_pixels(graph, writes)
     lift_activations(graph, writes)
     lift_factors(graph, writes)
     lift_shuffles(graph, writes)

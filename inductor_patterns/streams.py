@@ -11,7 +11,7 @@ import torch
 from torch.fx import Graph, Node
 
 from inductor_patterns import internals
-from inductor_patterns.chain import Chain, follower
+from inductor_patterns.chain import Chain
 from inductor_patterns.epilogue import ACTIVATIONS, ADDS, MULTIPLIES, absorb_epilogue, activation_of
 from inductor_patterns.nodes import Declined, arguments, constant, data_readers, is_float32, value
 from inductor_patterns.operands import dequantize_behind
@@ -22,48 +22,22 @@ from inductor_patterns.targets import (
     comes_from_fused_op,
     feeds_fused_op,
     is_fused,
+    is_native,
     is_view,
 )
 from qops.ops.cat import CAT
-from qops.ops.kernels import uses_triton
 from qops.ops.pointwise import POINTWISE
 from qops.ops.values import NO_EPILOGUE, Epilogue, QTensor
 
 _SUMS = (*ADDS, aten.sub.Tensor)
 
 
-def _is_native_image(node: Node) -> bool:
-    held = value(node)
-    return held.dim() == 4 and held.device.type == "cpu" and not uses_triton(held.device)
-
-
-def _rounds(node: Node) -> bool:
-    return node.target in QUANTIZE or (node.target in MULTIPLIES and bool(follower(node, QUANTIZE)))
-
-
-def joins_float_stream(chain: Chain) -> bool:
-    """Whether a float residual and an activation follow, and then both a q and another reader.
-
-    The CPU's convolution is faster if it leaves those two to `pointwise`. It finishes a few
-    channels of many pixels at once, which reads and writes a wide float image in small pieces.
-    """
-    add = follower(chain.last, ADDS)
-    activation = add and follower(add[-1], ACTIVATIONS)
-    if chain.is_delegated or not activation or not _is_native(add[-1]):
-        return False
-    # The quantizer's gains may stand between the codes of a residual and its add.
-    terms = [t.args[0] if t.target in MULTIPLIES else t for t in add[-1].all_input_nodes]
-    readers = activation[-1].users
-    return (
-        len(readers) > 1 and any(map(_rounds, readers)) and not any(map(dequantize_behind, terms))
-    )
-
-
-def _is_native(node: Node) -> bool:
+def _is_arithmetic(node: Node) -> bool:
     """Whether it is float arithmetic on images that the CPU's `pointwise` can do, or a cat."""
     if node.target not in (*ACTIVATIONS, *MULTIPLIES, *_SUMS, *CATS) or not is_float32(node):
         return False
-    if not _is_native_image(node) or not isinstance(node.args[0], Node | list | tuple):
+    is_image = value(node).dim() == 4 and is_native(value(node))
+    if not is_image or not isinstance(node.args[0], Node | list | tuple):
         return False
     if node.target in ACTIVATIONS and activation_of(node) is None:
         return False
@@ -77,16 +51,20 @@ def _is_an_end(node: Node) -> bool:
 def _streams(graph: Graph, is_eager: bool) -> list[Node]:
     """The groups of such ops that fused ops surround. Inductor gets any other group whole.
 
-    With no Inductor to give them to, all that follow a fused op are taken.
+    With no Inductor to give them to, all that follow a fused op or lead to one are taken.
     """
     found: set[Node] = set()
     late: set[Node] = set()  # The nodes that must wait for a fused op.
     for node in graph.nodes:
         if is_fused(node) or not late.isdisjoint(node.all_input_nodes):
             late.add(node)
-            if _is_native(node) or (is_view(node) and node.all_input_nodes[0] in found):
+            if _is_arithmetic(node) or (is_view(node) and node.all_input_nodes[0] in found):
                 found.add(node)
     if is_eager:
+        for node in reversed(graph.nodes):  # Such as the normalization of an input.
+            leads_on = node.users and all(each in found or _is_an_end(each) for each in node.users)
+            if leads_on and _is_arithmetic(node):
+                found.add(node)
         return sorted(found)
 
     def is_surrounded(node: Node) -> bool:

@@ -10,6 +10,7 @@ import qops  # noqa: F401  Defines the ops of both libraries below.
 from inductor_patterns.internals import OpOverload
 from inductor_patterns.nodes import arguments, value
 from qops.graphs import table
+from qops.ops.kernels import uses_triton
 
 aten = torch.ops.aten
 decomposed = torch.ops.quantized_decomposed
@@ -101,6 +102,11 @@ def is_view(node: Node) -> bool:
     if node.target is operator.getitem:
         return isinstance(node.args[0], Node) and node.args[0].target in SPLITS
     return node.target in VIEWS
+
+
+def is_native(tensor: torch.Tensor) -> bool:
+    """Whether the CPU's library runs the ops on it."""
+    return tensor.device.type == "cpu" and not uses_triton(tensor.device)
 
 
 def namespace(target: Any) -> str:

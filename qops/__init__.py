@@ -15,7 +15,7 @@ from qops.ops.lstm import lstm
 from qops.ops.norm import group_norm, layer_norm
 from qops.ops.pad import pad
 from qops.ops.pointwise import pointwise
-from qops.ops.pool import adaptive_avg_pool2d, pool2d
+from qops.ops.pool import adaptive_avg_pool2d, adaptive_max_pool2d, pool2d
 from qops.ops.shuffle import pixel_shuffle, pixel_unshuffle
 from qops.ops.upsample import upsample
 from qops.ops.values import BFLOAT16, FLOAT, FLOAT16, Epilogue, QParams, QTensor, Resize
@@ -44,6 +44,7 @@ __all__ = [
     "Resize",
     "Rule",
     "adaptive_avg_pool2d",
+    "adaptive_max_pool2d",
     "attention",
     "cat",
     "compare",

@@ -21,7 +21,6 @@ from inductor_patterns.planes import (
     to_planes,
 )
 from inductor_patterns.registry import Stage, pattern
-from inductor_patterns.streams import joins_float_stream
 from inductor_patterns.targets import DEQUANTIZE, QUANTIZE, aten, fill_of
 from qops.graphs import table
 from qops.ops.conv import CONV2D, four_sides
@@ -133,9 +132,7 @@ def convolution(
     geometry = Geometry(stride, padding, dilation, constant(groups, "groups"))
 
     shuffle, affine = 1, absorb_affine(chain, bias)
-    epilogue = NO_EPILOGUE
-    if not joins_float_stream(chain):
-        epilogue = absorb_epilogue(chain, epilogue, scales_residual=True, broadcasts=rank == 2)
+    epilogue = absorb_epilogue(chain, NO_EPILOGUE, scales_residual=True, broadcasts=rank == 2)
     # The op adds its residual after the shuffle, so one from before it keeps them apart.
     can_shuffle = epilogue.residual is None and rank == 2
     if can_shuffle:

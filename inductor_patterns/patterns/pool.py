@@ -1,6 +1,7 @@
 """dq → max or average pool, or a mean or a sum → optional q"""
 
 import math
+import operator
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +9,8 @@ from torch.fx import Node
 
 from inductor_patterns.chain import Chain
 from inductor_patterns.internals import statically_known_true
-from inductor_patterns.nodes import constant, value
+from inductor_patterns.nodes import constant, require, value
+from inductor_patterns.operands import dequantize_behind
 from inductor_patterns.planes import (
     along_axes,
     along_depth,
@@ -18,9 +20,9 @@ from inductor_patterns.planes import (
     to_planes,
 )
 from inductor_patterns.registry import Stage, pattern
-from inductor_patterns.targets import aten
+from inductor_patterns.targets import aten, comes_from_fused_op
 from qops.graphs import table
-from qops.ops.pool import ADAPTIVE_AVG_POOL2D, POOL2D
+from qops.ops.pool import ADAPTIVE_AVG_POOL2D, ADAPTIVE_MAX_POOL2D, POOL2D
 from qops.ops.schema import Op
 from qops.ops.values import QTensor
 
@@ -95,6 +97,20 @@ def adaptive_avg_pool(chain: Chain, x: Any, size: Any) -> None:
         return chain.add(aten.unsqueeze.default, result, 4)
 
     chain.fuse(ADAPTIVE_AVG_POOL2D, columns, [size[0], 1], then=widened)
+
+
+@pattern(Stage.MOVEMENT, table.ADAPTIVE_MAX_POOL)
+def adaptive_max_pool(chain: Chain, x: Any, size: Any) -> None:
+    """It also takes floats, so that it ends no program."""
+    readers = [each for each in chain.core.users if each.users]
+    takes_values = [each.target is operator.getitem and each.args[1] == 0 for each in readers]
+    require(takes_values == [True], "its indices are read")
+    operand = chain.operand(x, "input")
+    require(comes_from_fused_op(operand.data) or dequantize_behind(x), "its input is not quantized")
+    chain.sources += chain.core.users
+    chain.absorbed += readers
+    chain.absorb_quantize()
+    chain.fuse(ADAPTIVE_MAX_POOL2D, operand, size)
 
 
 @pattern(Stage.MOVEMENT, table.REDUCTIONS)

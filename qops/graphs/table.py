@@ -90,6 +90,7 @@ ADAPTIVE_POOLS = _family(
     "if read",
     limits.pool,
 )
+ADAPTIVE_MAX_POOL = _family("adaptive_max_pool2d", "adaptive_max_pool2d", "", limits.pool)
 REDUCTIONS = _family(
     "mean.dim sum.dim_IntList", "adaptive_avg_pool2d", "reduction", limits.reduction
 )

@@ -246,6 +246,9 @@ class Kernels(Protocol):
     def adaptive_avg_pool2d(self, x: QTensor, out: QTensor) -> None:
         """Index `i` of `out` averages `floor(i·H / H')` up to `ceil((i + 1)·H / H')`."""
 
+    def adaptive_max_pool2d(self, x: QTensor, out: QTensor) -> None:
+        """The maxima of the same windows. `x` may hold floats, whose NaN is kept."""
+
 
 _TRITON_DEVICES = ("cuda",)
 

@@ -30,6 +30,13 @@ def pointwise(
     return POINTWISE(x, factor, epilogue, out, memory_format)
 
 
+def _has_shape(data: Tensor, shape: Sequence[int]) -> bool:
+    """It never asks whether a symbolic size is 1, which would keep a trace from taking that."""
+    pairs = list(zip(data.shape, shape, strict=False))
+    repeats = any(isinstance(a, int) and a == 1 and not isinstance(b, int) for a, b in pairs)
+    return data.dim() == len(shape) and not repeats and all(a == b for a, b in pairs)
+
+
 def _allocate(
     x: QTensor,
     factor: QTensor | None,
@@ -51,8 +58,7 @@ def _allocate(
     if memory_format is None:
         check_qparams("out", out, device)
         for data in (operand.data for operand in operands.values() if operand is not None):
-            # Ranks first, or symbolic sizes that have nothing in common would be compared.
-            if data.dim() == len(shape) and data.shape == shape:
+            if _has_shape(data, shape):
                 return torch.empty_like(data, dtype=out.dtype)
     return new_result(x.data, shape, out, memory_format or torch.contiguous_format)
 

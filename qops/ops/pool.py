@@ -1,12 +1,13 @@
 """Max and average pooling."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from qops.ops.checks import check_codes, check_image, check_integers
+from qops.ops.checks import check_codes, check_image, check_integers, check_operand
 from qops.ops.kernels import Kernels, Window
 from qops.ops.layout import format_of, new_result, pair
 from qops.ops.schema import OPERAND, Op, plain
@@ -39,6 +40,17 @@ def adaptive_avg_pool2d(
 ) -> Tensor:
     """Averages [N, C, H, W] down to the height and width `size`."""
     return ADAPTIVE_AVG_POOL2D(x, pair(size), out, memory_format)
+
+
+def adaptive_max_pool2d(
+    x: QTensor,
+    size: int | Sequence[int],
+    *,
+    out: QParams,
+    memory_format: torch.memory_format | None = None,
+) -> Tensor:
+    """The maxima of codes or floats [N, C, H, W], with the height and width `size`."""
+    return ADAPTIVE_MAX_POOL2D(x, pair(size), out, memory_format)
 
 
 def _allocate(
@@ -108,17 +120,25 @@ def _compute(
 
 
 def _allocate_adaptive(
-    x: QTensor, size: Sequence[int], out: QParams, memory_format: torch.memory_format | None
+    check: Callable[..., None],
+    x: QTensor,
+    size: Sequence[int],
+    out: QParams,
+    memory_format: torch.memory_format | None,
 ) -> Tensor:
-    check_codes("x", x, x.data.device)
+    check("x", x, x.data.device)
     check_image("x", x.data)
     if len(size) != 2 or size[0] < 0 or size[1] < 0:
         raise ValueError(f"size must be a height and a width, got {list(size)}")
     return new_result(x.data, (*x.data.shape[:2], *size), out, memory_format or format_of(x.data))
 
 
-def _compute_adaptive(kernels: Kernels, x: QTensor, size: Sequence[int], out: QTensor) -> None:
+def _adaptive_average(kernels: Kernels, x: QTensor, size: Sequence[int], out: QTensor) -> None:
     kernels.adaptive_avg_pool2d(x, out)
+
+
+def _adaptive_maximum(kernels: Kernels, x: QTensor, size: Sequence[int], out: QTensor) -> None:
+    kernels.adaptive_max_pool2d(x, out)
 
 
 POOL2D = Op(
@@ -135,9 +155,10 @@ POOL2D = Op(
     _allocate,
     _compute,
 )
+_ADAPTIVE = {"x": OPERAND, "size": plain("SymInt[]")}
 ADAPTIVE_AVG_POOL2D = Op(
-    "adaptive_avg_pool2d",
-    {"x": OPERAND, "size": plain("SymInt[]")},
-    _allocate_adaptive,
-    _compute_adaptive,
+    "adaptive_avg_pool2d", _ADAPTIVE, partial(_allocate_adaptive, check_codes), _adaptive_average
+)
+ADAPTIVE_MAX_POOL2D = Op(
+    "adaptive_max_pool2d", _ADAPTIVE, partial(_allocate_adaptive, check_operand), _adaptive_maximum
 )

@@ -62,6 +62,16 @@ FLOAT = QParams(1.0, 0, torch.float32)
 FLOAT16, BFLOAT16 = (QParams(1.0, 0, dtype) for dtype in HALVES)
 
 
+def joined_bytes(high: QParams, low: QParams) -> QParams | None:
+    """The int16 rounding that two int8 ones add up to, where `low` rounds what `high` leaves."""
+    ratio = float(high.scale) / float(low.scale) if float(low.scale) > 1e-30 else 0
+    if ratio not in (2, 4, 8, 16, 32, 64, 128, 256) or low.zero_point:
+        return None
+    # With 128 added, all the sums of a high and a low code fit int16.
+    step, zero_point = int(ratio), int(ratio) * int(high.zero_point) + 128
+    return QParams(low.scale, zero_point, torch.int16, -128 * step, 127 * step + 255)
+
+
 @dataclass(frozen=True)
 class QTensor:
     """Codes with their parameters, or floats, which need none."""

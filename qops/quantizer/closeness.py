@@ -13,6 +13,7 @@ MASKED = 1e30  # A score that is this far from zero has been masked.
 _FEWEST_VALUES = 16  # A channel with fewer may be near zero by chance.
 _FEW_CHANNELS = 128  # Among more, as in a feature map, a few faint ones are usual.
 _AGREEMENT = 0.8
+_CLOSE_PIXELS = 25.0  # In dB.
 
 
 def decibels(signal: float, noise: float) -> float:
@@ -123,7 +124,9 @@ def faults(
                 sentences.append(f"{name} has shape {[*unlike[0][1]]}, not {[*unlike[0][0]]}")
         elif not pairs[0][0].is_floating_point():
             same = torch.cat([(a.cpu() == b.cpu()).flatten() for a, b in pairs]).double().mean()
-            if same < _AGREEMENT and not ranked:
+            # Unlike labels, pixels that are a level or two off are still right.
+            are_close_pixels = pairs[0][0].dtype == torch.uint8 and sqnr(pairs) >= _CLOSE_PIXELS
+            if same < _AGREEMENT and not (ranked or are_close_pixels):
                 sentences.append(
                     f"{name} agrees with the float model's in {same:.0%} of its values"
                 )

@@ -29,7 +29,7 @@ class Gains:
 class Rounding:
     """A value x becomes `dq(q(x × gains)) / gains`, with signed codes of `bits` bits.
 
-    Sixteen bits are a high and a low byte, each of which is an 8-bit rounding: see `bytes`.
+    More than eight bits are a high and a low byte, each of which is an 8-bit rounding: see `bytes`.
 
     Attributes:
         span: Whose range the codes cover. Unless it is "calibration", each call finds the scale
@@ -52,12 +52,14 @@ class Rounding:
         """The roundings whose results add up to this one's. Each rounds what is left over."""
         if self.bits <= 8:
             return (self,)
-        high = Rounding(self.scale * 256, self.zero_point // 256, self.bits - 8, self.gains)
+        ratio = 1 << (self.bits - 8)
+        high = Rounding(self.scale * ratio, self.zero_point // ratio, 8, self.gains)
         return high, Rounding(self.scale, 0, 8, self.gains)
 
-    def widened(self) -> "Rounding":
-        """In 16 bits, over twice the range, so that an unusual input is not clipped either."""
-        return Rounding(2 * self.scale / 256, self.zero_point * 256, 16, self.gains)
+    def widened(self, bits: int) -> "Rounding":
+        """Over twice the range, so that an unusual input is not clipped either."""
+        ratio = 1 << (bits - 8)
+        return Rounding(2 * self.scale / ratio, self.zero_point * ratio, bits, self.gains)
 
     @property
     def ends(self) -> tuple[float, float]:

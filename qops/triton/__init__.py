@@ -6,7 +6,7 @@ from qops.triton.lstm import lstm_layer
 from qops.triton.norm import group_norm, layer_norm
 from qops.triton.pad import pad
 from qops.triton.pointwise import pointwise
-from qops.triton.pool import adaptive_avg_pool2d, pool2d
+from qops.triton.pool import adaptive_avg_pool2d, adaptive_max_pool2d, pool2d
 from qops.triton.replay import record
 from qops.triton.shuffle import pixel_shuffle, pixel_unshuffle
 from qops.triton.upsample import upsample
@@ -15,6 +15,7 @@ from qops.triton.wide import conv2d, gemm
 
 __all__ = [
     "adaptive_avg_pool2d",
+    "adaptive_max_pool2d",
     "attention",
     "conv2d",
     "dynamic_gemm",

@@ -147,3 +147,37 @@ def adaptive_avg_pool2d(x: QTensor, out: QTensor) -> None:
         longest,
         _sum_type(x, window),
     )
+
+
+@triton.jit
+def _adaptive_max_kernel(
+    x: Input,
+    out: Output,
+    image: Image,
+    source: tl.tuple,
+    target: tl.tuple,
+    longest: tl.tuple,
+    tile: tl.constexpr,
+) -> None:
+    n, c, y, column, mask, _ = locate(program(x.view, out.view), image, tile)
+    top, rows = _span(y, source[0], target[0])
+    left, columns = _span(column, source[1], target[1])
+    largest = tl.full(mask.shape, float("-inf"), tl.float32)
+    for i in range(longest[0]):
+        for j in range(longest[1]):
+            # A shorter window reads its last row and column again.
+            dy = tl.minimum(tl.cast(i, top.dtype), rows - 1)
+            dx = tl.minimum(tl.cast(j, top.dtype), columns - 1)
+            place = x.view.data + offsets(x.view, n, c, top + dy, left + dx)
+            values = dequantize(load(place, mask, 0, not image.channels_last), x)
+            largest = tl.where((values > largest) | (values != values), values, largest)
+    result = quantize(largest, out, True)
+    tl.store(out.view.data + offsets(out.view, n, c, y, column), result, mask)
+
+
+def adaptive_max_pool2d(x: QTensor, out: QTensor) -> None:
+    image, tile, extent = tile_image(out.data, 2048, 256)
+    source, target = tuple(x.data.shape[2:]), tuple(out.data.shape[2:])
+    longest = tuple(map(_longest_window, source, target))
+    operands = input_of(x), output_of(out), image, source, target, longest
+    launch_tuned(_adaptive_max_kernel, extent, tile, out.data, *operands)

@@ -1,4 +1,5 @@
 import pytest
+import torch
 import torch.nn.functional as F
 from torch import nn
 
@@ -25,6 +26,20 @@ def test_max(pool):
 )
 def test_average(pool, op):
     check_close(lambda x: pool(dq(x)), codes(2, 3, 9, 8), fused=[op])
+
+
+def adaptive_maximum(x):
+    return torch.ops.aten.adaptive_max_pool2d.default(dq(x), [4, 3])
+
+
+def test_adaptive_maximum():
+    check_exact(
+        lambda x: q(adaptive_maximum(x)[0]), codes(2, 3, 9, 8), fused=["adaptive_max_pool2d"]
+    )
+
+
+def test_adaptive_maximum_with_indices_is_declined():
+    check_declined(adaptive_maximum, codes(2, 3, 9, 8), op="adaptive_max_pool2d", reason="indices")
 
 
 def test_through_inductor(device):

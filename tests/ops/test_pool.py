@@ -43,6 +43,19 @@ def check(device, reduction, shape, window, layout="contiguous", quantization="s
     compare(result, eager(dequantize(x), reduction, window), out, form)
 
 
+def check_adaptive_maximum(
+    device, shape, size, layout="contiguous", quantization="same", form=None, of_floats=False
+):
+    make = Operands(device)
+    q, out = make.quantization(quantization)
+    x = make.operand(shape, q, layout)
+    if of_floats:
+        x = qops.QTensor(dequantize(x))
+        x.data[0, 0, 0, 0] = torch.nan
+    result = qops.adaptive_max_pool2d(x, size, out=out, memory_format=form)
+    assert_exact(result, F.adaptive_max_pool2d(dequantize(x), size), out, form)
+
+
 def check_adaptive(device, shape, size, layout="contiguous", quantization="same", form=None):
     make = Operands(device)
     q, out = make.quantization(quantization)
@@ -97,6 +110,18 @@ def test_dilated_maximum(provider, case):
 )
 def test_adaptive_matches_eager(provider, case):
     check_adaptive(provider, **case)
+
+
+@sweep(
+    shape=[(2, 3, 5, 7), (1, 32, 4, 8), (2, 65, 7, 7), (1, 2, 3, 131)],
+    size=[1, (2, 2), (3, 5), (9, 11)],
+    layout=LAYOUTS,
+    quantization=QUANTIZATIONS,
+    form=FORMATS,
+    of_floats=[False, True],
+)
+def test_adaptive_maximum_matches_eager(provider, case):
+    check_adaptive_maximum(provider, **case)
 
 
 @pytest.mark.native

@@ -1,4 +1,4 @@
-"""By default, a result that plain int8 would spoil gets fewer roundings and some 16-bit inputs."""
+"""By default, a result that plain int8 would spoil gets fewer roundings and some wide inputs."""
 
 import copy
 import io
@@ -12,6 +12,7 @@ from torch import nn
 
 import inductor_patterns
 import qops
+from qops.ops.kernels import uses_triton
 from qops.quantizer.model.assembly import install
 from qops.quantizer.recipe import layers_only
 from qops.quantizer.runtime.part import parts_of
@@ -44,7 +45,7 @@ def test_a_picture_is_kept_with_the_fewest_wide_layers(pair):
     assert psnr(model(x), plain(x)) < 43
     assert psnr(model(x), quantized(x)) > 48
     assert set(widths(plain).values()) == {8}
-    assert widths(quantized) == {"head.weight": 8, "body.weight": 8, "tail.weight": 16}
+    assert widths(quantized) == {"head.weight": 8, "body.weight": 8, "tail.weight": 13}
 
 
 def test_the_comparison_shows_each_width(pair):
@@ -60,9 +61,10 @@ def test_the_comparison_shows_each_width(pair):
 
 def test_explain_shows_each_width(pair):
     report = inductor_patterns.explain(pair[1], x := photos(1))
+    count = 2 if uses_triton(x.device) else 1  # The GPU multiplies each byte apart.
     products = [(each.module, each.bits) for each in report.fused if each.op == "conv2d"]
-    assert products == [("head", 8), ("body", 8), ("tail", 16), ("tail", 16)]
-    assert str(report).count("(16 bits)") == 2
+    assert products == [("head", 8), ("body", 8), *[("tail", 16)] * count]
+    assert str(report).count("(16 bits)") == count
     assert report.multiply_adds == inductor_patterns.explain(pair[0], x).multiply_adds
 
 
@@ -71,7 +73,8 @@ def test_every_route_gives_the_reference(pair, device):
     expected = unfused(quantized, x)
     report = inductor_patterns.explain(quantized, x)
     assert report.int8_share == 1
-    assert ("conv2d", "pixel_shuffle", "add") in [each.replaces for each in report.fused]
+    last = ("conv2d", "pixel_shuffle", *["add"] * uses_triton(x.device))
+    assert last in [each.replaces for each in report.fused]
     assert psnr(expected, quantized(x)) > 60
     assert psnr(expected, torch.compile(quantized, backend="qops")(x)) > 60
     quantized.head.register_forward_hook(lambda *_: None)
@@ -96,7 +99,7 @@ def test_float_streams_and_cats_stay_in_one_program():
 
     model = Gated()
     quantized, x = qops.quantize(model, photos().split(1)), photos(1)
-    assert 16 in widths(quantized).values()
+    assert 13 in widths(quantized).values()
     assert kernels_in(quantized, x) == ["program"]
     assert not inductor_patterns.explain(quantized, x).skipped
     assert psnr(unfused(quantized, x), quantized(x)) > 60
@@ -137,7 +140,7 @@ def test_a_model_that_overwrites_its_features_is_ranked_too():
             return F.pixel_shuffle(self.tail(y), 2)
 
     quantized = qops.quantize(Overwriting(), photos().split(1))
-    assert widths(quantized) == {"head.weight": 8, "body.weight": 8, "tail.weight": 16}
+    assert widths(quantized) == {"head.weight": 8, "body.weight": 8, "tail.weight": 13}
 
 
 def test_a_model_that_int8_serves_pays_nothing(x):
@@ -196,7 +199,7 @@ def test_every_layer_reads_sixteen_bits(name):
     # Its weights as they are rounded, so that all noise is the input's.
     (path, layer), *_ = layers_of(narrow).items()
     model.get_parameter(path).copy_(layer.values())
-    setup, wider = parts_of(narrow)[""].setup, replace(layer, input=layer.input.widened())
+    setup, wider = parts_of(narrow)[""].setup, replace(layer, input=layer.input.widened(16))
     setup = replace(setup, uses=layers_only(setup.uses))
     wide = install(copy.deepcopy(model), {path: wider}, {"": setup}, None)
     assert sqnr(model(x), narrow(x)) < 50

@@ -10,8 +10,8 @@ from torch.nn.utils.rnn import PackedSequence
 
 from qops.quantizer.copies import precision
 from qops.quantizer.internals import pytree
-from qops.quantizer.tracing.recurrent import PACKED
 from qops.quantizer.tracing.signature import Call
+from qops.quantizer.tracing.stand_ins import PACKED
 from qops.quantizer.watching import Visit, tensors_in
 
 

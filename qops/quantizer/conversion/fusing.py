@@ -15,7 +15,7 @@ from qops.quantizer import internals
 from qops.quantizer.graph import ops
 from qops.quantizer.graph.nodes import MODULES, copy_graph
 from qops.quantizer.internals import pytree
-from qops.quantizer.tracing import conditions, guards
+from qops.quantizer.tracing import conditions, guards, stand_ins
 from qops.quantizer.tracing.program import Program
 from qops.quantizer.tracing.signature import Form, Like
 
@@ -53,6 +53,8 @@ class _Propagation(Interpreter):
                 return internals.blank_like(
                     source, dtype if node.target is _ROUNDING[0] else torch.float32
                 )
+        if node.target is stand_ins.POOL:
+            return stand_ins.FREE_POOL(*self.fetch_args_kwargs_from_env(node)[0])
         return super().run_node(node)
 
     def run_node(self, node: Node) -> Any:

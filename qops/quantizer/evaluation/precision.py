@@ -1,7 +1,7 @@
 """Repairs a model that plain int8 spoils.
 
 Only the layers' inputs are then rounded, each with gains of its own. Those whose noise is largest
-for their work get 16 bits, until each result is good for its kind and any budget is met. A layer
+for their work get more bits, until each result is good for its kind and any budget is met. A layer
 whose rounded weight spoils a result even then stays in float.
 """
 
@@ -18,6 +18,8 @@ from qops.quantizer.recipe import Candidate, Recipe, joined
 # In dB. The rounded weights leave noise that no input's width takes away, so a result this close
 # to the best that widening can give is not worth more time.
 _NEARLY = 0.5
+# Codes of this many bits leave room in their sums, so the CPU mostly needs one product for them.
+_QUICK_BITS = 13
 _DECISIVE = 3.0  # In dB. One layer that gains this much had half of the noise.
 _WORTH_FLOAT = 1.5  # In dB. A float layer is several times as slow, so it must gain this much.
 _FEW = 4  # Fewer wide layers than this are not worth another search.
@@ -41,13 +43,16 @@ def _recipe(
     candidates: dict[str, Candidate],
     headroom: float,
     wide: Container[Candidate],
+    bits: int,
     floats: Container[Candidate],
 ) -> Recipe:
     fitted = {}
     for each in candidates.values():
         assert each.layer.input is not None
         rounding = replace(each.layer.input, scale=each.layer.input.scale * headroom)
-        fitted[each] = replace(each.layer, input=rounding.widened() if each in wide else rounding)
+        fitted[each] = replace(
+            each.layer, input=rounding.widened(bits) if each in wide else rounding
+        )
     layers = plain.layers | {name: fitted[each] for name, each in candidates.items()}
     layers = {name: layer for name, layer in layers.items() if candidates.get(name) not in floats}
     uses: Any = {
@@ -72,7 +77,7 @@ def _spoilers(layers: list[Candidate], shortfall: Callable[[Layers], float]) -> 
 
 
 def _fewest(ranked: list[Candidate], shortfall: Callable[[list[Candidate]], float]) -> int:
-    """How many of `ranked` need 16 bits. It may move some to the front."""
+    """How many of `ranked` need more bits. It may move some to the front."""
     count = len(ranked)
     for _ in range(_MOST_SEARCHES):
         count = bisect_left(range(count), True, key=lambda n: shortfall(ranked[:n]) <= 0)
@@ -105,22 +110,24 @@ def repaired(
     layers = list(dict.fromkeys(candidates.values()))
     headroom = max((before[name][0].headroom for name in spoiled), default=1)
 
-    def recipe(wide: Iterable[Candidate], floats: Layers) -> Recipe:
-        return _recipe(found.recipe, candidates, headroom, set(wide), floats)
+    def recipe(wide: Iterable[Candidate], bits: int, floats: Layers) -> Recipe:
+        return _recipe(found.recipe, candidates, headroom, set(wide), bits, floats)
 
     @cache
-    def scores(wide: Layers, floats: Layers) -> dict[str, float]:
-        return {name: score for name, _, score in judge.scores(run(recipe(wide, floats)))}
+    def scores(wide: Layers, bits: int, floats: Layers) -> dict[str, float]:
+        return {name: score for name, _, score in judge.scores(run(recipe(wide, bits, floats)))}
 
-    def shortfall(goals: dict[str, float], wide: Iterable[Candidate], floats: Layers) -> float:
-        reached = scores(Layers(wide), floats)
+    def shortfall(
+        goals: dict[str, float], wide: Iterable[Candidate], bits: int, floats: Layers
+    ) -> float:
+        reached = scores(Layers(wide), bits, floats)
         return max((goal - reached.get(name, goal) for name, goal in goals.items()), default=0)
 
     floats = Layers()
     if meets is None:
         least = {name: before[name][0].goal - _DECISIVE for name in spoiled}
-        floats = _spoilers(layers, lambda each: shortfall(least, layers, each))
-    best = scores(Layers(layers), floats)
+        floats = _spoilers(layers, lambda each: shortfall(least, layers, 16, each))
+    best = scores(Layers(layers), 16, floats)
     goals = {
         name: min(kind.goal if name in spoiled else kind.floor, best[name] - _NEARLY)
         for name, (kind, _) in before.items()
@@ -129,11 +136,15 @@ def repaired(
     if is_within_budget and all(before[name][1] >= goal for name, goal in goals.items()):
         return plain
     ranked = sorted((c for c in layers if c not in floats), key=lambda c: -c.noise / max(c.work, 1))
-    count = _fewest(ranked, lambda wide: shortfall(goals, wide, floats))
+    is_enough = meets is None and shortfall(goals, layers, _QUICK_BITS, floats) <= -_NEARLY / 2
+    bits = _QUICK_BITS if is_enough else 16
+    count = _fewest(ranked, lambda wide: shortfall(goals, wide, bits, floats))
     if meets is not None:
         counts = range(len(ranked))
-        count = bisect_left(counts, True, count, key=lambda n: meets(recipe(ranked[:n], floats)))
-    chosen, total = recipe(ranked[:count], floats), max(sum(c.products for c in layers), 1)
+        count = bisect_left(
+            counts, True, count, key=lambda n: meets(recipe(ranked[:n], bits, floats))
+        )
+    chosen, total = recipe(ranked[:count], bits, floats), max(sum(c.products for c in layers), 1)
     return Choice(
         chosen, run(chosen), [(c.name, c.products / total) for c in layers if c in floats]
     )

@@ -43,7 +43,7 @@ def runs_kernels(*tensors: Any) -> bool:
 
 
 def _takes_kernel(x: Tensor, stored: Stored) -> bool:
-    if not runs_kernels(x, stored.codes) or stored.input is None or stored.input.bits % 8:
+    if not runs_kernels(x, stored.codes) or stored.input is None or stored.input.bits < 8:
         return False
     if not has_kernels(x.device):
         return False

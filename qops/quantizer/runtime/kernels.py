@@ -20,7 +20,7 @@ from qops.ops.gemm import GEMM
 from qops.ops.kernels import uses_triton
 from qops.ops.pointwise import POINTWISE
 from qops.ops.schema import Op
-from qops.ops.values import FLOAT, NO_EPILOGUE, Epilogue, QParams, QTensor
+from qops.ops.values import FLOAT, NO_EPILOGUE, Epilogue, QParams, QTensor, joined_bytes
 from qops.quantizer.runtime.stored import Stored
 from qops.quantizer.tracing.signature import is_channels_last
 
@@ -42,10 +42,12 @@ def _now(op: Op, *arguments: Any) -> Tensor:
 
 
 def _bytes(x: Tensor, stored: Stored, layout: Any = None, run: Run = _now) -> list[QTensor]:
-    """The codes of `x`. For 16 bits, a second entry holds what must be taken off the first."""
+    """The codes of `x`. On the GPU, wide ones have a second entry to take off the first."""
     factor, found = None if stored.gains is None else QTensor(stored.gains), list[QTensor]()
-    for byte in stored.bytes:
-        out = QParams(byte.scale, byte.zero_point)
+    roundings = [QParams(byte.scale, byte.zero_point) for byte in stored.bytes]
+    if len(roundings) > 1 and not uses_triton(x.device) and (whole := joined_bytes(*roundings)):
+        roundings = [whole]
+    for out in roundings:
         epilogue = Epilogue(residual=found[0], gain=-1.0) if found else NO_EPILOGUE
         found.append(QTensor(run(POINTWISE, QTensor(x), factor, epilogue, out, layout), out))
     return found

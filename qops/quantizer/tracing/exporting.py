@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from qops.quantizer import internals
 from qops.quantizer.copies import duplicate, sharing_weights
 from qops.quantizer.internals import pytree
-from qops.quantizer.tracing import guards, recurrent, rehearsal
+from qops.quantizer.tracing import guards, rehearsal, stand_ins
 from qops.quantizer.tracing.signature import Call, Form
 from qops.quantizer.tracing.sizes import ShortSizes, TooLong, free_ints
 
@@ -68,7 +68,7 @@ def _export(
         with (
             torch.enable_grad(),  # Or a `no_grad` block in the model would leave no mark.
             internals.size_oblivious(),
-            recurrent.StandIns(),
+            stand_ins.StandIns(),
             ShortSizes(),
             free_ints(model) if frees_ints else nullcontext(),
         ):
@@ -81,7 +81,7 @@ def _export(
     module = program.module(check_guards=False)
     for hooks in internals.hooks_of(module):
         hooks.clear()  # Export's checks, which the form replaces.
-    recurrent.restore(module.graph)
+    stand_ins.restore(module.graph)
     for node in module.graph.find_nodes(op="call_function", target=aten.detach_.default):
         if node.args[0].target is not aten.lift_fresh_copy.default:  # It may be a view.
             node.target = aten.detach.default
