@@ -90,8 +90,9 @@ constexpr float kGateError = 1e-6f, kToPower = -1.44269504f;
 template <qops_activation kActivation>
 constexpr float kGateUnit = kActivation == QOPS_SILU ? kToPower : 1;
 
+// The result is `x / divisor`, once this has changed both.
 template <qops_activation kActivation>
-QOPS_INLINE Floats gated(Floats x, Floats divisor) {
+QOPS_INLINE void gate(Floats& x, Floats& divisor) {
   Floats power;  // The gate is 1 / (1 + 2^power).
   if constexpr (kActivation == QOPS_SILU) {
     x = min(x, splat(60.0f)), power = max(x, splat(-60.0f));
@@ -117,7 +118,7 @@ QOPS_INLINE Floats gated(Floats x, Floats divisor) {
     sum = multiply_add(sum, rest, splat(term));
   }
   using Bits = uint32_t __attribute__((vector_size(kVectorBytes)));
-  return x / multiply_add(Floats(Bits(sum) + (Bits(shifted) << 23)), divisor, divisor);
+  divisor = multiply_add(Floats(Bits(sum) + (Bits(shifted) << 23)), divisor, divisor);
 }
 
 QOPS_INLINE Floats hardsigmoid(Floats x) { return clamp(x + 3.0f, 0.0f, 6.0f) * (1.0f / 6); }

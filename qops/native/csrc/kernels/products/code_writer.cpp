@@ -104,14 +104,13 @@ void CodeWriter::write(SumRows rows, RowPlace out, RowPlace residual) const {
   const float alpha = product_.epilogue.alpha * inverse_scale_,
               beta = product_.epilogue.beta * inverse_scale_;
 
-  for (int64_t row = 0; row < rows.count; ++row, rows.advance()) {
-    Floats values[kPanelVectors];
+  Floats values[kPanelVectors], divisors[kPanelVectors];
+  const auto start = [&](int64_t row) __attribute__((always_inline)) {
     rows.read(values);
-    Ints rounded[kPanelVectors];
 #pragma GCC unroll 4
     for (int v = 0; v < kPanelVectors; ++v) {
       const auto entry = [&](Table t) { return load<Floats>(rows.entries(t) + v * kLanes); };
-      Floats x = values[v];
+      Floats& x = values[v];
       if (kResidual) {
         const Ints codes = widen_bytes(residual.data + row * residual.stride + v * kLanes);
         x = multiply_add(dequantize.steps(codes), entry(kResidualScales), x);
@@ -121,11 +120,26 @@ void CodeWriter::write(SumRows rows, RowPlace out, RowPlace residual) const {
       if (kActivation == QOPS_HARDSWISH) {
         x = x * entry(kSlopes) * clamp(multiply_add(x, sixth, splat(0.5f)), 0, 1);
       }
-      if (kActivation >= QOPS_SILU) x = gated<kActivation>(x, entry(kSlopes));
-      rounded[v] = round_steps(x, zero);
+      if (kActivation >= QOPS_SILU) gate<kActivation>(x, divisors[v] = entry(kSlopes));
     }
-    store(out.data + row * out.stride, min(max(saturate(rounded), low), high) ^ flip);
+    rows.advance();
+  };
+  const auto codes_in_hand = [&]() __attribute__((always_inline)) {
+    Ints rounded[kPanelVectors];
+    for_each_vector<kPanelVectors>([&](int v) {
+      rounded[v] = round_steps(kActivation >= QOPS_SILU ? values[v] / divisors[v] : values[v], zero);
+    });
+    return min(max(saturate(rounded), low), high) ^ flip;
+  };
+  // A row is one long chain of steps, so each starts while the one before it is finished.
+  if (!rows.count) return;
+  start(0);
+  for (int64_t row = 1; row < rows.count; ++row, out.data += out.stride) {
+    const Bytes codes = codes_in_hand();
+    start(row);
+    store(out.data, codes);
   }
+  store(out.data, codes_in_hand());
 }
 
 }  // namespace qops::QOPS_ISA::products
