@@ -45,10 +45,11 @@ QOPS_INLINE Sums add_vpmaddubsw(Sums words, Sums unsigned_bytes, Sums signed_byt
 
 // `vpdpbusd`, but each pair of products saturates at 16 bits.
 QOPS_INLINE Sums saturating_dot(Sums sums, Sums unsigned_bytes, Sums signed_bytes) {
+  static constexpr Words kOnes = Words{} + 1;  // In a register, they would push a sum out.
   Sums products;
   asm("vpmaddubsw %3, %2, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
       : "+v"(sums), "=&v"(products)
-      : "v"(unsigned_bytes), "v"(signed_bytes), "vm"(Words{} + 1));
+      : "v"(unsigned_bytes), "v"(signed_bytes), "m"(kOnes));
   return sums;
 }
 
