@@ -15,7 +15,7 @@ from bench import accuracy, ntire, quantizers, speed, trained
 from qops.ops.work import Work
 
 SIZES = {"180p": (180, 320), "1080p": (1080, 1920)}
-ROUNDS = {"180p": 5, "1080p": 1}  # A call at 1080p takes up to a minute.
+ROUNDS = {"180p": 5, "1080p": 1}  # A call at 1080p can take a minute.
 PEERS = {
     "OpenVINO": partial(quantizers.with_nncf, sizes=[1, 3, -1, -1]),
     "ONNX Runtime": partial(quantizers.with_onnx_runtime, fused=True, free_dims=(2, 3)),
@@ -39,15 +39,15 @@ def multiply_adds(model, x):
 
 
 def medians(runs, x, rounds):
-    """The contenders take turns, after a first call each."""
+    """The contenders take turns."""
     seconds = {name: [] for name in runs}
-    for _ in range(1 + rounds):
+    for _ in range(rounds):
         for name, run in runs.items():
             time.sleep(0.1 * (torch.get_num_threads() > 1))  # The last one's threads still spin.
             start = time.perf_counter()
             run(x)
             seconds[name].append(time.perf_counter() - start)
-    return {name: statistics.median(each[1:]) for name, each in seconds.items()}
+    return {name: statistics.median(each) for name, each in seconds.items()}
 
 
 def rows(name, options):

@@ -4,14 +4,18 @@ The ops beside them then read and write the pixels themselves, and no float imag
 """
 
 import math
+import operator
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
+from inductor_patterns import internals
+from inductor_patterns.channels import BATCH_NORMS
 from inductor_patterns.mutation import Writes
 from inductor_patterns.nodes import (
     arguments,
+    data_readers,
     erase_unused,
     insert,
     is_float32,
@@ -29,11 +33,18 @@ from inductor_patterns.targets import (
     aten,
     is_copy,
     is_native,
+    is_view,
 )
+from qops.graphs import table
 
 _CLAMPS = (aten.clamp.default, aten.clip.default, aten.hardtanh.default)
-_FACTORS = (aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar)
+_DIVISIONS = (aten.div.Tensor, aten.div.Scalar)
+_FACTORS = (aten.mul.Tensor, aten.mul.Scalar, *_DIVISIONS)
 _VIEWS = (*TRANSPOSES, *SELECTIONS, aten.squeeze.dim, aten.squeeze.dims, aten.unsqueeze.default)
+_SMOOTH = {
+    *(target for each in table.FAMILIES for target in each.targets),
+    *(*BATCH_NORMS, operator.getitem),
+}.difference(table.STEEP_FUNCTIONS.targets, [aten.threshold.default, aten.hardshrink.default])
 _BYTE = 0, 255, torch.uint8
 
 
@@ -42,7 +53,7 @@ def _factor_of(node: Node) -> float | None:
     number = arguments(node)[1] if node.target in _FACTORS else None
     if not isinstance(number, int | float) or not 1e-6 < number < 1e6:
         return None
-    return 1 / number if node.target in _FACTORS[2:] else float(number)
+    return 1 / number if node.target in _DIVISIONS else float(number)
 
 
 def _is_plain(nodes: list[Node], writes: Writes) -> bool:
@@ -60,6 +71,20 @@ def _rearranged(codes: Node, path: list[Node]) -> Node:
     return codes if is_alike else with_strides_of(value(path[-1]), codes, path[-1])
 
 
+def _hides_last_bit(node: Node) -> bool:
+    """Whether nothing up to the next roundings, such as a `floor`, could show one bit of error."""
+    pending, seen = [node], {node}
+    while pending:
+        for user in set(data_readers(pending.pop())) - seen:
+            if user.target in QUANTIZE or user.op == "output":
+                continue
+            if not (user.target in _SMOOTH or is_view(user) or is_copy(user)):
+                return False
+            seen.add(user)
+            pending.append(user)
+    return True
+
+
 def _read_pixels(cast: Node, writes: Writes) -> None:
     """`pixels.float()`, with any views and one factor behind it."""
     path, scale, pixels = [cast], None, cast.all_input_nodes[0]
@@ -67,7 +92,9 @@ def _read_pixels(cast: Node, writes: Writes) -> None:
         if user.target not in _VIEWS and (scale := _factor_of(user)) is None:
             break
         path.append(user)
-    if _is_plain([pixels, *path], writes):
+    # A dq multiplies by the reciprocal, which may differ from a division in the last bit.
+    is_safe = path[-1].target not in _DIVISIONS or _hides_last_bit(path[-1])
+    if is_safe and _is_plain([pixels, *path], writes):
         values = insert(path[-1], DEQUANTIZE[0], _rearranged(pixels, path), scale or 1.0, 0, *_BYTE)
         path[-1].replace_all_uses_with(values)
         erase_unused(path)
@@ -117,7 +144,9 @@ def spell_pixels(graph: Graph, writes: Writes) -> None:
             if (given.dtype, given.device) == (like.dtype, like.device):
                 node.replace_all_uses_with(node.all_input_nodes[0])
                 graph.erase_node(node)
-    for cast in [node for node in graph.nodes if node.target in CASTS]:
+    for cast in [node for node in reversed(graph.nodes) if node.target in CASTS]:
+        if internals.is_erased(cast):
+            continue
         dtypes = value(cast.all_input_nodes[0]).dtype, value(cast).dtype
         if dtypes == (torch.uint8, torch.float32):
             _read_pixels(cast, writes)

@@ -64,3 +64,11 @@ def test_pixels_are_read_by_the_first_op(start):
     assert found.fused == {"upsample": 1}
     assert not casts_in(found)
     assert torch.equal(found.result, model(frame))
+
+
+def test_a_division_whose_last_bit_would_show_stays():
+    def model(levels):
+        image = levels.float() / 255
+        return q(image), image > 3 / 255, (image * 85).ceil()
+
+    check_exact(model, torch.arange(256, dtype=torch.uint8).view(1, 1, 16, 16), fused=[])

@@ -102,6 +102,7 @@ void multiply_tiles(const Context& context, const Product& product, const ShortP
     }
     int bytes = 1;
     Block blocks[2];
+    Microkernel kernels[2][kWidestSlab / kPanel + 1];
     PackedWeights::Reader reader(weights);
     int32_t pixels[kTilePixels];
     Tile tile{};
@@ -132,7 +133,6 @@ void multiply_tiles(const Context& context, const Product& product, const ShortP
           outliers.place(pixels, tile.height * tile.width, step_offsets, steps.count());
         }
       }
-      Microkernel kernels[2][kWidestSlab / kPanel + 1];
       for (int byte = 0; byte < bytes; ++byte) {
         for (int i = 0; i < panels.per_slab(); ++i) {
           Microkernel& kernel = kernels[byte][i];
