@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import inductor_patterns
 import qops
 from tests.contract import unfused
 from tests.quantizer.graphs import conv, kernels_in
@@ -79,7 +80,14 @@ def test_frames_never_become_a_float_image(precision):
     assert (result := quantized(x)).is_contiguous()
     assert psnr(unfused(quantized, x), result, 255) > 55
     assert psnr(model(x), result, 255) > 40
-    assert psnr(result, torch.compile(quantized, backend="qops")(x), 255) > 55
+
+
+@pytest.mark.long
+@torch.no_grad()
+def test_compiled_frames_fuse_too():
+    quantized, (x,) = qops.quantize(Frames(Normalized()), frames(8)), frames(1, 31, 27)
+    assert inductor_patterns.explain(quantized, x).int8_share == 1
+    assert psnr(unfused(quantized, x), torch.compile(quantized, backend="qops")(x), 255) > 55
 
 
 @torch.no_grad()

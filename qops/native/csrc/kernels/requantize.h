@@ -52,7 +52,8 @@ class Quantizer {
   // NaN gives the code 0, as eager's cast does.
   QOPS_INLINE Ints operator()(Floats values) const {
     const Floats steps = clamp(values * inverse_scale_, low_, high_);
-    return (round_to_ints(steps) + zero_) & (steps == steps);
+    using Bits = uint32_t __attribute__((vector_size(kVectorBytes)));  // NaN's sum may overflow.
+    return Ints(Bits(round_to_ints(steps)) + uint32_t(zero_)) & (steps == steps);
   }
 
  private:
