@@ -140,6 +140,7 @@ CHECKS: dict[str, Check] = {
         partial(F.max_pool2d, kernel_size=3),
     ),
     "adaptive pool": _same("adaptive_avg_pool2d", _IMAGE, 1),
+    "adaptive max pool": _same("adaptive_max_pool2d", _IMAGE, (2, 5)),
     "layer norm": _op(lambda: [codes(9, 40)], qops.layer_norm, lambda x: F.layer_norm(x, [40])),
     "group norm": _same("group_norm", _IMAGE, 4),
     "attention": _op(

@@ -150,7 +150,7 @@ def adaptive_avg_pool2d(x: QTensor, out: QTensor) -> None:
 
 
 @triton.jit
-def _adaptive_max_kernel(
+def _maxima_kernel(
     x: Input,
     out: Output,
     image: Image,
@@ -180,4 +180,4 @@ def adaptive_max_pool2d(x: QTensor, out: QTensor) -> None:
     source, target = tuple(x.data.shape[2:]), tuple(out.data.shape[2:])
     longest = tuple(map(_longest_window, source, target))
     operands = input_of(x), output_of(out), image, source, target, longest
-    launch_tuned(_adaptive_max_kernel, extent, tile, out.data, *operands)
+    launch_tuned(_maxima_kernel, extent, tile, out.data, *operands)

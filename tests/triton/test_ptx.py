@@ -50,7 +50,7 @@ SLICE = {
     "enlarging": (upsample.check, (2, 3, 19, 16), "bilinear", (2.0, 2.0), "contiguous", "to_int8"),
     "pointwise": (pointwise.check, (2, 16, 3, 5), NHWC, "rescaled", "add_relu"),
     "pool": (pool.check, "max", (1, 16, 5, 7), pool.OVERLAP, NHWC),
-    "adaptive maximum": (pool.check_adaptive_maximum, (2, 16, 7, 9), (2, 4), NHWC),
+    "maxima": (pool.check_adaptive_maximum, (2, 16, 7, 9), (2, 4), NHWC),
     "adaptive": (pool.check_adaptive, (2, 16, 7, 7), 1, NHWC),
     "bicubic": (upsample.check, (1, 16, 3, 5), "bicubic", (2.0, 2.0), NHWC, "rescaled"),
     "pad": (pad.check, ((2, 16, 5, 7), (1, 2, 2, 1)), "reflect"),

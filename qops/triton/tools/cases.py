@@ -199,6 +199,11 @@ def pool(reduction: str) -> Case:
     return Case(kernels.pool2d, (x, reduction, Window((3, 3), (2, 2), (1, 1), (1, 1)), out))
 
 
+def adaptive_maxima() -> Case:
+    x, out = (_tensor(INT8, 8, 64, size, size, layout=NHWC) for size in (180, 22))
+    return Case(kernels.adaptive_max_pool2d, (x, out))
+
+
 def global_pool() -> Case:
     x, out = (_tensor(INT8, 8, 512, size, size, layout=NHWC) for size in (28, 1))
     return Case(kernels.adaptive_avg_pool2d, (x, out))
@@ -328,6 +333,7 @@ CASES = {
     "max pool 3×3": pool("max"),
     "average pool 3×3": pool("avg"),
     "global average pool": global_pool(),
+    "adaptive max pool": adaptive_maxima(),
     "bicubic ×2 NHWC": replace(upsample("bicubic", NHWC, RESCALED), loops=((0, 4),)),
     "lookup": lookup(),
     "reflection": reflection(),
