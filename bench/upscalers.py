@@ -41,7 +41,7 @@ def speed_row(model, peak, crops, set5, x):
     floats, plain, ours = routes.medians([partial(each, peak * x) for each in (model, *models)])
     lost = ntire.luma_psnr(model, peak, set5) - ntire.luma_psnr(models[0], peak, set5)
     ratios = (f"{each:.2f}×" for each in (floats / ours, ours / plain, waits[1] / waits[0]))
-    return [f"{1e3 * ours:.0f} ms", *ratios, f"{lost:.2f}"]
+    return [*ratios, f"{lost:.2f}"]
 
 
 def draw_crops(model, peak, crops, path):
@@ -82,7 +82,7 @@ def main():
         rows.append([name, *row(model, peak, [peak * each for each in crops], set5)])
         print(*rows[-1], sep=" | ", flush=True)
     if options.speed:
-        times = ["qops", "Float ÷ qops", "qops ÷ int8", "Quantizing ÷ int8's"]
+        times = ["Float ÷ qops", "qops ÷ int8", "Quantizing ÷ int8's"]
         return accuracy.print_table(["Model", *times, "int8 loses"], rows)
     accuracy.print_table(["Model", "Float", "Set5", "Drawings", "In 16 bits", "NNCF"], rows)
     print(f"\nThe median loses {statistics.median(float(each[2]) for each in rows):.2f} dB.")
