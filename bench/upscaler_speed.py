@@ -10,9 +10,9 @@ from pathlib import Path
 
 import torch
 
+import inductor_patterns
 import qops
 from bench import accuracy, ntire, quantizers, speed, trained
-from qops.ops.work import Work
 
 SIZES = {"180p": (180, 320), "1080p": (1080, 1920)}
 ROUNDS = {"180p": 5, "1080p": 1}  # A call at 1080p can take a minute.
@@ -29,13 +29,6 @@ def photo(folder, size):
     crops = [each[..., :height, :] for each in trained.crops(folder, rows * columns, width)]
     lines = [torch.cat(crops[row * columns : (row + 1) * columns], 3) for row in range(rows)]
     return torch.cat(lines, 2).contiguous()
-
-
-def multiply_adds(model, x):
-    counts = []
-    with Work(lambda *each: counts.append(each[2])):
-        model(x)
-    return sum(counts)
 
 
 def medians(runs, x, rounds):
@@ -57,7 +50,7 @@ def rows(name, options):
     for peer, quantize in PEERS.items():
         with suppress(Exception):  # Each has many kinds of error for a model that it cannot take.
             peers[peer] = quantize(trained.Trial(model, crops, []))
-    work = multiply_adds(model, crops[0]) / crops[0].numel()
+    work = inductor_patterns.explain(model, crops[0]).multiply_adds / crops[0].numel()
     for size in options.size:
         x = peak * photo(options.photos, SIZES[size])
         for threads in options.threads:
