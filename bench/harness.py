@@ -15,7 +15,7 @@ from bench import store, timing
 from bench.turns import Turns
 from qops import QParams, QTensor
 from qops.native import library
-from qops.ops.values import CODE_RANGES
+from qops.spec.values import CODE_RANGES
 
 QOPS, ONNX_RUNTIME = "qops", "ONNX Runtime"
 BETWEEN_LAYERS = "Between layers"

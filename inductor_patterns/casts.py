@@ -3,14 +3,15 @@
 import torch
 from torch.fx import Graph, Node
 
+from inductor_patterns.editing import erase_unused, set_argument
 from inductor_patterns.mutation import Writes
-from inductor_patterns.nodes import erase_unused, same_strides, set_argument, value, value_key
 from inductor_patterns.respell import spread
 from inductor_patterns.targets import CASTS
+from qops.graphs.nodes import same_strides, value, value_key
 from qops.ops.dynamic import DYNAMIC_GEMM
-from qops.ops.kernels import uses_triton
+from qops.ops.providers import uses_triton
 from qops.ops.schema import OPS
-from qops.ops.values import HALVES
+from qops.spec.values import HALVES
 
 _OPS = {op.overload: op for op in OPS}
 _OPERANDS = ("x", "factor", "residual", "addend")

@@ -8,28 +8,24 @@ import torch
 from torch.fx import Node
 
 from inductor_patterns import internals
+from inductor_patterns.declining import Declined, require
+from inductor_patterns.editing import PREPARES, erase_unused, insert, with_strides_of
 from inductor_patterns.mutation import Writes
-from inductor_patterns.nodes import (
-    PREPARES,
-    Declined,
-    erase_unused,
-    insert,
+from inductor_patterns.operands import codes_behind, dequantize_behind, result_qparams
+from inductor_patterns.targets import QUANTIZE, STRICT_VIEWS, aten, is_copy
+from qops.graphs.nodes import (
     is_float32,
     module_name,
     op_name,
-    require,
     same_strides,
     sole_user,
     value,
     value_key,
     values,
-    with_strides_of,
 )
-from inductor_patterns.operands import codes_behind, dequantize_behind, result_qparams
-from inductor_patterns.targets import QUANTIZE, STRICT_VIEWS, aten, is_copy
-from qops.ops import gpus
 from qops.ops.schema import Op
-from qops.ops.values import FLOAT, QParams, QTensor
+from qops.spec import gpus
+from qops.spec.values import FLOAT, QParams, QTensor
 
 # Keys in a node's `meta`.
 FUSED = "qops_fused"

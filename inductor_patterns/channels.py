@@ -11,9 +11,9 @@ from torch.fx import Node
 
 from inductor_patterns.chain import Chain, follower
 from inductor_patterns.epilogue import MULTIPLIES, absorb_factors, precedes_quantize
-from inductor_patterns.nodes import arguments, value
 from inductor_patterns.targets import aten
-from qops.ops.values import Epilogue, QTensor
+from qops.graphs.nodes import arguments, value
+from qops.spec.values import Epilogue, QTensor
 
 BATCH_NORMS = (aten.batch_norm.default,)
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from inductor_patterns import internals
-from inductor_patterns.nodes import values
-from qops.ops.kernels import uses_triton
+from qops.graphs.nodes import values
 from qops.ops.program import PROGRAM
+from qops.ops.providers import uses_triton
 from qops.ops.schema import OPS
 from qops.ops.walk import WALK
 

@@ -17,11 +17,12 @@ from inductor_patterns import codegen, float_gemms, internals, regions
 from inductor_patterns.casts import absorb_casts
 from inductor_patterns.examples import note_examples, refresh_examples
 from inductor_patterns.freezing import prepare_weights
-from inductor_patterns.nodes import module_name
 from inductor_patterns.rewrite import rewrite
 from inductor_patterns.targets import namespace
 from inductor_patterns.walks import fuse_walks
-from qops.ops.kernels import autotuning, uses_triton
+from qops.graphs.nodes import module_name
+from qops.ops.providers import uses_triton
+from qops.spec.tuning import autotuning
 
 _PASS, _LAST_PASS = "pre_grad_custom_pass", "post_grad_custom_post_pass"
 # PyTorch 2.11 never asks the first for its identity, but this setting is part of every cache key.
@@ -34,7 +35,7 @@ def _source_hash() -> bytes:
     # Cached code holds blobs, the rewrites' choices and the ops' strides, but no kernel.
     folders = (
         Path(__file__).parent,
-        *(Path(qops.__file__).parent / f for f in ("ops", "native", "graphs")),
+        *(Path(qops.__file__).parent / f for f in ("spec", "ops", "native", "graphs")),
     )
     paths = sorted(str(path) for folder in folders for path in folder.rglob("*.py"))
     return internals.get_hash_for_files(tuple(paths))

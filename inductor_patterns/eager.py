@@ -15,7 +15,7 @@ from inductor_patterns.rewrite import rewrite
 from inductor_patterns.targets import DEQUANTIZE, QUANTIZE
 from inductor_patterns.walks import fuse_walks
 from qops.ops.pointwise import POINTWISE
-from qops.ops.values import NO_EPILOGUE
+from qops.spec.values import NO_EPILOGUE
 
 
 def _quantize(chain: Chain, x: Any, *_: Any) -> None:

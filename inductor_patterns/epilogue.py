@@ -3,37 +3,35 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch.fx import Node
 
 from inductor_patterns.chain import Chain, follower
+from inductor_patterns.editing import is_stored
 from inductor_patterns.internals import statically_known_true
-from inductor_patterns.nodes import arguments, is_stored, same_shape, value
 from inductor_patterns.operands import dequantize_behind
 from inductor_patterns.targets import QUANTIZE, aten
-from qops.ops.values import SCALABLE, Epilogue, Gained, QTensor
+from qops.graphs.nodes import arguments, same_shape, value
+from qops.ops.pointwise import ACTIVATION_OPS
+from qops.spec.activations import ACTIVATIONS as ROWS
+from qops.spec.activations import SCALABLE
+from qops.spec.values import Epilogue, Gained, QTensor
 
 
-def _clamp(low: Any, high: Any) -> Epilogue:
-    low, high = -math.inf if low is None else low, math.inf if high is None else high
-    return Epilogue("hardtanh", alpha=low, beta=high)
+def _epilogue_of(op: str, *given: Any) -> Epilogue:
+    """For the ATen op of this name, with its arguments after the first."""
+    spelled = ((row.name, row.aten_ops[op](*given)) for row in ROWS if op in row.aten_ops)
+    return next(Epilogue(name, **fields) for name, fields in spelled if fields is not None)
 
 
-# Each takes the op's arguments after the first.
+_clamp = partial(_epilogue_of, "hardtanh")
+
+# For each op, what gives its epilogue from the arguments after the first.
 ACTIVATIONS: dict[Any, Callable[..., Epilogue]] = {
-    aten.relu.default: lambda: Epilogue("relu"),
-    aten.relu6.default: lambda: _clamp(0.0, 6.0),
-    aten.hardtanh.default: _clamp,
+    **{op: partial(_epilogue_of, op.overloadpacket.__name__) for op in ACTIVATION_OPS.targets},
     aten.clamp.default: _clamp,
-    aten.leaky_relu.default: lambda slope: Epilogue("leaky_relu", alpha=slope),
-    aten.prelu.default: lambda slope: Epilogue("prelu", slope=slope),
-    aten.sigmoid.default: lambda: Epilogue("sigmoid"),
-    aten.hardsigmoid.default: lambda: Epilogue("hardsigmoid"),
-    aten.hardswish.default: lambda: Epilogue("hardswish"),
-    aten.silu.default: lambda: Epilogue("silu"),
-    aten.gelu.default: lambda form: Epilogue("gelu_tanh" if form == "tanh" else "gelu"),
-    aten.tanh.default: lambda: Epilogue("tanh"),
 }
 ADDS = (aten.add.Tensor,)
 MULTIPLIES = (aten.mul.Tensor, aten.mul.Scalar)

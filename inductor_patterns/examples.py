@@ -13,8 +13,8 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from inductor_patterns import internals
-from inductor_patterns.mutation import reshapes_in_place, storages
-from inductor_patterns.nodes import value, values
+from qops.graphs.mutation import reshapes_in_place, storages
+from qops.graphs.nodes import value, values
 
 _CALL = "qops_call"  # A key in a node's `meta`.
 

@@ -12,7 +12,7 @@ from torch.fx import Graph, GraphModule, Node
 from inductor_patterns import float_gemms, internals
 from inductor_patterns.chain import MULTIPLY_ADDS
 from inductor_patterns.compiler import rewritten_graphs
-from inductor_patterns.nodes import PREPARES, op_name, values
+from inductor_patterns.editing import PREPARES
 from inductor_patterns.report import (
     NOT_QUANTIZED,
     Report,
@@ -22,6 +22,7 @@ from inductor_patterns.report import (
     skipped_entries,
 )
 from inductor_patterns.targets import is_fused, namespace
+from qops.graphs.nodes import op_name, values
 from qops.ops.work import Work
 from qops.routes import listening
 

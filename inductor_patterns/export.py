@@ -13,11 +13,12 @@ from torch.fx.node import map_arg
 
 from inductor_patterns import internals, regions
 from inductor_patterns.chain import Accept
+from inductor_patterns.editing import erase_unused
 from inductor_patterns.mutation import Writes
-from inductor_patterns.nodes import erase_unused, value
 from inductor_patterns.regions.encoder import is_constant
 from inductor_patterns.registry import PATTERNS, Pattern
 from inductor_patterns.rewrite import rewrite
+from qops.graphs.nodes import value
 
 
 def _snapshot(held: Any) -> Any:

@@ -10,16 +10,18 @@ from torch.fx import Graph, Node
 
 from inductor_patterns import internals
 from inductor_patterns.chain import Chain, require_kernels
+from inductor_patterns.declining import constant, require
+from inductor_patterns.editing import erase_unused, insert
 from inductor_patterns.epilogue import ACTIVATIONS, ADDS, MULTIPLIES, absorb_epilogue
 from inductor_patterns.mutation import Writes
-from inductor_patterns.nodes import constant, erase_unused, has_format, insert, require, value
 from inductor_patterns.patterns import gemm
 from inductor_patterns.planes import along_axes
 from inductor_patterns.registry import PATTERNS, Pattern, Stage, apply_patterns
 from inductor_patterns.respell import respell_around
 from inductor_patterns.targets import aten
+from qops.graphs.nodes import has_format, value
 from qops.ops.float_gemm import FLOAT_GEMM, shape_function
-from qops.ops.values import FLOAT, NO_EPILOGUE, Epilogue, QParams, QTensor
+from qops.spec.values import FLOAT, NO_EPILOGUE, Epilogue, QParams, QTensor
 
 OPTION = "qops.float_gemms"
 

@@ -7,12 +7,13 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
-from inductor_patterns.nodes import insert, value
+from inductor_patterns.editing import insert
+from qops.graphs.nodes import value
 from qops.ops.conv import CONV2D
 from qops.ops.dynamic import DYNAMIC_GEMM
 from qops.ops.gemm import GEMM
-from qops.ops.kernels import uses_triton
 from qops.ops.prepared import pack_filters, sum_codes, taking_prepared
+from qops.ops.providers import uses_triton
 from qops.ops.schema import OPERAND
 
 _TWINS = {op.overload: taking_prepared(op) for op in (CONV2D, GEMM, DYNAMIC_GEMM)}

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import CodeType
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
@@ -123,10 +123,6 @@ def unwrapped(target: Any) -> Any:
     return inner if isinstance(inner, OpOverload) else target
 
 
-def storage_id(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage()._cdata
-
-
 def has_fakes(values: Any) -> bool:
     return any(isinstance(leaf, FakeTensor) for leaf in tree_leaves(values))
 
@@ -163,11 +159,6 @@ def symbol_ranges(sizes: list[Any]) -> dict[Any, tuple[int, int]]:
 
 def evaluate(size: int | torch.SymInt, symbols: dict[Any, int]) -> int:
     return size if isinstance(size, int) else int(size.node.expr.subs(symbols))
-
-
-def traced_value(size: int | torch.SymInt) -> int:
-    """Adds no guard, so it may only steer choices that are right for every size."""
-    return size if isinstance(size, int) else cast(int, size.node.hint)
 
 
 def real_tensors() -> AbstractContextManager[Any]:

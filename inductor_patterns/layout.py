@@ -11,27 +11,21 @@ import torch
 from torch.fx import Graph, Node
 
 from inductor_patterns.channels import BATCH_NORMS
+from inductor_patterns.editing import set_argument, with_strides_of
 from inductor_patterns.mutation import Writes
-from inductor_patterns.nodes import (
-    data_readers,
-    has_format,
-    is_float32,
-    op_name,
-    set_argument,
-    value,
-    with_strides_of,
-)
 from inductor_patterns.targets import DEQUANTIZE, SPLITS, STRICT_VIEWS, aten, is_fused, is_view
-from qops.graphs import table
+from qops.graphs.nodes import has_format, is_float32, layout_readers, op_name, value
 from qops.ops.attention import ATTENTION
+from qops.ops.cat import CATS
 from qops.ops.conv import CONV2D
 from qops.ops.dynamic import DYNAMIC_GEMM
 from qops.ops.gemm import GEMM
 from qops.ops.layout import format_of
-from qops.ops.lookup import LOOKUP
+from qops.ops.lookup import ELEMENTWISE, LOOKUP
 from qops.ops.lstm import LSTM
 from qops.ops.norm import LAYER_NORM
 from qops.ops.pointwise import POINTWISE
+from qops.ops.pool import ADAPTIVE_POOLS, AVERAGE_POOLS, MAX_POOL, REDUCTIONS
 
 # A key in the `meta` of a float op whose readers take any strides.
 ANY_LAYOUT = "qops_any_layout"
@@ -43,8 +37,8 @@ _KEEP_CHANNELS = (
 _ROWS = [op.overload for op in (GEMM, DYNAMIC_GEMM, LAYER_NORM, ATTENTION)]
 _ELEMENTWISE = (POINTWISE.overload, LOOKUP.overload)
 _FLOAT_OPS = (
-    *(*table.ELEMENTWISE, *BATCH_NORMS, *table.CATS.targets, *table.MAX_POOL.targets),
-    *(*table.AVERAGE_POOLS.targets, *table.ADAPTIVE_POOLS.targets, *table.REDUCTIONS.targets),
+    *(*ELEMENTWISE, *BATCH_NORMS, *CATS.targets, *MAX_POOL.targets),
+    *(*AVERAGE_POOLS.targets, *ADAPTIVE_POOLS.targets, *REDUCTIONS.targets),
 )
 
 
@@ -81,7 +75,7 @@ def _is_inside(node: Node, floats: Collection[Node]) -> bool:
 
 
 def _outsiders(node: Node, floats: Collection[Node]) -> list[Node]:
-    return [user for user in data_readers(node) if not _is_inside(user, floats)]
+    return [user for user in layout_readers(node) if not _is_inside(user, floats)]
 
 
 def _convolutional_regions(graph: Graph, floats: Collection[Node]) -> set[Node]:

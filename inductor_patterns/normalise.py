@@ -12,8 +12,9 @@ import torch
 from torch.fx import Graph, Node
 
 from inductor_patterns.chain import Chain, follower
+from inductor_patterns.declining import Declined
+from inductor_patterns.editing import insert
 from inductor_patterns.mutation import Writes
-from inductor_patterns.nodes import Declined, arguments, insert, is_float32, sole_user, value
 from inductor_patterns.operands import dequantize_behind, keeps_codes, result_qparams
 from inductor_patterns.targets import (
     DEQUANTIZE,
@@ -28,9 +29,10 @@ from inductor_patterns.targets import (
     is_copy,
     is_view,
 )
-from qops.graphs.table import ELEMENTWISE
+from qops.graphs.nodes import arguments, is_float32, sole_user, value
 from qops.ops.checks import check_qparams
-from qops.ops.values import QParams
+from qops.ops.lookup import ELEMENTWISE
+from qops.spec.values import QParams
 
 _REARRANGES = (*RESHAPES, *TRANSPOSES)
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from inductor_patterns.nodes import Declined, arguments, constant, is_float32, require, value
+from inductor_patterns.declining import Declined, constant, require
 from inductor_patterns.targets import (
     DEQUANTIZE,
     PERMUTES,
@@ -16,7 +16,8 @@ from inductor_patterns.targets import (
     is_copy,
     is_view,
 )
-from qops.ops.values import CODE_RANGES, QParams
+from qops.graphs.nodes import arguments, is_float32, value
+from qops.spec.values import CODE_RANGES, QParams
 
 
 def _parameter(argument: Any, name: str) -> Any:

@@ -12,18 +12,8 @@ from torch.fx import Graph, Node
 
 from inductor_patterns import internals
 from inductor_patterns.channels import BATCH_NORMS
+from inductor_patterns.editing import erase_unused, insert, with_strides_of
 from inductor_patterns.mutation import Writes
-from inductor_patterns.nodes import (
-    arguments,
-    data_readers,
-    erase_unused,
-    insert,
-    is_float32,
-    same_strides,
-    sole_user,
-    value,
-    with_strides_of,
-)
 from inductor_patterns.targets import (
     CASTS,
     DEQUANTIZE,
@@ -35,16 +25,18 @@ from inductor_patterns.targets import (
     is_native,
     is_view,
 )
-from qops.graphs import table
+from qops.graphs.nodes import arguments, is_float32, layout_readers, same_strides, sole_user, value
+from qops.ops.families import FAMILIES
+from qops.ops.lookup import STEEP_FUNCTIONS
 
 _CLAMPS = (aten.clamp.default, aten.clip.default, aten.hardtanh.default)
 _DIVISIONS = (aten.div.Tensor, aten.div.Scalar)
 _FACTORS = (aten.mul.Tensor, aten.mul.Scalar, *_DIVISIONS)
 _VIEWS = (*TRANSPOSES, *SELECTIONS, aten.squeeze.dim, aten.squeeze.dims, aten.unsqueeze.default)
 _SMOOTH = {
-    *(target for each in table.FAMILIES for target in each.targets),
+    *(target for each in FAMILIES for target in each.targets),
     *(*BATCH_NORMS, operator.getitem),
-}.difference(table.STEEP_FUNCTIONS.targets, [aten.threshold.default, aten.hardshrink.default])
+}.difference(STEEP_FUNCTIONS.targets, [aten.threshold.default, aten.hardshrink.default])
 _BYTE = 0, 255, torch.uint8
 
 
@@ -75,7 +67,7 @@ def _hides_last_bit(node: Node) -> bool:
     """Whether nothing up to the next roundings, such as a `floor`, could show one bit of error."""
     pending, seen = [node], {node}
     while pending:
-        for user in set(data_readers(pending.pop())) - seen:
+        for user in set(layout_readers(pending.pop())) - seen:
             if user.target in QUANTIZE or user.op == "output":
                 continue
             if not (user.target in _SMOOTH or is_view(user) or is_copy(user)):

@@ -4,12 +4,12 @@ from dataclasses import replace
 from typing import Any
 
 from inductor_patterns.chain import Chain
-from inductor_patterns.nodes import constant, require, value
+from inductor_patterns.declining import constant, require
 from inductor_patterns.targets import aten
-from qops.graphs.nodes import per_axis
+from qops.graphs.nodes import per_axis, value
 from qops.ops.cat import CAT
 from qops.ops.pad import PAD
-from qops.ops.values import Epilogue, QTensor
+from qops.spec.values import Epilogue, QTensor
 
 
 def along_axes(argument: Any, rank: int, name: str) -> list[int]:

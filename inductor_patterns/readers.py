@@ -9,26 +9,19 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from inductor_patterns.chain import follower
+from inductor_patterns.editing import PREPARES, REARRANGED, erase_unused, insert, is_stored
 from inductor_patterns.epilogue import ACTIVATIONS, is_channel_factor
 from inductor_patterns.mutation import Writes
-from inductor_patterns.nodes import (
-    PREPARES,
-    REARRANGED,
-    arguments,
-    erase_unused,
-    insert,
-    is_float32,
-    is_stored,
-    same_shape,
-    sole_user,
-    value,
-    value_key,
-)
 from inductor_patterns.operands import dequantize_behind
-from inductor_patterns.targets import CATS, DEQUANTIZE, JOINS, MOVERS, QUANTIZE, aten, fill_of
-from qops.graphs import table
+from inductor_patterns.targets import DEQUANTIZE, JOINS, MOVERS, QUANTIZE, aten, fill_of
+from qops.graphs.nodes import arguments, is_float32, same_shape, sole_user, value, value_key
+from qops.ops.cat import CATS
+from qops.ops.conv import CONVOLUTIONS
+from qops.ops.pad import PADS
+from qops.ops.shuffle import SHUFFLE
+from qops.ops.upsample import NEAREST, OTHER_NEAREST
 
-_KEEP_CHANNELS = (*table.NEAREST.targets, *table.OTHER_NEAREST.targets)
+_KEEP_CHANNELS = (*NEAREST.targets, *OTHER_NEAREST.targets)
 
 
 def _scales_by_stored(node: Node) -> bool:
@@ -75,9 +68,9 @@ def _factors_before(mover: Node, factors: Node) -> list[Node] | None:
     axis = value(factors).dim() - (rank - 1)
     if mover.target in _KEEP_CHANNELS or _pads_pixels(mover):
         return [factors]
-    if mover.target in table.SHUFFLE.targets and rank == 4 and isinstance(rest[0], int):
+    if mover.target in SHUFFLE.targets and rank == 4 and isinstance(rest[0], int):
         return [rearranged(aten.repeat_interleave.self_int, rest[0] ** 2, axis)]
-    if mover.target not in CATS or not isinstance(rest[0], int):
+    if mover.target not in CATS.targets or not isinstance(rest[0], int):
         return None
     if any(value(part).dim() != rank for part in source):
         return None
@@ -92,7 +85,7 @@ def _factors_before(mover: Node, factors: Node) -> list[Node] | None:
 
 def _pads_pixels(node: Node) -> bool:
     """Whether `node` pads behind the channels, with zeros or with copies."""
-    if node.target not in table.PADS.targets or fill_of(node) not in (0, None):
+    if node.target not in PADS.targets or fill_of(node) not in (0, None):
         return False
     return len(arguments(node)[1]) <= 2 * (value(node).dim() - 2)
 
@@ -122,7 +115,7 @@ def _lift(product: Node, writes: Writes) -> None:
 
 def lift_activations(graph: Graph, writes: Writes) -> None:
     """Moves an activation into the parts of a cat, where it stands between that cat and a q."""
-    for cat in [node for node in graph.nodes if node.target in CATS and is_float32(node)]:
+    for cat in [node for node in graph.nodes if node.target in CATS.targets and is_float32(node)]:
         activation = sole_user(cat)
         if activation is None or activation.target not in ACTIVATIONS:
             continue
@@ -161,7 +154,7 @@ def lift_shuffles(graph: Graph, writes: Writes) -> None:
             continue
         terms = total.all_input_nodes
         are_layers = len(terms) == 2 and all(
-            each.target in table.CONVOLUTIONS.targets
+            each.target in CONVOLUTIONS.targets
             and same_shape(value(each), value(total))
             and dequantize_behind(each.args[0])
             for each in terms

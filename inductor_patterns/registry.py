@@ -10,8 +10,9 @@ from torch.fx import Graph, Node
 
 from inductor_patterns import internals
 from inductor_patterns.chain import Chain
-from inductor_patterns.nodes import Declined, arguments
-from qops.graphs.table import Family
+from inductor_patterns.declining import Declined
+from qops.graphs.nodes import arguments
+from qops.ops.families import Family
 
 Handler = TypeVar("Handler", bound=Callable[..., None])
 

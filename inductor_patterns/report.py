@@ -10,9 +10,10 @@ from torch.fx import Graph, Node
 from inductor_patterns import float_gemms, internals
 from inductor_patterns.chain import DECLINED, FUSED, follower
 from inductor_patterns.epilogue import ACTIVATIONS, ADDS
-from inductor_patterns.nodes import module_name, op_name, value
 from inductor_patterns.operands import dequantize_behind
 from inductor_patterns.targets import DEQUANTIZE, QUANTIZE, is_copy, is_fused, is_view, namespace
+from qops.graphs.mutation import storage_id
+from qops.graphs.nodes import module_name, op_name, value
 from qops.ops.lstm import LSTM
 from qops.ops.pointwise import POINTWISE
 from qops.routes import Route
@@ -123,9 +124,9 @@ def _computes_floats(node: Node) -> bool:
     """False for views, copies and new blank tensors, however they are spelled."""
     inputs = _tensors([value(source) for source in node.all_input_nodes])
     floats = [t for t in _tensors(value(node)) if t.is_floating_point() or t.is_complex()]
-    held = set(map(internals.storage_id, inputs))
+    held = set(map(storage_id, inputs))
     in_place = op_name(node).endswith("_") or node.kwargs.get("inplace") or node.target in _IN_PLACE
-    writes = any(in_place or internals.storage_id(t) not in held for t in floats)
+    writes = any(in_place or storage_id(t) not in held for t in floats)
     reduces = not floats and any(t.is_floating_point() for t in inputs) and _tensors(value(node))
     return (
         bool(inputs and (writes or reduces))

@@ -14,9 +14,11 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_arg
 
 from inductor_patterns import internals
+from inductor_patterns.editing import insert
 from inductor_patterns.internals import FakeTensor, OpOverload, OpOverloadPacket
-from inductor_patterns.nodes import insert, op_name, value, values
 from inductor_patterns.targets import SPLITS, aten, is_copy, is_view, namespace
+from qops.graphs.mutation import out_of_place
+from qops.graphs.nodes import op_name, value, values
 
 
 def _flat_inputs(node: Node) -> list[tuple[Node, int | None]]:
@@ -56,16 +58,6 @@ def trace(node: Node) -> Graph | None:
             return make_fx(call, pre_dispatch=True)(*stand_ins).graph
     except Exception:  # Any function may stand in a graph, and fail in its own way.
         return None
-
-
-def out_of_place(target: Any) -> Any:
-    """The twin of an in-place ATen overload that returns a new tensor. Others are their own."""
-    if not isinstance(target, OpOverload) or target.namespace != "aten":
-        return target
-    name, overload = target.__name__.split(".")
-    if not name.endswith("_") or name.endswith("__"):
-        return target
-    return getattr(getattr(aten, name[:-1], None), overload, target)
 
 
 def _is_known(node: Node, known: Collection[Any]) -> bool:

@@ -11,13 +11,11 @@ from torch.fx import Node
 
 from inductor_patterns.chain import Chain
 from inductor_patterns.epilogue import ADDS
-from inductor_patterns.nodes import arguments, sole_user, value
 from inductor_patterns.operands import permutation
 from inductor_patterns.targets import TRANSPOSES, aten, is_copy
-from qops.graphs import limits
-from qops.graphs.nodes import per_axis, same_sizes
-from qops.ops.pad import PAD
-from qops.ops.values import QTensor
+from qops.graphs.nodes import arguments, per_axis, same_sizes, sole_user, value
+from qops.ops.pad import PAD, roll_obstacle
+from qops.spec.values import QTensor
 
 _RESHAPES = (aten.view.default, aten.reshape.default)
 
@@ -45,7 +43,7 @@ def _keeps_rows(node: Node, source: Node) -> bool:
     if node.target is aten.slice.Tensor:
         return arguments(node)[1] not in (last, -1)
     if node.target is aten.roll.default:
-        return not limits.roll(node) and not roll_amounts(node)[0]
+        return not roll_obstacle(node) and not roll_amounts(node)[0]
     return is_copy(node)
 
 

@@ -12,11 +12,10 @@ from torch.fx import Graph, Node
 
 from inductor_patterns import internals
 from inductor_patterns.chain import Chain
+from inductor_patterns.declining import Declined, constant
 from inductor_patterns.epilogue import ACTIVATIONS, ADDS, MULTIPLIES, absorb_epilogue, activation_of
-from inductor_patterns.nodes import Declined, arguments, constant, data_readers, is_float32, value
 from inductor_patterns.operands import dequantize_behind
 from inductor_patterns.targets import (
-    CATS,
     QUANTIZE,
     aten,
     comes_from_fused_op,
@@ -25,16 +24,19 @@ from inductor_patterns.targets import (
     is_native,
     is_view,
 )
-from qops.ops.cat import CAT
+from qops.graphs.nodes import arguments, is_float32, layout_readers, value
+from qops.ops.cat import CAT, CATS
 from qops.ops.pointwise import POINTWISE
-from qops.ops.values import NO_EPILOGUE, Epilogue, QTensor
+from qops.spec.values import NO_EPILOGUE, Epilogue, QTensor
 
 _SUMS = (*ADDS, aten.sub.Tensor)
 
 
 def _is_arithmetic(node: Node) -> bool:
     """Whether it is float arithmetic on images that the CPU's `pointwise` can do, or a cat."""
-    if node.target not in (*ACTIVATIONS, *MULTIPLIES, *_SUMS, *CATS) or not is_float32(node):
+    if node.target not in (*ACTIVATIONS, *MULTIPLIES, *_SUMS, *CATS.targets) or not is_float32(
+        node
+    ):
         return False
     is_image = value(node).dim() == 4 and is_native(value(node))
     if not is_image or not isinstance(node.args[0], Node | list | tuple):
@@ -70,7 +72,7 @@ def _streams(graph: Graph, is_eager: bool) -> list[Node]:
     def is_surrounded(node: Node) -> bool:
         given = node.all_input_nodes[:1] if is_view(node) else node.all_input_nodes
         sources = [each for each in given if each in late and each not in found]
-        readers = [each for each in data_readers(node) if each not in found]
+        readers = [each for each in layout_readers(node) if each not in found]
         return all(map(comes_from_fused_op, sources)) and all(map(_is_an_end, readers))
 
     pending = [node for node in found if not (node.users and is_surrounded(node))]
@@ -92,7 +94,7 @@ def _as_tensor(chain: Chain, number: float) -> QTensor:
 def _fuse(chain: Chain) -> None:
     x, *rest = arguments(chain.core)
     other: Any = rest[0] if rest else None
-    if chain.core.target in CATS:
+    if chain.core.target in CATS.targets:
         chain.fuse(CAT, [QTensor(each) for each in x], [None] * len(x), constant(other, "dim"))
         return
     operand, factor, epilogue = QTensor(x), None, NO_EPILOGUE

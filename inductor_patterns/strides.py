@@ -7,8 +7,9 @@ import torch
 from torch.fx import Graph, Node
 
 from inductor_patterns import internals
-from inductor_patterns.nodes import same_strides, value, value_key, values
 from inductor_patterns.targets import aten
+from qops.graphs.mutation import storage_id
+from qops.graphs.nodes import same_strides, value, value_key, values
 from qops.ops.layout import format_of
 
 # On the CPU these keep a channels-last input's layout.
@@ -37,7 +38,7 @@ def correct_strides(graph: Graph) -> None:
             continue
         if internals.depends_on_data(old) or same_strides(new := _eager(node, changed), old):
             continue
-        if internals.storage_id(new) != internals.storage_id(old):
+        if storage_id(new) != storage_id(old):
             with internals.fake_mode_of(old):
                 new = old.as_strided(new.shape, new.stride())
         node.meta[value_key(node)] = new

@@ -8,9 +8,14 @@ from torch.fx import Node
 
 import qops  # noqa: F401  Defines the ops of both libraries below.
 from inductor_patterns.internals import OpOverload
-from inductor_patterns.nodes import arguments, value
-from qops.graphs import table
-from qops.ops.kernels import uses_triton
+from qops.graphs.nodes import arguments, value
+from qops.ops.cat import CATS, CHANNEL_SHUFFLE, STACK
+from qops.ops.families import targets_of
+from qops.ops.pad import PADS, ROLL
+from qops.ops.pool import MAX_POOL, OTHER_MAX_POOLS
+from qops.ops.providers import uses_triton
+from qops.ops.shuffle import SHUFFLE, UNSHUFFLE
+from qops.ops.upsample import NEAREST, OTHER_NEAREST
 
 aten = torch.ops.aten
 decomposed = torch.ops.quantized_decomposed
@@ -54,19 +59,18 @@ def _mode(target: Any) -> str:
     return next(mode for word, mode in words.items() if word in str(target))
 
 
-RESIZES: dict[Any, str] = {target: _mode(target) for target in table.targets_of("upsample")}
-CATS = table.CATS.targets
-JOINS = (*CATS, *table.STACK.targets)
+RESIZES: dict[Any, str] = {target: _mode(target) for target in targets_of("upsample")}
+JOINS = (*CATS.targets, *STACK.targets)
 
 _MOVING = (
-    *(table.SHUFFLE, table.UNSHUFFLE, table.NEAREST, table.OTHER_NEAREST, table.MAX_POOL),
+    *(SHUFFLE, UNSHUFFLE, NEAREST, OTHER_NEAREST, MAX_POOL),
     *(
-        table.OTHER_MAX_POOLS,
-        table.CATS,
-        table.STACK,
-        table.PADS,
-        table.ROLL,
-        table.CHANNEL_SHUFFLE,
+        OTHER_MAX_POOLS,
+        CATS,
+        STACK,
+        PADS,
+        ROLL,
+        CHANNEL_SHUFFLE,
     ),
 )
 # These pick among their inputs' values, so they commute with quantize and with dequantize.
@@ -82,7 +86,7 @@ def is_copy(node: Node) -> bool:
     """Whether `node` gives the very values of its first argument."""
     if not isinstance(node.target, OpOverload):
         return False
-    if node.target in table.PADS.targets:
+    if node.target in PADS.targets:
         return all(each == 0 for each in arguments(node)[1])
     name = node.target.__name__.split(".")[0]
     if node.target.namespace not in ("aten", "dim_order_ops") or name not in (
@@ -130,7 +134,7 @@ def comes_from_fused_op(node: Any) -> bool:
 
 def fill_of(node: Node) -> Any:
     """What `node` pads with, if it pads with a constant."""
-    if node.target not in table.PADS.targets:
+    if node.target not in PADS.targets:
         return None
     *mode, fill = arguments(node)[2:]
     return (fill or 0) if mode in ([], ["constant"]) else None

@@ -9,14 +9,15 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from inductor_patterns.editing import erase_unused, insert
 from inductor_patterns.epilogue import ADDS
 from inductor_patterns.mutation import Writes
-from inductor_patterns.nodes import arguments, erase_unused, insert, is_float32, sole_user, value
 from inductor_patterns.targets import DEQUANTIZE, QUANTIZE, VIEWS, aten, is_native, is_view
-from qops.graphs import table
-from qops.ops.values import QParams, joined_bytes
+from qops.graphs.nodes import arguments, is_float32, sole_user, value
+from qops.ops.families import targets_of
+from qops.spec.values import QParams, joined_bytes
 
-_LAYERS = (*table.targets_of("conv2d"), *table.targets_of("gemm"))
+_LAYERS = (*targets_of("conv2d"), *targets_of("gemm"))
 
 
 def _rounding(node: Any, target: Any) -> QParams | None:

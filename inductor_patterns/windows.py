@@ -7,20 +7,12 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from inductor_patterns.chain import Chain
+from inductor_patterns.declining import Declined, require
+from inductor_patterns.editing import insert, set_argument
 from inductor_patterns.mutation import Writes
-from inductor_patterns.nodes import (
-    Declined,
-    arguments,
-    insert,
-    require,
-    set_argument,
-    sole_user,
-    value,
-    values,
-)
 from inductor_patterns.operands import keeps_codes, permutation
 from inductor_patterns.targets import TRANSPOSES, aten, is_fused
-from qops.graphs.nodes import same_sizes
+from qops.graphs.nodes import arguments, same_sizes, sole_user, value, values
 from qops.ops.attention import ATTENTION
 from qops.ops.norm import LAYER_NORM
 from qops.ops.pad import PAD

@@ -7,10 +7,10 @@ from executorch.exir.backend.compile_spec_schema import CompileSpec
 from torch.export import ExportedProgram
 
 from inductor_patterns.export import constant_inputs
-from inductor_patterns.nodes import op_name
 from inductor_patterns.regions.encoder import layer_name
 from partition.graphs import aten_copy
 from partition.program import encode
+from qops.graphs.nodes import op_name
 
 
 class QopsBackend(BackendDetails):

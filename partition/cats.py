@@ -5,9 +5,12 @@ from contextlib import suppress
 from torch.fx import Graph, Node
 
 from inductor_patterns.chain import follower
-from inductor_patterns.nodes import Declined, arguments, insert, value
+from inductor_patterns.declining import Declined
+from inductor_patterns.editing import insert
 from inductor_patterns.operands import codes_behind, keeps_codes, result_qparams
-from inductor_patterns.targets import CATS, aten, decomposed
+from inductor_patterns.targets import aten, decomposed
+from qops.graphs.nodes import arguments, value
+from qops.ops.cat import CATS
 
 _QUANTIZE = decomposed.quantize_per_tensor.default
 
@@ -25,7 +28,7 @@ def _requantize(source: Node, cat: Node, quantize: Node, shuffles: bool) -> None
 
 def match_cat_scales(graph: Graph, shuffles: bool) -> None:
     """`shuffles` tells whether the delegate takes pixel shuffles."""
-    for cat in [node for node in graph.nodes if node.target in CATS]:
+    for cat in [node for node in graph.nodes if node.target in CATS.targets]:
         path = follower(cat, [_QUANTIZE])
         for source in dict.fromkeys(arguments(cat)[0]) if path else ():
             with suppress(Declined):

@@ -5,9 +5,10 @@ from collections.abc import Collection
 import torch
 from torch.fx import Node
 
-from inductor_patterns.nodes import require, sole_user, value
+from inductor_patterns.declining import require
 from inductor_patterns.targets import is_copy
 from partition.graphs import constant_ancestors, origin
+from qops.graphs.nodes import sole_user, value
 
 
 def _boundary(copy: Node) -> set[Node]:

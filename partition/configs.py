@@ -1,38 +1,27 @@
-"""One config for each op that the delegate runs: which chains become that op, and when."""
+"""Configs say which chains become an op of the delegate, and when.
 
-import platform
-from collections.abc import Iterable, Sequence
+An op that is taken whenever its pattern fits gets its config in the generated `op_configs.py`.
+"""
+
+from collections.abc import Sequence
 from typing import Any, ClassVar, final
 
-import torch
 from executorch.exir.backend.canonical_partitioners.config_partitioner import PartitionerConfig
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from inductor_patterns.declining import Declined, require
 from inductor_patterns.epilogue import ACTIVATIONS
 from inductor_patterns.export import constant_inputs
 from inductor_patterns.internals import unwrapped
-from inductor_patterns.nodes import Declined, require, values
-from inductor_patterns.registry import PATTERNS, Pattern
 from inductor_patterns.targets import DEQUANTIZE, QUANTIZE
 from partition.graphs import constant_ancestors
-from qops.graphs import table
-from qops.ops.attention import ATTENTION
-from qops.ops.cat import CAT
+from qops.graphs.nodes import values
 from qops.ops.conv import CONV2D
-from qops.ops.gemm import GEMM
-from qops.ops.lookup import LOOKUP
-from qops.ops.norm import GROUP_NORM, LAYER_NORM
-from qops.ops.pad import PAD
+from qops.ops.families import targets_of
 from qops.ops.pointwise import POINTWISE
-from qops.ops.pool import ADAPTIVE_AVG_POOL2D, POOL2D
 from qops.ops.schema import Op
-from qops.ops.shuffle import PIXEL_SHUFFLE, PIXEL_UNSHUFFLE
-from qops.ops.upsample import UPSAMPLE
-from qops.ops.values import Epilogue, QParams, QTensor
-
-# What `platform.machine()` calls each target.
-_TARGETS = {"x86_64": "x86_64", "amd64": "x86_64", "arm64": "arm64", "aarch64": "arm64"}
+from qops.spec.values import Epilogue, QParams, QTensor
 
 
 class QopsConfig(PartitionerConfig):
@@ -44,7 +33,7 @@ class QopsConfig(PartitionerConfig):
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if "op" in vars(cls) and "replaces" not in vars(cls):
-            cls.replaces = table.targets_of(cls.op.name)
+            cls.replaces = targets_of(cls.op.name)
 
     @property
     def target_name(self) -> str:
@@ -86,57 +75,11 @@ class QopsConfig(PartitionerConfig):
         return self.op.overload
 
 
-class PixelShuffleConfig(QopsConfig):
-    op = PIXEL_SHUFFLE
-
-
-class PixelUnshuffleConfig(QopsConfig):
-    op = PIXEL_UNSHUFFLE
-
-
-class UpsampleConfig(QopsConfig):
-    op = UPSAMPLE
-
-
-class GemmConfig(QopsConfig):
-    op = GEMM
-
-
 class PointwiseConfig(QopsConfig):
+    """Takes the chains that become `qops.pointwise`, and a lone quantize or dequantize."""
+
     op = POINTWISE
-    replaces = (*table.targets_of("pointwise"), *ACTIVATIONS, *QUANTIZE, *DEQUANTIZE)
-
-
-class CatConfig(QopsConfig):
-    op = CAT
-
-
-class Pool2dConfig(QopsConfig):
-    op = POOL2D
-
-
-class AdaptiveAvgPool2dConfig(QopsConfig):
-    op = ADAPTIVE_AVG_POOL2D
-
-
-class LayerNormConfig(QopsConfig):
-    op = LAYER_NORM
-
-
-class GroupNormConfig(QopsConfig):
-    op = GROUP_NORM
-
-
-class AttentionConfig(QopsConfig):
-    op = ATTENTION
-
-
-class PadConfig(QopsConfig):
-    op = PAD
-
-
-class LookupConfig(QopsConfig):
-    op = LOOKUP
+    replaces = (*targets_of("pointwise"), *ACTIVATIONS, *QUANTIZE, *DEQUANTIZE)
 
 
 def _xnnpack_runs_in_int8(epilogue: Epilogue, out: QParams) -> bool:
@@ -165,36 +108,3 @@ class Conv2dConfig(QopsConfig):
             max(window) == 1 and not any(arguments["padding"]),
             "general convolutions are left to XNNPACK; Conv2dConfig(general=True) takes them",
         )
-
-
-class _FloatResultConfig(Conv2dConfig):
-    """XNNPACK would run these convolutions in float, with weights of four times the size."""
-
-    def check(self, **arguments: Any) -> None:
-        residual = arguments["epilogue"].residual
-        is_float = arguments["out"].is_float or (residual is not None and residual.qparams.is_float)
-        is_wide = torch.int16 in (arguments["x"].qparams.dtype, arguments["out"].dtype)
-        require(is_float or is_wide, "no config takes it for this target")
-
-
-def default_configs(target: str | None = None) -> list[QopsConfig]:
-    """What qops runs faster than XNNPACK on "x86_64" or "arm64", by default on this machine."""
-    if target is not None and target not in _TARGETS:
-        raise ValueError(f"target must be 'x86_64' or 'arm64', got {target!r}")
-    movers = [PixelShuffleConfig(), PixelUnshuffleConfig(), UpsampleConfig()]
-    if _TARGETS.get(target or platform.machine().lower()) != "x86_64":
-        return [*movers, _FloatResultConfig()]
-    # The small ops keep a network in one program.
-    small: list[QopsConfig] = [
-        PointwiseConfig(),
-        CatConfig(),
-        Pool2dConfig(),
-        AdaptiveAvgPool2dConfig(),
-    ]
-    small += [PadConfig(), LookupConfig(), LayerNormConfig(), GroupNormConfig()]
-    return [*movers, GemmConfig(), Conv2dConfig(general=True), AttentionConfig(), *small]
-
-
-def patterns_of(configs: Iterable[QopsConfig]) -> list[Pattern]:
-    wanted = {target for config in configs for target in config.replaces}
-    return [pattern for pattern in PATTERNS if wanted.intersection(pattern.targets)]

@@ -10,13 +10,13 @@ from torch.fx import Graph, GraphModule, Node
 from inductor_patterns.chain import Accept, Chain
 from inductor_patterns.internals import unwrapped
 from inductor_patterns.mutation import Writes
-from inductor_patterns.nodes import is_float32, value
 from inductor_patterns.recompose import recompose
 from inductor_patterns.regions.encoder import is_constant
 from inductor_patterns.regions.links import is_link, source_of
 from inductor_patterns.registry import Pattern, apply_patterns
 from inductor_patterns.targets import aten, is_fused
-from qops.ops.values import CODE_RANGES
+from qops.graphs.nodes import is_float32, value
+from qops.spec.values import CODE_RANGES
 
 # A key in `meta["custom"]`, which a node hands on to the one that replaces it.
 _ORIGIN = "qops_origin"

@@ -14,10 +14,11 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import Graph, Node
 
+from inductor_patterns.editing import insert
 from inductor_patterns.export import constant_inputs
 from inductor_patterns.internals import fake_mode_of
-from inductor_patterns.nodes import arguments, insert, sole_user, value
 from inductor_patterns.targets import DEQUANTIZE, QUANTIZE, aten, decomposed
+from qops.graphs.nodes import arguments, sole_user, value
 
 _TRANSPOSED = (aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d)
 _CONVOLUTIONS = (aten.conv1d, aten.conv2d, aten.conv3d, aten.convolution, *_TRANSPOSED)

@@ -7,13 +7,11 @@ import torch
 from torch.fx import Graph, Node
 
 from inductor_patterns import internals
+from inductor_patterns.editing import insert
 from inductor_patterns.epilogue import ACTIVATIONS
 from inductor_patterns.internals import statically_known_true as known
 from inductor_patterns.mutation import Writes
-from inductor_patterns.nodes import dim_order, has_format, insert, op_name, value, values
-from inductor_patterns.respell import out_of_place
 from inductor_patterns.targets import (
-    CATS,
     DEQUANTIZE,
     QUANTIZE,
     STRICT_VIEWS,
@@ -25,10 +23,13 @@ from inductor_patterns.targets import (
 )
 from partition.graphs import feeds_only
 from partition.neighbours import partitioners_being_asked
+from qops.graphs.mutation import out_of_place
+from qops.graphs.nodes import dim_order, has_format, op_name, value, values
+from qops.ops.cat import CATS
 
 # These take any order that their operands share, as do XNNPACK's versions of them.
 _FLEXIBLE = (
-    *(*QUANTIZE, *DEQUANTIZE, *ACTIVATIONS, *CATS, aten.add.Tensor, aten.mul.Tensor),
+    *(*QUANTIZE, *DEQUANTIZE, *ACTIVATIONS, *CATS.targets, aten.add.Tensor, aten.mul.Tensor),
     *(aten.conv2d.default, aten.conv_transpose2d.input, aten.convolution.default),
     *(aten.max_pool2d.default, aten.upsample_bilinear2d.vec),
 )

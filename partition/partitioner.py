@@ -18,10 +18,10 @@ from torch.fx import Graph, Node
 from torch.fx.passes.infra.partitioner import Partition
 
 from inductor_patterns.chain import DECLINED, FUSED, Chain
+from inductor_patterns.declining import Declined, require
 from inductor_patterns.export import constant_inputs, copy_program, rewrite_program
 from inductor_patterns.internals import renaming_outputs, unwrapped
 from inductor_patterns.mutation import Writes
-from inductor_patterns.nodes import Declined, module_name, op_name, require, values
 from inductor_patterns.regions.convex import find_regions
 from inductor_patterns.regions.sizes import Sizes
 from inductor_patterns.registry import Pattern, Stage
@@ -30,12 +30,14 @@ from inductor_patterns.targets import QUANTIZE, aten, is_fused
 from partition.backend import QopsBackend
 from partition.cats import match_cat_scales
 from partition.chains import chain_of
-from partition.configs import QopsConfig, default_configs, patterns_of
+from partition.configs import QopsConfig
+from partition.defaults import default_configs, patterns_of
 from partition.graphs import aten_copy, comes_from, feeds_only, fuse_copy, fused_nodes, origin
 from partition.leftovers import ends_a_quantized_layer, ready_for_xnnpack
 from partition.neighbours import wanted_by_others
 from partition.orders import order_for_portable_kernels
 from partition.program import fuse_partition
+from qops.graphs.nodes import module_name, op_name, values
 from qops.ops.schema import Op
 
 _OPS = {config.op.overload: config.op for config in default_configs("x86_64")}

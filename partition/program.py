@@ -8,16 +8,17 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from inductor_patterns.chain import Chain
-from inductor_patterns.nodes import require, value
+from inductor_patterns.declining import require
 from inductor_patterns.operands import result_qparams, skip_copies
 from inductor_patterns.regions.encoder import Encoder, is_constant
 from inductor_patterns.regions.links import is_link
 from inductor_patterns.registry import Pattern, Stage
 from inductor_patterns.targets import DEQUANTIZE, QUANTIZE, is_fused
-from partition.configs import default_configs, patterns_of
+from partition.defaults import default_configs, patterns_of
 from partition.graphs import fuse_copy, fused_nodes
+from qops.graphs.nodes import value
 from qops.ops.pointwise import POINTWISE
-from qops.ops.values import NO_EPILOGUE
+from qops.spec.values import NO_EPILOGUE
 
 
 def _convert(chain: Chain, x: Any, *_: Any) -> None:

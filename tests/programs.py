@@ -7,8 +7,8 @@ from operator import itemgetter
 
 import torch
 
-from inductor_patterns.nodes import dim_order
 from qops import QTensor
+from qops.graphs.nodes import dim_order
 from qops.native import library
 from qops.native.blob import Writer, as_tensor
 from qops.ops.program import PROGRAM, layout_of

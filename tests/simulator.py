@@ -4,7 +4,7 @@ import contextlib
 from unittest import mock
 
 from qops.native import library
-from qops.ops import kernels, replay
+from qops.ops import providers, replay
 
 TARGETS = ("sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_103", "sm_120")
 # One for each kind of tensor-core instruction. Every run of the tests takes these.
@@ -23,6 +23,6 @@ def simulating(target):
             library.serve(False)
         replay.forget()
         stack.callback(replay.forget)
-        stack.enter_context(mock.patch.object(kernels, "_TRITON_DEVICES", ("cuda", "cpu")))
+        stack.enter_context(mock.patch.object(providers, "_TRITON_DEVICES", ("cuda", "cpu")))
         stack.enter_context(mock.patch.object(devices, "describe", return_value=gpu))
         yield stack.enter_context(driver.simulating(gpu.architecture))

@@ -13,7 +13,7 @@ import qops
 from examples.espcn import downscale, psnr
 from inductor_patterns.rewrite import rewrite
 from qops import quantize
-from qops.ops.kernels import uses_triton
+from qops.ops.providers import uses_triton
 from tests import models, pt2e, simulator
 from tests.contract import unfused
 from tests.inductor_patterns.harness import before_grouping

@@ -8,17 +8,16 @@ import torch
 from torch.fx import Node
 
 from inductor_patterns.chain import Chain
+from inductor_patterns.declining import Declined, constant
 from inductor_patterns.epilogue import absorb_factors
-from inductor_patterns.nodes import Declined, arguments, constant, same_shape, sole_user, value
 from inductor_patterns.operands import permutation
 from inductor_patterns.registry import Stage, pattern
 from inductor_patterns.targets import TRANSPOSES, aten, is_copy
 from qops.graphs import attention as written_out
-from qops.graphs import table
-from qops.graphs.nodes import same_sizes
-from qops.ops.attention import ATTENTION
-from qops.ops.kernels import Scoring
-from qops.ops.values import QTensor
+from qops.graphs.nodes import arguments, same_shape, same_sizes, sole_user, value
+from qops.ops.attention import ATTENTION, SCALED_DOT_PRODUCT
+from qops.spec.kernels import Scoring
+from qops.spec.values import QTensor
 
 _RESHAPES = (aten.view.default, aten.reshape.default, aten.flatten.using_ints)
 
@@ -70,7 +69,7 @@ def _fuse(chain: Chain, operands: list[QTensor], scoring: Scoring) -> None:
     chain.fuse(ATTENTION, *heads, scoring, gains, None, then=then)
 
 
-@pattern(Stage.ATTENTION, table.ATTENTION)
+@pattern(Stage.ATTENTION, SCALED_DOT_PRODUCT)
 def attention(chain: Chain, query: Any, key: Any, mixed: Any, mask: Any, *options: Any) -> None:
     _, is_causal, scale, _ = options
     operands = [chain.codes(query, "query"), chain.codes(key, "key"), chain.codes(mixed, "value")]

@@ -3,8 +3,9 @@
 from typing import Any
 
 from inductor_patterns.chain import Chain
+from inductor_patterns.declining import require
+from inductor_patterns.editing import is_stored
 from inductor_patterns.internals import statically_known_true
-from inductor_patterns.nodes import is_float32, is_stored, require, value
 from inductor_patterns.operands import keeps_codes, result_qparams
 from inductor_patterns.registry import Stage, pattern
 from inductor_patterns.targets import (
@@ -17,8 +18,9 @@ from inductor_patterns.targets import (
     is_fused,
     is_view,
 )
+from qops.graphs.nodes import is_float32, value
 from qops.ops.pointwise import POINTWISE
-from qops.ops.values import NO_EPILOGUE, QTensor
+from qops.spec.values import NO_EPILOGUE, QTensor
 
 
 def _is_only_read(node: Any, same_strides: bool) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 from torch.fx import Node
 
 from inductor_patterns.chain import Chain
-from inductor_patterns.nodes import Declined, arguments, constant, require, sole_user, value
+from inductor_patterns.declining import Declined, constant, require
 from inductor_patterns.operands import (
     codes_behind,
     dequantize_behind,
@@ -15,10 +15,10 @@ from inductor_patterns.operands import (
 )
 from inductor_patterns.patterns.upsample import resized_operand
 from inductor_patterns.registry import Stage, pattern
-from inductor_patterns.targets import CATS, QUANTIZE, RESIZES, aten
-from qops.graphs import table
-from qops.ops.cat import CAT
-from qops.ops.values import BLENDING_MODES, QTensor, Resize
+from inductor_patterns.targets import QUANTIZE, RESIZES, aten
+from qops.graphs.nodes import arguments, sole_user, value
+from qops.ops.cat import CAT, CATS, STACK
+from qops.spec.values import BLENDING_MODES, QTensor, Resize
 
 
 def _rounding_is_redundant(chain: Chain, part: Node, quantize: Node, resize: Node) -> bool:
@@ -48,7 +48,7 @@ def _path_from_resize(chain: Chain, part: Node) -> list[Node]:
 
 def _part(chain: Chain, part: Node) -> tuple[QTensor, Resize | None]:
     try:
-        require(value(part).dim() == 4 and chain.core.target in CATS, "it is no image")
+        require(value(part).dim() == 4 and chain.core.target in CATS.targets, "it is no image")
         path = _path_from_resize(chain, part)
         resized = resized_operand(chain, path[0])
     except Declined:
@@ -58,7 +58,7 @@ def _part(chain: Chain, part: Node) -> tuple[QTensor, Resize | None]:
     return resized
 
 
-@pattern(Stage.CAT, table.CATS, table.STACK)
+@pattern(Stage.CAT, CATS, STACK)
 def cat(chain: Chain, inputs: list[Node], dim: Any) -> None:
     out = chain.absorb_quantize()
     require(not out.is_float or all(map(dequantize_behind, inputs)), "its result is not quantized")
@@ -66,6 +66,6 @@ def cat(chain: Chain, inputs: list[Node], dim: Any) -> None:
     parameters = [each for part in parts for each in (part.qparams.scale, part.qparams.zero_point)]
     require(not any(isinstance(each, Node) for each in parameters), "an input's scale is a tensor")
     dim = constant(dim, "dim")
-    if chain.core.target not in CATS:
+    if chain.core.target not in CATS.targets:
         parts = tuple(p.with_data(chain.add(aten.unsqueeze.default, p.data, dim)) for p in parts)
     chain.fuse(CAT, parts, resizes, dim)

@@ -9,8 +9,8 @@ from typing import Any
 
 from inductor_patterns.chain import Chain, follower
 from inductor_patterns.channels import BATCH_NORMS, absorb_affine, absorb_leaky_factors
+from inductor_patterns.declining import Declined, constant, require
 from inductor_patterns.epilogue import absorb_epilogue
-from inductor_patterns.nodes import Declined, arguments, constant, require, value
 from inductor_patterns.operands import codes_behind, keeps_codes, result_qparams, skip_copies
 from inductor_patterns.planes import (
     along_axes,
@@ -22,9 +22,9 @@ from inductor_patterns.planes import (
 )
 from inductor_patterns.registry import Stage, pattern
 from inductor_patterns.targets import DEQUANTIZE, QUANTIZE, aten, fill_of
-from qops.graphs import table
-from qops.ops.conv import CONV2D, four_sides
-from qops.ops.values import NO_EPILOGUE, Epilogue, QTensor
+from qops.graphs.nodes import arguments, value
+from qops.ops.conv import CONV2D, CONVOLUTIONS, four_sides
+from qops.spec.values import NO_EPILOGUE, Epilogue, QTensor
 
 _SHUFFLE = (aten.pixel_shuffle.default,)
 
@@ -109,7 +109,7 @@ def _absorb_quantized_shuffle(chain: Chain) -> int:
     return constant(arguments(shuffle[-1])[1], "factor")
 
 
-@pattern(Stage.PRODUCT, table.CONVOLUTIONS, through=BATCH_NORMS)
+@pattern(Stage.PRODUCT, CONVOLUTIONS, through=BATCH_NORMS)
 def convolution(
     chain: Chain,
     x: Any,

@@ -10,14 +10,15 @@ import torch
 from torch.fx import Node
 
 from inductor_patterns.chain import Chain
+from inductor_patterns.declining import constant, require
 from inductor_patterns.epilogue import absorb_epilogue
-from inductor_patterns.nodes import arguments, constant, require, value
 from inductor_patterns.operands import codes_behind, result_qparams
 from inductor_patterns.registry import Stage, pattern
 from inductor_patterns.targets import QUANTIZE, aten, decomposed
+from qops.graphs.nodes import arguments, value
 from qops.ops.dynamic import DYNAMIC_GEMM
-from qops.ops.kernels import Rounding
-from qops.ops.values import NO_EPILOGUE
+from qops.spec.kernels import Rounding
+from qops.spec.values import NO_EPILOGUE
 
 _SYMMETRIC = decomposed.choose_qparams_symmetric.tensor
 _CHOICES = (decomposed.choose_qparams.tensor, _SYMMETRIC)

@@ -7,14 +7,13 @@ from inductor_patterns.chain import Chain, follower
 from inductor_patterns.channels import Affine, absorb_affine, absorb_leaky_factors
 from inductor_patterns.epilogue import ADDS, absorb_epilogue, other_operand
 from inductor_patterns.internals import statically_known_true
-from inductor_patterns.nodes import arguments, same_shape, value
 from inductor_patterns.operands import permutation
 from inductor_patterns.registry import Stage, pattern
 from inductor_patterns.rows import move_rows_first
 from inductor_patterns.targets import TRANSPOSES, aten
-from qops.graphs import table
-from qops.ops.gemm import GEMM
-from qops.ops.values import NO_EPILOGUE, Epilogue, QTensor
+from qops.graphs.nodes import arguments, same_shape, value
+from qops.ops.gemm import ADDMM, GEMM, LINEAR, PRODUCTS
+from qops.spec.values import NO_EPILOGUE, Epilogue, QTensor
 
 
 def _is_bias(chain: Chain, addend: Any) -> bool:
@@ -77,17 +76,17 @@ def _fuse(chain: Chain, x: Any, weight: QTensor, addend: Any) -> None:
     )
 
 
-@pattern(Stage.PRODUCT, table.LINEAR)
+@pattern(Stage.PRODUCT, LINEAR)
 def linear(chain: Chain, x: Any, weight: Any, bias: Any) -> None:
     _fuse(chain, x, chain.codes(weight, "weight", channel_axis=-2), bias)
 
 
-@pattern(Stage.PRODUCT, table.PRODUCTS)
+@pattern(Stage.PRODUCT, PRODUCTS)
 def matmul(chain: Chain, x: Any, other: Any, bias: Any = None) -> None:
     weight = chain.codes(other, "weight", channel_axis=-1)
     _fuse(chain, x, replace(weight, data=chain.add(aten.transpose.int, weight.data, -2, -1)), bias)
 
 
-@pattern(Stage.PRODUCT, table.ADDMM)
+@pattern(Stage.PRODUCT, ADDMM)
 def addmm(chain: Chain, bias: Any, x: Any, other: Any, *_: Any) -> None:
     matmul(chain, x, other, bias)

@@ -11,14 +11,15 @@ from torch.fx.node import map_arg
 
 from inductor_patterns import internals
 from inductor_patterns.chain import Chain
+from inductor_patterns.declining import require
 from inductor_patterns.epilogue import ACTIVATIONS, MULTIPLIES
-from inductor_patterns.nodes import is_float32, require, value
 from inductor_patterns.operands import codes_behind, dequantize_behind, skip_copies
 from inductor_patterns.registry import Stage, pattern
 from inductor_patterns.targets import decomposed, is_copy
-from qops.graphs.table import ARITHMETIC, ELEMENTWISE
-from qops.ops.lookup import LOOKUP
-from qops.ops.values import BYTES, CODE_RANGES, QParams
+from qops.graphs.nodes import is_float32, value
+from qops.ops.lookup import ELEMENTWISE, LOOKUP
+from qops.ops.pointwise import ARITHMETIC
+from qops.spec.values import BYTES, CODE_RANGES, QParams
 
 
 def _steps_and_leaves(last: Node) -> tuple[list[Node], list[Node]]:

@@ -5,9 +5,11 @@ from typing import Any
 from torch.fx import Node
 
 from inductor_patterns.chain import FUSED, Chain, require_kernels
-from inductor_patterns.nodes import insert, module_name, require, value
+from inductor_patterns.declining import require
+from inductor_patterns.editing import insert
 from inductor_patterns.registry import Stage, pattern
 from inductor_patterns.targets import aten
+from qops.graphs.nodes import module_name, value
 from qops.ops.lstm import LSTM, pack
 
 

@@ -6,6 +6,7 @@ import torch
 from torch.fx import Node
 
 from inductor_patterns.chain import Chain
+from inductor_patterns.declining import constant, require
 from inductor_patterns.epilogue import (
     ADDS,
     absorb_activation,
@@ -13,14 +14,13 @@ from inductor_patterns.epilogue import (
     absorb_factors,
     scaled_operand,
 )
-from inductor_patterns.nodes import arguments, constant, require, same_shape, sole_user, value
 from inductor_patterns.planes import from_planes, residual_in_planes, to_planes
 from inductor_patterns.registry import Stage, pattern
 from inductor_patterns.targets import aten, comes_from_fused_op, feeds_fused_op
-from qops.graphs import table
-from qops.ops.kernels import Norm
-from qops.ops.norm import GROUP_NORM, LAYER_NORM
-from qops.ops.values import NO_EPILOGUE, Epilogue, QTensor
+from qops.graphs.nodes import arguments, same_shape, sole_user, value
+from qops.ops.norm import GROUP_NORM, GROUP_NORMS, LAYER_NORM, ROW_NORMS
+from qops.spec.kernels import Norm
+from qops.spec.values import NO_EPILOGUE, Epilogue, QTensor
 
 
 def _terms(chain: Chain, x: Node, channel_dim: int) -> tuple[QTensor, QTensor | None]:
@@ -44,7 +44,7 @@ def _finish(chain: Chain, terms: tuple[QTensor, QTensor | None], epilogue: Epilo
     )
 
 
-@pattern(Stage.NORM, table.ROW_NORMS)
+@pattern(Stage.NORM, ROW_NORMS)
 def row_norm(chain: Chain, x: Any, sizes: Any, weight: Any, *rest: Any) -> None:
     rms, last = chain.core.target is aten.rms_norm.default, value(x).dim() - 1
     bias, eps = (None, rest[0]) if rms else rest[:2]
@@ -68,7 +68,7 @@ def row_norm(chain: Chain, x: Any, sizes: Any, weight: Any, *rest: Any) -> None:
     chain.fuse(LAYER_NORM, rows, None, norm, rms, None, epilogue, then=unflattened)
 
 
-@pattern(Stage.NORM, table.GROUP_NORMS)
+@pattern(Stage.NORM, GROUP_NORMS)
 def group_norm(chain: Chain, x: Any, *rest: Any) -> None:
     if chain.core.target is aten.instance_norm.default:
         groups, (weight, bias), eps = int(value(x).shape[1]), rest[:2], rest[6]

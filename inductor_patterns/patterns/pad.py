@@ -3,12 +3,11 @@
 from typing import Any
 
 from inductor_patterns.chain import Chain
-from inductor_patterns.nodes import constant, require
+from inductor_patterns.declining import constant, require
 from inductor_patterns.registry import Stage, pattern
 from inductor_patterns.rows import roll_amounts
 from inductor_patterns.targets import aten, is_copy
-from qops.graphs import table
-from qops.ops.pad import PAD
+from qops.ops.pad import PAD, PADS, ROLL
 
 
 def _fuse(chain: Chain, x: Any, amounts: list[Any], mode: str, fill: Any = None) -> None:
@@ -18,7 +17,7 @@ def _fuse(chain: Chain, x: Any, amounts: list[Any], mode: str, fill: Any = None)
     chain.fuse(PAD, source, amounts, mode, float(constant(fill or 0.0, "value")))
 
 
-@pattern(Stage.MOVEMENT, table.PADS)
+@pattern(Stage.MOVEMENT, PADS)
 def pad(chain: Chain, x: Any, amounts: Any, *rest: Any) -> None:
     require(not is_copy(chain.core), "it adds nothing")
     _fuse(
@@ -26,6 +25,6 @@ def pad(chain: Chain, x: Any, amounts: Any, *rest: Any) -> None:
     )
 
 
-@pattern(Stage.MOVEMENT, table.ROLL)
+@pattern(Stage.MOVEMENT, ROLL)
 def roll(chain: Chain, x: Any, *_: Any) -> None:
     _fuse(chain, x, roll_amounts(chain.core), "circular")

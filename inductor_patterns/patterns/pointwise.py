@@ -6,6 +6,7 @@ With a float result these are left to Inductor, which can join them with the ops
 from typing import Any
 
 from inductor_patterns.chain import Chain
+from inductor_patterns.declining import Declined, require
 from inductor_patterns.epilogue import (
     ACTIVATIONS,
     ADDS,
@@ -13,12 +14,11 @@ from inductor_patterns.epilogue import (
     absorb_epilogue,
     activation_of,
 )
-from inductor_patterns.nodes import Declined, require
 from inductor_patterns.operands import dequantize_behind
 from inductor_patterns.registry import Stage, pattern
 from inductor_patterns.targets import aten
 from qops.ops.pointwise import POINTWISE
-from qops.ops.values import NO_EPILOGUE, Epilogue, QTensor
+from qops.spec.values import NO_EPILOGUE, Epilogue, QTensor
 
 
 def _fuse(chain: Chain, x: QTensor, factor: QTensor | None, epilogue: Epilogue) -> None:

@@ -8,8 +8,8 @@ from typing import Any
 from torch.fx import Node
 
 from inductor_patterns.chain import Chain
+from inductor_patterns.declining import constant, require
 from inductor_patterns.internals import statically_known_true
-from inductor_patterns.nodes import constant, require, value
 from inductor_patterns.operands import dequantize_behind
 from inductor_patterns.planes import (
     along_axes,
@@ -21,10 +21,20 @@ from inductor_patterns.planes import (
 )
 from inductor_patterns.registry import Stage, pattern
 from inductor_patterns.targets import aten, comes_from_fused_op
-from qops.graphs import table
-from qops.ops.pool import ADAPTIVE_AVG_POOL2D, ADAPTIVE_MAX_POOL2D, POOL2D
+from qops.graphs.nodes import value
+from qops.ops.pool import (
+    ADAPTIVE_AVG_POOL2D,
+    ADAPTIVE_MAX_POOL,
+    ADAPTIVE_MAX_POOL2D,
+    ADAPTIVE_POOLS,
+    AVERAGE_POOLS,
+    MAX_POOL,
+    OTHER_MAX_POOLS,
+    POOL2D,
+    REDUCTIONS,
+)
 from qops.ops.schema import Op
-from qops.ops.values import QTensor
+from qops.spec.values import QTensor
 
 Window = list[list[int]]  # The size, the stride, the padding and the dilation.
 _IDLE = (1, 1, 0, 1)
@@ -48,7 +58,7 @@ def _fuse(chain: Chain, op: Op, x: QTensor, planes: Any, *parameters: Any) -> No
     chain.fuse(op, x.with_data(planes), *parameters, then=then)
 
 
-@pattern(Stage.MOVEMENT, table.MAX_POOL, table.OTHER_MAX_POOLS)
+@pattern(Stage.MOVEMENT, MAX_POOL, OTHER_MAX_POOLS)
 def max_pool(chain: Chain, x: Any, *arguments: Any) -> None:
     codes, window, ceil_mode = _codes(chain, x), _window(x, *arguments[:4]), arguments[4]
     planes, across = to_planes(chain, codes.data), [each[-2:] for each in window]
@@ -65,7 +75,7 @@ def max_pool(chain: Chain, x: Any, *arguments: Any) -> None:
     chain.fuse(POOL2D, codes.with_data(columns), "max", *down, ceil_mode, then=unflattened)
 
 
-@pattern(Stage.MOVEMENT, table.AVERAGE_POOLS)
+@pattern(Stage.MOVEMENT, AVERAGE_POOLS)
 def avg_pool(chain: Chain, x: Any, *arguments: Any) -> None:
     codes, window = _codes(chain, x), _window(x, *(*arguments[:3], 1))
     ceil_mode, count_include_pad = arguments[3:5]
@@ -85,7 +95,7 @@ def avg_pool(chain: Chain, x: Any, *arguments: Any) -> None:
     _fuse(chain, POOL2D, codes, planes, reduction, *window, ceil_mode)
 
 
-@pattern(Stage.MOVEMENT, table.ADAPTIVE_POOLS)
+@pattern(Stage.MOVEMENT, ADAPTIVE_POOLS)
 def adaptive_avg_pool(chain: Chain, x: Any, size: Any) -> None:
     codes, depth = _codes(chain, x), value(x).shape[2]
     if len(size) < 3 or statically_known_true(value(chain.core).shape[2] == depth):
@@ -99,7 +109,7 @@ def adaptive_avg_pool(chain: Chain, x: Any, size: Any) -> None:
     chain.fuse(ADAPTIVE_AVG_POOL2D, columns, [size[0], 1], then=widened)
 
 
-@pattern(Stage.MOVEMENT, table.ADAPTIVE_MAX_POOL)
+@pattern(Stage.MOVEMENT, ADAPTIVE_MAX_POOL)
 def adaptive_max_pool(chain: Chain, x: Any, size: Any) -> None:
     """It also takes floats, so that it ends no program."""
     readers = [each for each in chain.core.users if each.users]
@@ -113,7 +123,7 @@ def adaptive_max_pool(chain: Chain, x: Any, size: Any) -> None:
     chain.fuse(ADAPTIVE_MAX_POOL2D, operand, size)
 
 
-@pattern(Stage.MOVEMENT, table.REDUCTIONS)
+@pattern(Stage.MOVEMENT, REDUCTIONS)
 def reduction(chain: Chain, x: Any, dims: Any, keepdim: bool, _: Any) -> None:
     codes, shape = _codes(chain, x), value(x).shape
     over = sorted(dim % len(shape) for dim in constant(dims, "dim"))

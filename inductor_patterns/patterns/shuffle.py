@@ -5,15 +5,15 @@ from typing import Any
 from torch.fx import Node
 
 from inductor_patterns.chain import Chain
-from inductor_patterns.nodes import constant, value
+from inductor_patterns.declining import constant
 from inductor_patterns.registry import Stage, pattern
 from inductor_patterns.targets import aten
-from qops.graphs import table
-from qops.ops.cat import CAT
-from qops.ops.shuffle import PIXEL_SHUFFLE, PIXEL_UNSHUFFLE
+from qops.graphs.nodes import value
+from qops.ops.cat import CAT, CHANNEL_SHUFFLE
+from qops.ops.shuffle import PIXEL_SHUFFLE, PIXEL_UNSHUFFLE, SHUFFLE, UNSHUFFLE
 
 
-@pattern(Stage.MOVEMENT, table.SHUFFLE, table.UNSHUFFLE)
+@pattern(Stage.MOVEMENT, SHUFFLE, UNSHUFFLE)
 def shuffle(chain: Chain, x: Any, factor: Any) -> None:
     op = PIXEL_SHUFFLE if chain.core.target == aten.pixel_shuffle.default else PIXEL_UNSHUFFLE
     codes = chain.codes(x, "input")
@@ -21,7 +21,7 @@ def shuffle(chain: Chain, x: Any, factor: Any) -> None:
     chain.fuse(op, codes, constant(factor, "factor"))
 
 
-@pattern(Stage.MOVEMENT, table.CHANNEL_SHUFFLE)
+@pattern(Stage.MOVEMENT, CHANNEL_SHUFFLE)
 def channel_shuffle(chain: Chain, x: Any, groups: Any) -> None:
     """A copy of a view, with the channels last as a convolution would have them."""
     codes, rank = chain.codes(x, "input"), value(x).dim()

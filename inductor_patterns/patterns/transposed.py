@@ -12,22 +12,21 @@ from torch.fx import Node
 
 from inductor_patterns.chain import MULTIPLY_ADDS, Chain
 from inductor_patterns.channels import absorb_affine, absorb_leaky_factors
+from inductor_patterns.declining import constant, require
 from inductor_patterns.epilogue import (
     absorb_activation,
     absorb_epilogue,
     absorb_gain,
     absorb_slope,
 )
-from inductor_patterns.nodes import arguments, constant, require, value
 from inductor_patterns.operands import codes_behind
 from inductor_patterns.patterns.conv import Geometry, convolution, in_planes
 from inductor_patterns.planes import along_axes, from_planes, residual_in_planes
 from inductor_patterns.registry import Stage, pattern
 from inductor_patterns.targets import RESHAPES, aten
-from qops.graphs import table
-from qops.graphs.nodes import example
-from qops.ops.conv import CONV2D
-from qops.ops.values import NO_EPILOGUE, QParams, QTensor
+from qops.graphs.nodes import arguments, example, value
+from qops.ops.conv import ANY_CONVOLUTION, CONV2D, TRANSPOSED
+from qops.spec.values import NO_EPILOGUE, QParams, QTensor
 
 
 @dataclass(frozen=True)
@@ -152,7 +151,7 @@ def _shuffled(chain: Chain, phases: Any, strides: list[int]) -> Any:
     return chain.add(aten.permute.default, data, [0, 1 + rank, *range(1, 1 + rank)])
 
 
-@pattern(Stage.PRODUCT, table.TRANSPOSED)
+@pattern(Stage.PRODUCT, TRANSPOSED)
 def transposed(chain: Chain, x: Any, weight: Any, bias: Any, *window: Any) -> None:
     stride, padding, extra, groups, dilation = window
     rank, groups = value(weight).dim() - 2, constant(groups, "groups")
@@ -195,7 +194,7 @@ def transposed(chain: Chain, x: Any, weight: Any, bias: Any, *window: Any) -> No
     node.meta[MULTIPLY_ADDS] = example(value(x).numel()) * example(value(weight).shape[1:].numel())
 
 
-@pattern(Stage.PRODUCT, table.ANY_CONVOLUTION)
+@pattern(Stage.PRODUCT, ANY_CONVOLUTION)
 def any_convolution(chain: Chain, x: Any, weight: Any, bias: Any, *window: Any) -> None:
     stride, padding, dilation, is_transposed, extra, groups = window
     require(value(x).dim() == value(weight).dim(), "its input has no batch dimension; add one")

@@ -7,19 +7,27 @@ import torch
 from torch.fx import Node
 
 from inductor_patterns.chain import Chain
+from inductor_patterns.declining import Declined, constant, require
 from inductor_patterns.epilogue import absorb_activation, absorb_epilogue
-from inductor_patterns.nodes import Declined, arguments, constant, require, value
 from inductor_patterns.planes import along_depth, from_planes, residual_in_planes, to_planes
 from inductor_patterns.registry import Stage, pattern
 from inductor_patterns.targets import RESIZES, aten, is_fused
-from qops.graphs import limits, table
-from qops.ops.upsample import UPSAMPLE
-from qops.ops.values import BLENDING_MODES, FLOAT, NO_EPILOGUE, QTensor, Resize
+from qops.graphs.nodes import arguments, value
+from qops.ops.upsample import (
+    BILINEAR,
+    NEAREST,
+    OTHER_BLENDS,
+    OTHER_NEAREST,
+    UPSAMPLE,
+    may_ignore,
+    resize_obstacle,
+)
+from qops.spec.values import BLENDING_MODES, FLOAT, NO_EPILOGUE, QTensor, Resize
 
 
 def _resize_of(node: Node) -> Resize:
     """With an entry for each of its axes."""
-    if obstacle := limits.resize(node):
+    if obstacle := resize_obstacle(node):
         raise Declined(obstacle)
     mode = RESIZES[node.target]
     _, size, *rest = arguments(node)
@@ -44,7 +52,7 @@ def _layout_picks_pixels(node: Node, resize: Resize) -> bool:
     before, after = value(arguments(node)[0]), value(node)
     if resize.mode != "nearest" or resize.scale_factors is None or before.device.type != "cpu":
         return False
-    return limits.may_ignore(resize.scale_factors, before.shape[2:], after.shape[2:])
+    return may_ignore(resize.scale_factors, before.shape[2:], after.shape[2:])
 
 
 def resized_operand(chain: Chain, node: Node) -> tuple[QTensor, Resize]:
@@ -58,7 +66,7 @@ def resized_operand(chain: Chain, node: Node) -> tuple[QTensor, Resize]:
     return x, resize
 
 
-@pattern(Stage.MOVEMENT, table.NEAREST, table.BILINEAR, table.OTHER_NEAREST, table.OTHER_BLENDS)
+@pattern(Stage.MOVEMENT, NEAREST, BILINEAR, OTHER_NEAREST, OTHER_BLENDS)
 def upsample(chain: Chain, source: Any, *_: Any) -> None:
     (x, resize), rank = resized_operand(chain, chain.core), value(source).dim() - 2
     if rank == 3:

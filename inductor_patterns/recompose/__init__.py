@@ -7,12 +7,14 @@ from typing import Any
 from torch.fx import Graph
 
 from inductor_patterns.chain import Chain, follower
+from inductor_patterns.declining import Declined
+from inductor_patterns.editing import insert
 from inductor_patterns.mutation import Writes
-from inductor_patterns.nodes import Declined, insert, is_float32, value
 from inductor_patterns.operands import dequantize_behind, skip_copies
 from inductor_patterns.recompose.resize import find_resize
 from inductor_patterns.recompose.shuffle import find_shuffle
 from inductor_patterns.targets import QUANTIZE
+from qops.graphs.nodes import is_float32, value
 
 
 def recompose(graph: Graph, known: Collection[Any], writes: Writes) -> None:

@@ -15,9 +15,9 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from inductor_patterns import internals
-from inductor_patterns.nodes import arguments, op_name, value
 from inductor_patterns.recompose.shuffle import Found
 from inductor_patterns.targets import aten, is_copy
+from qops.graphs.nodes import arguments, op_name, value
 
 _GATHERS = (aten.index.Tensor, aten._unsafe_index.Tensor)
 _SUMS = (aten.add.Tensor, aten.sub.Tensor)

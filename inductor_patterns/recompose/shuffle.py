@@ -6,9 +6,9 @@ from typing import Any
 from torch.fx import Node
 
 from inductor_patterns.internals import statically_known_true
-from inductor_patterns.nodes import arguments, value
 from inductor_patterns.operands import skip_copies
 from inductor_patterns.targets import PERMUTES, RESHAPES, aten
+from qops.graphs.nodes import arguments, value
 
 # The op, its arguments, and the nodes that it replaces.
 Found = tuple[Any, list[Any], list[Node]]

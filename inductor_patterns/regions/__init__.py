@@ -7,11 +7,12 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from inductor_patterns import internals
-from inductor_patterns.nodes import dim_order, erase_unused, insert, value
+from inductor_patterns.editing import erase_unused, insert
 from inductor_patterns.regions.convex import Region, find_regions, is_layer
 from inductor_patterns.regions.encoder import Encoder
 from inductor_patterns.regions.links import is_link
 from inductor_patterns.regions.sizes import Sizes
+from qops.graphs.nodes import dim_order, value
 from qops.native.blob import as_tensor
 from qops.ops.program import PROGRAM, layout_of
 

@@ -8,13 +8,13 @@ import torch
 from torch.fx import Graph, Node
 
 from inductor_patterns import internals
-from inductor_patterns.nodes import value, values
 from inductor_patterns.regions.links import is_link
 from inductor_patterns.targets import is_fused
-from qops.native.blob import DTYPES
-from qops.ops.kernels import uses_triton
+from qops.graphs.nodes import value, values
 from qops.ops.lstm import LSTM
+from qops.ops.providers import uses_triton
 from qops.ops.schema import OPS
+from qops.spec.values import NATIVE_DTYPES
 
 _LAYERS = {LSTM, *(op.overload for op in OPS if op.is_native)}
 
@@ -37,7 +37,7 @@ def is_layer(node: Node) -> bool:
     given = internals.tree_leaves(values((node.args, node.kwargs)))
     tensors = [each for each in given if isinstance(each, torch.Tensor)]
     return (
-        all(t.device.type == "cpu" and t.dtype in DTYPES for t in tensors)
+        all(t.device.type == "cpu" and t.dtype in NATIVE_DTYPES for t in tensors)
         and not uses_triton(tensors[0].device)
         and not any(isinstance(each, torch.SymFloat | torch.SymBool) for each in given)
         and not internals.depends_on_data((given, value(node)))

@@ -11,10 +11,11 @@ from torch.fx.node import map_arg
 
 from inductor_patterns import internals
 from inductor_patterns.chain import FUSED
-from inductor_patterns.nodes import arguments, dim_order, module_name, value
 from inductor_patterns.regions.links import source_of, spell
 from inductor_patterns.targets import is_fused
-from qops.native.blob import DTYPES, Value, Writer
+from qops.graphs.nodes import arguments, dim_order, module_name, value
+from qops.native.blob import Value, Writer
+from qops.spec.values import NATIVE_DTYPES
 
 
 def is_constant(node: Node, constants: Collection[str]) -> bool:
@@ -49,7 +50,7 @@ class Encoder:
     def add_input(self, node: Node, *checks: Any) -> None:
         """`checks` are the input's further arguments: whether it is frozen, its sizes and order."""
         held = value(node)
-        if isinstance(held, Tensor) and held.dtype in DTYPES:
+        if isinstance(held, Tensor) and held.dtype in NATIVE_DTYPES:
             self._values[node] = self._writer.add("input", held.dtype, *checks)
         else:
             self._values[node] = self._writer.add("number")

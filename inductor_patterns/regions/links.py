@@ -7,13 +7,14 @@ import torch
 from torch.fx import Node
 
 from inductor_patterns import internals
+from inductor_patterns.declining import Declined, require
 from inductor_patterns.internals import statically_known_true
-from inductor_patterns.nodes import Declined, arguments, dim_order, require, value
 from inductor_patterns.operands import permutation
 from inductor_patterns.targets import RESHAPES, SPLITS, TRANSPOSES, aten, is_copy
+from qops.graphs.nodes import arguments, dim_order, value
 from qops.ops.layout import format_of
 from qops.ops.pointwise import POINTWISE
-from qops.ops.values import NO_EPILOGUE, QParams, QTensor
+from qops.spec.values import NO_EPILOGUE, QParams, QTensor
 
 _SPLITS = (
     *SPLITS,

@@ -9,8 +9,8 @@ import torch
 from torch.fx import Graph, Node
 
 from inductor_patterns import internals
-from inductor_patterns.nodes import value, values
 from inductor_patterns.targets import aten
+from qops.graphs.nodes import value, values
 
 # By the names of SymPy's and PyTorch's classes of expressions.
 _FUNCTIONS: dict[str, Any] = {

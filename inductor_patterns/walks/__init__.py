@@ -10,19 +10,22 @@ import operator
 import torch
 from torch.fx import Graph, Node
 
+from inductor_patterns.editing import erase_unused, insert
 from inductor_patterns.layout import ANY_LAYOUT
 from inductor_patterns.mutation import Writes
-from inductor_patterns.nodes import data_readers, erase_unused, insert, same_shape, value
 from inductor_patterns.respell import spread
 from inductor_patterns.targets import aten, is_fused
 from inductor_patterns.walks.groups import Group, find_groups
 from inductor_patterns.walks.members import SHUFFLES, TARGETS, eager_format, is_noted, named
 from inductor_patterns.walks.steps import Prepare, Steps, dtype_name
+from qops.graphs.nodes import layout_readers, same_shape, value
 from qops.ops.conv import CONV2D
-from qops.ops.kernels import uses_triton
-from qops.ops.prepared import pack_filters, sum_codes, whole_words
-from qops.ops.walk import RUN, WALK, Result
+from qops.ops.prepared import pack_filters, sum_codes
+from qops.ops.providers import uses_triton
+from qops.ops.walk import WALK
 from qops.routes import HALF_STREAMS
+from qops.spec.values import whole_words
+from qops.spec.walk import RUN, Result
 
 
 def _spare_idle_readers(graph: Graph) -> None:
@@ -53,7 +56,7 @@ def _is_worth_a_launch(group: Group, multiplied: set[Node], is_eager: bool) -> b
 def _result(node: Node, group: Group, walked: set[Node]) -> tuple[Result, int]:
     """How `node` is stored, and with how many channels."""
     dtype, channels = value(node).dtype, value(node).shape[1]
-    readers = [each for each in data_readers(node) if each not in group.frames]
+    readers = [each for each in layout_readers(node) if each not in group.frames]
     if not walked.isdisjoint(readers) and all(n in walked or is_fused(n) for n in readers):
         is_stream = dtype == torch.float32 and walked.issuperset(readers)
         if is_stream and all(is_noted(each, HALF_STREAMS) for each in readers):

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 from torch.fx import Graph, Node
 
 from inductor_patterns.mutation import Writes
-from inductor_patterns.nodes import same_shape, value
 from inductor_patterns.targets import is_copy
 from inductor_patterns.walks.members import JOINS, SHUFFLES, Member, is_one_pixel, member_of, named
+from qops.graphs.nodes import same_shape, value
 from qops.ops.conv import CONV2D
-from qops.ops.walk import Frame
+from qops.spec.walk import Frame
 
 _MOST_MEMBERS = 48
 _MOST_WEIGHT_BYTES = 48 * 1024  # So that two programs fit the least shared memory of any GPU.

@@ -8,23 +8,25 @@ import torch
 from torch.fx import Node
 
 from inductor_patterns import internals
+from inductor_patterns.declining import Declined, require
 from inductor_patterns.epilogue import ACTIVATIONS, activation_of
 from inductor_patterns.internals import OpOverload, statically_known_true
 from inductor_patterns.mutation import Writes
-from inductor_patterns.nodes import Declined, arguments, has_format, require, same_shape, value
-from inductor_patterns.targets import CASTS, CATS, aten, decomposed, is_copy
-from qops.ops.cat import CAT
+from inductor_patterns.targets import CASTS, aten, decomposed, is_copy
+from qops.graphs.nodes import arguments, has_format, same_shape, value
+from qops.ops.cat import CAT, CATS
 from qops.ops.conv import CONV2D
-from qops.ops.gpus import has_kernels
-from qops.ops.kernels import Window, uses_triton
 from qops.ops.layout import format_of
 from qops.ops.lookup import LOOKUP
 from qops.ops.pointwise import POINTWISE
+from qops.ops.providers import uses_triton
 from qops.ops.schema import Op
 from qops.ops.shuffle import PIXEL_SHUFFLE
-from qops.ops.values import BYTES, HALVES
-from qops.ops.walk import DEPTH, Frame, Product
 from qops.routes import SYMMETRIC
+from qops.spec.gpus import has_kernels
+from qops.spec.kernels import Window
+from qops.spec.values import BYTES, HALVES
+from qops.spec.walk import DEPTH, Frame, Product
 
 _OPS: dict[Any, Op] = {op.overload: op for op in (CONV2D, POINTWISE, CAT, LOOKUP, PIXEL_SHUFFLE)}
 ARITHMETIC = {
@@ -35,10 +37,10 @@ ARITHMETIC = {
 QUANTIZE = decomposed.quantize_per_tensor.default
 DEQUANTIZE = decomposed.dequantize_per_tensor.default
 TARGETS = {
-    *(*ARITHMETIC, *CASTS, *ACTIVATIONS, *CATS, aten.round.default, QUANTIZE, DEQUANTIZE),
+    *(*ARITHMETIC, *CASTS, *ACTIVATIONS, *CATS.targets, aten.round.default, QUANTIZE, DEQUANTIZE),
     *(aten.pixel_shuffle.default, *_OPS),
 }
-JOINS = (*CATS, CAT.overload)
+JOINS = (*CATS.targets, CAT.overload)
 SHUFFLES = (aten.pixel_shuffle.default, PIXEL_SHUFFLE.overload)
 
 _MOST_CHANNELS = 128

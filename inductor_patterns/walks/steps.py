@@ -8,8 +8,7 @@ import torch
 from torch.fx import Node
 
 from inductor_patterns.epilogue import ACTIVATIONS, activation_of
-from inductor_patterns.nodes import arguments, same_shape, value
-from inductor_patterns.targets import CASTS, CATS, aten, is_copy
+from inductor_patterns.targets import CASTS, aten, is_copy
 from inductor_patterns.walks.members import (
     ARITHMETIC,
     DEQUANTIZE,
@@ -18,13 +17,14 @@ from inductor_patterns.walks.members import (
     named,
     product_of,
 )
-from qops.ops.cat import CAT
+from qops.graphs.nodes import arguments, same_shape, value
+from qops.ops.cat import CAT, CATS
 from qops.ops.conv import CONV2D
 from qops.ops.lookup import LOOKUP
 from qops.ops.pointwise import POINTWISE
 from qops.ops.shuffle import PIXEL_SHUFFLE
-from qops.ops.values import CODE_RANGES, HALVES, Epilogue
-from qops.ops.walk import Frame, Plan, Result, Step
+from qops.spec.values import CODE_RANGES, HALVES, Epilogue
+from qops.spec.walk import Frame, Plan, Result, Step
 
 # Gives the nodes of a weight's packed filters and of their sums.
 Prepare = Callable[[Node], tuple[Node, Node]]
@@ -267,7 +267,7 @@ class Steps:
             )
         if is_copy(node) or node.target is aten.pixel_shuffle.default:
             return self.of(x, frame, node)
-        if node.target in CATS:
+        if node.target in CATS.targets:
             return self._add("cat", frame, *(self.of(n, Frame.of(value(n).shape[1]), n) for n in x))
         if node.target is DEQUANTIZE:
             return self._dequantized(x, rest[0], rest[1], frame, node)

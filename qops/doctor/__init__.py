@@ -9,7 +9,7 @@ import torch
 
 from qops.doctor import checks, speed
 from qops.native import library
-from qops.ops.gpus import why_no_kernels
+from qops.spec.gpus import why_no_kernels
 
 _PACKAGES = ("qops", "torch", "triton", "torchao", "executorch", "numpy")
 

@@ -9,13 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qops.spec.values import NATIVE_DTYPES
+
 VERSION = 2
 
-# A blob names each of these by its position.
-DTYPES = (
-    *(torch.int8, torch.uint8, torch.float32, torch.float64),
-    *(torch.int16, torch.int32, torch.int64),
-)
+# A blob names a memory format by its position here.
 _FORMATS = (torch.contiguous_format, torch.channels_last)
 _NONE, _INTEGER, _REAL, _TEXT, _VALUE, _LIST = range(6)
 
@@ -39,7 +37,7 @@ def _item(item: Any) -> bytes:
     if isinstance(item, list | tuple):
         return struct.pack("<Bq", _LIST, len(item)) + b"".join(map(_item, item))
     if isinstance(item, torch.dtype | torch.memory_format):
-        item = (DTYPES if isinstance(item, torch.dtype) else _FORMATS).index(item)
+        item = (NATIVE_DTYPES if isinstance(item, torch.dtype) else _FORMATS).index(item)
     return struct.pack("<Bq", _INTEGER, item)
 
 

@@ -1,19 +1,39 @@
 """Scaled dot-product attention that never stores its scores."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Protocol
 
 import torch
 from torch import Tensor
+from torch.fx import Node
 
+from qops.graphs.nodes import argument, example, is_known, shape_of
 from qops.ops.checks import check_broadcasts, check_bytes, check_vector
-from qops.ops.kernels import Kernels, Scoring
 from qops.ops.layout import new_result
-from qops.ops.schema import OPERAND, Kind, Op, plain
-from qops.ops.values import QParams, QTensor
-from qops.ops.windows import WINDOWS, Windows, check_windows
+from qops.ops.schema import OPERAND, WINDOWS, Kind, Op, plain
+from qops.spec.kernels import Scoring
+from qops.spec.limits import MAX_HEAD
+from qops.spec.values import QParams, QTensor
+from qops.spec.windows import Windows, check_windows
 
-WIDEST_HEAD = 256  # A GPU's program holds whole heads.
+
+class Kernels(Protocol):
+    def attention(
+        self,
+        query: QTensor,
+        key: QTensor,
+        value: QTensor,
+        scoring: Scoring,
+        gains: Tensor | None,
+        windows: Sequence[int] | None,
+        out: QTensor,
+    ) -> None:
+        """To [B, H, L, E], times `gains` of H·E. A query that sees no key gives zeros.
+
+        The bias and the mask are [P, H, L, S], where batch b reads entry b mod P.
+        """
 
 
 def attention(
@@ -61,9 +81,9 @@ def _allocate(
     device = query.data.device
     for name, operand in {"query": query, "key": key, "value": value}.items():
         check_bytes(name, operand, device)
-        if operand.data.dim() != 4 or not 0 < operand.data.shape[3] <= WIDEST_HEAD:
+        if operand.data.dim() != 4 or not 0 < operand.data.shape[3] <= MAX_HEAD:
             raise ValueError(
-                f"{name} must have 4 dimensions, the last from 1 to {WIDEST_HEAD}, "
+                f"{name} must have 4 dimensions, the last from 1 to {MAX_HEAD}, "
                 f"got shape {list(operand.data.shape)}"
             )
     (batch, heads, length, depth), keys = query.data.shape, key.data.shape
@@ -125,4 +145,23 @@ ATTENTION = Op(
     },
     _allocate,
     _compute,
+    reads_floats=False,
+)
+
+
+def _attention_obstacle(node: Node) -> str | None:
+    query, key, value = map(shape_of, node.args[:3])
+    if not (len(query) in (3, 4) and len(query) == len(key) == len(value)):
+        return "its inputs must all have 3 dimensions, or all 4"
+    if not all(is_known(t[0] == query[0]) for t in (key, value)):
+        return "its batches broadcast"
+    if len(query) == 4 and not example(query[1]) >= example(key[1]) == example(value[1]):
+        return "its heads broadcast"
+    if max(example(query[-1]), example(value[-1])) > MAX_HEAD:
+        return f"its heads are wider than {MAX_HEAD}"
+    return "it applies dropout; call eval()" if argument(node, 4) else None
+
+
+SCALED_DOT_PRODUCT = ATTENTION.replaces(
+    "scaled_dot_product_attention", role="attention", obstacle=_attention_obstacle
 )

@@ -1,20 +1,24 @@
 """Concatenation, with each part requantized, and resized if asked, straight into its place."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from qops.ops.checks import check_operand
-from qops.ops.kernels import Kernels
 from qops.ops.layout import format_of, new_result
-from qops.ops.pointwise import compute_pointwise
+from qops.ops.pointwise import Kernels as PointwiseKernels
 from qops.ops.schema import OPERAND, Kind, Op, plain
+from qops.ops.upsample import Kernels as UpsampleKernels
 from qops.ops.upsample import check_resize, for_both_axes, resampling_of, resized_shape
-from qops.ops.values import NO_EPILOGUE, QParams, QTensor, Resize
+from qops.spec.values import NO_EPILOGUE, QParams, QTensor, Resize
 
 Resizes = Sequence[Resize | None]
+
+
+class Kernels(PointwiseKernels, UpsampleKernels, Protocol):
+    """A part is copied or resized into its place, so `cat` has no kernel of its own."""
 
 
 def cat(
@@ -116,7 +120,7 @@ def _compute(
         if not place.numel():
             continue
         if resize is None:
-            compute_pointwise(kernels, part, None, NO_EPILOGUE, out.with_data(place))
+            kernels.pointwise(part, None, NO_EPILOGUE, out.with_data(place))
         else:
             resampling = resampling_of(resize, part.data, place)
             kernels.upsample(part, resampling, NO_EPILOGUE, out.with_data(place))
@@ -138,3 +142,6 @@ CAT = Op(
     _allocate,
     _compute,
 )
+CATS = CAT.replaces("cat concat concatenate", role="if read")
+STACK = CAT.replaces("stack", role="glue")
+CHANNEL_SHUFFLE = CAT.replaces("channel_shuffle", role="view")

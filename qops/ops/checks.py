@@ -7,21 +7,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from qops.ops.kernels import uses_triton
-from qops.ops.values import (
-    ACTIVATIONS,
-    BYTES,
-    CODE_RANGES,
-    HALVES,
-    SCALABLE,
-    Epilogue,
-    Gained,
-    QParams,
-    QTensor,
-)
-
-# 32,768 products of 255 × 255 still fit int32.
-MAX_REDUCTION = 32_768
+from qops.ops.providers import uses_triton
+from qops.spec.activations import ACTIVATION_NAMES, SCALABLE, SLOPE_RULE
+from qops.spec.choices import check_choice
+from qops.spec.limits import MAX_REDUCTION, MAX_WINDOW
+from qops.spec.values import BYTES, CODE_RANGES, HALVES, Epilogue, Gained, QParams, QTensor
 
 _SCALE_DTYPES = (torch.float32, torch.float64)
 _ZERO_POINT_DTYPES = (torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64)
@@ -111,10 +101,9 @@ def check_image(name: str, image: Tensor) -> None:
 
 
 def check_integers(name: str, values: Sequence[int], count: int, minimum: int) -> None:
-    # The kernels do a window's arithmetic in 32 bits.
-    if len(values) != count or not all(minimum <= value < 2**20 for value in values):
+    if len(values) != count or not all(minimum <= value <= MAX_WINDOW for value in values):
         raise ValueError(
-            f"{name} must be {count} integers from {minimum} up to 2**20, got {list(values)}"
+            f"{name} must be {count} integers from {minimum} to {MAX_WINDOW}, got {list(values)}"
         )
 
 
@@ -138,17 +127,14 @@ def check_broadcasts(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
 
 
 def check_activation(epilogue: Epilogue) -> None:
-    if epilogue.activation not in ACTIVATIONS:
-        raise ValueError(f"activation must be one of {ACTIVATIONS}, got {epilogue.activation!r}")
+    check_choice("activation", epilogue.activation, ACTIVATION_NAMES)
     if not math.isfinite(epilogue.gain):
         raise ValueError(f"gain must be finite, got {epilogue.gain}")
     if epilogue.activation == "hardtanh" and not epilogue.alpha <= epilogue.beta:
         raise ValueError(f"hardtanh needs alpha <= beta, got {epilogue.alpha} and {epilogue.beta}")
     is_optional = epilogue.activation in SCALABLE
     if not is_optional and (epilogue.slope is not None) != (epilogue.activation == "prelu"):
-        raise ValueError(
-            "slope must be given for prelu, and may be for hardtanh, hardswish, silu and gelu"
-        )
+        raise ValueError(SLOPE_RULE)
 
 
 def check_epilogue(

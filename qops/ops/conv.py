@@ -1,11 +1,15 @@
 """Convolution, optionally stored through a pixel shuffle."""
 
+import math
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Protocol
 
 import torch
 from torch import Tensor
+from torch.fx import Node
 
+from qops.graphs.nodes import argument, example, per_axis, shape_of
 from qops.ops.checks import (
     check_bias,
     check_bytes,
@@ -15,10 +19,31 @@ from qops.ops.checks import (
     check_multiplied,
     check_reduction,
 )
-from qops.ops.kernels import Kernels, Window
+from qops.ops.families import long_sum_obstacle
+from qops.ops.gemm import Kernels as GemmKernels
 from qops.ops.layout import expand_epilogue, format_of, map_residual, new_result, pair
 from qops.ops.schema import EPILOGUE, OPERAND, Op, plain
-from qops.ops.values import NO_EPILOGUE, Epilogue, QParams, QTensor
+from qops.spec.kernels import Window
+from qops.spec.values import NO_EPILOGUE, Epilogue, QParams, QTensor
+
+
+class Kernels(GemmKernels, Protocol):
+    def conv2d(
+        self,
+        x: QTensor,
+        weight: QTensor,
+        bias: Tensor | None,
+        window: Window,
+        groups: int,
+        shuffle: int,
+        epilogue: Epilogue,
+        out: QTensor,
+    ) -> None:
+        """[N, C, H, W] with [O, C / groups, kH, kW] and [O], stored through a pixel shuffle.
+
+        `out` is [N, O / shuffle², H'·shuffle, W'·shuffle], and the slope has O elements.
+        Whatever lies outside `x` is the real value 0.
+        """
 
 
 def conv2d(
@@ -190,4 +215,42 @@ CONV2D = Op(
     },
     _allocate,
     _compute,
+    reads_floats=False,
 )
+
+
+_UNBATCHED = "its input has no batch dimension; add one"
+
+
+def _convolution_obstacle(node: Node) -> str | None:
+    x, weight = map(shape_of, node.args[:2])
+    return (
+        _UNBATCHED
+        if len(x) != len(weight)
+        else long_sum_obstacle(math.prod(map(example, weight[1:])))
+    )
+
+
+def _transposed_obstacle(node: Node) -> str | None:
+    x, weight = map(shape_of, node.args[:2])
+    if len(x) != len(weight):
+        return _UNBATCHED
+    strides, gaps = (map(example, per_axis(argument(node, i), len(x) - 2)) for i in (3, 7))
+    taps = (
+        size if stride == 1 else (size - 1) * gap // stride + 1
+        for size, stride, gap in zip(map(example, weight[2:]), strides, gaps, strict=True)
+    )
+    return long_sum_obstacle(example(weight[0]) // example(argument(node, 6)) * math.prod(taps))
+
+
+CONVOLUTIONS = CONV2D.replaces(
+    "conv1d conv1d.padding conv2d conv2d.padding conv3d conv3d.padding",
+    role="layer",
+    obstacle=_convolution_obstacle,
+)
+TRANSPOSED = CONV2D.replaces(
+    "conv_transpose1d conv_transpose2d.input conv_transpose3d.input",
+    role="transposed layer",
+    obstacle=_transposed_obstacle,
+)
+ANY_CONVOLUTION = CONV2D.replaces("convolution")

@@ -1,17 +1,33 @@
 """A matrix product that finds its input's range on each call."""
 
+from typing import Protocol
+
 import torch
 from torch import Tensor
 
 from qops.ops.checks import check_qparams
+from qops.ops.gemm import Kernels as GemmKernels
 from qops.ops.gemm import _allocate as allocate_gemm
 from qops.ops.gemm import _compute as compute_gemm
-from qops.ops.kernels import Kernels, Rounding
 from qops.ops.layout import expand_epilogue, map_residual
 from qops.ops.schema import EPILOGUE, OPERAND, Kind, Op, plain
-from qops.ops.values import BYTES, NO_EPILOGUE, Epilogue, QParams, QTensor
+from qops.spec.kernels import Rounding
+from qops.spec.values import BYTES, NO_EPILOGUE, Epilogue, QParams, QTensor
 
 _FLOAT32 = torch.finfo(torch.float32)
+
+
+class Kernels(GemmKernels, Protocol):
+    def dynamic_gemm(
+        self,
+        x: Tensor,
+        rounding: Rounding,
+        weight: QTensor,
+        bias: Tensor | None,
+        epilogue: Epilogue,
+        out: QTensor,
+    ) -> None:
+        """`gemm` of the codes of float [1, M, K]."""
 
 
 def dynamic_gemm(
@@ -116,4 +132,5 @@ DYNAMIC_GEMM = Op(
     },
     _allocate,
     _compute,
+    delegated=None,
 )

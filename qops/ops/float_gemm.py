@@ -5,11 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qops.ops.checks import MAX_REDUCTION, check_activation, check_broadcasts, check_vector
+from qops.ops.checks import check_activation, check_broadcasts, check_vector
 from qops.ops.gemm import _result_shape as result_shape
-from qops.ops.kernels import triton_kernels, uses_triton
+from qops.ops.providers import triton_kernels, uses_triton
 from qops.ops.schema import register
-from qops.ops.values import Epilogue, QParams, QTensor
+from qops.spec.limits import MAX_REDUCTION
+from qops.spec.values import Epilogue, QParams, QTensor
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 

@@ -1,8 +1,12 @@
 """Matrix products. Each provider picks its kernel from the shape."""
 
+from typing import Protocol
+
 import torch
 from torch import Tensor
+from torch.fx import Node
 
+from qops.graphs.nodes import argument, aten, shape_of
 from qops.ops.checks import (
     check_bias,
     check_bytes,
@@ -10,11 +14,22 @@ from qops.ops.checks import (
     check_multiplied,
     check_reduction,
 )
-from qops.ops.kernels import Kernels
+from qops.ops.families import long_sum_obstacle
 from qops.ops.layout import expand_epilogue, map_residual, new_result
-from qops.ops.pointwise import compute_pointwise
+from qops.ops.pointwise import Kernels as PointwiseKernels
 from qops.ops.schema import EPILOGUE, OPERAND, Op, plain
-from qops.ops.values import NO_EPILOGUE, Epilogue, QParams, QTensor
+from qops.spec.values import NO_EPILOGUE, Epilogue, QParams, QTensor
+
+
+class Kernels(PointwiseKernels, Protocol):
+    def gemm(
+        self, x: QTensor, weight: QTensor, bias: Tensor | None, epilogue: Epilogue, out: QTensor
+    ) -> None:
+        """[B, M, K] × [B, N, K]ᵀ + [N] to [B, M, N], with K ≥ 1. Channels are the columns.
+
+        A weight shared by the batch has a batch stride of 0. The Triton provider also takes
+        tensors that are all of one floating type, with a scale of 1 and a zero point of 0.
+        """
 
 
 def gemm(
@@ -82,9 +97,7 @@ def _compute(
         # With nothing to sum the product is the bias.
         row = out.data.new_zeros(n, dtype=torch.float32) if bias is None else bias
         epilogue = map_residual(epilogue, lambda residual: residual.reshape(-1, n))
-        compute_pointwise(
-            kernels, QTensor(row), None, epilogue, out.with_data(out.data.view(-1, n))
-        )
+        kernels.pointwise(QTensor(row), None, epilogue, out.with_data(out.data.view(-1, n)))
         return
     rows, columns = x.data, weight.data
     if columns.dim() > 2:
@@ -103,4 +116,21 @@ GEMM = Op(
     {"x": OPERAND, "weight": OPERAND, "bias": plain("Tensor?"), "epilogue": EPILOGUE},
     _allocate,
     _compute,
+    reads_floats=False,
 )
+
+
+def _product_obstacle(node: Node) -> str | None:
+    x, weight = map(
+        shape_of, node.args[1:3] if node.target is aten.addmm.default else node.args[:2]
+    )
+    if len(weight) < 2:
+        return "its weight is a vector; give it a second dimension of 1"
+    if node.target is aten.addmm.default and (argument(node, 3), argument(node, 4)) != (1, 1):
+        return "its alpha or beta is not 1"
+    return long_sum_obstacle(x[-1])
+
+
+LINEAR = GEMM.replaces("linear", role="layer", obstacle=_product_obstacle)
+PRODUCTS = GEMM.replaces("mm bmm matmul", role="product", obstacle=_product_obstacle)
+ADDMM = GEMM.replaces("addmm", role="biased product", obstacle=_product_obstacle)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch._prims_common import suggest_memory_format
 
 from qops.ops.checks import check_qparams
-from qops.ops.values import Epilogue, QParams
+from qops.spec.values import Epilogue, QParams
 
 
 def format_of(*tensors: Tensor) -> torch.memory_format:
@@ -40,22 +40,6 @@ def map_residual(epilogue: Epilogue, view: Callable[[Tensor], Tensor]) -> Epilog
     if epilogue.residual is None:
         return epilogue
     return replace(epilogue, residual=epilogue.residual.with_data(view(epilogue.residual.data)))
-
-
-def merge_dimensions(tensors: Sequence[Tensor], order: Sequence[int]) -> list[Tensor]:
-    """Views of same-shaped tensors with dimensions in `order`, joined where all of them allow."""
-    sizes: list[int] = []
-    strides: list[list[int]] = []
-    for dim in order:
-        size, steps = tensors[0].shape[dim], [tensor.stride(dim) for tensor in tensors]
-        if size == 1:
-            continue
-        if sizes and strides[-1] == [step * size for step in steps]:
-            size *= sizes.pop()
-            strides.pop()
-        sizes.append(size)
-        strides.append(steps)
-    return [t.as_strided(sizes, [steps[i] for steps in strides]) for i, t in enumerate(tensors)]
 
 
 def pair(value: int | Sequence[int]) -> Sequence[int]:

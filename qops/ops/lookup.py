@@ -4,13 +4,14 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.fx import Node
 
+from qops.graphs.nodes import tensor_of
 from qops.ops.checks import check_qparams
-from qops.ops.kernels import Kernels
 from qops.ops.layout import new_result
-from qops.ops.pointwise import compute_pointwise
+from qops.ops.pointwise import ACTIVATION_OPS, ARITHMETIC, Kernels
 from qops.ops.schema import Op, plain
-from qops.ops.values import BYTES, CODE_RANGES, NO_EPILOGUE, QParams, QTensor
+from qops.spec.values import BYTES, CODE_RANGES, NO_EPILOGUE, QParams, QTensor
 
 
 def lookup(
@@ -41,7 +42,40 @@ def _allocate(
 
 def _compute(kernels: Kernels, codes: Tensor, table: Sequence[int], out: QTensor) -> None:
     x = QTensor(codes, QParams(1.0, 0, codes.dtype))
-    compute_pointwise(kernels, x, None, NO_EPILOGUE, out, table)
+    kernels.pointwise(x, None, NO_EPILOGUE, out, table)
 
 
-LOOKUP = Op("lookup", {"codes": plain("Tensor"), "table": plain("int[]")}, _allocate, _compute)
+LOOKUP = Op(
+    "lookup",
+    {"codes": plain("Tensor"), "table": plain("int[]")},
+    _allocate,
+    _compute,
+    reads_floats=False,
+)
+
+
+def _function_obstacle(node: Node) -> str | None:
+    if all(tensor_of(each) is not None for each in node.all_input_nodes):
+        return None if len(node.all_input_nodes) == 1 else "it reads more than one tensor"
+    return "one of its numbers is computed at run time; pass a constant"
+
+
+FUNCTIONS = LOOKUP.replaces(
+    "mish elu celu selu softplus log_sigmoid hardshrink softshrink threshold clamp clip clamp_min "
+    "clamp_max abs neg erf sin cos atan add.Tensor add.Scalar sub.Tensor sub.Scalar rsub.Scalar "
+    "div.Tensor div.Scalar",
+    role="function",
+    obstacle=_function_obstacle,
+)
+# One scale suits the results of these badly, so the quantizer rounds them only within a chain.
+STEEP_FUNCTIONS = LOOKUP.replaces(
+    "exp exp2 expm1 log log2 log10 log1p logit pow.Tensor_Scalar pow.Scalar square sqrt rsqrt "
+    "reciprocal tan sinh cosh asinh sign round floor ceil",
+    role="steep function",
+    obstacle=_function_obstacle,
+)
+
+# What a table of 256 codes can stand for, if all of its tensors come from one.
+ELEMENTWISE = tuple(
+    {t: None for f in (ARITHMETIC, ACTIVATION_OPS, FUNCTIONS, STEEP_FUNCTIONS) for t in f.targets}
+)

@@ -1,19 +1,29 @@
 """An LSTM with int8 weights, whole, so that no tracer unrolls it to one sequence length."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from qops.ops.checks import check_bytes, check_reduction, check_vector
-from qops.ops.gpus import has_kernels
-from qops.ops.kernels import Direction, triton_kernels
+from qops.ops.providers import triton_kernels
 from qops.ops.schema import call_checked, register
-from qops.ops.values import QParams, QTensor
+from qops.spec.gpus import has_kernels
+from qops.spec.kernels import Direction
+from qops.spec.values import QParams, QTensor
 
 Tensors = Sequence[Tensor]
+
+
+class Kernels(Protocol):
+    def lstm_layer(self, x: Tensor, directions: Sequence[Direction]) -> None:
+        """Runs one or two directions over float [T, B, I]. The second goes backwards.
+
+        A row that a weight multiplies is first rounded to `round(row * (127 / largest))`, where
+        `largest` is its largest magnitude but at least 2⁻¹⁰⁰. One with NaN or inf gives NaN.
+        """
 
 
 def lstm(
@@ -167,7 +177,8 @@ def _run(x: Tensor, h0: Tensor, c0: Tensor, *rest: Any) -> tuple[Tensor, Tensor,
             )
             for i in range(directions)
         ]
-        triton_kernels().lstm_layer(x, layer)
+        kernels: Kernels = triton_kernels()
+        kernels.lstm_layer(x, layer)
         x = result
     return output, h, c
 

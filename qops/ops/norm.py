@@ -1,16 +1,46 @@
 """Layer, RMS, group and instance norm."""
 
 import math
+from collections.abc import Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor
+from torch.fx import Node
 
+from qops.graphs.nodes import argument, aten
 from qops.ops.checks import check_epilogue, check_gained, check_operand, check_vector
-from qops.ops.kernels import Kernels, Norm
 from qops.ops.layout import expand_epilogue, format_of, map_residual, new_result
-from qops.ops.schema import EPILOGUE, GAINED, OPTIONAL_OPERAND, Kind, Op, plain
-from qops.ops.values import NO_EPILOGUE, Epilogue, QParams, QTensor
-from qops.ops.windows import WINDOWS, Windows, check_windows
+from qops.ops.schema import EPILOGUE, GAINED, OPTIONAL_OPERAND, WINDOWS, Kind, Op, plain
+from qops.spec.kernels import Norm
+from qops.spec.limits import MAX_WINDOW
+from qops.spec.values import NO_EPILOGUE, Epilogue, QParams, QTensor
+from qops.spec.windows import Windows, check_windows
+
+
+class Kernels(Protocol):
+    def layer_norm(
+        self,
+        norm: Norm,
+        rms: bool,
+        windows: Sequence[int] | None,
+        x: QTensor,
+        addend: QTensor | None,
+        epilogue: Epilogue,
+        out: QTensor,
+    ) -> None:
+        """Of [B, M, C]. `x` may be float or `Gained`. `windows.py` says where the rows go."""
+
+    def group_norm(
+        self,
+        norm: Norm,
+        groups: int,
+        x: QTensor,
+        addend: QTensor | None,
+        epilogue: Epilogue,
+        out: QTensor,
+    ) -> None:
+        """Of [N, C, S]. `x` may be float or `Gained`."""
 
 
 def layer_norm(
@@ -92,7 +122,7 @@ def _allocate_groups(
     memory_format: torch.memory_format | None,
 ) -> Tensor:
     _check(x, addend, norm, epilogue, 1)
-    if not 0 < groups < 2**20 or x.data.shape[1] % groups:
+    if not 0 < groups <= MAX_WINDOW or x.data.shape[1] % groups:
         raise ValueError(f"groups must divide the {x.data.shape[1]} channels, got {groups}")
     return new_result(x.data, x.data.shape, out, memory_format or format_of(x.data))
 
@@ -156,4 +186,17 @@ GROUP_NORM = Op(
     {**_SHARED, "groups": plain("int"), "epilogue": EPILOGUE},
     _allocate_groups,
     _compute_groups,
+)
+
+
+def _norm_obstacle(node: Node) -> str | None:
+    if node.target is not aten.instance_norm.default:
+        return None
+    has_history = node.args[3] is not None or not argument(node, 5)
+    return "it has running statistics" if has_history else None
+
+
+ROW_NORMS = LAYER_NORM.replaces("layer_norm rms_norm", role="row norm")
+GROUP_NORMS = GROUP_NORM.replaces(
+    "group_norm instance_norm", role="group norm", obstacle=_norm_obstacle
 )

@@ -1,18 +1,26 @@
 """Padding, cropping and rolling."""
 
 from collections.abc import Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor
+from torch.fx import Node
 
+from qops.graphs.nodes import argument, aten, example, per_axis, shape_of
 from qops.ops.checks import check_operand
-from qops.ops.kernels import Kernels
 from qops.ops.layout import format_of, new_result
 from qops.ops.schema import OPERAND, Op, plain
-from qops.ops.values import QParams, QTensor
+from qops.spec.choices import check_choice, choices
+from qops.spec.limits import MAX_PADDED
+from qops.spec.values import QParams, QTensor
 
-PAD_MODES = ("constant", "reflect", "replicate", "circular")
-MOST_PADDED = 4  # Dimensions.
+PAD_MODES = choices("pad_mode", ("constant", "reflect", "replicate", "circular"))
+
+
+class Kernels(Protocol):
+    def pad(self, x: QTensor, starts: Sequence[int], mode: str, value: float, out: QTensor) -> None:
+        """Of five dimensions. In the last four, `x`, which may be float, begins at `starts`."""
 
 
 def pad(
@@ -41,9 +49,8 @@ def _allocate(
 ) -> Tensor:
     check_operand("x", x, x.data.device)
     shape = list(x.data.shape)
-    if mode not in PAD_MODES:
-        raise ValueError(f"mode must be one of {PAD_MODES}, got {mode!r}")
-    if len(amounts) % 2 or len(amounts) > 2 * min(len(shape), MOST_PADDED):
+    check_choice("mode", mode, PAD_MODES)
+    if len(amounts) % 2 or len(amounts) > 2 * min(len(shape), MAX_PADDED):
         raise ValueError(f"amounts must hold a pair for each of up to 4 dimensions, got {amounts}")
     for back in range(len(amounts) // 2):
         size, (before, after) = shape[-1 - back], amounts[2 * back : 2 * back + 2]
@@ -71,3 +78,23 @@ PAD = Op(
     _allocate,
     _compute,
 )
+
+
+def _pad_obstacle(node: Node) -> str | None:
+    amounts = argument(node, 1)
+    if len(amounts) > 2 * MAX_PADDED:
+        return f"it pads more than {MAX_PADDED} dimensions"
+    wraps = node.target is aten.pad.default and argument(node, 2) != "constant"
+    return "it both crops and pads" if wraps and min(map(example, amounts), default=0) < 0 else None
+
+
+def roll_obstacle(node: Node) -> str | None:
+    rank, dims = len(shape_of(node)), per_axis(argument(node, 2), 1)
+    if not dims or not rank or any(dim % rank < rank - MAX_PADDED for dim in dims):
+        return f"it must name dimensions among the last {MAX_PADDED}"
+    is_fixed = all(isinstance(each, int) for each in per_axis(argument(node, 1), 1))
+    return None if is_fixed else "its shift is computed at run time; pass a constant"
+
+
+PADS = PAD.replaces("pad constant_pad_nd", role="padding", obstacle=_pad_obstacle)
+ROLL = PAD.replaces("roll", role="view", obstacle=roll_obstacle)

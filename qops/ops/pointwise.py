@@ -1,21 +1,31 @@
 """Elementwise work: quantize, dequantize, requantize, add, multiply and activations."""
 
-import itertools
-import math
 from collections.abc import Sequence
-from dataclasses import replace
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from qops.ops.checks import check_epilogue, check_operand, check_qparams
-from qops.ops.kernels import Kernels
-from qops.ops.layout import merge_dimensions, new_result
+from qops.ops.layout import new_result
 from qops.ops.schema import EPILOGUE, OPERAND, OPTIONAL_OPERAND, Op
-from qops.ops.values import NO_EPILOGUE, Epilogue, QParams, QTensor
+from qops.spec.activations import aten_names
+from qops.spec.values import NO_EPILOGUE, Epilogue, QParams, QTensor
 
-_KERNEL_RANK = 4
-_MAX_CALLS = 64
+
+class Kernels(Protocol):
+    def pointwise(
+        self,
+        x: QTensor,
+        factor: QTensor | None,
+        epilogue: Epilogue,
+        out: QTensor,
+        table: Sequence[int] | None = None,
+    ) -> None:
+        """The epilogue of `x` or `x * factor`, either of which may be float, or else `table[x]`.
+
+        The operands broadcast to `out`, and the slope belongs to dimension 1.
+        """
 
 
 def pointwise(
@@ -63,56 +73,17 @@ def _allocate(
     return new_result(x.data, shape, out, memory_format or torch.contiguous_format)
 
 
-def _for_few_calls(tensors: list[Tensor]) -> list[Tensor]:
-    """Each entry of the dimensions that the kernel lacks is a call, so those are the shortest."""
-    out, *operands = tensors
-    *others, last = range(out.dim())
-    looped = sorted(others, key=out.size)[: out.dim() - _KERNEL_RANK]
-    if math.prod(map(out.size, looped)) > _MAX_CALLS:
-        return merge_dimensions([out, *(t.contiguous() for t in operands)], range(out.dim()))
-    order = [*looped, *(dim for dim in others if dim not in looped), last]
-    return [t.permute(order) for t in tensors]
-
-
-def compute_pointwise(
-    kernels: Kernels,
-    x: QTensor,
-    factor: QTensor | None,
-    epilogue: Epilogue,
-    out: QTensor,
-    table: Sequence[int] | None = None,
+def _compute(
+    kernels: Kernels, x: QTensor, factor: QTensor | None, epilogue: Epilogue, out: QTensor
 ) -> None:
-    residual, slope, rank = epilogue.residual, epilogue.slope, out.data.dim()
-    tensors = {"out": out.data, "x": x.data}
-    if factor is not None:
-        tensors["factor"] = factor.data
-    if residual is not None:
-        tensors["residual"] = residual.data
-    if slope is not None:
-        tensors["slope"] = slope.reshape([-1] + [1] * (rank - 2) if rank else [])
-    order = sorted(range(rank), key=out.data.stride, reverse=True)
-    merged = merge_dimensions([t.expand(out.data.shape) for t in tensors.values()], order)
-    if merged[0].dim() > _KERNEL_RANK:
-        merged = _for_few_calls(merged)
-    new_axes = (None,) * (_KERNEL_RANK - merged[0].dim())
-    for index in itertools.product(*map(range, merged[0].shape[:-_KERNEL_RANK])):
-        views = {name: t[index + new_axes] for name, t in zip(tensors, merged, strict=True)}
-        kernels.pointwise(
-            x.with_data(views["x"]),
-            factor and factor.with_data(views["factor"]),
-            replace(
-                epilogue,
-                residual=residual and residual.with_data(views["residual"]),
-                slope=views.get("slope"),
-            ),
-            out.with_data(views["out"]),
-            table,
-        )
+    kernels.pointwise(x, factor, epilogue, out)
 
 
 POINTWISE = Op(
     "pointwise",
     {"x": OPERAND, "factor": OPTIONAL_OPERAND, "epilogue": EPILOGUE},
     _allocate,
-    compute_pointwise,
+    _compute,
 )
+ARITHMETIC = POINTWISE.replaces("add.Tensor mul.Tensor mul.Scalar sub.Tensor", role="arithmetic")
+ACTIVATION_OPS = POINTWISE.replaces(" ".join(aten_names()), role="if read")

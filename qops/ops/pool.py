@@ -2,16 +2,36 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.fx import Node
 
+from qops.graphs.nodes import argument, aten, is_known, per_axis, shape_of
 from qops.ops.checks import check_codes, check_image, check_integers, check_operand
-from qops.ops.kernels import Kernels, Window
 from qops.ops.layout import format_of, new_result, pair
 from qops.ops.schema import OPERAND, Op, plain
-from qops.ops.values import POOL_REDUCTIONS, QParams, QTensor
+from qops.spec.choices import check_choice, choices
+from qops.spec.kernels import Window
+from qops.spec.values import QParams, QTensor
+
+POOL_REDUCTIONS = choices("reduction", ("max", "avg", "avg_exclude_pad"))
+
+
+class Kernels(Protocol):
+    def pool2d(self, x: QTensor, reduction: str, window: Window, out: QTensor) -> None:
+        """[N, C, H, W] to [N, C, H', W'], with the same padding on opposite sides.
+
+        `avg` divides by the part of the window inside the padded image, and `avg_exclude_pad` by
+        the part inside the image. The maximum of a window that misses the image is -inf.
+        """
+
+    def adaptive_avg_pool2d(self, x: QTensor, out: QTensor) -> None:
+        """Index `i` of `out` averages `floor(i·H / H')` up to `ceil((i + 1)·H / H')`."""
+
+    def adaptive_max_pool2d(self, x: QTensor, out: QTensor) -> None:
+        """The maxima of the same windows. `x` may hold floats, whose NaN is kept."""
 
 
 def pool2d(
@@ -70,8 +90,7 @@ def _allocate(
     check_integers("stride", stride, 2, 1)
     check_integers("padding", padding, 2, 0)
     check_integers("dilation", dilation, 2, 1)
-    if reduction not in POOL_REDUCTIONS:
-        raise ValueError(f"reduction must be one of {POOL_REDUCTIONS}, got {reduction!r}")
+    check_choice("reduction", reduction, POOL_REDUCTIONS)
     if reduction != "max" and max(dilation) > 1:
         raise ValueError(f"dilation must be 1 for an average, got {list(dilation)}")
     shape = list(x.data.shape[:2])
@@ -154,11 +173,73 @@ POOL2D = Op(
     },
     _allocate,
     _compute,
+    reads_floats=False,
 )
 _ADAPTIVE = {"x": OPERAND, "size": plain("SymInt[]")}
 ADAPTIVE_AVG_POOL2D = Op(
-    "adaptive_avg_pool2d", _ADAPTIVE, partial(_allocate_adaptive, check_codes), _adaptive_average
+    "adaptive_avg_pool2d",
+    _ADAPTIVE,
+    partial(_allocate_adaptive, check_codes),
+    _adaptive_average,
+    reads_floats=False,
 )
 ADAPTIVE_MAX_POOL2D = Op(
-    "adaptive_max_pool2d", _ADAPTIVE, partial(_allocate_adaptive, check_operand), _adaptive_maximum
+    "adaptive_max_pool2d",
+    _ADAPTIVE,
+    partial(_allocate_adaptive, check_operand),
+    _adaptive_maximum,
+    delegated=None,
+)
+
+
+def _rank(node: Node) -> int:
+    """The spatial dimensions that the op's name gives, as in `max_pool3d`."""
+    return int(str(node.target).split(".")[1][-2])
+
+
+def _pool_obstacle(node: Node) -> str | None:
+    x, rank = shape_of(node.args[0]), _rank(node)
+    if len(x) != rank + 2:
+        return "its input is not [N, C, " + ", ".join("DHW"[-rank:]) + "]"
+    if node.target in (aten.avg_pool2d.default, aten.avg_pool3d.default) and argument(node, 6):
+        return "it has a divisor_override"
+    if node.target is aten.max_pool3d.default:
+        is_sparse = any(per_axis(argument(node, 3), 3)) and max(per_axis(argument(node, 4), 3)) > 1
+        return "it is both padded and dilated" if is_sparse else None
+    if node.target is aten.avg_pool3d.default:
+        padding, counts_padding = per_axis(argument(node, 3), 3)[0], argument(node, 5)
+        is_uneven = argument(node, 4) or (padding and not counts_padding)
+        return "its windows can differ in depth" if is_uneven else None
+    if node.target is aten.adaptive_avg_pool3d.default:
+        depth, *sides = shape_of(node)[2:]
+        fits = all(is_known(side == 1) for side in sides)
+        fits = fits or is_known(depth == x[2])
+        return None if fits else "it must keep the depth, or give a height and width of 1"
+    return None
+
+
+def _reduction_obstacle(node: Node) -> str | None:
+    x, dims = shape_of(node.args[0]), argument(node, 1)
+    if not (x and dims):
+        return "it must name the dimensions that it reduces"
+    varies = not all(isinstance(x[dim], int) for dim in dims if isinstance(dim, int))
+    is_sum = node.target is aten.sum.dim_IntList
+    return "the number of its terms varies" if is_sum and varies else None
+
+
+MAX_POOL = POOL2D.replaces("max_pool2d", role="moves", obstacle=_pool_obstacle)
+OTHER_MAX_POOLS = POOL2D.replaces(
+    "max_pool1d max_pool3d", role="moves if read", obstacle=_pool_obstacle
+)
+AVERAGE_POOLS = POOL2D.replaces(
+    "avg_pool1d avg_pool2d avg_pool3d", role="if read", obstacle=_pool_obstacle
+)
+ADAPTIVE_POOLS = ADAPTIVE_AVG_POOL2D.replaces(
+    "adaptive_avg_pool1d adaptive_avg_pool2d _adaptive_avg_pool2d adaptive_avg_pool3d",
+    role="if read",
+    obstacle=_pool_obstacle,
+)
+ADAPTIVE_MAX_POOL = ADAPTIVE_MAX_POOL2D.replaces("adaptive_max_pool2d", obstacle=_pool_obstacle)
+REDUCTIONS = ADAPTIVE_AVG_POOL2D.replaces(
+    "mean.dim sum.dim_IntList", role="reduction", obstacle=_reduction_obstacle
 )

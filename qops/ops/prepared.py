@@ -1,28 +1,11 @@
 """Weights that come with what the GPU's products would otherwise work out on every call."""
 
-from dataclasses import dataclass, replace
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from qops.ops.schema import OPERAND, Kind, Op
-from qops.ops.values import QTensor
-
-
-@dataclass(frozen=True, kw_only=True)
-class Prepared(QTensor):
-    """`sums` is `sum_codes(data)`, and `packed` is `pack_filters(data)` or None."""
-
-    sums: Tensor
-    packed: Tensor | None
-
-    def with_data(self, data: Tensor) -> "Prepared":
-        return replace(self, data=data)
-
-
-def whole_words(codes: int, word: int = 4) -> int:
-    return -(-codes // word) * word
+from qops.spec.values import Prepared, whole_words
 
 
 def sum_codes(weight: Tensor) -> Tensor:

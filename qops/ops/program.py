@@ -6,13 +6,13 @@ from typing import Any
 
 from torch import Tensor
 
-from qops.native.blob import DTYPES
 from qops.ops.schema import register
+from qops.spec.values import NATIVE_DTYPES
 
 
 def layout_of(result: Tensor) -> list[Any]:
     """How the op's argument `layouts` describes one result."""
-    return [DTYPES.index(result.dtype), result.dim(), *result.shape, *result.stride()]
+    return [NATIVE_DTYPES.index(result.dtype), result.dim(), *result.shape, *result.stride()]
 
 
 def _shape_function(
@@ -24,7 +24,7 @@ def _shape_function(
     for dtype in rest:
         rank = next(rest)
         sizes, strides = list(islice(rest, rank)), list(islice(rest, rank))
-        results.append(blob.new_empty_strided(sizes, strides, dtype=DTYPES[dtype]))
+        results.append(blob.new_empty_strided(sizes, strides, dtype=NATIVE_DTYPES[dtype]))
     return results
 
 

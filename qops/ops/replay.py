@@ -8,7 +8,7 @@ the same only give the record their own tensors.
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from operator import itemgetter
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -16,7 +16,9 @@ from torch._C import DispatchKey, _is_torch_function_mode_enabled
 from torch._C._dynamo.guards import TensorGuards
 from torch.autograd import profiler
 
-from qops.ops.kernels import Repeat, triton_kernels
+from qops.ops.providers import triton_kernels
+from qops.spec.kernels import Repeat
+from qops.spec.tuning import RETUNE_LISTENERS
 
 _MAX_PLANS = 4096
 _MAX_PLANS_OF_A_KEY = 64  # A call tries them one by one.
@@ -40,10 +42,20 @@ _plan_count = 0
 _is_recording = ContextVar("qops_is_recording", default=False)
 
 
+class Kernels(Protocol):
+    def record(
+        self, run: Callable[[], Any], tensors: Sequence[Tensor]
+    ) -> tuple[Any, Repeat | None]:
+        """The tensor or list that an op gives for `tensors`, and any way to repeat it."""
+
+
 def forget() -> None:
     global _plan_count
     _plans.clear()
     _plan_count = 0
+
+
+RETUNE_LISTENERS.append(forget)
 
 
 def _guard(tensors: list[Tensor]) -> Callable[..., bool]:
@@ -56,9 +68,10 @@ def _guard(tensors: list[Tensor]) -> Callable[..., bool]:
 
 def _record(run: Callable[[], Tensor], key: Hashable, tensors: list[Tensor]) -> Tensor:
     global _plan_count
+    kernels: Kernels = triton_kernels()
     token = _is_recording.set(True)
     try:
-        result, repeat = triton_kernels().record(run, tensors)
+        result, repeat = kernels.record(run, tensors)
     finally:
         _is_recording.reset(token)
     if repeat is not None:

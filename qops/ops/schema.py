@@ -14,12 +14,14 @@ from torch.fx import Node
 
 from qops.native import library
 from qops.ops import direct
-from qops.ops.kernels import triton_kernels, uses_triton
+from qops.ops.families import FAMILIES, Family, Obstacle, overloads
+from qops.ops.providers import triton_kernels, uses_triton
 from qops.ops.replay import Replay
-from qops.ops.values import FLOAT, Epilogue, Gained, QParams, QTensor, Resize
+from qops.spec.values import FLOAT, Epilogue, Gained, QParams, QTensor, Resize
 
 _LIBRARY = torch.library.Library("qops", "DEF")
 OPS: list["Op"] = []
+NATIVE_SCHEMAS: list[str] = []  # Of the ops that a program's blob may hold.
 
 
 @dataclass(frozen=True)
@@ -132,6 +134,7 @@ EPILOGUE = Kind(
     _pack_epilogue,
     _unpack_epilogue,
 )
+WINDOWS = plain("SymInt[]?")
 RESIZE = Kind(
     ("str mode", "SymInt[]? size", "float[]? scale_factors", "bool align_corners"),
     lambda resize: (resize.mode, resize.size, resize.scale_factors, resize.align_corners),
@@ -149,6 +152,8 @@ def register(
     """Defines an op that has no gradient, and returns its overload. `run` launches Triton."""
     name = _LIBRARY.define(schema, tags=torch.Tag.flexible_layout)
     overload = getattr(torch.ops.qops, name).default
+    if run and is_native:
+        NATIVE_SCHEMAS.append(schema)
 
     def before_loading(*arguments: Any) -> Any:
         """The native library's kernel for the CPU takes this one's place."""
@@ -187,6 +192,12 @@ class Op:
 
     `allocate` takes all of them, checks them and returns the empty result, so it is the shape
     function too. `compute` takes Triton's kernels, the parameters and the result, and fills it.
+
+    Args:
+        reads_floats: Whether its activations may be floats as well as codes.
+        delegated: The processors on which ExecuTorch's partitioner takes it by default, or None if
+            the delegate has no config for it.
+        is_native: Whether the native library runs it, and not only Triton.
     """
 
     def __init__(
@@ -195,9 +206,13 @@ class Op:
         parameters: dict[str, Kind],
         allocate: Callable[..., Tensor],
         compute: Callable[..., None],
+        *,
+        reads_floats: bool = True,
+        delegated: tuple[str, ...] | None = ("x86_64",),
         is_native: bool = True,
     ) -> None:
         self.name, self.is_native = name, is_native
+        self.reads_floats, self.delegated = reads_floats, delegated
         self.parameters = {**parameters, "out": RESULT, "memory_format": plain("MemoryFormat?")}
         self._allocate = allocate
         self._compute = compute
@@ -219,10 +234,15 @@ class Op:
         self.overload.site = functools.cache(functools.partial(replay.site, self.overload))
         OPS.append(self)
 
+    def replaces(self, names: str, role: str = "", obstacle: Obstacle = lambda _: None) -> Family:
+        """Declares a `Family` of ATen ops that run as this op."""
+        FAMILIES.append(Family(overloads(names), self.name, role, obstacle))
+        return FAMILIES[-1]
+
     def variant(self, name: str, **kinds: Kind) -> "Op":
         """The same op for Triton alone, with another name and other `kinds` of some parameters."""
         own = dict(list(self.parameters.items())[:-2])
-        return Op(name, own | kinds, self._allocate, self._compute, is_native=False)
+        return Op(name, own | kinds, self._allocate, self._compute, delegated=None, is_native=False)
 
     def position(self, parameter: str) -> int:
         """Where the fields of `parameter` start among the schema's arguments."""

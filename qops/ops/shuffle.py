@@ -1,13 +1,22 @@
 """Pixel shuffle and unshuffle with requantization."""
 
+from typing import Any, Protocol
+
 import torch
 from torch import Tensor
 
 from qops.ops.checks import check_codes, check_integers
-from qops.ops.kernels import Kernels
 from qops.ops.layout import format_of, new_result
 from qops.ops.schema import OPERAND, Op, plain
-from qops.ops.values import QParams, QTensor
+from qops.spec.values import QParams, QTensor
+
+
+class Kernels(Protocol):
+    def pixel_shuffle(self, x: QTensor, factor: int, out: QTensor) -> None:
+        """[N, C·r², H, W] to [N, C, H·r, W·r]."""
+
+    def pixel_unshuffle(self, x: QTensor, factor: int, out: QTensor) -> None:
+        """[N, C, H·r, W·r] to [N, C·r², H, W]."""
 
 
 def pixel_shuffle(
@@ -71,5 +80,8 @@ def _unshuffle(kernels: Kernels, x: QTensor, factor: int, out: QTensor) -> None:
 
 
 _PARAMETERS = {"x": OPERAND, "factor": plain("int")}
-PIXEL_SHUFFLE = Op("pixel_shuffle", _PARAMETERS, _allocate_shuffled, _shuffle)
-PIXEL_UNSHUFFLE = Op("pixel_unshuffle", _PARAMETERS, _allocate_unshuffled, _unshuffle)
+_TRAITS: dict[str, Any] = {"reads_floats": False, "delegated": ("x86_64", "arm64")}
+PIXEL_SHUFFLE = Op("pixel_shuffle", _PARAMETERS, _allocate_shuffled, _shuffle, **_TRAITS)
+PIXEL_UNSHUFFLE = Op("pixel_unshuffle", _PARAMETERS, _allocate_unshuffled, _unshuffle, **_TRAITS)
+SHUFFLE = PIXEL_SHUFFLE.replaces("pixel_shuffle", role="moves")
+UNSHUFFLE = PIXEL_UNSHUFFLE.replaces("pixel_unshuffle", role="moves")

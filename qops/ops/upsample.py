@@ -1,17 +1,20 @@
 """Nearest, bilinear and bicubic resizing."""
 
 import math
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.fx import Node
 
+from qops.graphs.nodes import argument, example, is_known, shape_of
 from qops.ops.checks import check_epilogue, check_image, check_operand
-from qops.ops.kernels import Kernels, Resampling
 from qops.ops.layout import expand_epilogue, format_of, new_result
 from qops.ops.schema import EPILOGUE, OPERAND, RESIZE, Op
-from qops.ops.values import (
+from qops.spec.choices import check_choice
+from qops.spec.kernels import Resampling
+from qops.spec.values import (
     BLENDING_MODES,
     NO_EPILOGUE,
     RESIZE_MODES,
@@ -20,6 +23,13 @@ from qops.ops.values import (
     QTensor,
     Resize,
 )
+
+
+class Kernels(Protocol):
+    def upsample(
+        self, x: QTensor, resampling: Resampling, epilogue: Epilogue, out: QTensor
+    ) -> None:
+        """[N, C, H, W], which may be float, to [N, C, H', W']."""
 
 
 def upsample(
@@ -44,8 +54,7 @@ def for_both_axes(resize: Resize) -> Resize:
 
 
 def check_resize(resize: Resize) -> None:
-    if resize.mode not in RESIZE_MODES:
-        raise ValueError(f"mode must be one of {RESIZE_MODES}, got {resize.mode!r}")
+    check_choice("mode", resize.mode, RESIZE_MODES)
     if resize.align_corners and resize.mode not in BLENDING_MODES:
         raise ValueError(f"align_corners does not apply to the mode {resize.mode!r}")
     size, factors = resize.size, resize.scale_factors
@@ -126,5 +135,52 @@ def _compute(
 
 
 UPSAMPLE = Op(
-    "upsample", {"x": OPERAND, "resize": RESIZE, "epilogue": EPILOGUE}, _allocate, _compute
+    "upsample",
+    {"x": OPERAND, "resize": RESIZE, "epilogue": EPILOGUE},
+    _allocate,
+    _compute,
+    delegated=("x86_64", "arm64"),
+)
+
+
+def resize_obstacle(node: Node) -> str | None:
+    before, after = shape_of(node.args[0])[2:], shape_of(node)[2:]
+    last = argument(node, len(node.target._schema.arguments) - 1)  # type: ignore[union-attr]
+    if node.target._overloadname != "vec":  # type: ignore[union-attr]
+        # This overload's scales steer the sampling without deciding the size.
+        scales = [each for each in (*node.args[2:], *node.kwargs.values()) if each is not None]
+        has_scales = any(not isinstance(each, bool) for each in scales)
+        return "it has both a size and scales; use interpolate" if has_scales else None
+    if len(before) == 3 and example(after[1]) * example(after[2]) >= 2**23:
+        return "its planes have 2**23 pixels or more"
+    if len(before) != 2 and last and may_ignore(last, before, after):
+        return "its fractional factor may keep or double a size, where eager's kernels disagree"
+    return None
+
+
+def may_ignore(factors: Any, before: Any, after: Any) -> bool:
+    """Whether a shortcut in some of eager's kernels would drop one of these scale factors."""
+    return any(
+        isinstance(factor, float)
+        and ratio < factor < ratio + 1
+        and not is_known(target != ratio * source)
+        for factor, source, target in zip(factors, before, after, strict=True)
+        for ratio in (1, 2)
+    )
+
+
+NEAREST = UPSAMPLE.replaces(
+    "upsample_nearest2d.* _upsample_nearest_exact2d.*", role="moves", obstacle=resize_obstacle
+)
+BILINEAR = UPSAMPLE.replaces("upsample_bilinear2d.*", role="blends", obstacle=resize_obstacle)
+OTHER_NEAREST = UPSAMPLE.replaces(
+    "upsample_nearest1d.* upsample_nearest3d.* "
+    "_upsample_nearest_exact1d.* _upsample_nearest_exact3d.*",
+    role="moves if read",
+    obstacle=resize_obstacle,
+)
+OTHER_BLENDS = UPSAMPLE.replaces(
+    "upsample_bicubic2d.* upsample_linear1d.* upsample_trilinear3d.*",
+    role="if read",
+    obstacle=resize_obstacle,
 )

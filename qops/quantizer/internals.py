@@ -29,7 +29,6 @@ aten = torch.ops.aten
 
 ASSERT_METADATA = aten._assert_tensor_metadata.default
 TO_COPY = aten._to_copy
-NEAREST_EXACT = aten._upsample_nearest_exact2d
 PACK_SEQUENCE = torch._pack_padded_sequence
 PUBLIC_FUNCTIONS = (torch, Tensor, *attrgetter("_nn", "_linalg", "_fft", "_special")(torch._C))
 

@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qops.ops.kernels import Scoring
-from qops.ops.values import QTensor
-from qops.ops.windows import Windows
+from qops.spec.kernels import Scoring
+from qops.spec.values import QTensor
+from qops.spec.windows import Windows
 from qops.triton import tiles
 from qops.triton.codes import (
     Input,

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from qops.ops.kernels import Resampling
-from qops.ops.values import Epilogue, QTensor
+from qops.spec.kernels import Resampling
+from qops.spec.values import Epilogue, QTensor
 from qops.triton.codes import Input, Output, input_of, load_values, output_of, per_channel
 from qops.triton.epilogue import EpilogueArgs, epilogue_args_of, finish
 from qops.triton.images import Image, locate, tile_image

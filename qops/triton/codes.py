@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qops.ops.values import CODE_RANGES, Gained, QTensor
+from qops.spec.values import CODE_RANGES, Gained, QTensor
 from qops.triton.packed import lift, lifted, saturate
 from qops.triton.views import IN_ORDER, Axes, View, address, constant, view_of
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qops.ops.kernels import Window
+from qops.spec.kernels import Window
 from qops.triton import tiles
 from qops.triton.bands import has_channel_runs
 from qops.triton.codes import Input, Output, Weight, per_channel, scalar

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from qops.ops.gpus import why_no_kernels
+from qops.spec.gpus import why_no_kernels
 
 
 class Gpu(NamedTuple):

@@ -5,13 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qops.ops.kernels import Rounding
-from qops.ops.values import NO_EPILOGUE, Epilogue, QTensor
+from qops.spec.kernels import Rounding
+from qops.spec.values import NO_EPILOGUE, Epilogue, QTensor
 from qops.triton import tiles
 from qops.triton.codes import Output, output_of
-from qops.triton.gemm import gemm
+from qops.triton.gemm import gemm_of_bytes
 from qops.triton.launch import launch, scratch
-from qops.triton.pointwise import pointwise
+from qops.triton.pointwise import pointwise_4d
 from qops.triton.tokens import gemm_of_tokens
 from qops.triton.views import View, address, corner, program, view_of, with_unit
 
@@ -75,13 +75,13 @@ def _rounded(x: Tensor, rounding: Rounding) -> QTensor:
     _, m, k = x.shape
     parameters = rounding.qparams(scratch(x, [1], x.dtype), scratch(x, [1], torch.int32))
     codes = QTensor(scratch(x, x.shape, rounding.dtype), parameters)
-    axes, tile = (0, 1, 2, None), tiles.pointwise(1, m, k, False)
+    axes, tile = (0, 1, 2, None), tiles.elementwise(1, m, k, False)
     source, target, count = view_of(x, axes), output_of(codes, axes), tile.programs(m, k)
     ranges, shares = scratch(x, [2 * _SHARES.value], x.dtype), min(count, _SHARES.value)
     launch(_range_kernel, shares, tile, x.device, source, ranges, m, with_unit(k), count)
     scalars = rounding.eps, rounding.symmetric
     launch(_parameters_kernel, 1, tiles.Tile(1, 1), x.device, ranges, shares, target, *scalars)
-    pointwise(QTensor(x[None]), None, NO_EPILOGUE, codes.with_data(codes.data[None]))
+    pointwise_4d(QTensor(x[None]), None, NO_EPILOGUE, codes.with_data(codes.data[None]))
     return codes
 
 
@@ -95,4 +95,4 @@ def dynamic_gemm(
 ) -> None:
     if rounding.per_row:
         return gemm_of_tokens(x, rounding, weight, bias, epilogue, out)
-    gemm(_rounded(x, rounding), weight, bias, epilogue, out)
+    gemm_of_bytes(_rounded(x, rounding), weight, bias, epilogue, out)

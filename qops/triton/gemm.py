@@ -4,8 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qops.ops.prepared import Prepared
-from qops.ops.values import Epilogue, QTensor
+from qops.spec.values import Epilogue, Prepared, QTensor
 from qops.triton import devices, tiles
 from qops.triton.codes import Input, Output, Weight, input_of, output_of, weight_of
 from qops.triton.epilogue import (
@@ -82,7 +81,7 @@ def _sums_of(weight: QTensor) -> View:
     return view_of(sum_rows(weight.data, MATRIX), (0, 1, None, None))
 
 
-def gemm(
+def gemm_of_bytes(
     x: QTensor, weight: QTensor, bias: Tensor | None, epilogue: Epilogue, out: QTensor
 ) -> None:
     (batches, m, n), k = out.data.shape, x.data.shape[2]

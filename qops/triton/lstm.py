@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qops.ops.kernels import Direction
-from qops.ops.values import NO_EPILOGUE, Epilogue, QParams, QTensor
+from qops.spec.kernels import Direction
+from qops.spec.values import NO_EPILOGUE, Epilogue, QParams, QTensor
 from qops.triton.codes import (
     Input,
     PerChannel,
@@ -23,7 +23,7 @@ from qops.triton.codes import (
     weight_of,
 )
 from qops.triton.epilogue import EpilogueArgs, _activate, epilogue_args_of
-from qops.triton.gemm import gemm
+from qops.triton.gemm import gemm_of_bytes
 from qops.triton.launch import launch
 from qops.triton.products import centre_weights, loads_of, sum_products
 from qops.triton.tiles import Tile
@@ -215,5 +215,5 @@ def lstm_layer(x: Tensor, directions: Sequence[Direction]) -> None:
     for backwards, direction in enumerate(directions):
         weight = direction.input_weight.with_data(direction.input_weight.data[None])
         result = QTensor(products.view(1, count, channels))
-        gemm(QTensor(codes, _UNSCALED), weight, None, NO_EPILOGUE, result)
+        gemm_of_bytes(QTensor(codes, _UNSCALED), weight, None, NO_EPILOGUE, result)
         _run_steps(products, scales, direction, bool(backwards))

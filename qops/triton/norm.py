@@ -6,9 +6,9 @@ import torch
 import triton
 import triton.language as tl
 
-from qops.ops.kernels import Norm
-from qops.ops.values import Epilogue, QTensor
-from qops.ops.windows import Windows
+from qops.spec.kernels import Norm
+from qops.spec.values import Epilogue, QTensor
+from qops.spec.windows import Windows
 from qops.triton import tiles
 from qops.triton.codes import (
     Input,

@@ -7,7 +7,7 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from qops.ops.values import Epilogue, QTensor
+from qops.spec.values import Epilogue, QTensor
 from qops.triton import tiles
 from qops.triton.codes import (
     Input,
@@ -84,13 +84,14 @@ def _pointwise_kernel(
         finish(values, slope, epilogue_args, out, index, mask)
 
 
-def pointwise(
+def pointwise_4d(
     x: QTensor,
     factor: QTensor | None,
     epilogue: Epilogue,
     out: QTensor,
     table: Sequence[int] | None = None,
 ) -> None:
+    """Every tensor, the slope too, has the same four sizes, ordered by `out`'s falling strides."""
     shape = out.data.shape
     inputs = [operand.data for operand in (x, factor, epilogue.residual) if operand is not None]
     # Rows run along an axis in which an input is contiguous, or else along the longest one.
@@ -101,7 +102,7 @@ def pointwise(
     a, b = (axis for axis in range(3) if axis != row_axis)
     axes, rows, columns = cast(Axes, (a, b, row_axis, 3)), shape[row_axis], shape[3]
     planes = shape[a] * shape[b]
-    tile = tiles.pointwise(planes, rows, columns, bool(crossing))
+    tile = tiles.elementwise(planes, rows, columns, bool(crossing))
     launch_tuned(
         _pointwise_kernel,
         Extent(-(-planes // tile.depth), rows, columns),

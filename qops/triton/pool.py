@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from qops.ops.kernels import Window
-from qops.ops.values import QTensor
+from qops.spec.kernels import Window
+from qops.spec.values import QTensor
 from qops.triton import tiles
 from qops.triton.codes import Input, Output, dequantize, input_of, output_of, quantize, scalar
 from qops.triton.images import Image, is_channels_last, locate, tile_image

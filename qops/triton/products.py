@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qops.ops.values import QTensor
+from qops.spec.values import QTensor
 from qops.triton.codes import Input, Weight, per_channel, scalar
 from qops.triton.launch import IN_INTERPRETER, scratch
 from qops.triton.tiles import Loads, Tile

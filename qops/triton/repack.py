@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qops.ops.prepared import whole_words
+from qops.spec.values import whole_words
 from qops.triton import tiles
 from qops.triton.launch import launch, scratch
 from qops.triton.products import signed

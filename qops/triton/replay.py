@@ -12,7 +12,8 @@ import triton
 from torch import Tensor
 from torch._C._dynamo import guards
 
-from qops.ops.kernels import AUTOTUNE, Repeat
+from qops.spec.kernels import Repeat
+from qops.spec.tuning import AUTOTUNE
 from qops.triton.launch import INTERPRETED, Launch, Recording, launch, recording
 
 # Triton compiles for whether each address is a multiple of this, and so do the launchers choose.

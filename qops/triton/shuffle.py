@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from qops.ops.values import QTensor
+from qops.spec.values import QTensor
 from qops.triton import tiles
 from qops.triton.bands import Bands, load_row, locate_band, store_row, tile_bands
 from qops.triton.codes import Input, Output, input_of, keeps_codes, output_of, requantize

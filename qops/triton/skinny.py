@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qops.ops.values import Epilogue, QTensor
+from qops.spec.values import Epilogue, QTensor
 from qops.triton import tiles
 from qops.triton.codes import (
     Input,

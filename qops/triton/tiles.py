@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from qops.ops.walk import Plan
+from qops.spec.walk import Plan
 from qops.triton.devices import Gpu
 
 # An H100 has 132 multiprocessors and an A100 108.
@@ -110,7 +110,7 @@ def depthwise(height: int, runs: int, channels: int, stride: int) -> Tile:
 
 
 @_cached
-def pointwise(planes: int, rows: int, columns: int, transposes: bool) -> Tile:
+def elementwise(planes: int, rows: int, columns: int, transposes: bool) -> Tile:
     """Rows by columns, as many planes deep as fit. A transposition needs runs along both."""
     run = 64 if transposes else 16
     width = _dividing(columns, 16, 4096 // _covering(rows, 1, run))

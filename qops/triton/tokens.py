@@ -7,12 +7,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qops.ops.kernels import Rounding
-from qops.ops.values import NO_EPILOGUE, Epilogue, QTensor
+from qops.spec.kernels import Rounding
+from qops.spec.values import NO_EPILOGUE, Epilogue, QTensor
 from qops.triton import tiles
 from qops.triton.codes import Output, output_of, per_channel, per_channel_of
 from qops.triton.epilogue import EpilogueArgs, epilogue_args_of, finish
-from qops.triton.gemm import gemm
+from qops.triton.gemm import gemm_of_bytes
 from qops.triton.launch import launch, scratch
 from qops.triton.skinny import MATRIX
 from qops.triton.views import View, address, corner, program, view_of, with_unit
@@ -110,8 +110,8 @@ def gemm_of_tokens(
     tile = tiles.whole_rows(k)
     arguments = view_of(x, MATRIX), output_of(codes, MATRIX), *rows, m, with_unit(k), rounding.eps
     launch(_round_tokens_kernel, tile.programs(m + 1, 1), tile, x.device, *arguments)
-    gemm(codes, weight, None, NO_EPILOGUE, QTensor(sums))
-    tile = tiles.pointwise(1, m, n, False)
+    gemm_of_bytes(codes, weight, None, NO_EPILOGUE, QTensor(sums))
+    tile = tiles.elementwise(1, m, n, False)
     launch(
         _finish_tokens_kernel,
         tile.programs(m, n),

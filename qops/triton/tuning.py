@@ -13,8 +13,7 @@ import torch
 from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
-from qops.ops import replay
-from qops.ops.kernels import AUTOTUNE
+from qops.spec.tuning import AUTOTUNE, announce_new_tiles
 from qops.triton import devices, tiles
 from qops.triton.codes import Input
 from qops.triton.launch import launch, recording
@@ -103,7 +102,7 @@ def run_tuned(
         bucket = _bucket(kernel, x, out.dtype, extent, tile)
         if searches and bucket not in entries:
             entries[bucket] = min(choices, key=functools.partial(_time, run, out)).name
-            replay.forget()
+            announce_new_tiles()
         name, named = entries.get(bucket, tile.name), {each.name: each for each in choices}
         if name not in named:
             path = table_path(architecture)

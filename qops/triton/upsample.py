@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qops.ops.kernels import Resampling
-from qops.ops.values import Epilogue, QTensor
+from qops.spec.kernels import Resampling
+from qops.spec.values import Epilogue, QTensor
 from qops.triton.bands import (
     Bands,
     has_channel,

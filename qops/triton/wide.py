@@ -6,11 +6,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from qops.ops.kernels import Window, triton_kernels
-from qops.ops.pointwise import compute_pointwise
-from qops.ops.values import NO_EPILOGUE, Epilogue, QParams, QTensor
-from qops.triton.conv import conv2d as conv2d_of_bytes
-from qops.triton.gemm import gemm as gemm_of_bytes
+from qops.spec.kernels import Window
+from qops.spec.values import NO_EPILOGUE, Epilogue, QParams, QTensor
+from qops.triton.broadcasting import pointwise
+from qops.triton.conv import conv2d_of_bytes
+from qops.triton.gemm import gemm_of_bytes
 from qops.triton.launch import scratch
 
 # Takes the codes, the bias, the epilogue and the result.
@@ -31,8 +31,8 @@ def _bytes(x: QTensor) -> tuple[QTensor, QTensor]:
     codes = QTensor(x.data, QParams(1.0, 0, torch.int16))
     # So that rounding gives the floor.
     lowered = QTensor(x.data, QParams(1.0, 127.5, torch.int16))  # type: ignore[arg-type]
-    compute_pointwise(triton_kernels(), lowered, None, NO_EPILOGUE, high)
-    compute_pointwise(triton_kernels(), high, None, Epilogue(residual=codes, gain=-1.0), low)
+    pointwise(lowered, None, NO_EPILOGUE, high)
+    pointwise(high, None, Epilogue(residual=codes, gain=-1.0), low)
     scale, zero_points = x.qparams.scale, divmod(int(x.qparams.zero_point), 256)
     return (
         QTensor(high.data, QParams(scale, zero_points[0])),

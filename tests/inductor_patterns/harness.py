@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import inductor_patterns
 from inductor_patterns.rewrite import rewrite
 from qops import FLOAT, QParams
-from qops.ops.kernels import uses_triton
+from qops.ops.providers import uses_triton
 from tests import contract
 
 decomposed = torch.ops.quantized_decomposed

@@ -11,15 +11,15 @@ import torch
 from qops import FLOAT, Epilogue, QParams, QTensor, Resize
 from qops.ops.cat import CAT
 from qops.ops.conv import CONV2D
-from qops.ops.kernels import Norm
 from qops.ops.lookup import LOOKUP
 from qops.ops.norm import GROUP_NORM
 from qops.ops.pad import PAD, PAD_MODES
 from qops.ops.pointwise import POINTWISE
-from qops.ops.pool import ADAPTIVE_AVG_POOL2D, POOL2D
+from qops.ops.pool import ADAPTIVE_AVG_POOL2D, POOL2D, POOL_REDUCTIONS
 from qops.ops.shuffle import PIXEL_SHUFFLE, PIXEL_UNSHUFFLE
 from qops.ops.upsample import UPSAMPLE
-from qops.ops.values import NO_EPILOGUE, POOL_REDUCTIONS, RESIZE_MODES
+from qops.spec.kernels import Norm
+from qops.spec.values import NO_EPILOGUE, RESIZE_MODES
 from tests.programs import Sketch
 
 pytestmark = pytest.mark.native

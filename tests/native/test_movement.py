@@ -15,7 +15,7 @@ from qops.ops.pointwise import POINTWISE
 from qops.ops.pool import ADAPTIVE_AVG_POOL2D, POOL2D
 from qops.ops.shuffle import PIXEL_SHUFFLE, PIXEL_UNSHUFFLE
 from qops.ops.upsample import UPSAMPLE
-from qops.ops.values import NO_EPILOGUE, RESIZE_MODES
+from qops.spec.values import NO_EPILOGUE, RESIZE_MODES
 from tests.contract import apply_epilogue, assert_exact, assert_within_step, dequantize
 from tests.ops.cases import (
     DENSE,

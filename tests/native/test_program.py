@@ -20,7 +20,7 @@ from qops.ops.pointwise import POINTWISE
 from qops.ops.pool import ADAPTIVE_AVG_POOL2D
 from qops.ops.program import PROGRAM
 from qops.ops.upsample import UPSAMPLE
-from qops.ops.values import NO_EPILOGUE, Epilogue
+from qops.spec.values import NO_EPILOGUE, Epilogue
 from tests.programs import Sketch, layers_run, run_blob
 
 pytestmark = pytest.mark.native

@@ -9,7 +9,8 @@ from qops import FLOAT, Epilogue, QParams, QTensor
 from qops.ops.cat import CAT
 from qops.ops.conv import CONV2D
 from qops.ops.pointwise import POINTWISE
-from qops.ops.values import ACTIVATIONS, NO_EPILOGUE
+from qops.spec.activations import ACTIVATION_NAMES
+from qops.spec.values import NO_EPILOGUE
 from tests.programs import Sketch, layers_run
 
 pytestmark = pytest.mark.native
@@ -68,7 +69,7 @@ class RandomNet(Net):
         operands = [self.values[-1], *(self.pick((None, self.operand())) for _ in range(2))]
         if place := self.pick([i for i, each in enumerate(operands) if each]):
             operands[0], operands[place] = operands[place], operands[0]
-        kind, channels = self.pick(("none",) * 6 + ACTIVATIONS), self.values[-1].data.shape[1]
+        kind, channels = self.pick(("none",) * 6 + ACTIVATION_NAMES), self.values[-1].data.shape[1]
         slope = torch.randn(channels) if kind in ("prelu", "silu") else None
         gain = self.pick((1.0, 1.0, -0.3))
         epilogue = Epilogue(kind, operands[2], gain=gain, alpha=0.1, beta=0.7, slope=slope)

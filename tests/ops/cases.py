@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from hypothesis import strategies as st
 
 from qops import FLOAT, Epilogue, QParams, QTensor, Resize
-from qops.ops.values import BLENDING_MODES, CODE_RANGES, SCALABLE
+from qops.spec.activations import SCALABLE
+from qops.spec.values import BLENDING_MODES, CODE_RANGES
 from tests.contract import dequantize
 
 INT8, UINT8, INT16 = torch.int8, torch.uint8, torch.int16

@@ -4,7 +4,7 @@ import torch
 import qops
 from qops import FLOAT, QParams, QTensor
 from qops.ops.attention import ATTENTION
-from qops.ops.kernels import Scoring
+from qops.spec.kernels import Scoring
 from tests.contract import assert_within_step, dequantize
 from tests.ops.cases import WIDE, Operands, opcheck, sweep
 

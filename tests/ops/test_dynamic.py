@@ -5,8 +5,8 @@ import torch.nn.functional as F
 import qops
 from qops import FLOAT, Epilogue, QParams, QTensor
 from qops.ops.dynamic import DYNAMIC_GEMM
-from qops.ops.kernels import Rounding
-from qops.ops.values import NO_EPILOGUE
+from qops.spec.kernels import Rounding
+from qops.spec.values import NO_EPILOGUE
 from tests.contract import apply_epilogue, assert_exact, assert_within_step, dequantize, quantize
 from tests.ops.cases import LAYOUTS, lay_out
 

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 import qops
 from qops import FLOAT, QParams, QTensor
-from qops.ops.checks import MAX_REDUCTION
 from qops.ops.gemm import GEMM
+from qops.spec.limits import MAX_REDUCTION
 from tests.contract import apply_epilogue, assert_within_step, dequantize
 from tests.ops import cases
 from tests.ops.cases import EPILOGUES, INT8, QUANTIZATIONS, UINT8, WEIGHTS, Operands, grid, sweep

@@ -6,9 +6,9 @@ import torch.nn.functional as F
 
 import qops
 from qops import FLOAT, QParams, QTensor
-from qops.ops.kernels import Norm
 from qops.ops.norm import GROUP_NORM, LAYER_NORM
-from qops.ops.values import NO_EPILOGUE
+from qops.spec.kernels import Norm
+from qops.spec.values import NO_EPILOGUE
 from tests.contract import apply_epilogue, assert_within_step, dequantize
 from tests.ops.cases import FORMATS, LAYOUTS, WIDE, Operands, opcheck, sweep
 

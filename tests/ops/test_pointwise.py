@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 import qops
 from qops import FLOAT, Epilogue, QParams, QTensor
 from qops.ops.pointwise import POINTWISE
-from qops.ops.values import ACTIVATIONS
+from qops.spec.activations import ACTIVATION_NAMES
 from tests.contract import apply_epilogue, assert_exact, assert_within_step, dequantize
 from tests.ops import cases
 from tests.ops.cases import (
@@ -76,7 +76,7 @@ def test_epilogues(provider, case):
     check(provider, **case)
 
 
-@grid(activation=[name for name in ACTIVATIONS if name != "prelu"], scale=[0.05, 1e4])
+@grid(activation=[name for name in ACTIVATION_NAMES if name != "prelu"], scale=[0.05, 1e4])
 def test_activations_on_every_code(provider, case):
     x = Operands(provider).every_code((256,), QParams(case["scale"]))
     epilogue, out = Epilogue(case["activation"], alpha=0.1, beta=0.9), QParams(0.005, -60)

@@ -6,9 +6,8 @@ from hypothesis import strategies as st
 
 import qops
 from qops import QParams
-from qops.ops.kernels import triton_kernels, uses_triton
-from qops.ops.pool import ADAPTIVE_AVG_POOL2D, POOL2D
-from qops.ops.values import POOL_REDUCTIONS
+from qops.ops.pool import ADAPTIVE_AVG_POOL2D, POOL2D, POOL_REDUCTIONS
+from qops.ops.providers import triton_kernels, uses_triton
 from tests.contract import assert_exact, assert_within_step, dequantize
 from tests.ops import cases
 from tests.ops.cases import DENSE, FORMATS, LAYOUTS, QUANTIZATIONS, UINT8, Operands, grid, sweep

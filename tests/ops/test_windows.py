@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from qops.ops.attention import ATTENTION
-from qops.ops.kernels import Norm, Scoring
 from qops.ops.norm import LAYER_NORM
-from qops.ops.values import NO_EPILOGUE, QParams
+from qops.spec.kernels import Norm, Scoring
+from qops.spec.values import NO_EPILOGUE, QParams
 from tests.ops.cases import Operands
 
 CODES = QParams(0.02, 3)

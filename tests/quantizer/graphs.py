@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import qops
-from qops.quantizer.graph.nodes import adds_gains
+from qops.quantizer.graph.marks import adds_gains
 
 
 class Net(nn.Module):

@@ -10,7 +10,7 @@ from torch import nn
 import inductor_patterns
 import qops
 from qops.quantizer.calibration import calibrator, gptq
-from qops.quantizer.graph.nodes import GAINS
+from qops.quantizer.graph.marks import GAINS
 from tests.contract import unfused
 from tests.quantizer.graphs import nodes, sqnr
 from tests.quantizer.stored import Mobile

@@ -12,7 +12,7 @@ from torch import nn
 
 import inductor_patterns
 import qops
-from qops.ops.kernels import uses_triton
+from qops.ops.providers import uses_triton
 from qops.quantizer.model.assembly import install
 from qops.quantizer.recipe import layers_only
 from qops.quantizer.runtime.part import parts_of

@@ -11,7 +11,7 @@ from torch import nn
 import inductor_patterns
 import qops
 from inductor_patterns.registry import PATTERNS
-from qops.graphs.table import FAMILIES
+from qops.ops.families import FAMILIES
 from tests.contract import unfused
 from tests.quantizer.graphs import Net, checked, conv, outline, sqnr
 from tests.quantizer.stored import Merged, Mixed

@@ -6,8 +6,9 @@ import importlib
 import torch
 
 import qops.triton as kernels
-from qops.ops.kernels import Direction, Norm, Resampling, Rounding, Scoring, Window
-from qops.ops.values import FLOAT, NO_EPILOGUE, Epilogue, QParams, QTensor
+from qops.spec.kernels import Direction, Norm, Resampling, Rounding, Scoring, Window
+from qops.spec.values import FLOAT, NO_EPILOGUE, Epilogue, QParams, QTensor
+from qops.triton.pointwise import pointwise_4d
 
 NCHW, NHWC, HWOI = (0, 1, 2, 3), (0, 2, 3, 1), (2, 3, 0, 1)
 INT8, UINT8, RESULT = QParams(0.1, -3), QParams(0.05, 140, torch.uint8), QParams(0.15, 5)
@@ -161,7 +162,7 @@ def pointwise(shape, order, x=INT8, computes=True):
             factor, slope = t.operand(UINT8, shape), t.tensor(torch.float32, shape)
             epilogue = Epilogue("prelu", t.operand(FLOAT, shape), slope=slope)
         operands = t.operand(x, shape, order), factor, epilogue, t.operand(RESULT, shape)
-        return kernels.pointwise, operands
+        return pointwise_4d, operands
 
     return call
 
@@ -185,7 +186,7 @@ def adaptive(shape, size, order):
 
 def lookup(shape):
     def call(t):
-        function = functools.partial(kernels.pointwise, table=range(127, -129, -1))
+        function = functools.partial(pointwise_4d, table=range(127, -129, -1))
         return function, (t.operand(UINT8, shape), None, NO_EPILOGUE, t.operand(RESULT, shape))
 
     return call

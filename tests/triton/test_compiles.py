@@ -14,12 +14,14 @@ from triton.backends.nvidia.compiler import CUDABackend
 from triton.knobs import compilation
 
 import qops.triton as kernels
-from qops.ops.kernels import Window
-from qops.ops.values import ACTIVATIONS, NO_EPILOGUE, Epilogue, QParams
+from qops.spec.activations import ACTIVATION_NAMES
+from qops.spec.kernels import Window
+from qops.spec.values import NO_EPILOGUE, Epilogue, QParams
 from qops.triton.codes import input_of, output_of, weight_of
 from qops.triton.epilogue import epilogue_args_of
 from qops.triton.images import tile_image
 from qops.triton.launch import INTERPRETED
+from qops.triton.pointwise import pointwise_4d
 from qops.triton.tools.machine_code import compile_call
 from tests.triton.calls import CALLS, INT8, NHWC, SINGLE_ELEMENTS, Tensors
 
@@ -122,11 +124,11 @@ def test_with_sizes_of_one(name, ir):
     assert any("tt.store" in line for line in ir(SINGLE_ELEMENTS[name], 80))
 
 
-@pytest.mark.parametrize("activation", [name for name in ACTIVATIONS if name != "prelu"])
+@pytest.mark.parametrize("activation", [name for name in ACTIVATION_NAMES if name != "prelu"])
 def test_numbers_stay_float32(activation, ir):
     def call(t):
         x = t.operand(QParams(0.1, 1), (1, 1, 1, 16))
-        return kernels.pointwise, (x, None, Epilogue(activation, gain=2, alpha=0, beta=6), x)
+        return pointwise_4d, (x, None, Epilogue(activation, gain=2, alpha=0, beta=6), x)
 
     assert not any("xf64" in line or ": f64" in line for line in ir(call, 90, layouts=False))
 

@@ -7,7 +7,7 @@ from torch import nn
 
 import inductor_patterns
 import qops
-from qops.ops import gpus
+from qops.spec import gpus
 from qops.triton import devices
 from qops.triton.tools.cases import CASES
 from tests.contract import unfused

@@ -16,8 +16,9 @@ import qops
 import qops.triton as kernels
 from qops import FLOAT, Epilogue, QParams, QTensor
 from qops.ops import replay
-from qops.ops.kernels import Window, autotuning
-from qops.ops.values import NO_EPILOGUE
+from qops.spec.kernels import Window
+from qops.spec.tuning import autotuning
+from qops.spec.values import NO_EPILOGUE
 from qops.triton import tuning
 from qops.triton.launch import INTERPRETED
 from tests.triton.calls import HWOI, INT8, NHWC, RESULT, Tensors

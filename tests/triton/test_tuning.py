@@ -8,7 +8,7 @@ import torch
 from triton.runtime.errors import OutOfResources
 
 import inductor_patterns
-from qops.ops.kernels import autotuning
+from qops.spec.tuning import autotuning
 from qops.triton import devices, tuning
 from qops.triton.tools import tune
 from qops.triton.tools.cases import CASES, Case

@@ -10,7 +10,7 @@ set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 # A contracted multiply and add rounds once where eager rounds twice.
-add_compile_options(-ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-psabi)
+add_compile_options(-ffp-contract=off -fno-math-errno -Wall -Wextra -Werror=switch -Wno-psabi)
 
 if(MINGW AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   # GCC does not align the stack for wide vectors there.

@@ -16,7 +16,7 @@ from qops.quantizer.calibration.marking import MarkedGraph
 from qops.quantizer.calibration.observers import Observer, Observers
 from qops.quantizer.copies import cloned, tensors, unseen
 from qops.quantizer.graph import names
-from qops.quantizer.graph.nodes import CHANGING, SKIPPED, copy_graph
+from qops.quantizer.graph.marks import CHANGING, SKIPPED, copy_graph
 from qops.quantizer.internals import pytree
 from qops.quantizer.options import Options
 from qops.quantizer.recipe import Layer, Uses

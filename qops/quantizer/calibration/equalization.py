@@ -14,13 +14,11 @@ from torch.fx import Graph, Node
 from qops.graphs.nodes import packet, readers
 from qops.quantizer.conversion.channels import ANYWHERE, carried
 from qops.quantizer.graph import ops
-from qops.quantizer.graph.nodes import CHANGING, is_mark, shape_of
-from qops.quantizer.graph.ops import TRAILING
+from qops.quantizer.graph.marks import CHANGING, is_mark, stored_shape
+from qops.quantizer.graph.ops import SCALABLE, TRAILING
 
 aten = torch.ops.aten
 
-# A kernel can multiply the result of these by a factor for each channel.
-_SCALABLE = (aten.hardtanh, aten.relu6, aten.hardswish, aten.silu, aten.gelu)
 _EPILOGUE = (aten.add, aten.mul, aten.permute)
 
 
@@ -64,7 +62,7 @@ def _is_rounded(layer: Node) -> bool:
 def _trailing_of(value: Node) -> int | None:
     """Of a norm or a layer, or of a step of its epilogue."""
     if packet(value) in ops.NORMS:
-        return 0 if packet(value) in ops.ROW_NORMS else len(shape_of(value)) - 2
+        return 0 if packet(value) in ops.ROW_NORMS else len(stored_shape(value)) - 2
     if (inner := _inner(value)) is None:
         return TRAILING.get(packet(value))
     trailing = _trailing_of(inner)
@@ -79,7 +77,11 @@ def _residual(node: Node) -> Node | None:
     own, added = sorted(node.all_input_nodes, key=is_mark)
     head = _head(own)
     is_product = head is not None and packet(head) in TRAILING and packet(own) is not aten.add
-    return added if is_product and is_mark(added) and shape_of(added) == shape_of(own) else None
+    return (
+        added
+        if is_product and is_mark(added) and stored_shape(added) == stored_shape(own)
+        else None
+    )
 
 
 class _Finder:
@@ -94,7 +96,7 @@ class _Finder:
         source = mark.all_input_nodes[0]
         if packet(source) in ops.NORMS:
             return _trailing_of(source)
-        if packet(source) in _SCALABLE and _head(source.all_input_nodes[0]):
+        if packet(source) in SCALABLE and _head(source.all_input_nodes[0]):
             return _trailing_of(source.all_input_nodes[0])
         if source in self.writers or source.op != "call_function":
             return None
@@ -102,7 +104,7 @@ class _Finder:
         return TRAILING[packet(layers[0])] if layers else None
 
     def start(self, node: Node, trailing: int) -> None:
-        shape = shape_of(node)
+        shape = stored_shape(node)
         channels = len(shape) > trailing >= 0 and shape[-1 - trailing]
         self.groups[node] = Group({node: trailing}, is_blocked=(channels or 0) < 2)
 

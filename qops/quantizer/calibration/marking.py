@@ -7,21 +7,12 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from qops.graphs.nodes import argument, packet, readers
+from qops.graphs.nodes import argument, operands, packet, readers
 from qops.quantizer.conversion.folding import fold
 from qops.quantizer.copies import device_of_model
 from qops.quantizer.graph import names, ops
-from qops.quantizer.graph.nodes import (
-    ROUNDS,
-    SHAPE,
-    SKIPPED,
-    add_mark,
-    constants,
-    operands,
-    shape_of,
-    stored_weight,
-    uses_of,
-)
+from qops.quantizer.graph.marks import ROUNDS, SHAPE, SKIPPED, add_mark, stored_shape, uses_of
+from qops.quantizer.graph.weights import constants, stored_weight
 from qops.quantizer.options import Options
 from qops.quantizer.planning import rules
 from qops.quantizer.planning.plan import Observed, behind_the_layers, plan
@@ -88,7 +79,7 @@ class MarkedGraph:
         for node, op in planned.items():
             for given in op.weights:
                 stored, is_flipped = stored_weight(given)
-                axis = op.rule.axis % len(shape_of(given))
+                axis = op.rule.axis % len(stored_shape(given))
                 groups = argument(node, 6) if packet(node) in ops.TRANSPOSED else 1
                 key = stored, 0 if groups > 1 else 1 - axis if is_flipped else axis, groups
                 found.setdefault(key, Weight(*key, {})).uses[node] = uses_of(node)[given]

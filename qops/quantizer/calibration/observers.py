@@ -15,14 +15,8 @@ from qops.quantizer.calibration import gptq, ranges, sensitivity
 from qops.quantizer.calibration.equalization import find_groups
 from qops.quantizer.calibration.marking import MarkedGraph, Run, Weight
 from qops.quantizer.graph import names, ops
-from qops.quantizer.graph.nodes import (
-    ROUNDS,
-    evaluate,
-    input_of,
-    is_mark,
-    reading_inputs,
-    shape_of,
-)
+from qops.quantizer.graph.marks import ROUNDS, is_mark, stored_shape
+from qops.quantizer.graph.weights import evaluate, input_of, reading_inputs
 from qops.quantizer.options import Options
 from qops.quantizer.recipe import Candidate, Gains, Layer, Rounding, Uses, along, joined
 
@@ -61,7 +55,9 @@ class Observer:
     def fits(self, shape: Any) -> bool:
         """Whether a value on another branch has the channels of this one."""
         at = self.channels.trailing
-        return at is None or (len(shape) > at and shape[-1 - at] == shape_of(self.mark)[-1 - at])
+        return at is None or (
+            len(shape) > at and shape[-1 - at] == stored_shape(self.mark)[-1 - at]
+        )
 
     def add(self, value: Tensor) -> None:
         if value.numel() and self.fits(value.shape):
@@ -154,7 +150,7 @@ class Observers:
         own: dict[Node, Observer] = {}
         for mark, leader in marked.leaders.items():
             known = [self.by_use[name] for name in mark.meta[ROUNDS] if name in self.by_use]
-            known = [each for each in dict.fromkeys(known) if each.fits(shape_of(mark))]
+            known = [each for each in dict.fromkeys(known) if each.fits(stored_shape(mark))]
             if not known:
                 own[mark] = Observer(mark, own.get(leader), histogram=self._new_histogram())
             if not self.options.dynamic:
@@ -216,7 +212,7 @@ class Observers:
                 # The model's inputs, such as pixels, have a known range and step.
                 if marked.private.get(layers[0]) is weight and not _is_an_input(mark):
                     trailing = ops.TRAILING[packet(layers[0])]
-                sizes: Any = shape_of(weight.node)
+                sizes: Any = stored_shape(weight.node)
                 terms = math.prod(n or 1 for n in sizes) // max(sizes[weight.axis] or 1, 1)
                 observer = Observer(mark, channels=ranges.Channels(trailing))
                 self.readers[weight] = Reader(layers, observer, terms)

@@ -9,10 +9,11 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.fx import Graph, Node
 
-from qops.graphs.nodes import packet, tensor
+from qops.graphs.nodes import packet, tensor_of
 from qops.quantizer.calibration.marking import MarkedGraph, Run
 from qops.quantizer.copies import cloned, unseen
-from qops.quantizer.graph.nodes import CHANGING, input_of, is_mark
+from qops.quantizer.graph.marks import CHANGING, is_mark
+from qops.quantizer.graph.weights import input_of
 from qops.quantizer.internals import pytree
 
 aten = torch.ops.aten
@@ -29,7 +30,7 @@ def _smooth_results(graph: Graph) -> set[Node]:
     """The results, but the last floats before those that are rounded to integers or chosen."""
     found = set(graph.output_node().all_input_nodes)
     for node in reversed(graph.nodes):
-        value = tensor(node) if node in found else None
+        value = tensor_of(node) if node in found else None
         if value is not None and (packet(node) in _STEPS or not value.is_floating_point()):
             found.remove(node)
             found.update(node.all_input_nodes)

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
-from qops.graphs.nodes import argument, packet, readers
+from qops.graphs.mutation import written
+from qops.graphs.nodes import argument, operands, packet, readers
 from qops.ops.lstm import LSTM
 from qops.quantizer.conversion import gains, spelling, wide
 from qops.quantizer.conversion.folding import Affine, fold
 from qops.quantizer.graph import ops
-from qops.quantizer.graph.nodes import (
+from qops.quantizer.graph.marks import (
     CHANGING,
     GAINS,
     MODULES,
@@ -22,16 +23,11 @@ from qops.quantizer.graph.nodes import (
     SHAPE,
     STANDS_FOR,
     add_mark,
-    constants,
     copy_graph,
-    evaluate,
-    input_of,
-    operands,
-    shape_of,
-    stored_weight,
+    stored_shape,
     uses_of,
-    written,
 )
+from qops.quantizer.graph.weights import constants, evaluate, input_of, stored_weight
 from qops.quantizer.recipe import Gains, Layer, Rounding, Uses, along, swap_within_groups
 from qops.quantizer.tracing.trace import Trace
 
@@ -99,7 +95,7 @@ class _Writer:
         ratio: Any = new.tensor(self.device) if new else 1
         ratio = ratio / old.tensor(self.device) if old else ratio
         product = self.call(user, value, aten.mul.Tensor, value, self.hold(GAINS, ratio))
-        product.meta |= {SHAPE: shape_of(value)} | ({GAINS: new} if new else {})
+        product.meta |= {SHAPE: stored_shape(value)} | ({GAINS: new} if new else {})
         user.replace_input_with(value, product)
 
     def operands(self, node: Node, name: str, factors: Tensor | None) -> tuple[Node, Node, Node]:
@@ -180,7 +176,7 @@ class _Writer:
         codes.meta |= {key: mark.meta[key] for key in (ROUNDS, SHAPE, GAINS) if key in mark.meta}
         for user in readers(mark):  # Each has its own, as ExecuTorch's delegates need.
             values = self.call(user, source, *dequantize)
-            values.meta[SHAPE] = shape_of(mark)
+            values.meta[SHAPE] = stored_shape(mark)
             user.replace_input_with(mark, values)
         mark.replace_all_uses_with(codes)  # So nothing is dequantized just to be measured.
         self.graph.erase_node(mark)
@@ -211,7 +207,7 @@ def _is_equal(a: Any, b: Any) -> bool:
 def _is_int8_lstm(node: Node, weights: Mapping[Node, str]) -> bool:
     if node.target is not aten.lstm.input or (node.args[5] and node.args[6]):  # It has dropout.
         return False
-    return all(each in weights for each in operands(node, (2,)) if len(shape_of(each)) > 1)
+    return all(each in weights for each in operands(node, (2,)) if len(stored_shape(each)) > 1)
 
 
 def _weights_of(
@@ -226,7 +222,7 @@ def _weights_of(
             name = None if stored.target in held else str(stored.target)
         if not (isinstance(name, str) and name in layers):
             continue
-        fits = list(layers[name].shape) == shape_of(stored)
+        fits = list(layers[name].shape) == stored_shape(stored)
         if fits and _has_scales_on_outputs(node, source, layers[name], is_flipped):
             found[source] = name
     return found

@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from qops.graphs.nodes import argument, packet
 from qops.quantizer.graph import ops
-from qops.quantizer.graph.nodes import CHANGING, is_mark, shape_of
+from qops.quantizer.graph.marks import CHANGING, is_mark, stored_shape
 
 aten = torch.ops.aten
 
@@ -21,7 +21,7 @@ _OVER_PIXELS = (
 
 def _moved(node: Node, before: list[int | None], trailing: int) -> int | None:
     """`carried`, for an op that only rearranges or picks its input's values."""
-    op, after, rank = packet(node), shape_of(node), len(before)
+    op, after, rank = packet(node), stored_shape(node), len(before)
     channel = rank - 1 - trailing
     if op is aten.permute:
         return rank - 1 - [dim % rank for dim in argument(node, 1)].index(channel)
@@ -46,7 +46,7 @@ def _moved(node: Node, before: list[int | None], trailing: int) -> int | None:
 
 def carried(node: Node, x: Node, trailing: int) -> int | None:
     """How many dimensions follow the channels of `node`, if it keeps the gains of `x`."""
-    op, before, after = packet(node), shape_of(x), shape_of(node)
+    op, before, after = packet(node), stored_shape(x), stored_shape(node)
     if CHANGING in node.meta:
         return None
     if op in (aten.add, aten.mul):

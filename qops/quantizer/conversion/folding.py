@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from qops.graphs.nodes import argument, packet, readers
-from qops.quantizer.graph.nodes import constants, evaluate, shape_of
+from qops.quantizer.graph.marks import stored_shape
 from qops.quantizer.graph.ops import CONVS, TRANSPOSED
+from qops.quantizer.graph.weights import constants, evaluate
 
 aten = torch.ops.aten
 
@@ -42,7 +43,7 @@ def _step(
     user: Node, end: Node, channel: int, fixed: set[Node], fetch: Callable[[str], Any]
 ) -> tuple[Tensor, Tensor] | None:
     """The scale and shift for each channel, if that is all that `user` does to `end`."""
-    others, shape = [node for node in user.all_input_nodes if node is not end], shape_of(end)
+    others, shape = [node for node in user.all_input_nodes if node is not end], stored_shape(end)
     if not others or not fixed.issuperset(others) or not (count := shape[channel]):
         return None
     if user.target is aten.batch_norm.default and channel == 1 and not argument(user, 5):
@@ -69,9 +70,9 @@ def fold(
     fixed, found = constants(graph), dict[Node, Affine]()
     for layer in [node for node in graph.nodes if packet(node) in FOLDS_INTO]:
         weights = [arg for arg in layer.args[1:3] if arg is not None]
-        if layer in fixed or not fixed.issuperset(weights) or len(shape_of(weights[0])) < 2:
+        if layer in fixed or not fixed.issuperset(weights) or len(stored_shape(weights[0])) < 2:
             continue
-        end, rank, trailing = layer, len(shape_of(layer)), len(shape_of(weights[0])) - 2
+        end, rank, trailing = layer, len(stored_shape(layer)), len(stored_shape(weights[0])) - 2
         channel = rank - 1 - trailing
         while len(users := readers(end)) == 1:
             user = users[0]

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from torch.fx import Graph, GraphModule, Interpreter, Node
 
 from inductor_patterns.eager import fuse_for_eager
-from inductor_patterns.nodes import insert, is_float32
-from qops.graphs.nodes import packet
+from inductor_patterns.editing import insert
+from qops.graphs.nodes import is_float32, packet
 from qops.quantizer import internals
 from qops.quantizer.graph import ops
-from qops.quantizer.graph.nodes import MODULES, copy_graph
+from qops.quantizer.graph.marks import MODULES, copy_graph
 from qops.quantizer.internals import pytree
 from qops.quantizer.tracing import conditions, guards, stand_ins
 from qops.quantizer.tracing.program import Program

@@ -12,7 +12,7 @@ from torch.fx import Graph, Node
 
 from qops.graphs.nodes import packet, readers
 from qops.quantizer.conversion.channels import carried
-from qops.quantizer.graph.nodes import GAINS, is_mark, shape_of, tensor_inputs
+from qops.quantizer.graph.marks import GAINS, is_mark, stored_shape, tensor_inputs
 from qops.quantizer.graph.ops import TRAILING
 from qops.quantizer.recipe import Gains
 
@@ -23,7 +23,7 @@ Convert = Callable[[Node, Node, Gains | None, Gains | None], None]
 
 
 def fits(value: Node, gains: Gains) -> bool:
-    shape = shape_of(value)
+    shape = stored_shape(value)
     return len(shape) > gains.trailing and shape[-1 - gains.trailing] == len(gains.factors)
 
 
@@ -33,7 +33,7 @@ def _before(user: Node, value: Node, after: Gains | None) -> Gains | None:
     # A kernel can bring codes that it adds to other gains, but not floats.
     if after is None or (is_sum and not any(map(is_mark, tensor_inputs(user)))):
         return None
-    candidates = (Gains(after.factors, trailing) for trailing in range(len(shape_of(value))))
+    candidates = (Gains(after.factors, trailing) for trailing in range(len(stored_shape(value))))
     return next(
         (
             g

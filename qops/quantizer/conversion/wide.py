@@ -11,8 +11,9 @@ import torch
 from torch.fx import Node
 
 from qops.graphs.nodes import packet, readers
-from qops.quantizer.graph.nodes import GAINS, LOW_BYTE, MODULES, SHAPE, STANDS_FOR, input_of, mark
+from qops.quantizer.graph.marks import GAINS, LOW_BYTE, MODULES, SHAPE, STANDS_FOR, mark
 from qops.quantizer.graph.ops import DEQUANTIZE_OPS, LAYERS, PRODUCTS
+from qops.quantizer.graph.weights import input_of
 
 aten = torch.ops.aten
 

@@ -27,7 +27,7 @@ from qops.quantizer.copies import (
 from qops.quantizer.evaluation.layers import int8_layers, named_layers, traced_calls
 from qops.quantizer.floats import true_floats
 from qops.quantizer.graph import ops
-from qops.quantizer.graph.nodes import GAINS, LOW_BYTE, STANDS_FOR, adds_gains
+from qops.quantizer.graph.marks import GAINS, LOW_BYTE, STANDS_FOR, adds_gains
 from qops.quantizer.graph.running import run_graph
 from qops.quantizer.internals import pytree
 from qops.quantizer.runtime.accelerator import TRACING, Accelerator

@@ -11,7 +11,7 @@ from qops.ops.lstm import LSTM
 from qops.quantizer import internals
 from qops.quantizer.copies import cloned
 from qops.quantizer.graph import names, ops
-from qops.quantizer.graph.nodes import LOW_BYTE, adds_gains
+from qops.quantizer.graph.marks import LOW_BYTE, adds_gains
 from qops.quantizer.model.assembly import set_parts
 from qops.quantizer.model.retracing import traces_for
 from qops.quantizer.planning.chains import find_chains

@@ -13,7 +13,7 @@ from qops.ops.work import Work
 from qops.quantizer.copies import cloned, duplicate, sharing_weights, unseen
 from qops.quantizer.evaluation.layers import named_layers, passes_on, traced_calls
 from qops.quantizer.graph import ops
-from qops.quantizer.graph.nodes import ROUNDS, USES
+from qops.quantizer.graph.marks import ROUNDS, USES
 from qops.quantizer.graph.running import run_graph
 from qops.quantizer.model.assembly import install
 from qops.quantizer.recipe import joined

@@ -13,10 +13,11 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from qops.graphs.nodes import packet, tensor
+from qops.graphs.nodes import packet, tensor_of
 from qops.quantizer import internals
 from qops.quantizer.graph import names, ops
-from qops.quantizer.graph.nodes import CHANGING, SHAPE, USES, constants, tensor_inputs
+from qops.quantizer.graph.marks import CHANGING, SHAPE, USES, tensor_inputs
+from qops.quantizer.graph.weights import constants
 
 aten = torch.ops.aten
 
@@ -67,7 +68,7 @@ def annotate(graph: Graph, changing: set[Node], fetch: Callable[[str], Any]) -> 
         return f"{name}.{seen[name] - 1}"
 
     for node in graph.nodes:
-        if (value := tensor(node)) is not None:
+        if (value := tensor_of(node)) is not None:
             node.meta[SHAPE] = [n if isinstance(n, int) else _fixed_size(n) for n in value.shape]
         if node in changing:
             node.meta[CHANGING] = True

@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 
 from qops.graphs.nodes import packet
 from qops.quantizer import internals
-from qops.quantizer.graph.nodes import LOW_BYTE, MODULES, adds_gains
+from qops.quantizer.graph.marks import LOW_BYTE, MODULES, adds_gains
 
 Selector = str | type[torch.nn.Module]
 # The path and the type of a module and of each one around it, from the outermost.

@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 
+from qops.ops import cat, conv, gemm, norm, pointwise, upsample
 from qops.quantizer import internals
+from qops.spec import activations
 
 aten = torch.ops.aten
 _decomposed = torch.ops.quantized_decomposed
@@ -14,20 +16,17 @@ _SPANS = ("tensor", "channel", "token")
 QUANTIZE_OPS: Any = tuple(getattr(_decomposed, f"quantize_per_{span}") for span in _SPANS)
 DEQUANTIZE_OPS: Any = tuple(getattr(_decomposed, f"dequantize_per_{span}") for span in _SPANS)
 
-CONVS = (aten.conv1d, aten.conv2d, aten.conv3d)
-TRANSPOSED = (aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d)
-PRODUCTS = (aten.mm, aten.matmul, aten.bmm)
-LAYERS = (*CONVS, *TRANSPOSED, aten.linear, aten.addmm, *PRODUCTS)
-ROW_NORMS = (aten.layer_norm, aten.rms_norm)
-NORMS = (*ROW_NORMS, aten.group_norm, aten.instance_norm)
-NEAREST = (aten.upsample_nearest2d, internals.NEAREST_EXACT)
-BILINEAR = (aten.upsample_bilinear2d,)
-CATS = (aten.cat, aten.concat, aten.concatenate)
+CONVS, TRANSPOSED = conv.CONVOLUTIONS.packets, conv.TRANSPOSED.packets
+PRODUCTS = gemm.PRODUCTS.packets
+LAYERS = (*CONVS, *TRANSPOSED, *gemm.LINEAR.packets, *gemm.ADDMM.packets, *PRODUCTS)
+ROW_NORMS = norm.ROW_NORMS.packets
+NORMS = (*ROW_NORMS, *norm.GROUP_NORMS.packets)
+NEAREST, BILINEAR = upsample.NEAREST.packets, upsample.BILINEAR.packets
+CATS = cat.CATS.packets
 CASTS = (aten.to, internals.TO_COPY, aten.type_as)
-ACTIVATIONS = (
-    *(aten.relu, aten.relu6, aten.hardtanh, aten.leaky_relu, aten.prelu, aten.gelu),
-    *(aten.sigmoid, aten.hardsigmoid, aten.hardswish, aten.silu, aten.tanh),
-)
+ACTIVATIONS = pointwise.ACTIVATION_OPS.packets
+# A kernel can multiply the result of these by a factor for each channel.
+SCALABLE = tuple(getattr(aten, name) for name in activations.aten_names(activations.SCALABLE))
 VIEWS = (
     *(aten.view, aten.reshape, aten.flatten, aten.unflatten, aten.squeeze, aten.unsqueeze),
     *(aten.permute, aten.transpose, aten.t, aten.mT, aten.expand, aten.contiguous, aten.clone),

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from qops.graphs.nodes import packet
 from qops.quantizer.graph import names
-from qops.quantizer.graph.nodes import CHANGING, GAINS, MODULES
+from qops.quantizer.graph.marks import CHANGING, GAINS, MODULES
 from qops.quantizer.legacy import graphs
 from qops.quantizer.legacy.graphs import INDICES, Product, ungained, unrounded
 from qops.quantizer.options import Options

@@ -11,15 +11,16 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from qops.graphs.mutation import overwritten
 from qops.graphs.nodes import argument, packet, readers
 from qops.quantizer.conversion.folding import FOLDS_INTO
 from qops.quantizer.conversion.fusing import propagate
 from qops.quantizer.graph import keys, names, ops
-from qops.quantizer.graph.nodes import GAINS, MODULES, USES, copy_graph, evaluate, uses_of
+from qops.quantizer.graph.marks import GAINS, MODULES, USES, copy_graph, uses_of
 from qops.quantizer.graph.ops import DEQUANTIZE_OPS, QUANTIZE_OPS
+from qops.quantizer.graph.weights import evaluate
 from qops.quantizer.recipe import Gains, Layer, Rounding, Uses, along, swap_within_groups
 from qops.quantizer.tracing.capture import follow_device
-from qops.quantizer.tracing.normalize import overwritten
 from qops.quantizer.tracing.signature import Form
 
 aten = torch.ops.aten

@@ -13,7 +13,7 @@ from torch.fx import Graph, GraphModule
 from qops.quantizer import internals
 from qops.quantizer.copies import duplicate, precision, tensors
 from qops.quantizer.graph import names
-from qops.quantizer.graph.nodes import USES
+from qops.quantizer.graph.marks import USES
 from qops.quantizer.graph.ops import DEQUANTIZE_OPS, QUANTIZE_OPS
 from qops.quantizer.legacy import graphs
 from qops.quantizer.legacy.files import GENERATED, rigid_trace

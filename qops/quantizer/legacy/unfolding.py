@@ -17,7 +17,8 @@ from qops.graphs.nodes import argument, packet
 from qops.quantizer.conversion.folding import FOLDS_INTO
 from qops.quantizer.copies import home_of, tensors
 from qops.quantizer.graph import ops
-from qops.quantizer.graph.nodes import constants, copy_graph, evaluate
+from qops.quantizer.graph.marks import copy_graph
+from qops.quantizer.graph.weights import constants, evaluate
 from qops.quantizer.legacy.graphs import SOURCE, Product, Stripped, divided, factors_between
 from qops.quantizer.legacy.planner.fold import ABSORBED
 from qops.quantizer.recipe import Layer

@@ -16,7 +16,7 @@ from torchao.quantization.pt2e.quantizer import (
 from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
 from qops.quantizer.graph import names
-from qops.quantizer.graph.nodes import SKIPPED
+from qops.quantizer.graph.marks import SKIPPED
 from qops.quantizer.options import ObserverName, Options
 from qops.quantizer.planning import rules as tables
 from qops.quantizer.planning.plan import plan

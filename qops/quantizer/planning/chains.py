@@ -7,7 +7,7 @@ from torch.fx import Node
 
 from qops.graphs.nodes import packet, readers
 from qops.quantizer.graph import ops
-from qops.quantizer.graph.nodes import traced_shape
+from qops.quantizer.graph.marks import traced_shape
 from qops.quantizer.planning.rules import has_scalar
 
 aten = torch.ops.aten

@@ -7,14 +7,14 @@ from itertools import pairwise
 import torch
 from torch.fx import Graph, Node
 
-from qops.graphs.nodes import packet, readers
-from qops.quantizer.graph.nodes import constants, operands, written
+from qops.graphs.mutation import overwritten, written
+from qops.graphs.nodes import operands, packet, readers
 from qops.quantizer.graph.ops import CASTS, LAYERS, VIEWS
+from qops.quantizer.graph.weights import constants
 from qops.quantizer.planning import rules
 from qops.quantizer.planning.chains import find_chains
 from qops.quantizer.planning.functions import inner_values
 from qops.quantizer.planning.rules import Rule
-from qops.quantizer.tracing.normalize import overwritten
 
 aten = torch.ops.aten
 

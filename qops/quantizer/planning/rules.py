@@ -8,8 +8,8 @@ import torch
 from torch.fx import Node
 
 from qops.graphs import attention
-from qops.graphs.nodes import argument, packet, readers, tensor
-from qops.graphs.table import FAMILIES, Family
+from qops.graphs.nodes import argument, packet, readers, tensor_of
+from qops.ops.families import FAMILIES, Family
 from qops.quantizer import internals
 from qops.quantizer.graph.ops import CASTS, CONVS, LAYERS, NORMS, TRANSPOSED, VIEWS
 
@@ -75,13 +75,13 @@ def has_scalar(node: Node) -> bool:
 
 
 def _over_height_and_width(node: Node) -> bool:
-    x = tensor(node.args[0])
+    x = tensor_of(node.args[0])
     return x is not None and x.ndim == 4 and {d % 4 for d in argument(node, 1) or ()} == {2, 3}
 
 
 def _is_large(node: Node) -> bool:
     """A small embedding saves little, and may hold a bias that the model is sensitive to."""
-    table = tensor(node.args[0])
+    table = tensor_of(node.args[0])
     return table is not None and table.numel() >= 2**16
 
 

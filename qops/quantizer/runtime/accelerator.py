@@ -15,9 +15,9 @@ from torch.fx import Graph, GraphModule, Interpreter
 
 from qops import routes
 from qops.graphs.nodes import packet
-from qops.ops.kernels import uses_triton
+from qops.ops.providers import uses_triton
 from qops.quantizer import internals
-from qops.quantizer.graph.nodes import copy_graph
+from qops.quantizer.graph.marks import copy_graph
 from qops.quantizer.graph.ops import DEQUANTIZE_OPS, QUANTIZE_OPS
 from qops.quantizer.graph.running import run_graph
 from qops.quantizer.internals import pytree

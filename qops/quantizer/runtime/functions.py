@@ -15,15 +15,15 @@ from torch import Tensor
 
 from qops import routes
 from qops.graphs.nodes import per_axis
-from qops.ops.checks import MAX_REDUCTION
-from qops.ops.gpus import has_kernels
-from qops.ops.kernels import uses_triton
 from qops.ops.lstm import LSTM
-from qops.ops.values import HALVES
+from qops.ops.providers import uses_triton
 from qops.quantizer import internals
 from qops.quantizer.conversion import spelling
 from qops.quantizer.runtime import kernels
 from qops.quantizer.runtime.stored import Stored, stored_in, values_of
+from qops.spec.gpus import has_kernels
+from qops.spec.limits import MAX_REDUCTION
+from qops.spec.values import HALVES
 
 aten = torch.ops.aten
 

@@ -17,12 +17,12 @@ from qops.ops import direct
 from qops.ops.conv import CONV2D, conv2d, four_sides
 from qops.ops.dynamic import dynamic_gemm
 from qops.ops.gemm import GEMM
-from qops.ops.kernels import uses_triton
 from qops.ops.pointwise import POINTWISE
+from qops.ops.providers import uses_triton
 from qops.ops.schema import Op
-from qops.ops.values import FLOAT, NO_EPILOGUE, Epilogue, QParams, QTensor, joined_bytes
 from qops.quantizer.runtime.stored import Stored
 from qops.quantizer.tracing.signature import is_channels_last
+from qops.spec.values import FLOAT, NO_EPILOGUE, Epilogue, QParams, QTensor, joined_bytes
 
 _MOST_BLOBS = 16  # For each layer.
 

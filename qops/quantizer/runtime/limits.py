@@ -16,7 +16,8 @@ from torch.fx import Graph, Node
 
 from qops.graphs.nodes import argument, packet
 from qops.quantizer.graph import ops
-from qops.quantizer.graph.nodes import constants, evaluate, input_of, shape_of
+from qops.quantizer.graph.marks import stored_shape
+from qops.quantizer.graph.weights import constants, evaluate, input_of
 from qops.quantizer.internals import pytree
 from qops.quantizer.tracing.signature import Form, Like, is_channels_last
 from qops.quantizer.warning import QuantizationWarning
@@ -44,7 +45,7 @@ _INVERSES: dict[Any, Any] = {
 def _is_a_crop(node: Node) -> bool:
     if packet(node) is not aten.slice:
         return False
-    rank, whole = len(shape_of(node)), node.args[2:] == (0, sys.maxsize)
+    rank, whole = len(stored_shape(node)), node.args[2:] == (0, sys.maxsize)
     return whole or (rank > 3 and argument(node, 1) % rank > 1)
 
 

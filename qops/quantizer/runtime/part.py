@@ -15,12 +15,11 @@ from torch import Tensor, nn
 from torch.fx import Graph
 
 from qops import routes
-from qops.ops.gpus import has_kernels
 from qops.quantizer import internals
 from qops.quantizer.conversion.apply import apply
 from qops.quantizer.copies import device_of_model, home_of, precision, tensors
 from qops.quantizer.graph import names
-from qops.quantizer.graph.nodes import MODULES, copy_graph
+from qops.quantizer.graph.marks import MODULES, copy_graph
 from qops.quantizer.internals import pytree
 from qops.quantizer.recipe import Layer, Uses, joined, layers_only
 from qops.quantizer.runtime.accelerator import Accelerator
@@ -33,6 +32,7 @@ from qops.quantizer.tracing.signature import PLAIN, Binder, Call, Form
 from qops.quantizer.tracing.snapshot import Reads
 from qops.quantizer.tracing.trace import Trace
 from qops.quantizer.warning import QuantizationWarning
+from qops.spec.gpus import has_kernels
 
 PART = "qops_part"  # The attribute of a traced module that holds its `Part`.
 

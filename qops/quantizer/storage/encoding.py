@@ -8,7 +8,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from qops.quantizer import internals
-from qops.quantizer.graph.nodes import KEPT_META, MODULES
+from qops.quantizer.graph.marks import KEPT_META, MODULES
 from qops.quantizer.internals import pytree
 from qops.quantizer.storage import allowed
 

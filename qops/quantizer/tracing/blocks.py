@@ -7,7 +7,7 @@ from torch.fx import GraphModule, Node
 
 from qops.graphs.nodes import packet
 from qops.quantizer.graph import ops
-from qops.quantizer.graph.nodes import SKIPPED, traced_shape
+from qops.quantizer.graph.marks import SKIPPED, traced_shape
 
 _NO_GRAD = torch.ops.higher_order.wrap_with_set_grad_enabled
 _AUTOCAST = torch.ops.higher_order.wrap_with_autocast

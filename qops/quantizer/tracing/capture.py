@@ -18,22 +18,15 @@ from torch import Tensor, nn
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
+from qops.graphs.mutation import overwritten, written
 from qops.graphs.nodes import packet
 from qops.quantizer import internals
 from qops.quantizer.copies import cloned, duplicate, precision, sharing_weights, tensors, unseen
 from qops.quantizer.graph import keys, names, ops
-from qops.quantizer.graph.nodes import (
-    CHANGING,
-    KEPT_META,
-    MODULES,
-    SHAPE,
-    SKIPPED,
-    copy_graph,
-    written,
-)
+from qops.quantizer.graph.marks import CHANGING, KEPT_META, MODULES, SHAPE, SKIPPED, copy_graph
 from qops.quantizer.internals import pytree
 from qops.quantizer.tracing import blocks, exporting, rehearsal
-from qops.quantizer.tracing.normalize import normalize, overwritten
+from qops.quantizer.tracing.normalize import normalize
 from qops.quantizer.tracing.rehearsal import Untraceable
 from qops.quantizer.tracing.signature import PLAIN, Call, is_channels_last
 from qops.quantizer.tracing.trace import Trace

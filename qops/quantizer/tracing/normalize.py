@@ -1,16 +1,14 @@
 """Rewrites that keep a float graph's results and make it safe to put observers in."""
 
-from collections import defaultdict
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
-from torch.multiprocessing.reductions import StorageWeakRef
 
-from qops.graphs.nodes import argument, packet, readers, tensor
+from qops.graphs.mutation import Writes, out_of_place, overwritten, written
+from qops.graphs.nodes import argument, packet, readers, tensor_of
 from qops.quantizer import internals
 from qops.quantizer.graph import ops
-from qops.quantizer.graph.nodes import written
 
 aten = torch.ops.aten
 
@@ -21,43 +19,25 @@ def is_idle_dropout(node: Node) -> bool:
     return packet(node) in _DROPOUTS and not argument(node, 2)
 
 
-def _overwritten_groups(graph: Graph) -> list[list[Node]]:
-    """The nodes that share each piece of memory that some op writes to, in graph order."""
-    groups: dict[StorageWeakRef, list[Node]] = defaultdict(list)
-    for node in graph.nodes:
-        value = node.meta.get("val")
-        for part in value if isinstance(value, list | tuple) else [value]:
-            if isinstance(part, torch.Tensor) and part.layout == torch.strided:
-                groups[StorageWeakRef(part.untyped_storage())].append(node)
-    targets = {target for node in graph.nodes for target in written(node)}
-    return [group for group in groups.values() if targets.intersection(group)]
-
-
-def overwritten(graph: Graph) -> set[Node]:
-    """The nodes whose memory changes after they are computed, or that change it."""
-    return {node for group in _overwritten_groups(graph) for node in group}
-
-
-def _out_of_place(node: Node) -> Any:
-    namespace, name, overload = str(node.target).split(".")
-    op = getattr(getattr(aten, name.removesuffix("_"), None), overload, None)
-    if namespace != "aten" or not name.endswith("_") or op is None:
+def _pointwise_twin(node: Node) -> Any:
+    """The out-of-place form of an elementwise op on tensors of one dtype, or else None."""
+    if (op := out_of_place(node.target)) is node.target:
         return None
     pointwise = torch.Tag.pointwise in op.tags or op.overloadpacket in ops.ACTIVATIONS
-    dtypes = {t.dtype for t in map(tensor, node.all_input_nodes) if t is not None}
+    dtypes = {t.dtype for t in map(tensor_of, node.all_input_nodes) if t is not None}
     return op if pointwise and len(dtypes) == 1 else None
 
 
 def _remove_mutation(graph: Graph) -> None:
     """Respells in-place ops where nothing can see the write except through their result."""
-    for group in _overwritten_groups(graph):
+    for group in Writes(graph).overwritten_groups():
         writers = {user for node in group for user in node.users if node in written(user)}
         seen_elsewhere = any(node.op != "call_function" for node in group) or any(
             node < writer < user for writer in writers for node in group for user in readers(node)
         )
-        if not seen_elsewhere and all(map(_out_of_place, writers)):
+        if not seen_elsewhere and all(map(_pointwise_twin, writers)):
             for writer in writers:
-                writer.target = _out_of_place(writer)
+                writer.target = _pointwise_twin(writer)
 
 
 def _read_after_writes(graph: Graph) -> None:
@@ -66,7 +46,7 @@ def _read_after_writes(graph: Graph) -> None:
     torchao puts an observer directly behind the producer, where it would miss later writes.
     """
     changing = overwritten(graph)
-    for node in [node for node in graph.nodes if node in changing and tensor(node) is not None]:
+    for node in [node for node in graph.nodes if node in changing and tensor_of(node) is not None]:
         for user in readers(node):
             is_view = user in changing and packet(user) in (*ops.VIEWS, aten.alias)
             if user.op == "call_function" and not written(user) and not is_view:
@@ -84,7 +64,7 @@ def _is_a_weight_as_it_is(node: Node) -> bool:
     """As in `weight.to(x.dtype)`, behind which the weight is still a layer's own."""
     if packet(node) not in (*ops.CASTS, aten.detach, aten.contiguous):
         return False
-    before, after = tensor(source := node.all_input_nodes[0]), tensor(node)
+    before, after = tensor_of(source := node.all_input_nodes[0]), tensor_of(node)
     is_same = (
         before is not None
         and after is not None

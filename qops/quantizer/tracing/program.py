@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.fx import Graph, GraphModule
 
 from qops.ops.prepared import pack_filters, sum_codes
-from qops.quantizer.graph.nodes import constants, copy_graph, evaluate
+from qops.quantizer.graph.marks import copy_graph
+from qops.quantizer.graph.weights import constants, evaluate
 from qops.quantizer.tracing import conditions
 
 

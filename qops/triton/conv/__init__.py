@@ -2,9 +2,8 @@
 
 from torch import Tensor
 
-from qops.ops.kernels import Window
-from qops.ops.prepared import Prepared, whole_words
-from qops.ops.values import Epilogue, QTensor
+from qops.spec.kernels import Window
+from qops.spec.values import Epilogue, Prepared, QTensor, whole_words
 from qops.triton import devices, tiles
 from qops.triton.codes import input_of, output_of, weight_of
 from qops.triton.conv.implicit_gemm import implicit_gemm_kernel
@@ -32,7 +31,7 @@ def _filters(weight: QTensor, needs_sums: bool) -> tuple[Tensor, Tensor | None]:
     return data if packed is None else packed.permute(0, 3, 1, 2), sums
 
 
-def conv2d(
+def conv2d_of_bytes(
     x: QTensor,
     weight: QTensor,
     bias: Tensor | None,

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qops.ops.kernels import Window
+from qops.spec.kernels import Window
 from qops.triton.codes import Input, Output, scalar
 from qops.triton.epilogue import EpilogueArgs, finish_sums
 from qops.triton.launch import scratch

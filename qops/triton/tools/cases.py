@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 import qops.triton as kernels
-from qops.ops.kernels import Direction, Norm, Resampling, Rounding, Scoring, Window
-from qops.ops.values import FLOAT, FLOAT16, NO_EPILOGUE, Epilogue, QParams, QTensor
-from qops.ops.walk import Frame, Plan, Product, Result, Step
+from qops.spec.kernels import Direction, Norm, Resampling, Rounding, Scoring, Window
+from qops.spec.values import FLOAT, FLOAT16, NO_EPILOGUE, Epilogue, QParams, QTensor
+from qops.spec.walk import Frame, Plan, Product, Result, Step
+from qops.triton.pointwise import pointwise_4d
 
 NCHW, NHWC = torch.contiguous_format, torch.channels_last
 INT8, RESCALED, UINT8 = QParams(0.1, -3), QParams(0.2, 5), QParams(0.1, 7, torch.uint8)
@@ -186,12 +187,12 @@ def transpose(channels: int, x: QParams, out: QParams) -> Case:
         values = _tensor(qparams, 1, 1, channels, 270 * 480)
         return values if out.is_float else values.with_data(values.data.mT)
 
-    return Case(kernels.pointwise, (image(x), None, NO_EPILOGUE, image(out)))
+    return Case(pointwise_4d, (image(x), None, NO_EPILOGUE, image(out)))
 
 
 def add() -> Case:
     x, residual, out = (_tensor(q, 1, 1, 1, 64 * 270 * 480) for q in (INT8, UINT8, RESCALED))
-    return Case(kernels.pointwise, (x, None, Epilogue("relu", residual), out))
+    return Case(pointwise_4d, (x, None, Epilogue("relu", residual), out))
 
 
 def pool(reduction: str) -> Case:
@@ -211,7 +212,7 @@ def global_pool() -> Case:
 
 def lookup() -> Case:
     x, out = (_tensor(INT8, 1, 1, 1, 64 * 270 * 480) for _ in range(2))
-    return Case(partial(kernels.pointwise, table=range(-128, 128)), (x, None, NO_EPILOGUE, out))
+    return Case(partial(pointwise_4d, table=range(-128, 128)), (x, None, NO_EPILOGUE, out))
 
 
 def reflection() -> Case:

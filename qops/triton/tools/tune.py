@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qops.ops import replay
-from qops.ops.kernels import autotuning
+from qops.spec.tuning import announce_new_tiles, autotuning
 from qops.triton import devices, tuning
 from qops.triton.tools.cases import CASES
 
@@ -51,7 +50,7 @@ def tune(work: Callable[[], None], device: torch.device) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     entries = tuning.table(architecture)
     entries.clear()
-    replay.forget()
+    announce_new_tiles()
     try:
         with autotuning():
             work()
@@ -59,7 +58,7 @@ def tune(work: Callable[[], None], device: torch.device) -> None:
         # An interrupted run keeps what it has measured.
         measured = len(entries)
         entries.update(saved | entries)
-        replay.forget()
+        announce_new_tiles()
         if measured:
             path.write_text(json.dumps(entries, indent=1, sort_keys=True) + "\n")
         print(f"Tuned {measured} launches for {path}")

@@ -1,11 +1,11 @@
-"""Launches a walk: see `qops.ops.walk`."""
+"""Launches a walk: see `qops.spec.walk`."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
-from qops.ops.walk import RUN, Plan, Step
+from qops.spec.walk import RUN, Plan, Step
 from qops.triton import devices, tiles
 from qops.triton.launch import at_once, launch
 from qops.triton.repack import pack_image, prepare_filters

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from qops.ops.walk import Plan, Step
+from qops.spec.walk import Plan, Step
 from qops.triton.codes import centred
 from qops.triton.epilogue import activate
 from qops.triton.packed import nearest_integers, saturate

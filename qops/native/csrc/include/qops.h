@@ -7,6 +7,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "qops_dtype.h"
+
 #ifdef __cplusplus
 extern "C" {
 #endif
@@ -26,18 +28,6 @@ typedef enum {
   QOPS_BAD_ARGUMENT,
   QOPS_OUT_OF_MEMORY
 } qops_status;
-
-// Blobs hold these numbers.
-typedef enum {
-  QOPS_INT8,
-  QOPS_UINT8,
-  QOPS_FLOAT32,
-  QOPS_FLOAT64,
-  QOPS_INT16,
-  QOPS_INT32,
-  QOPS_INT64,
-  QOPS_OTHER_DTYPE
-} qops_dtype;
 
 typedef struct qops_program qops_program;
 typedef struct qops_plan qops_plan;

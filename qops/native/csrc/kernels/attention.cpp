@@ -269,7 +269,7 @@ class Attender {
   uint32_t weights_[2][kQueries][kKeys / 2];
   Floats totals_[kQueries];
   float highest_[kQueries], peaks_[kQueries], fading_[kQueries], worth_[kQueries];
-  Operand operands_[2][kWidestHead + kColumns] = {};
+  Operand operands_[2][kMaxHead + kColumns] = {};
 };
 
 }  // namespace

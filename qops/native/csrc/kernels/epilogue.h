@@ -148,7 +148,11 @@ QOPS_INLINE void activate(const Epilogue& epilogue, Floats (&x)[kCount], const S
     case QOPS_GELU:
       gelu_in_place(x);
       return become([&](int k) { return x[k] * slope(k); });
-    default:
+    // These share the exponential below. With no default, the compiler names a missing case.
+    case QOPS_SIGMOID:
+    case QOPS_SILU:
+    case QOPS_GELU_TANH:
+    case QOPS_TANH:
       break;
   }
   Floats power[kCount];

@@ -1,29 +1,11 @@
-// What a program asks of the kernels. qops/ops/kernels.py defines what each one computes.
+// What a program asks of the kernels. Each file of qops/ops defines what each one computes.
 //
 // The caller checks shapes and parameters. Any tensor may have any non-negative strides, and `out`
 // is not empty and overlaps no input.
 #pragma once
 
+#include "generated_kernels.h"
 #include "qops.h"
-
-enum qops_activation {
-  QOPS_NONE,
-  QOPS_RELU,
-  QOPS_HARDTANH,
-  QOPS_LEAKY_RELU,
-  QOPS_PRELU,
-  QOPS_SIGMOID,
-  QOPS_HARDSIGMOID,
-  QOPS_HARDSWISH,
-  QOPS_SILU,
-  QOPS_GELU,
-  QOPS_GELU_TANH,
-  QOPS_TANH
-};
-
-enum qops_resize_mode { QOPS_NEAREST, QOPS_NEAREST_EXACT, QOPS_BILINEAR, QOPS_BICUBIC };
-
-enum qops_reduction { QOPS_MAX, QOPS_AVG, QOPS_AVG_EXCLUDE_PAD };
 
 // Where data lies before its address is known: `offset` bytes into one of a plan's buffers.
 struct qops_place {
@@ -64,8 +46,6 @@ struct qops_window {
 };
 
 namespace qops {
-
-constexpr int64_t kWidestHead = 256;  // Of attention.
 
 // The weight of a product, and where its packed copies are kept.
 struct Matrix {
@@ -204,11 +184,6 @@ struct Context {
 // Calls `work(argument, member)` on the calling thread, and on any others that come in time.
 void share(const Context& context, void (*work)(void*, int32_t), void* argument);
 
-#define QOPS_FOR_EACH_MOVEMENT(X) \
-  X(pixel_shuffle)                \
-  X(pixel_unshuffle)              \
-  X(upsample) X(pointwise) X(pool2d) X(adaptive_pool2d) X(layer_norm) X(group_norm) X(attention)
-#define QOPS_FOR_EACH_PRODUCT(X) X(gemm) X(dynamic_gemm) X(lstm_layer) X(conv2d)
 #define QOPS_FOR_EACH_KERNEL(X) QOPS_FOR_EACH_MOVEMENT(X) QOPS_FOR_EACH_PRODUCT(X)
 
 #define QOPS_LIST(name) name,

@@ -291,7 +291,7 @@ class Resizer {
 };
 
 // A whole factor is an elementwise op on a view of `x` that stands still along two more axes.
-void repeat(const Context& context, const Args& a) {
+static void repeat(const Context& context, const Args& a) {
   const int64_t *sizes = a.x.sizes, *from = a.x.strides, *to = a.out.strides;
   const int64_t* added = a.epilogue.residual.strides;
   Axes<kOperands> axes;

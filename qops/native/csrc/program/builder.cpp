@@ -129,7 +129,7 @@ qops_epilogue Builder::epilogue(int64_t channels) const {
   const Item* at = node_->find("activation");
   return {{},
           vector("slope", at[4], channels),
-          qops_activation(index_in(kActivations, *at)),
+          qops_activation(index_in(kActivationNames, *at)),
           narrowed(at[1]),
           narrowed(at[2]),
           narrowed(at[3]),

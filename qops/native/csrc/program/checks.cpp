@@ -9,9 +9,6 @@
 namespace qops {
 namespace {
 
-// The kernels do a window's arithmetic in 32 bits.
-constexpr int64_t kMostWindow = (1 << 20) - 1;
-
 bool within(int64_t number, int64_t low, int64_t high) { return low <= number && number <= high; }
 bool holds_bytes(qops_dtype dtype) { return dtype == QOPS_INT8 || dtype == QOPS_UINT8; }
 bool holds_codes(qops_dtype dtype) { return holds_bytes(dtype) || dtype == QOPS_INT16; }
@@ -63,24 +60,22 @@ struct Checker {
     const std::vector<Item> each = item->tag == Item::kList ? item->items : std::vector{*item};
     require(each.size() == count, name, " must be ", std::to_string(count), " integers");
     for (const Item& number : each) {
-      require(within(number.integer, least, kMostWindow), name, " is out of range");
+      require(within(number.integer, least, kMaxWindow), name, " is out of range");
     }
   }
 
   void epilogue(const Item* at) const {
-    const size_t activation = index_in(kActivations, *at);
-    require(activation < std::size(kActivations), "activation is unknown");
+    const size_t activation = index_in(kActivationNames, *at);
+    require(activation < std::size(kActivationNames), "activation is unknown");
     require(std::isfinite(at[1].real), "gain must be finite");
     require(activation != QOPS_HARDTANH || at[2].real <= at[3].real,
             "hardtanh needs alpha <= beta");
-    const bool is_gated = activation >= QOPS_HARDSWISH && activation <= QOPS_GELU_TANH;
-    require(is_gated || activation == QOPS_HARDTANH || bool(at[4]) == (activation == QOPS_PRELU),
-            "slope must be given for prelu, and may be for hardtanh, hardswish, silu and gelu");
+    require(kIsScalable[activation] || bool(at[4]) == (activation == QOPS_PRELU), kSlopeRule);
   }
 
   void resize(const Item& mode, const Item& align_corners, const Item* factors) const {
-    require(index_in(kModes, mode) < std::size(kModes), "mode is unknown");
-    require(!align_corners.integer || index_in(kModes, mode) >= QOPS_BILINEAR,
+    require(index_in(kResizeModeNames, mode) < std::size(kResizeModeNames), "mode is unknown");
+    require(!align_corners.integer || index_in(kResizeModeNames, mode) >= QOPS_BILINEAR,
             "align_corners does not apply to this mode");
     for (int i = 0; factors && i < 2; ++i) {
       require(factors[i].real > 0 && std::isfinite(factors[i].real),
@@ -156,9 +151,8 @@ struct Checker {
 void check_arguments(const Program& program, const Node& node) {
   const Checker check{program, node};
   const auto lower = node.op->lower;
-  const bool reads_codes = lower == ops::pixel_shuffle || lower == ops::pixel_unshuffle ||
-                           lower == ops::pool2d || lower == ops::adaptive_avg_pool2d ||
-                           node.find("weight_scale");
+  const bool reads_codes = std::count(std::begin(kOpsWithoutFloatInputs),
+                                      std::end(kOpsWithoutFloatInputs), node.op->name);
   for (const Schema::Field& field : node.op->fields) {
     check.operand(field.name, !reads_codes || field.name == "residual");
   }
@@ -182,7 +176,7 @@ void check_arguments(const Program& program, const Node& node) {
             "symmetric does not go with per_row");
   }
   if (const Item* at = node.find("reduction")) {
-    require(index_in(kReductions, *at) < std::size(kReductions), "reduction is unknown");
+    require(index_in(kReductionNames, *at) < std::size(kReductionNames), "reduction is unknown");
   }
   if (lower == ops::upsample) check.upsample();
   if (lower == ops::cat) check.cat();

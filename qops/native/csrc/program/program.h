@@ -9,13 +9,6 @@
 
 namespace qops {
 
-// In the order of the kernels' enums.
-inline constexpr const char* kActivations[] = {"none",  "relu",    "hardtanh",    "leaky_relu",
-                                               "prelu", "sigmoid", "hardsigmoid", "hardswish",
-                                               "silu",  "gelu",    "gelu_tanh",   "tanh"};
-inline constexpr const char* kModes[] = {"nearest", "nearest-exact", "bilinear", "bicubic"};
-inline constexpr const char* kReductions[] = {"max", "avg", "avg_exclude_pad"};
-
 // `kCount` if the text is none of the names.
 template <size_t kCount>
 size_t index_in(const char* const (&names)[kCount], const Item& text) {
@@ -24,10 +17,7 @@ size_t index_in(const char* const (&names)[kCount], const Item& text) {
   return i;
 }
 
-constexpr int64_t element_size(qops_dtype dtype) {
-  constexpr int64_t kSizes[] = {1, 1, 4, 8, 2, 4, 8};
-  return kSizes[dtype];
-}
+constexpr int64_t element_size(qops_dtype dtype) { return kElementSizes[dtype]; }
 
 class Builder;
 struct Node;

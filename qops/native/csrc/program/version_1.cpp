@@ -99,14 +99,14 @@ std::vector<Item> read_version_1(const uint8_t* bytes, size_t size) {
     };
     const Item height = side(0), width = side(1);
     const bool scales = l.scale_factors[0] || l.scale_factors[1];
-    add(name(kModes, l.mode, "mode"), scales ? none : list({height, width}),
+    add(name(kResizeModeNames, l.mode, "mode"), scales ? none : list({height, width}),
         scales ? list({real(l.scale_factors[0]), real(l.scale_factors[1])}) : none,
         integer(l.align_corners));
   } else if (op.text != "gemm") {
     add(integer(l.factor));
   }
   if (op.text != "pixel_shuffle" && op.text != "pixel_unshuffle") {
-    add(name(kActivations, l.activation, "activation"), real(l.gain), real(l.alpha), real(l.beta),
+    add(name(kActivationNames, l.activation, "activation"), real(l.gain), real(l.alpha), real(l.beta),
         tensor(l.slope), tensor(l.residual), real(l.residual.scale), integer(l.residual.zero_point),
         none, none);
   }

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from qops.graphs.nodes import argument, packet, readers, same_sizes, shape, tensor
+from qops.graphs.nodes import argument, packet, readers, same_sizes, shape_of, tensor_of
 from qops.quantizer.legacy.planner.limits import WIDEST_HEAD
 
 aten = torch.ops.aten
@@ -59,7 +59,7 @@ def _is_idle(node: Node) -> bool:
 
 
 def _is_private(node: Any) -> bool:
-    held = tensor(node)
+    held = tensor_of(node)
     return held is not None and held.dtype == torch.float32 and len(readers(node)) == 1
 
 
@@ -84,14 +84,14 @@ def _back_to_scores(node: Any, mix: Node, depth: int = 0) -> Attention | None:
 
 def _adds(found: Attention, node: Node, addend: tuple[Any, float | None] | None) -> bool:
     """Takes `node` into `found` if it fits. Windows may be split off the batch, for their masks."""
-    before, after, scores = shape(found.between[-1]), shape(node), shape(found.scores)
+    before, after, scores = shape_of(found.between[-1]), shape_of(node), shape_of(found.scores)
     if node.target in _RESHAPES:
         fits = len(scores) == 4 and len(after) in (4, 5) and same_sizes(after[-3:], scores[-3:])
     elif addend is not None:
-        held = tensor(addend[0])
+        held = tensor_of(addend[0])
         fits = held is not None and same_sizes(before, after) and len(found.addends) < 2
         fits = fits and held.dtype == (torch.float32 if addend[1] is None else torch.bool)  # type: ignore[union-attr]
-        fits = fits and same_sizes(shape(addend[0])[:-4], [1] * len(shape(addend[0])[:-4]))
+        fits = fits and same_sizes(shape_of(addend[0])[:-4], [1] * len(shape_of(addend[0])[:-4]))
         found.addends.append(addend)
     else:
         fits = _is_idle(node) or not found.addends
@@ -109,11 +109,13 @@ def ending_in(mix: Node) -> Attention | None:
         node = node.args[0]
     if not (_is_private(node) and node.target in SOFTMAXES):
         return None
-    rank, found = len(shape(node)), _back_to_scores(node.args[0], mix)
+    rank, found = len(shape_of(node)), _back_to_scores(node.args[0], mix)
     if found is None or rank not in (3, 4) or node.args[1] not in (-1, rank - 1):
         return None
-    query, key, value = map(shape, (*found.scores.args[:2], mix.args[1]))
-    fits = all(len(t) == rank and same_sizes(t[:-2], shape(node)[:-2]) for t in (query, key, value))
+    query, key, value = map(shape_of, (*found.scores.args[:2], mix.args[1]))
+    fits = all(
+        len(t) == rank and same_sizes(t[:-2], shape_of(node)[:-2]) for t in (query, key, value)
+    )
     widths = (query[-1], value[-1]) if fits else ()
     if not (fits and all(isinstance(each, int) and 0 < each <= WIDEST_HEAD for each in widths)):
         return None

@@ -6,7 +6,7 @@ import torch
 from torch.fx import Node
 
 from qops.graphs.nodes import packet, readers
-from qops.quantizer.graph.nodes import traced_shape
+from qops.quantizer.graph.marks import traced_shape
 from qops.quantizer.legacy.planner import rules
 
 aten = torch.ops.aten

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from qops.graphs.nodes import argument, packet, readers, tensor
-from qops.quantizer.graph import nodes
-from qops.quantizer.graph.nodes import constants, operands
+from qops.graphs.nodes import argument, operands, packet, readers, tensor_of
+from qops.quantizer.graph import weights as graph_weights
+from qops.quantizer.graph.weights import constants
 from qops.quantizer.legacy.planner.normalize import is_idle_dropout, overwritten
 from qops.quantizer.legacy.planner.rules import CONVS, TRANSPOSED
 
@@ -25,7 +25,7 @@ Affine = tuple[torch.Tensor, torch.Tensor]
 
 
 def evaluate(module: GraphModule, arg: Any) -> Any:
-    return nodes.evaluate(arg, lambda name: operator.attrgetter(name)(module))
+    return graph_weights.evaluate(arg, lambda name: operator.attrgetter(name)(module))
 
 
 def _affine(
@@ -45,7 +45,7 @@ def _affine(
         scale = (variance + argument(user, 7)).rsqrt() * (ones if gain is None else gain)
         return scale, (0 if shift is None else shift) - mean * scale
     if user.target in (aten.mul.Tensor, aten.add.Tensor) and not user.kwargs:
-        if (like := tensor(others[0])) is None or like.dtype != result.dtype:
+        if (like := tensor_of(others[0])) is None or like.dtype != result.dtype:
             return None
         value = evaluate(module, others[0])
         along_channels = value.ndim > trailing and value.shape[-1 - trailing] == len(ones)

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 
 from torch.fx import Node
 
-from qops.graphs.nodes import readers, tensor
+from qops.graphs.nodes import readers, tensor_of
 from qops.quantizer.legacy.planner.table import ELEMENTWISE
 
 
@@ -14,7 +14,7 @@ def inner_values(nodes: Iterable[Node], barred: Collection[Node]) -> set[Node]:
         node
         for node in nodes
         if node.target in ELEMENTWISE and node not in barred
-        if all(tensor(each) is not None for each in node.all_input_nodes)
+        if all(tensor_of(each) is not None for each in node.all_input_nodes)
     ]
     inner = set(steps)
     while True:

@@ -7,7 +7,7 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from qops.graphs.nodes import argument, example, per_axis, shape, tensor
+from qops.graphs.nodes import argument, example, per_axis, shape_of, tensor_of
 
 WIDEST_HEAD, MAX_REDUCTION, MOST_PADDED = 256, 32768, 4
 
@@ -28,12 +28,12 @@ def _rank(node: Node) -> int:
 
 
 def convolution(node: Node) -> str | None:
-    x, weight = map(shape, node.args[:2])
+    x, weight = map(shape_of, node.args[:2])
     return _UNBATCHED if len(x) != len(weight) else _sum(math.prod(map(example, weight[1:])))
 
 
 def transposed(node: Node) -> str | None:
-    x, weight = map(shape, node.args[:2])
+    x, weight = map(shape_of, node.args[:2])
     if len(x) != len(weight):
         return _UNBATCHED
     strides, gaps = (map(example, per_axis(argument(node, i), len(x) - 2)) for i in (3, 7))
@@ -45,7 +45,9 @@ def transposed(node: Node) -> str | None:
 
 
 def product(node: Node) -> str | None:
-    x, weight = map(shape, node.args[1:3] if node.target is aten.addmm.default else node.args[:2])
+    x, weight = map(
+        shape_of, node.args[1:3] if node.target is aten.addmm.default else node.args[:2]
+    )
     if len(weight) < 2:
         return "its weight is a vector; give it a second dimension of 1"
     if node.target is aten.addmm.default and (argument(node, 3), argument(node, 4)) != (1, 1):
@@ -54,7 +56,7 @@ def product(node: Node) -> str | None:
 
 
 def pool(node: Node) -> str | None:
-    x, rank = shape(node.args[0]), _rank(node)
+    x, rank = shape_of(node.args[0]), _rank(node)
     if len(x) != rank + 2:
         return "its input is not [N, C, " + ", ".join("DHW"[-rank:]) + "]"
     if node.target in (aten.avg_pool2d.default, aten.avg_pool3d.default) and argument(node, 6):
@@ -67,7 +69,7 @@ def pool(node: Node) -> str | None:
         is_uneven = argument(node, 4) or (padding and not counts_padding)
         return "its windows can differ in depth" if is_uneven else None
     if node.target is aten.adaptive_avg_pool3d.default:
-        depth, *sides = shape(node)[2:]
+        depth, *sides = shape_of(node)[2:]
         fits = all(statically_known_true(side == 1) for side in sides)
         fits = fits or statically_known_true(depth == x[2])
         return None if fits else "it must keep the depth, or give a height and width of 1"
@@ -75,7 +77,7 @@ def pool(node: Node) -> str | None:
 
 
 def resize(node: Node) -> str | None:
-    before, after = shape(node.args[0])[2:], shape(node)[2:]
+    before, after = shape_of(node.args[0])[2:], shape_of(node)[2:]
     last = argument(node, len(node.target._schema.arguments) - 1)  # type: ignore[union-attr]
     if node.target._overloadname != "vec":  # type: ignore[union-attr]
         # This overload's scales steer the sampling without deciding the size.
@@ -109,7 +111,7 @@ def pad(node: Node) -> str | None:
 
 
 def roll(node: Node) -> str | None:
-    rank, dims = len(shape(node)), per_axis(argument(node, 2), 1)
+    rank, dims = len(shape_of(node)), per_axis(argument(node, 2), 1)
     if not dims or not rank or any(dim % rank < rank - MOST_PADDED for dim in dims):
         return f"it must name dimensions among the last {MOST_PADDED}"
     is_fixed = all(isinstance(each, int) for each in per_axis(argument(node, 1), 1))
@@ -117,7 +119,7 @@ def roll(node: Node) -> str | None:
 
 
 def reduction(node: Node) -> str | None:
-    x, dims = shape(node.args[0]), argument(node, 1)
+    x, dims = shape_of(node.args[0]), argument(node, 1)
     if not (x and dims):
         return "it must name the dimensions that it reduces"
     varies = not all(isinstance(x[dim], int) for dim in dims if isinstance(dim, int))
@@ -133,7 +135,7 @@ def norm(node: Node) -> str | None:
 
 
 def attention(node: Node) -> str | None:
-    query, key, value = map(shape, node.args[:3])
+    query, key, value = map(shape_of, node.args[:3])
     if not (len(query) in (3, 4) and len(query) == len(key) == len(value)):
         return "its inputs must all have 3 dimensions, or all 4"
     if not all(statically_known_true(t[0] == query[0]) for t in (key, value)):
@@ -146,6 +148,6 @@ def attention(node: Node) -> str | None:
 
 
 def function(node: Node) -> str | None:
-    if all(tensor(each) is not None for each in node.all_input_nodes):
+    if all(tensor_of(each) is not None for each in node.all_input_nodes):
         return None if len(node.all_input_nodes) == 1 else "it reads more than one tensor"
     return "one of its numbers is computed at run time; pass a constant"

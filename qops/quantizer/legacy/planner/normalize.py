@@ -7,8 +7,8 @@ import torch
 from torch.fx import Graph, Node
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from qops.graphs.nodes import argument, packet, readers, tensor
-from qops.quantizer.graph.nodes import written
+from qops.graphs.mutation import written
+from qops.graphs.nodes import argument, packet, readers, tensor_of
 from qops.quantizer.legacy.planner import rules
 
 aten = torch.ops.aten
@@ -43,7 +43,7 @@ def _out_of_place(node: Node) -> Any:
     if namespace != "aten" or not name.endswith("_") or op is None:
         return None
     pointwise = torch.Tag.pointwise in op.tags or op.overloadpacket in rules.ACTIVATIONS
-    dtypes = {t.dtype for t in map(tensor, node.all_input_nodes) if t is not None}
+    dtypes = {t.dtype for t in map(tensor_of, node.all_input_nodes) if t is not None}
     return op if pointwise and len(dtypes) == 1 else None
 
 
@@ -65,7 +65,7 @@ def _read_after_writes(graph: Graph) -> None:
     torchao puts an observer directly behind the producer, where it would miss later writes.
     """
     changing = overwritten(graph)
-    for node in [node for node in graph.nodes if node in changing and tensor(node) is not None]:
+    for node in [node for node in graph.nodes if node in changing and tensor_of(node) is not None]:
         for user in readers(node):
             is_view = user in changing and packet(user) in (*rules.VIEWS, aten.alias)
             if user.op == "call_function" and not written(user) and not is_view:

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from qops.graphs.nodes import packet, readers
-from qops.quantizer.graph.nodes import constants, operands, written
+from qops.graphs.mutation import written
+from qops.graphs.nodes import operands, packet, readers
+from qops.quantizer.graph.weights import constants
 from qops.quantizer.legacy.planner import rules
 from qops.quantizer.legacy.planner.chains import find_chains
 from qops.quantizer.legacy.planner.functions import inner_values

@@ -21,7 +21,7 @@ from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 from qops.graphs.nodes import SIZE_OPS, argument, packet
 from qops.quantizer import internals
 from qops.quantizer.graph import names
-from qops.quantizer.graph.nodes import GAINS, SKIPPED
+from qops.quantizer.graph.marks import GAINS, SKIPPED
 from qops.quantizer.graph.ops import DEQUANTIZE_OPS, QUANTIZE_OPS
 from qops.quantizer.legacy.planner.fold import FOLDED, evaluate, fold, respell_norms, store
 from qops.quantizer.legacy.planner.normalize import normalize

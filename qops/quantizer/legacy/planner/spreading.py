@@ -6,7 +6,7 @@ import torch
 from torch.fx import Graph, Node
 from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
-from qops.graphs.nodes import argument, packet, readers, tensor
+from qops.graphs.nodes import argument, packet, readers, tensor_of
 from qops.quantizer.legacy.planner import rules
 from qops.quantizer.legacy.planner.normalize import overwritten
 
@@ -56,7 +56,7 @@ Bridge = tuple[Node, Node]
 
 def _shape(node: Node) -> list[int | None]:
     """None stands for a size that is free."""
-    found = tensor(node.all_input_nodes[0] if is_observer(node) else node)
+    found = tensor_of(node.all_input_nodes[0] if is_observer(node) else node)
     return [] if found is None else [n if isinstance(n, int) else None for n in found.shape]
 
 

@@ -32,11 +32,15 @@ bool CodeWriter::take(float* tables, int64_t length) const {
   const qops_epilogue& epilogue = product_.epilogue;
   const qops_activation kind = epilogue.activation;
   const bool sloped = kind != QOPS_NONE && kind != QOPS_RELU;
-  const bool commutes = kind != QOPS_SIGMOID && kind != QOPS_HARDSIGMOID && kind != QOPS_TANH;
+  // The activations that `write` has code for. Any other takes the general epilogue.
+  constexpr qops_activation kWritten[] = {QOPS_NONE,  QOPS_RELU,      QOPS_HARDTANH, QOPS_LEAKY_RELU,
+                                          QOPS_PRELU, QOPS_HARDSWISH, QOPS_SILU,     QOPS_GELU,
+                                          QOPS_GELU_TANH};
+  const bool is_written = std::count(std::begin(kWritten), std::end(kWritten), kind);
   // Bounds that hold 0 make no value larger.
   const bool is_bounded = kind == QOPS_HARDTANH && epilogue.has_slope;
   if (is_bounded && (epilogue.alpha > 0 || epilogue.beta < 0)) return false;
-  if (!commutes || !holds_bytes(product_.out) || !holds_bytes(epilogue.residual)) return false;
+  if (!is_written || !holds_bytes(product_.out) || !holds_bytes(epilogue.residual)) return false;
   if (product_.tail_length || uint32_t(zero_) > 0xff) return false;
   if (!(inverse_scale_ > 1e-20f && inverse_scale_ < 1e20f)) return false;
 

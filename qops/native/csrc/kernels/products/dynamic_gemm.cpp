@@ -88,7 +88,7 @@ std::pair<float, float> round_token(const Args& args, FloatRow row, uint8_t* tar
 }
 
 // A few tokens read the weights once each anyway, so each is a product with its own zero point.
-void multiply_each_token(const Context& context, const Args& args) {
+static void multiply_each_token(const Context& context, const Args& args) {
   const qops_tensor& x = args.factor;
   for (int64_t row = 0; row < x.sizes[1]; ++row) {
     Args product = args;
@@ -107,7 +107,7 @@ void multiply_each_token(const Context& context, const Args& args) {
 }
 
 // The product has one zero point, `qmin`. A last row of ones gives the sums that mend the others.
-void multiply_tokens(const Context& context, const Args& args) {
+static void multiply_tokens(const Context& context, const Args& args) {
   const qops_tensor& x = args.factor;
   const int64_t m = x.sizes[1], k = x.sizes[2], n = args.out.sizes[2];
   Args product = args;

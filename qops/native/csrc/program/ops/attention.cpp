@@ -9,7 +9,7 @@ void attention(Builder& b, const Node& node) {
   for (const char* name : {"query", "key", "value"}) {
     const View& each = b[node[name]];
     expect(each.dtype <= QOPS_UINT8, name, " must be int8 or uint8");
-    expect(each.rank() == 4 && each.size(3) && each.size(3) <= kWidestHead, name,
+    expect(each.rank() == 4 && each.size(3) && each.size(3) <= kMaxHead, name,
            " must have 4 dimensions, the last from 1 to 256");
   }
   const Operand query = b.operand("query"), key = b.operand("key"), value = b.operand("value");

@@ -32,7 +32,7 @@ void lstm(Builder& b, const Node& node) {
   size_t next = 0;
   const auto matrix = [&](int64_t rows, int64_t columns, int64_t bias) {
     const size_t i = next++;
-    expect(b[weights[i]].sizes == Sizes{rows, columns} && columns <= 32768,
+    expect(b[weights[i]].sizes == Sizes{rows, columns} && columns <= kMaxReduction,
            "weights has a matrix of the wrong shape");
     Matrix result{b[weights[i]].tensor(), {}, node.caches[i].get()};
     result.weight.scale = b.vector("scales", node["scales"][i], rows);

@@ -8,25 +8,22 @@
 namespace qops::ops {
 namespace {
 
-constexpr const char* kPadModes[] = {"constant", "reflect", "replicate", "circular"};
-enum PadMode { kConstant, kReflect, kReplicate, kCircular };
-
 // Indices of the result from `start` on, which read `source + step * i`.
 struct Run {
   int64_t start, length, source, step;
   bool is_filled;
 };
 
-std::vector<Run> runs_of(PadMode mode, int64_t size, int64_t before, int64_t after) {
+std::vector<Run> runs_of(qops_pad_mode mode, int64_t size, int64_t before, int64_t after) {
   std::vector<Run> runs;
   const int64_t ends[] = {-before, 0, size, size + after};
   for (const int side : {-1, 0, 1}) {
     const int64_t first = std::max(ends[side + 1], -before);
     const int64_t length = std::min(ends[side + 2], size + after) - first;
-    Run run{first + before, length, first, 1, side && mode == kConstant};
-    if (side && mode == kCircular) run.source -= side * size;
-    if (side && mode == kReplicate) run.source = side < 0 ? 0 : size - 1, run.step = 0;
-    if (side && mode == kReflect) run.source = (side < 0 ? 0 : 2 * size - 2) - first, run.step = -1;
+    Run run{first + before, length, first, 1, side && mode == QOPS_CONSTANT};
+    if (side && mode == QOPS_CIRCULAR) run.source -= side * size;
+    if (side && mode == QOPS_REPLICATE) run.source = side < 0 ? 0 : size - 1, run.step = 0;
+    if (side && mode == QOPS_REFLECT) run.source = (side < 0 ? 0 : 2 * size - 2) - first, run.step = -1;
     if (length > 0) runs.push_back(run);
   }
   return runs;
@@ -64,9 +61,9 @@ struct Padder {
 void pad(Builder& b, const Node& node) {
   const Operand x = b.operand("x");
   const Sizes amounts = b.integers(node["amounts"]);
-  const size_t mode = index_in(kPadModes, node["mode"]);
-  expect(mode < std::size(kPadModes), "mode is unknown");
-  expect(amounts.size() % 2 == 0 && int(amounts.size()) <= 2 * std::min(x.rank(), 4),
+  const size_t mode = index_in(kPadModeNames, node["mode"]);
+  expect(mode < std::size(kPadModeNames), "mode is unknown");
+  expect(amounts.size() % 2 == 0 && int64_t(amounts.size()) <= 2 * std::min<int64_t>(x.rank(), kMaxPadded),
          "amounts must hold a pair for each of up to 4 dimensions");
   const float value = narrowed(node["value"]);
   Padder padder{b, plain({{}, {}, QOPS_FLOAT32, {}, b.keep(&value, sizeof value)}), {}};
@@ -77,11 +74,11 @@ void pad(Builder& b, const Node& node) {
     const bool is_padded = pair < amounts.size();
     const int64_t before = is_padded ? amounts[pair] : 0, after = is_padded ? amounts[pair + 1] : 0;
     const int64_t size = x.size(dim);
-    const int64_t most = mode == kReflect ? size - 1 : mode == kCircular ? size : 1 << 30;
+    const int64_t most = mode == QOPS_REFLECT ? size - 1 : mode == QOPS_CIRCULAR ? size : 1 << 30;
     expect(!is_padded || (std::min(before, after) >= -size && std::max(before, after) <= most &&
-                          size + before + after >= 0 && (size || mode == kConstant)),
+                          size + before + after >= 0 && (size || mode == QOPS_CONSTANT)),
            "amounts do not fit x");
-    padder.runs.push_back(runs_of(PadMode(mode), size, before, after));
+    padder.runs.push_back(runs_of(qops_pad_mode(mode), size, before, after));
     shape[dim] += before + after, starts[dim] = before, crops |= before < 0 || after < 0;
   }
   const Operand out = b.out(shape, b.order(shape.size(), b.eager(node["x"]).looks_channels_last()));

@@ -40,7 +40,7 @@ void pool2d(Builder& b, const Node& node) {
   Sizes shape = b[node["x"]].sizes;
   expect_image(b[node["x"]], "x");
   Args args;
-  args.reduction = qops_reduction(index_in(kReductions, node["reduction"]));
+  args.reduction = qops_reduction(index_in(kReductionNames, node["reduction"]));
   qops_window& w = args.window;
   for (int axis = 0; axis < 2; ++axis) {
     const int64_t size = shape[2 + axis], window = w.size[axis] = node["kernel_size"][axis].integer;

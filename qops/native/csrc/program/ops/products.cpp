@@ -6,7 +6,7 @@ namespace {
 
 // 32,768 products of 255 × 255 still fit int32.
 void expect_short_sum(int64_t length) {
-  expect(length <= 32768, "weight sums more than 32768 products, which could overflow int32");
+  expect(length <= kMaxReduction, "weight sums more than ", std::to_string(kMaxReduction), " products, which could overflow int32");
 }
 
 Args product_args(const Builder& b, const Node& node, int64_t channels) {

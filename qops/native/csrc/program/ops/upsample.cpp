@@ -18,7 +18,7 @@ void Resize::add(Builder& b, const Operand& source, const Operand& out,
                  const qops_epilogue& epilogue) const {
   Args args;
   args.x = source.tensor(), args.out = out.tensor(), args.epilogue = epilogue;
-  args.mode = qops_resize_mode(index_in(kModes, mode));
+  args.mode = qops_resize_mode(index_in(kResizeModeNames, mode));
   args.align_corners = align_corners.integer;
   // Eager's kernels have shortcuts for some ratios of sizes, whatever factor led to them.
   const bool wide_pixels = source.size(1) > 3 && b.eager(x).has_order(kChannelsLast);

@@ -5,32 +5,19 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from qops.spec.choices import choices
+
 CODE_RANGES = {torch.int8: (-128, 127), torch.uint8: (0, 255), torch.int16: (-32768, 32767)}
 BYTES = (torch.int8, torch.uint8)
 HALVES = (torch.float16, torch.bfloat16)  # Only the GPU reads and writes them.
-
-# The kernels know an activation by its position here.
-ACTIVATIONS = (
-    "none",
-    "relu",
-    "hardtanh",
-    "leaky_relu",
-    "prelu",
-    "sigmoid",
-    "hardsigmoid",
-    "hardswish",
-    "silu",
-    "gelu",
-    "gelu_tanh",
-    "tanh",
+# What the native library takes. A blob stores their positions, so new ones go last.
+NATIVE_DTYPES = (
+    *(torch.int8, torch.uint8, torch.float32, torch.float64),
+    *(torch.int16, torch.int32, torch.int64),
 )
 
-RESIZE_MODES = ("nearest", "nearest-exact", "bilinear", "bicubic")
+RESIZE_MODES = choices("resize_mode", ("nearest", "nearest-exact", "bilinear", "bicubic"))
 BLENDING_MODES = RESIZE_MODES[2:]
-
-POOL_REDUCTIONS = ("max", "avg", "avg_exclude_pad")
-# No factor can be moved ahead of these, so a slope may multiply their result.
-SCALABLE = ("hardtanh", "hardswish", "silu", "gelu", "gelu_tanh")
 
 
 @dataclass(frozen=True)
@@ -100,13 +87,27 @@ class Gained(QTensor):
         return replace(self, data=data)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Prepared(QTensor):
+    """A weight with the sums of its filters, and any packed copy: see `qops.ops.prepared`."""
+
+    sums: Tensor
+    packed: Tensor | None
+
+    def with_data(self, data: Tensor) -> "Prepared":
+        return replace(self, data=data)
+
+
+def whole_words(codes: int, word: int = 4) -> int:
+    return -(-codes // word) * word
+
+
 @dataclass(frozen=True)
 class Epilogue:
     """What follows an op before its result is stored: `activation(gain * value + residual)`.
 
-    `hardtanh` clamps to `alpha..beta`, `leaky_relu` has the slope `alpha`, and `prelu` takes
-    `slope`, which holds one element or one per channel. For `hardtanh`, `hardswish`, `silu` and the
-    two `gelu`s a `slope` multiplies the result. `residual` broadcasts to the result.
+    `alpha`, `beta` and `slope` are the activation's parameters, as the manual lists them. `slope`
+    holds one element or one per channel. `residual` broadcasts to the result.
     """
 
     activation: str = "none"

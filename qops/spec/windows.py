@@ -3,13 +3,10 @@
 import math
 from collections.abc import Sequence
 
-from qops.ops.schema import plain
-
 # [a, b, c, d, y, x, Y, X], or None for rows in their own order. Each image of a·b by c·d rows is
 # rolled by (y, x), and its order [a, b, c, d] becomes [a, c, b, d]. That image of a·c by b·d rows
 # is then rolled by (Y, X).
 Windows = Sequence[int] | None
-WINDOWS = plain("SymInt[]?")
 
 
 def check_windows(windows: Windows, rows: int) -> None:

@@ -1,13 +1,12 @@
-"""Questions about the nodes of an exported graph."""
+"""What the quantizer notes on a graph: keys of each node's `meta`, and marks of rounding."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
-from qops.graphs.nodes import METADATA_OPS, argument, packet, readers, tensor
-from qops.quantizer import internals
+from qops.graphs.nodes import readers, tensor_of
 
 aten = torch.ops.aten
 
@@ -57,7 +56,7 @@ def adds_gains(node: Node) -> bool:
     return isinstance(factor, Node) and factor.op == "get_attr" and GAINS in str(factor.target)
 
 
-def shape_of(node: Node) -> list[int | None]:
+def stored_shape(node: Node) -> list[int | None]:
     return node.meta.get(SHAPE, [])
 
 
@@ -70,80 +69,11 @@ def uses_of(node: Node) -> dict[Node, str]:
     return dict(zip(tensor_inputs(node), node.meta.get(USES, ()), strict=False))
 
 
-def input_of(layer: Node) -> Any:
-    """What a convolution or a product multiplies its weight by."""
-    return layer.args[1] if packet(layer) is aten.addmm else layer.args[0]
-
-
-def operands(node: Node, positions: tuple[int, ...]) -> list[Node]:
-    """The nodes passed at `positions`, with lists opened."""
-    found: list[Node] = []
-    torch.fx.map_arg([node.args[i] for i in positions if i < len(node.args)], found.append)
-    return found
-
-
 def traced_shape(node: Node) -> list[int | None] | None:
     """The example's sizes, read without adding a guard, or None if `node` is no tensor."""
-    if (value := tensor(node)) is None:
+    if (value := tensor_of(node)) is None:
         return node.meta.get(SHAPE)
     return [n.node.hint if isinstance(n, torch.SymInt) else n for n in value.shape]
-
-
-def stored_weight(weight: Node) -> tuple[Node, bool]:
-    """The node that `weight` is, or is a matrix transpose of, and which of the two."""
-    is_flipped, flips = False, (aten.t, aten.mT, aten.numpy_T, aten.transpose)
-    while packet(weight) in flips and len(shape_of(weight)) == 2:
-        is_flipped ^= len({dim % 2 for dim in weight.args[1:]}) != 1  # type: ignore[operator]
-        weight = weight.all_input_nodes[0]
-    return weight, is_flipped
-
-
-def written(node: Node) -> list[Node]:
-    """The arguments that `node` changes in place."""
-    if not isinstance(node.target, internals.OpOverload):
-        return []
-    found: list[Node] = []
-    for i, spec in enumerate(internals.schema_of(node.target).arguments):
-        if spec.is_write:
-            torch.fx.map_arg(argument(node, i), found.append)
-    return found
-
-
-def is_random(node: Node) -> bool:
-    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-
-
-def constants(graph: Graph, changing: set[Node] | None = None) -> set[Node]:
-    """The nodes that depend on weights alone, given those whose memory is overwritten."""
-    found: set[Node] = set()
-    for node in graph.nodes:
-        changes = CHANGING in node.meta if changing is None else node in changing
-        is_fixed = node.op in ("get_attr", "call_function") and not (changes or is_random(node))
-        if is_fixed and found.issuperset(node.all_input_nodes):
-            found.add(node)
-    return found
-
-
-def evaluate(arguments: Any, fetch: Callable[[str], Any]) -> Any:
-    """The values of constant nodes. `fetch` gives an attribute by its name."""
-
-    def run(node: Any) -> Any:
-        if node.op == "get_attr":
-            return fetch(node.target)
-        return node.target(*evaluate(node.args, fetch), **evaluate(node.kwargs, fetch))
-
-    return torch.fx.map_arg(arguments, run)
-
-
-def reading_inputs(graph: Graph) -> set[Node]:
-    """The nodes that depend on the inputs' values, and not only on their sizes."""
-    found = set(graph.find_nodes(op="placeholder"))
-    for node in graph.nodes:
-        name = getattr(packet(node), "__name__", "")
-        blind = node.target in METADATA_OPS or name.endswith("_like") or name.startswith("new_")
-        if not blind and found.intersection(node.all_input_nodes):
-            found.add(node)
-    return found
 
 
 def copy_graph(graph: Graph, kept: Iterable[str] = KEPT_META) -> Graph:
