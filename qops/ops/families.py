@@ -26,12 +26,15 @@ class Family:
         runs_as: The name of the qops op that takes their place.
         role: Which of the quantizer's rules they take, in `planning/rules.py`. Without a role,
             the quantizer rounds nothing for them.
+        coordinates: The arguments that hold positions in an image. 256 levels cannot address a
+            large image, so the quantizer rounds nothing on the way from a layer to these.
     """
 
     targets: tuple[Any, ...]
     runs_as: str
     role: str
     obstacle: Obstacle
+    coordinates: tuple[int, ...]
 
     @property
     def packets(self) -> tuple[Any, ...]:

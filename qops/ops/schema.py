@@ -234,9 +234,15 @@ class Op:
         self.overload.site = functools.cache(functools.partial(replay.site, self.overload))
         OPS.append(self)
 
-    def replaces(self, names: str, role: str = "", obstacle: Obstacle = lambda _: None) -> Family:
+    def replaces(
+        self,
+        names: str,
+        role: str = "",
+        obstacle: Obstacle = lambda _: None,
+        coordinates: tuple[int, ...] = (),
+    ) -> Family:
         """Declares a `Family` of ATen ops that run as this op."""
-        FAMILIES.append(Family(overloads(names), self.name, role, obstacle))
+        FAMILIES.append(Family(overloads(names), self.name, role, obstacle, coordinates))
         return FAMILIES[-1]
 
     def variant(self, name: str, **kinds: Kind) -> "Op":

@@ -79,7 +79,10 @@ def pad(x: QTensor, starts: Sequence[int], mode: str, value: float, out: QTensor
     axes = order[0], order[1], order[2], order[3]
     sizes, padded = (tuple(each.data.shape[dim] for dim in order) for each in (x, out))
     rows, columns = out.data.numel() // padded[3], padded[3]
-    tile, starts = tiles.elementwise(1, rows, columns, False), tuple(starts[dim - 1] for dim in order)
+    tile, starts = (
+        tiles.elementwise(1, rows, columns, False),
+        tuple(starts[dim - 1] for dim in order),
+    )
     launch(
         _pad_kernel,
         tile.programs(rows, columns),

@@ -8,7 +8,8 @@ import torch
 from torch.fx import Graph, Node
 
 from qops.graphs.mutation import overwritten, written
-from qops.graphs.nodes import operands, packet, readers
+from qops.graphs.nodes import METADATA_OPS, operands, packet, readers
+from qops.ops.families import FAMILIES
 from qops.quantizer.graph.ops import CASTS, LAYERS, VIEWS
 from qops.quantizer.graph.weights import constants
 from qops.quantizer.planning import rules
@@ -166,6 +167,21 @@ def behind_the_layers(graph: Graph, table: rules.Table, own: rules.Table) -> set
     return set(graph.nodes) - ahead if ahead else set()
 
 
+def coordinates(graph: Graph, table: rules.Table) -> set[Node]:
+    """The ops between the layers and the arguments that a family takes as positions in an image."""
+    positions = {target: family.coordinates for family in FAMILIES for target in family.targets}
+    pending = [each for n in graph.nodes for each in operands(n, positions.get(n.target, ()))]
+    found: set[Node] = set()
+    while pending:
+        rule = _rule_for(node := pending.pop(), table)
+        is_layer = rule and rules.multiplies(node, rule)
+        # What such an op only asks the size of is no position.
+        if not (is_layer or node in found or node.target in METADATA_OPS):
+            found.add(node)
+            pending += node.all_input_nodes
+    return found
+
+
 def plan(
     graph: Graph, table: rules.Table, skip: set[Node], dynamic: bool, rounds_results: bool = True
 ) -> dict[Node, Observed]:
@@ -174,6 +190,7 @@ def plan(
     # A float layer keeps its activation, or its result would be rounded twice in a row.
     layers = [node for node in graph.nodes if node in skip and packet(node) in LAYERS]
     skip = skip.union(*find_chains(layers).values())
+    skip |= coordinates(graph, table)
     for node in graph.nodes:
         rule = _rule_for(node, table)
         if rule is None or node in skip:
