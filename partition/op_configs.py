@@ -7,6 +7,7 @@ from partition.configs import Conv2dConfig, PointwiseConfig, QopsConfig
 from qops.ops.attention import ATTENTION
 from qops.ops.cat import CAT
 from qops.ops.gemm import GEMM
+from qops.ops.grid_sample import GRID_SAMPLE
 from qops.ops.lookup import LOOKUP
 from qops.ops.norm import GROUP_NORM, LAYER_NORM
 from qops.ops.pad import PAD
@@ -20,6 +21,7 @@ __all__ = [
     "CatConfig",
     "Conv2dConfig",
     "GemmConfig",
+    "GridSampleConfig",
     "GroupNormConfig",
     "LayerNormConfig",
     "LookupConfig",
@@ -54,6 +56,12 @@ class GemmConfig(QopsConfig):
     """Takes the chains that become `qops.gemm`."""
 
     op = GEMM
+
+
+class GridSampleConfig(QopsConfig):
+    """Takes the chains that become `qops.grid_sample`."""
+
+    op = GRID_SAMPLE
 
 
 class GroupNormConfig(QopsConfig):

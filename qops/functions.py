@@ -9,6 +9,7 @@ from qops.ops.conv import conv2d
 from qops.ops.dynamic import dynamic_gemm
 from qops.ops.float_gemm import float_gemm
 from qops.ops.gemm import gemm
+from qops.ops.grid_sample import grid_sample
 from qops.ops.lookup import lookup
 from qops.ops.lstm import lstm
 from qops.ops.norm import group_norm, layer_norm
@@ -27,6 +28,7 @@ __all__ = [
     "dynamic_gemm",
     "float_gemm",
     "gemm",
+    "grid_sample",
     "group_norm",
     "layer_norm",
     "lookup",

@@ -68,6 +68,14 @@ def _resize(mode: str, form: torch.memory_format) -> Check:
     )
 
 
+def _grid_sample(device: torch.device) -> None:
+    grid = torch.randn(1, 5, 7, 2)
+    ours = partial(qops.grid_sample, grid=grid.to(device))
+    _op(lambda: [codes(*_IMAGE)], ours, partial(F.grid_sample, grid=grid, align_corners=False))(
+        device
+    )
+
+
 def _gemm(m: int, n: int, k: int) -> Check:
     return _op(lambda: [codes(m, k), _weight(n, k)], qops.gemm, F.linear)
 
@@ -131,6 +139,7 @@ CHECKS: dict[str, Check] = {
     "pixel unshuffle": _same("pixel_unshuffle", (1, 3, 6, 9), 3),
     **{mode: _resize(mode, torch.channels_last) for mode in ("nearest", "bilinear", "bicubic")},
     **{f"{mode}, NCHW": _resize(mode, torch.contiguous_format) for mode in ("nearest", "bilinear")},
+    "grid sample": _grid_sample,
     "padding": _same("pad", _IMAGE, (1, 2, 2, 1), "reflect"),
     "multiply": _op(lambda: [codes(*_IMAGE), codes(*_IMAGE)], qops.pointwise, torch.mul),
     "lookup": _lookup,

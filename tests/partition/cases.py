@@ -130,6 +130,7 @@ CASES = {
 }
 
 _doubling, _line, _bias = weight(8, 3, 4, 4, axis=1), weight(5, 8, 3), floats(8, 1, 10)
+_flow = 2.5 * torch.rand(2, 5, 7, 2, generator=torch.Generator().manual_seed(1)) - 1.25
 
 
 def _attend(x, **options):
@@ -145,6 +146,7 @@ MORE_CASES = {
     "one dimension": Case("conv2d", lambda x: F.conv1d(dq(x).flatten(2), _line(), padding=1)),
     "scaled residual": Case("conv2d", lambda x: _pointwise(dq(x)) + dq(x) * _GAINS),
     "bicubic": Case("upsample", resize(scale_factor=1.5, mode="bicubic")),
+    "warp": Case("grid_sample", lambda x: F.grid_sample(dq(x), _flow, align_corners=True)),
     "layer norm": Case(
         "layer_norm", lambda x: F.layer_norm(dq(x).permute(0, 2, 3, 1), [8], _slopes).relu()
     ),

@@ -67,6 +67,19 @@ class Guarded(Tensors):
         return memory[start:stop].view(dtype).as_strided(shape, dense_strides(shape, order))
 
 
+def grid_sample(mode, padding, order):
+    def call(t):
+        shape, grid = (2, 5, 3, 7), 400 * t.tensor(torch.float32, (2, 3, 7, 2)) - 2
+        given = t.operand(INT8, (2, 5, 4, 3), order), grid, mode, padding, False
+        return kernels.grid_sample, (
+            *given,
+            t.epilogue(shape, order, 5),
+            t.operand(RESULT, shape, order),
+        )
+
+    return call
+
+
 def shuffle(r, n, c, h, w, deep_order, large_order, inverse=False):
     def call(t):
         deep = t.operand(INT8, (n, c * r * r, h, w), deep_order)
@@ -266,6 +279,8 @@ CALLS = {
     "max-pool": pool("max", (3, 24, 5, 7), NHWC, dilation=2),
     "average-pool": pool("avg", (3, 3, 5, 7), NCHW),
     "adaptive-pool": adaptive((3, 24, 7, 9), (3, 4), NHWC),
+    "grid_sample": grid_sample("bilinear", "zeros", NHWC),
+    "grid_sample-nearest": grid_sample("nearest", "reflection", NCHW),
     "bicubic": upsample("bicubic", (3, 3, 3, 7), (7, 13), NHWC),
     "lookup": lookup((3, 3, 5, 37)),
     "pad-constant": pad("constant", (3, 2, 3, 5, 7), None),

@@ -13,6 +13,7 @@ from tests.ops import test_attention as attention
 from tests.ops import test_conv as conv
 from tests.ops import test_dynamic as dynamic
 from tests.ops import test_gemm as gemm
+from tests.ops import test_grid_sample as grid_sample
 from tests.ops import test_lookup as lookup
 from tests.ops import test_lstm as lstm
 from tests.ops import test_norm as norm
@@ -53,6 +54,7 @@ SLICE = {
     "maxima": (pool.check_adaptive_maximum, (2, 16, 7, 9), (2, 4), NHWC),
     "adaptive": (pool.check_adaptive, (2, 16, 7, 7), 1, NHWC),
     "bicubic": (upsample.check, (1, 16, 3, 5), "bicubic", (2.0, 2.0), NHWC, "rescaled"),
+    "grid_sample": (grid_sample.check, ((2, 16, 5, 7), (4, 9))),
     "pad": (pad.check, ((2, 16, 5, 7), (1, 2, 2, 1)), "reflect"),
     "layer_norm": (norm.check_rows, (3, 9, 40), "gains", "float"),
     "moments statistics group_norm": (norm.check_groups, ((2, 16, 9, 31), 4)),

@@ -108,6 +108,12 @@ def upsample(
     return Case(kernels.upsample, (*arguments, result), loops=loops)
 
 
+def grid_sample() -> Case:
+    x, out = (_tensor(INT8, 1, 64, 270 * r, 480 * r, layout=NHWC) for r in (1, 2))
+    grid = _tensor(FLOAT, 1, 540, 960, 2).data
+    return Case(kernels.grid_sample, (x, grid, "bilinear", "border", False, NO_EPILOGUE, out))
+
+
 def gemm(batch: int, m: int, n: int, k: int, x: QParams = INT8, epilogue: Epilogue = RELU) -> Case:
     operands = _tensor(x, batch, m, k), _tensor(_per_channel(n), batch, n, k)
     arguments = *operands, _vector(n), epilogue, _tensor(RESCALED, batch, m, n)
@@ -335,6 +341,7 @@ CASES = {
     "average pool 3×3": pool("avg"),
     "global average pool": global_pool(),
     "adaptive max pool": adaptive_maxima(),
+    "grid sample NHWC": grid_sample(),
     "bicubic ×2 NHWC": replace(upsample("bicubic", NHWC, RESCALED), loops=((0, 4),)),
     "lookup": lookup(),
     "reflection": reflection(),

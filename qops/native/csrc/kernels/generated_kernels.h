@@ -10,6 +10,10 @@ enum qops_activation {
   QOPS_HARDSWISH, QOPS_SILU, QOPS_GELU, QOPS_GELU_TANH, QOPS_TANH
 };
 
+enum qops_grid_padding {
+  QOPS_ZEROS, QOPS_BORDER, QOPS_REFLECTION
+};
+
 enum qops_pad_mode {
   QOPS_CONSTANT, QOPS_REFLECT, QOPS_REPLICATE, QOPS_CIRCULAR
 };
@@ -32,6 +36,7 @@ constexpr int64_t kMaxPadded = 4;
 #define QOPS_FOR_EACH_MOVEMENT(X) \
   X(adaptive_pool2d) \
   X(attention) \
+  X(grid_sample) \
   X(group_norm) \
   X(layer_norm) \
   X(pixel_shuffle) \

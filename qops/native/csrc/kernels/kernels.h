@@ -104,6 +104,9 @@ struct Args : Matrix {
   float steps[2] = {};
   int64_t first_x_row = 0, first_out_row = 0;
 
+  // grid_sample, whose grid is `factor`. It also reads `mode` and `align_corners`.
+  qops_grid_padding grid_padding = QOPS_ZEROS;
+
   // dynamic_gemm, which rounds the floats of `factor` into `x`. If `per_row`, `x` has one more row,
   // and `slope` has room for each row's sums and two more floats.
   float eps = 0;

@@ -58,6 +58,14 @@
     "ScalarType out_dtype, int out_qmin, int out_qmax, float out_scale, int out_zero_point, " \
     "Tensor? out_scale_tensor, Tensor? out_zero_point_tensor, MemoryFormat? memory_format) -> " \
     "Tensor") \
+  X(grid_sample, \
+    "Tensor x, float x_scale, int x_zero_point, Tensor? x_scale_tensor, Tensor? " \
+    "x_zero_point_tensor, Tensor grid, str mode, str padding_mode, bool align_corners, str " \
+    "activation, float gain, float alpha, float beta, Tensor? slope, Tensor? residual, float " \
+    "residual_scale, int residual_zero_point, Tensor? residual_scale_tensor, Tensor? " \
+    "residual_zero_point_tensor, ScalarType out_dtype, int out_qmin, int out_qmax, float " \
+    "out_scale, int out_zero_point, Tensor? out_scale_tensor, Tensor? out_zero_point_tensor, " \
+    "MemoryFormat? memory_format) -> Tensor") \
   X(group_norm, \
     "Tensor x, float x_scale, int x_zero_point, Tensor? x_scale_tensor, Tensor? " \
     "x_zero_point_tensor, Tensor? addend, float addend_scale, int addend_zero_point, Tensor? " \
@@ -128,6 +136,10 @@ namespace qops {
 inline constexpr const char* kActivationNames[] = {
   "none", "relu", "hardtanh", "leaky_relu", "prelu", "sigmoid", "hardsigmoid", "hardswish", "silu",
   "gelu", "gelu_tanh", "tanh"
+};
+
+inline constexpr const char* kGridPaddingNames[] = {
+  "zeros", "border", "reflection"
 };
 
 inline constexpr const char* kPadModeNames[] = {
