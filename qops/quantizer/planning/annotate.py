@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from qops.quantizer.graph import names
 from qops.quantizer.graph.marks import SKIPPED
 from qops.quantizer.options import ObserverName, Options
 from qops.quantizer.planning import rules as tables
+from qops.quantizer.planning.checkpoints import Checkpoints, Placement, Placements, placements_of
 from qops.quantizer.planning.plan import plan
 from qops.quantizer.planning.rules import Rule
 from qops.quantizer.tracing.normalize import normalize
@@ -55,6 +57,7 @@ class QopsQuantizer(Quantizer):
         if observer != "minmax" and qat:
             raise ValueError("observer must be 'minmax' with dynamic=True or qat=True")
         self.skip, self._qat, self._table = self._options.skip, qat, tables.custom(rules)
+        self._checkpoints: Checkpoints | None = None
         if qat:
             averaging = {"averaging_constant": 1} if dynamic else {}
             watcher = pt2e.FakeQuantize.with_args(
@@ -89,16 +92,22 @@ class QopsQuantizer(Quantizer):
             ch_axis=axis,
         )
 
-    def _annotation(self, node: Node, op: Any) -> QuantizationAnnotation:
+    def _annotation(self, node: Node, placement: Placement, named: dict[str, Node]) -> Any:
+        inputs = [named[name] for name in placement.inputs]
         picks_part = node.target is operator.getitem
-        specs = {} if picks_part else dict.fromkeys(op.inputs, self._activation)
-        specs |= {w: self._weight(w.meta["val"].shape, op.rule.axis) for w in op.weights}
-        output = self._activation if op.output else None
-        if op.output and op.rule.output == "shared":
-            source = op.inputs[0]
-            edge = (source.all_input_nodes[0], source) if picks_part else (source, node)
+        specs = {} if picks_part else dict.fromkeys(inputs, self._activation)
+        for weight in (named[name] for name in placement.weights):
+            specs[weight] = self._weight(weight.meta["val"].shape, placement.axis)
+        output = self._activation if placement.output == "own" else None
+        if placement.output == "shared":
+            edge = (inputs[0].all_input_nodes[0], inputs[0]) if picks_part else (inputs[0], node)
             output = SharedQuantizationSpec(edge)
         return QuantizationAnnotation(specs, output, _annotated=True)
+
+    def _place(self, graph: Graph, placements: Placements) -> None:
+        named = {node.name: node for node in graph.nodes}
+        for name, placement in placements.items():
+            named[name].meta[Q_ANNOTATION_KEY] = self._annotation(named[name], placement, named)
 
     def transform_for_annotation(self, model: GraphModule) -> GraphModule:
         # A dropout can be named only while it is there, and a clamp's name is about to change.
@@ -113,21 +122,30 @@ class QopsQuantizer(Quantizer):
         model.recompile()
         return model
 
-    def _plan(self, graph: Graph, skip: set[Node]) -> Mapping[Node, Any]:
+    def _plan(self, graph: Graph, is_first_release: bool = False) -> Placements:
+        # An earlier quantizer's nodes are not ours to change.
+        skip = {n for n in graph.nodes if SKIPPED in n.meta or Q_ANNOTATION_KEY in n.meta}
         dynamic = self._options.dynamic
-        if not self._qat:
-            return plan(graph, self._table + tables.table(dynamic), skip, dynamic)
-        # A training checkpoint numbers its observers, so other rules would keep it from loading.
+        if not is_first_release:
+            return placements_of(plan(graph, self._table + tables.table(dynamic), skip, dynamic))
         from qops.quantizer.legacy.planner.plan import plan as first_plan
 
-        return first_plan(graph, self._table, skip, dynamic, 1)
+        return placements_of(first_plan(graph, self._table, skip, dynamic, 1))
 
     def annotate(self, model: GraphModule) -> GraphModule:
-        # An earlier quantizer's nodes are not ours to change.
-        skip = {n for n in model.graph.nodes if SKIPPED in n.meta or Q_ANNOTATION_KEY in n.meta}
-        for node, op in self._plan(model.graph, skip).items():
-            node.meta[Q_ANNOTATION_KEY] = self._annotation(node, op)
+        placements = self._plan(model.graph)
+        if self._qat:
+            first_plan = partial(self._plan, is_first_release=True)
+            self._checkpoints = Checkpoints(model.graph, placements, first_plan, self._place)
+        self._place(model.graph, placements)
         return model
 
     def validate(self, model: GraphModule) -> None:
-        """Nothing to check: what has no int8 kernel runs unfused."""
+        """Nothing needs checking, since what has no int8 kernel runs unfused.
+
+        torchao calls this last, and only for a quantizer that is not composed with others. That
+        is when a checkpoint's plan can stand for all of the model's observers.
+        """
+        if self._checkpoints:
+            self._checkpoints.follow(model.graph)
+            self._checkpoints = None
