@@ -68,7 +68,7 @@ ptx: $(VENV)/test.installed
 gpu:
 	$(PYTHON) -m bench.gpu --out "$(OUT)" $(FLAGS)
 
-$(VENV)/%.installed: pyproject.toml setup.py $(NATIVE_SOURCES) | $(BIN)/python
+$(VENV)/%.installed: pyproject.toml $(NATIVE_SOURCES) | $(BIN)/python
 	$(BIN)/pip install --quiet --no-compile --editable ".[$*]"
 	touch $@
 

@@ -43,6 +43,9 @@ set_source_files_properties(program/processor.cpp PROPERTIES SKIP_UNITY_BUILD_IN
 if(QOPS_SHARED)
   add_library(qops_native SHARED ${kernel_objects} $<TARGET_OBJECTS:qops_program>)
   add_subdirectory(torch)
+  # Into the wheel, beside the Python that loads them.
+  install(TARGETS qops_native qops_torch
+          LIBRARY DESTINATION qops/native RUNTIME DESTINATION qops/native ARCHIVE EXCLUDE_FROM_ALL)
 else()
   add_library(qops_native STATIC ${kernel_objects} $<TARGET_OBJECTS:qops_program>)
 endif()
