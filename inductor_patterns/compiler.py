@@ -6,13 +6,11 @@ Its last post-grad pass groups the CPU's ops into native programs.
 import hashlib
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-import qops
 from inductor_patterns import codegen, float_gemms, internals, regions
 from inductor_patterns.casts import absorb_casts
 from inductor_patterns.examples import note_examples, refresh_examples
@@ -22,6 +20,7 @@ from inductor_patterns.targets import namespace
 from inductor_patterns.walks import fuse_walks
 from qops.graphs.nodes import module_name
 from qops.ops.providers import uses_triton
+from qops.sources import source_hash
 from qops.spec.tuning import autotuning
 
 _PASS, _LAST_PASS = "pre_grad_custom_pass", "post_grad_custom_post_pass"
@@ -29,16 +28,6 @@ _PASS, _LAST_PASS = "pre_grad_custom_pass", "post_grad_custom_post_pass"
 _KEYS = "unsafe_marked_cacheable_functions"
 
 codegen.register()
-
-
-def _source_hash() -> bytes:
-    # Cached code holds blobs, the rewrites' choices and the ops' strides, but no kernel.
-    folders = (
-        Path(__file__).parent,
-        *(Path(qops.__file__).parent / f for f in ("spec", "ops", "native", "graphs")),
-    )
-    paths = sorted(str(path) for folder in folders for path in folder.rglob("*.py"))
-    return internals.get_hash_for_files(tuple(paths))
 
 
 class _Pass(internals.CustomGraphPass):
@@ -165,7 +154,7 @@ def backend(
     setting = partial(_setting, settings)
     frozen = setting("freezing")
     # The rewrites treat the CPU as CUDA in Triton's interpreter.
-    identity = f"{_source_hash().hex()} {floats} {frozen} {uses_triton(torch.device('cpu'))}"
+    identity = f"{source_hash().hex()} {floats} {frozen} {uses_triton(torch.device('cpu'))}"
     # Inductor's own key ignores annotations, and the layers' names that a blob holds for profiles.
     names = repr([(module_name(n), n.meta.get("custom")) for n in graph_module.graph.nodes])
     identity += hashlib.sha256(names.encode()).hexdigest()

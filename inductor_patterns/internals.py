@@ -17,7 +17,7 @@ from torch._inductor.codegen import custom_extern_kernel_codegen as custom_codeg
 from torch._inductor.codegen.wrapper import ExternKernelAllocLine
 from torch._inductor.compile_fx import _recursive_pre_grad_passes as run_pre_grad_passes
 from torch._inductor.compile_fx import compile_fx
-from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.pattern_matcher import (
     MULTIPLE,
     CallFunctionVarArgs,
@@ -46,7 +46,6 @@ __all__ = [
     "PatternMatcherPass",
     "compile_fx",
     "dynamo_config",
-    "get_hash_for_files",
     "inductor_config",
     "is_dense",
     "register_graph_pattern",

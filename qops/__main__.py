@@ -1,11 +1,5 @@
-import argparse
 import sys
 
-from qops import doctor
+from qops.command import main
 
-parser = argparse.ArgumentParser(prog="python -m qops")
-parser.add_subparsers(required=True).add_parser(
-    "doctor", description=doctor.__doc__, help=doctor.__doc__
-)
-parser.parse_args()
-sys.exit(doctor.main())
+sys.exit(main())

@@ -124,7 +124,7 @@ def upscaler() -> tuple[nn.Module, nn.Module]:
     body = [each for _ in range(4) for each in (nn.Conv2d(32, 32, 3, padding=1), nn.LeakyReLU(0.1))]
     ends = nn.Conv2d(3, 32, 3, padding=1), nn.Conv2d(32, 12, 3, padding=1)
     model = nn.Sequential(ends[0], *body, ends[1], nn.PixelShuffle(2)).eval()
-    with contextlib.redirect_stderr(io.StringIO()):  # The progress bar.
+    with contextlib.redirect_stderr(io.StringIO()):  # The progress bar would break the report.
         return model, qops.quantize(model, [torch.rand(2, 3, 32, 32)], precision="int8")
 
 

@@ -1,7 +1,10 @@
 """Turns a float model into an int8 one. `flow.py` lists the stages."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
+
+from qops.quantizer.process import quiet
 
 if TYPE_CHECKING:
     from qops.quantizer.evaluation.comparison import compare
@@ -26,6 +29,9 @@ _HOMES = {
 
 def __getattr__(name: str) -> Any:
     # Some need torchao or export, which are slow to import and which the ops do without.
+    if name == "QopsQuantizer" and "torchao" not in sys.modules:
+        with quiet():
+            import torchao.quantization.pt2e  # noqa: F401
     if name in _HOMES:
         return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

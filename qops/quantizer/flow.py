@@ -17,7 +17,6 @@ from typing import Any, Literal
 
 import torch
 from torch import nn
-from tqdm.auto import tqdm
 
 from qops import routes
 from qops.quantizer import closeness
@@ -30,12 +29,13 @@ from qops.quantizer.evaluation.mixed_precision import Budget, Metric, record_flo
 from qops.quantizer.evaluation.precision import Choice, repaired
 from qops.quantizer.floats import true_floats
 from qops.quantizer.graph import names
+from qops.quantizer.messages import with_progress
 from qops.quantizer.model.assembly import install
 from qops.quantizer.model.members import MEMBERS, Origin
 from qops.quantizer.options import ObserverName, Options
 from qops.quantizer.planning.rules import Rule, custom
+from qops.quantizer.process import TRACING
 from qops.quantizer.recipe import Recipe
-from qops.quantizer.runtime.accelerator import TRACING
 from qops.quantizer.runtime.part import Setup
 from qops.quantizer.warning import QuantizationWarning
 from qops.quantizer.watching import Visit
@@ -47,8 +47,7 @@ def _with_progress(data: Any, given: Iterable[Visit]) -> Iterator[Visit]:
     total = None
     with suppress(TypeError):  # A DataLoader has __len__ even if its dataset does not.
         total = len(data)
-    with tqdm(given, "Calibrating", total, unit="batch") as progress:
-        yield from progress
+    return with_progress(given, "Calibrating", "batch", total)
 
 
 def _data(model: nn.Module, calibration: Any, dynamic: bool) -> Data:

@@ -124,6 +124,19 @@ class Layer:
         outputs, inputs, *taps = self.codes.shape
         return inputs * self.groups, outputs // self.groups, *taps
 
+    @property
+    def weight_type(self) -> str:
+        """As it is shown to users, such as `int8[16, 3, 3, 3]`."""
+        return f"int{self.bits}{list(self.shape)}"
+
+    @property
+    def input_type(self) -> str:
+        """As it is shown to users. An embedding and an LSTM have no rounding of their input."""
+        if self.input is None:
+            return "float"
+        kind = str(self.input.code_range[2]).removeprefix("torch.")
+        return kind if self.input.span == "calibration" else f"dynamic {kind}"
+
     def values(self) -> Tensor:
         """The float32 weight that the codes stand for."""
         weight = self.codes * along(self.axis, self.scales, self.codes.ndim)

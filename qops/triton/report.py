@@ -1,4 +1,4 @@
-"""The command `python -m qops.triton.report`."""
+"""`python -m qops.triton.report` is another name for `qops report`."""
 
 from qops.triton.tools.report import main
 

@@ -1,4 +1,4 @@
-"""The command `python -m qops.triton.tune`."""
+"""`python -m qops.triton.tune` is another name for `qops tune`."""
 
 from qops.triton.tools.tune import main
 

@@ -43,7 +43,7 @@ def _seeded():
 
 
 @pytest.mark.parametrize("branches", [False, True])
-def test_an_sqnr_keeps_the_one_layer_that_loses_it(branches, capsys, recwarn):
+def test_an_sqnr_keeps_the_one_layer_that_loses_it(branches, logged, recwarn):
     model, batches = Brittle(branches), data()
     assert qops.compare(model, qops.quantize(model, batches, precision="int8"), batches).sqnr < 20
     quantized = qops.quantize(model, iter(batches), min_sqnr=30, precision="int8")
@@ -51,7 +51,7 @@ def test_an_sqnr_keeps_the_one_layer_that_loses_it(branches, capsys, recwarn):
     ((name, share),) = quantized.qops_float_layers
     work = 36 * 16 * 50, 64 * 16 * 27 + 36 * 16 * 144
     assert (name, share) == ("small", pytest.approx(work[0] / sum(work)))
-    assert f"{share:.1%} of the work: 'small'" in capsys.readouterr().err
+    assert f"{share:.1%} of the work: 'small'" in logged.getvalue()
     report = inductor_patterns.explain(quantized, batches[0])
     assert report.int8_share == pytest.approx(1 - share)
 

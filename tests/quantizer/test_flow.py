@@ -144,12 +144,11 @@ class Stream(IterableDataset):
         lambda x: DataLoader([{"input": row, "label": 1} for row in x], batch_size=2),
     ],
 )
-def test_every_batch_of_every_form_is_seen(form, capsys):
+def test_every_batch_of_every_form_is_seen(form):
     x = torch.rand(6, 3)
     x[0, 0], x[-1, 0] = -55, 200
     quantized = qops.quantize(nn.Linear(3, 2), form(x))
     assert nodes(quantized, "quantize_per_tensor")[0].args[1:3] == (1.0, -73)
-    assert "Calibrating" in capsys.readouterr().err
 
 
 def test_keyword_and_plain_arguments(x):

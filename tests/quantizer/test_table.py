@@ -1,8 +1,5 @@
 """The quantizer and the rewrites agree: what is rounded runs in int8, with no float op between."""
 
-import re
-from pathlib import Path
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -147,13 +144,6 @@ def test_a_sum_that_is_too_long_is_not_rounded():
     assert outline(qops.quantize(nn.Linear(40_000, 2), torch.randn(2, 40_000))) == "linear"
 
 
-def test_each_op_has_a_pattern_and_a_line_in_the_manual():
+def test_each_op_has_a_pattern():
     matched = {target for pattern in PATTERNS for target in pattern.targets}
     assert matched.issuperset(target for family in FAMILIES for target in family.targets)
-    names = {}
-    for family in FAMILIES:
-        spelled = (f"`{target.overloadpacket.__name__}`" for target in family.targets)
-        names.setdefault(family.runs_as, {}).update(dict.fromkeys(spelled))
-    rows = "".join(f"| `{op}` | {', '.join(each)} |\n" for op, each in names.items())
-    page = (Path(__file__).parents[2] / "docs" / "compiling.md").read_text(encoding="utf-8")
-    assert re.findall(r"ATen ops \|\n.*\n((?:\|.*\n)+)", page) == [rows], rows

@@ -18,6 +18,7 @@ from qops.quantizer.graph import names, ops
 from qops.quantizer.graph.marks import ROUNDS, is_mark, stored_shape
 from qops.quantizer.graph.weights import evaluate, input_of, reading_inputs
 from qops.quantizer.options import Options
+from qops.quantizer.process import quiet
 from qops.quantizer.recipe import Candidate, Gains, Layer, Rounding, Uses, along, joined
 
 _WORK_OF_A_VALUE = 50  # A pass over one float takes about as long as so many multiply-adds.
@@ -169,7 +170,8 @@ class Observers:
     def _new_histogram(self) -> Any:
         if self.options.observer != "histogram":
             return None
-        from torchao.quantization.pt2e import HistogramObserver
+        with quiet():
+            from torchao.quantization.pt2e import HistogramObserver
 
         codes = {"dtype": torch.int8, "quant_min": -128, "quant_max": 127}
         return HistogramObserver(**codes, eps=torch.finfo(torch.float32).eps)

@@ -30,7 +30,8 @@ from qops.quantizer.graph import ops
 from qops.quantizer.graph.marks import GAINS, LOW_BYTE, STANDS_FOR, adds_gains
 from qops.quantizer.graph.running import run_graph
 from qops.quantizer.internals import pytree
-from qops.quantizer.runtime.accelerator import TRACING, Accelerator
+from qops.quantizer.process import TRACING
+from qops.quantizer.runtime.accelerator import Accelerator
 from qops.quantizer.runtime.part import parts_of
 from qops.quantizer.watching import Visit
 

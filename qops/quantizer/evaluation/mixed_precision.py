@@ -1,7 +1,6 @@
 """Keeps the fewest and cheapest layers in float that an accuracy target needs."""
 
 import math
-import sys
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from functools import cache, partial
@@ -10,12 +9,12 @@ from typing import Any
 
 import torch
 from torch import nn
-from tqdm.auto import tqdm
 
 from qops import routes
 from qops.quantizer import closeness
 from qops.quantizer.copies import duplicate, unseen
 from qops.quantizer.evaluation.trials import Trials
+from qops.quantizer.messages import LOGGER, with_progress
 from qops.quantizer.warning import listed
 from qops.quantizer.watching import Visit, tensors_in
 
@@ -43,7 +42,7 @@ def record_floats(quantized: nn.Module, shares: list[tuple[str, float]]) -> None
     vars(quantized)["qops_float_layers"] = shares
     if shares:
         total, kept = sum(share for _, share in shares), listed([name for name, _ in shares])
-        tqdm.write(f"Kept in float, with {total:.1%} of the work: {kept}", sys.stderr)
+        LOGGER.warning("Kept in float, with %.1f%% of the work: %s", 100 * total, kept)
 
 
 class Budget:
@@ -100,7 +99,7 @@ class Budget:
         """The layers, from the one whose rounding harms the results most for its cost."""
         visits, noise = self.visits[:_RANKING_BATCHES], dict[str, float]()
         exact = list(_results(trials.with_floats(trials.work), visits))
-        for name in tqdm(trials.work, "Ranking layers", unit="layer"):
+        for name in with_progress(trials.work, "Ranking layers", "layer"):
             found = _results(trials.with_floats(trials.work.keys() - {name}), visits)
             totals = closeness.energies_by_name(exact, found).values()
             noise[name] = sum(added / signal for signal, added in totals if signal)

@@ -21,12 +21,12 @@ from qops.quantizer.legacy.planner.rebuild import rebuild
 from qops.quantizer.legacy.unfolding import Unfolding, note_sources
 from qops.quantizer.options import Options
 from qops.quantizer.planning.rules import custom
+from qops.quantizer.process import TRACING, quiet
 from qops.quantizer.recipe import LOST, Uses, joined
-from qops.quantizer.runtime.accelerator import TRACING
 from qops.quantizer.runtime.part import Setup
 from qops.quantizer.storage.records import Contents
 from qops.quantizer.tracing import blocks
-from qops.quantizer.tracing.capture import Captured, capture, quiet
+from qops.quantizer.tracing.capture import Captured, capture
 from qops.quantizer.tracing.signature import Call
 
 RANGES, VERSION_KEY = "activation_qparams", "qops_version"

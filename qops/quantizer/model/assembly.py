@@ -201,6 +201,14 @@ def _convert(module: nn.Module, convert: Callable[[Tensor], Tensor], recurse: bo
     return module
 
 
+def _extra_repr(module: nn.Module) -> str:
+    """What `print` shows of the float module, and then each rounded weight and its input."""
+    layers = {name: weight.stored.layer() for name, weight in weights_of(module).items()}
+    weights = [f"{name}={layer.weight_type}" for name, layer in layers.items()]
+    inputs = dict.fromkeys(f"input={layer.input_type}" for layer in layers.values() if layer.input)
+    return ", ".join(filter(None, [type(module).extra_repr(module), *weights, *inputs]))
+
+
 def _replicate(module: nn.Module) -> nn.Module:
     """For `DataParallel`, which then gives the copy other buffers. It runs layer by layer."""
     replica = getattr(type(module), internals.REPLICATE)(module)
@@ -309,6 +317,7 @@ _METHODS: dict[str, Callable[..., Any]] = {
     internals.REPLICATE: _replicate,
     internals.SAVE_STATE: _save_state,
     internals.LOAD_STATE: _load_state,
+    "extra_repr": _extra_repr,
     "__deepcopy__": _deepcopy,
     "__reduce_ex__": _reduce,
 }

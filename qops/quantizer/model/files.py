@@ -1,6 +1,8 @@
 """`qops.save` and `qops.load`."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
@@ -10,6 +12,7 @@ from qops.quantizer.copies import eval_copy, unwrapped
 from qops.quantizer.model import members
 from qops.quantizer.model.assembly import build, set_parts
 from qops.quantizer.model.contents import QuantizedModel, contents_of, digests_of
+from qops.quantizer.process import quiet
 from qops.quantizer.runtime.part import parts_of
 from qops.quantizer.runtime.weight import layers_of
 from qops.quantizer.storage import archive, records
@@ -65,13 +68,25 @@ def save(model: nn.Module, file: archive.Destination) -> None:
     archive.write(file, VERSION, records.describe(contents))
 
 
-def _read(data: bytes) -> Contents:
+def read(data: bytes) -> tuple[int, Contents]:
+    """A file's format version, and its contents in today's form."""
     version, body, tensors = archive.read(data, VERSION)
     if version == VERSION:
-        return records.read(Decoder(tensors).value(body))
-    from qops.quantizer.legacy.files import read
+        return version, records.read(Decoder(tensors).value(body))
+    with quiet():  # This imports Inductor.
+        from qops.quantizer.legacy import files
 
-    return read(body, tensors)
+    return version, files.read(body, tensors)
+
+
+@contextmanager
+def reporting_damage() -> Iterator[None]:
+    try:
+        yield
+    except (archive.Newer, MissingOp):
+        raise
+    except Exception as error:  # Damage can surface at any step, as any kind of error.
+        raise ValueError(f"the file is damaged, or is not from qops.save: {error}") from error
 
 
 def load(file: archive.Source, model: nn.Module | None = None) -> nn.Module:
@@ -89,12 +104,8 @@ def load(file: archive.Source, model: nn.Module | None = None) -> nn.Module:
     with torch.inference_mode(False):
         if model is not None and members.MEMBERS in vars(model := unwrapped(model)):
             model = members.skeleton_of(model)
-        try:
-            contents = _read(data)
+        with reporting_damage():
+            _, contents = read(data)
             if model is None and "" in contents.setups:
                 return build(contents, None)
-        except (archive.Newer, MissingOp):
-            raise
-        except Exception as error:  # Damage can surface at any step, as any kind of error.
-            raise ValueError(f"the file is damaged, or is not from qops.save: {error}") from error
         return build(contents, None if model is None else eval_copy(model))

@@ -11,7 +11,7 @@ from torch import nn
 from qops.quantizer import internals
 from qops.quantizer.copies import device_of_model, precision
 from qops.quantizer.graph import names
-from qops.quantizer.runtime.accelerator import TRACING
+from qops.quantizer.process import TRACING
 from qops.quantizer.runtime.part import Setup
 from qops.quantizer.tracing.capture import as_dtype, capture
 from qops.quantizer.tracing.rehearsal import Untraceable

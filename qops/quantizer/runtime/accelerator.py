@@ -1,12 +1,8 @@
 """One trace of a quantized module, ready to run: as a q/dq graph, and as fused programs."""
 
-import functools
 import hashlib
-import threading
 from collections.abc import Callable, Sequence
-from importlib.util import find_spec
 from operator import attrgetter
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,25 +17,17 @@ from qops.quantizer.graph.marks import copy_graph
 from qops.quantizer.graph.ops import DEQUANTIZE_OPS, QUANTIZE_OPS
 from qops.quantizer.graph.running import run_graph
 from qops.quantizer.internals import pytree
+from qops.quantizer.process import TRACING, quiet
 from qops.quantizer.runtime import kernels
 from qops.quantizer.tracing.program import Program
 from qops.quantizer.tracing.signature import is_channels_last
 from qops.quantizer.tracing.trace import Trace
+from qops.sources import source_hash
 
-# Tracing patches PyTorch for the whole process, so only one thread may do it at a time.
-TRACING = threading.RLock()
 # A test of flat inputs, and a function from those to flat results.
 Bound = tuple[Callable[..., bool], Callable[..., Any]]
 
 _ROUNDING = (QUANTIZE_OPS[0], QUANTIZE_OPS[2], DEQUANTIZE_OPS[0], DEQUANTIZE_OPS[2])
-
-
-@functools.cache
-def _rewrites() -> bytes:
-    """Tells this release's rewrites from another's, whose stored programs are then made again."""
-    spec: Any = find_spec("inductor_patterns")
-    paths = sorted(Path(spec.origin).parent.rglob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).digest()
 
 
 def _unrounded(graph: Graph) -> Graph:
@@ -103,10 +91,11 @@ class Accelerator:
         nodes = [(n.name, str(n.target), n.args, n.kwargs) for n in self.module.graph.nodes]
         held = [(t.dtype, t.shape, t.stride()) for t in self.held().values() if torch.is_tensor(t)]
         described = repr([nodes, held, self.form.conditions, self.device.type, variant])
-        return hashlib.sha256(_rewrites() + described.encode()).hexdigest()
+        return hashlib.sha256(source_hash() + described.encode()).hexdigest()
 
     def _fuse(self, variants: list[Any], dtypes: Sequence[Any] | None = None) -> list[Program]:
-        from qops.quantizer.conversion import fusing  # It imports Inductor.
+        with quiet():  # This imports Inductor.
+            from qops.quantizer.conversion import fusing
 
         edges = dtypes and fusing.Edges(dtypes, self.dtype, self.trace.dtypes, self.notes)
         with TRACING, torch.inference_mode(False), internals.outside_modes():

@@ -1,14 +1,11 @@
 """Makes a trace of a float module, or says why no graph can stand for its code."""
 
 import inspect
-import io
-import logging
 import operator
 import sysconfig
 import traceback
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stderr, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,6 +22,7 @@ from qops.quantizer.copies import cloned, duplicate, precision, sharing_weights,
 from qops.quantizer.graph import keys, names, ops
 from qops.quantizer.graph.marks import CHANGING, KEPT_META, MODULES, SHAPE, SKIPPED, copy_graph
 from qops.quantizer.internals import pytree
+from qops.quantizer.process import quiet
 from qops.quantizer.tracing import blocks, exporting, rehearsal
 from qops.quantizer.tracing.normalize import normalize
 from qops.quantizer.tracing.rehearsal import Untraceable
@@ -78,19 +76,6 @@ def _untraceable(model: nn.Module, error: BaseException) -> Untraceable:
     for name, number, text in lines[-1:]:
         reason += f" ({name}, line {number}" + (f": `{text}`)" if text else ")")
     return Untraceable(reason, getattr(error, "moving", None))
-
-
-@contextmanager
-def quiet() -> Iterator[None]:
-    """A failed export prints and logs whole graphs."""
-    level = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(), redirect_stderr(io.StringIO()):
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(level)
 
 
 def as_dtype(call: Call, dtype: torch.dtype) -> Call:

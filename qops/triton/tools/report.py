@@ -156,14 +156,14 @@ def _print_table(figures: dict[str, Figures]) -> None:
         print("|", " | ".join([name, *cells]), "|")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(given: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("qops report", description=__doc__)
     parser.add_argument("words", nargs="*", help="only the cases whose names hold one of these")
     parser.add_argument("--sm", type=int, nargs="+", choices=ARCHITECTURES, default=[86, 90])
     parser.add_argument("--sass", action="store_true", help="print the machine code itself")
     parser.add_argument("--check", type=Path, metavar="FILE", help="fail if worse than a baseline")
     parser.add_argument("--save", type=Path, metavar="FILE", help="update a baseline")
-    arguments = parser.parse_args()
+    arguments = parser.parse_args(given)
     names = [name for name in CASES if any(word in name for word in arguments.words or [""])]
     if not names:
         parser.error(f"no case matches; the cases are: {'; '.join(CASES)}")

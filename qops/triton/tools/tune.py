@@ -1,4 +1,4 @@
-"""`python -m qops.triton.tune` times tiles on this GPU, and saves the fastest in its table."""
+"""Times tiles on this GPU, and saves the fastest in its table."""
 
 import argparse
 import dataclasses
@@ -64,14 +64,14 @@ def tune(work: Callable[[], None], device: torch.device) -> None:
         print(f"Tuned {measured} launches for {path}")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(given: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("qops tune", description=__doc__)
     parser.add_argument(
         "script",
         nargs=argparse.REMAINDER,
         help="a Python script and its arguments, whose calls are tuned instead of typical ones",
     )
-    script = parser.parse_args().script
+    script = parser.parse_args(given).script
     if not torch.cuda.is_available():
         parser.error("tuning needs a CUDA device")
     device = torch.device("cuda", torch.cuda.current_device())

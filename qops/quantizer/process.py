@@ -1,0 +1,29 @@
+"""What the quantizer borrows from the whole process, and gives back."""
+
+import io
+import logging
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr
+
+# Tracing patches PyTorch for the whole process, so only one thread may do it at a time.
+TRACING = threading.RLock()
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Silences other libraries.
+
+    A failed export prints and logs whole graphs, and importing torchao or Inductor gives
+    deprecation notices that no user of qops can act on.
+    """
+    with TRACING:  # Two threads at once would each put back the other's settings.
+        level = logging.root.manager.disable
+        logging.disable(logging.CRITICAL)
+        try:
+            with warnings.catch_warnings(), redirect_stderr(io.StringIO()):
+                warnings.simplefilter("ignore")
+                yield
+        finally:
+            logging.disable(level)
