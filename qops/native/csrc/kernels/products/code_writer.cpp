@@ -1,13 +1,15 @@
 #include "code_writer.h"
 
 #include <cmath>
+#include <iterator>
 
 #include "epilogue.h"
 
 namespace qops::QOPS_ISA::products {
 namespace {
 
-// Steps within int32 to codes that may be far out of range.
+// Rounds values that are in units of the output scale, and adds the zero point. The values must fit
+// int32, and the caller saturates the result to bytes.
 QOPS_INLINE Ints round_steps(Floats steps, int32_t zero) {
   return round_to_ints(kLanes > 4 ? steps : clamp(steps, -256, 256)) + zero;
 }
@@ -33,17 +35,19 @@ bool CodeWriter::take(float* tables, int64_t length) const {
   const qops_activation kind = epilogue.activation;
   const bool sloped = kind != QOPS_NONE && kind != QOPS_RELU;
   // The activations that `write` has code for. Any other takes the general epilogue.
-  constexpr qops_activation kWritten[] = {QOPS_NONE,  QOPS_RELU,      QOPS_HARDTANH, QOPS_LEAKY_RELU,
-                                          QOPS_PRELU, QOPS_HARDSWISH, QOPS_SILU,     QOPS_GELU,
-                                          QOPS_GELU_TANH};
-  const bool is_written = std::count(std::begin(kWritten), std::end(kWritten), kind);
-  // Bounds that hold 0 make no value larger.
+  constexpr qops_activation kSupported[] = {QOPS_NONE,       QOPS_RELU,  QOPS_HARDTANH,
+                                            QOPS_LEAKY_RELU, QOPS_PRELU, QOPS_HARDSWISH,
+                                            QOPS_SILU,       QOPS_GELU,  QOPS_GELU_TANH};
+  const bool is_supported = std::count(std::begin(kSupported), std::end(kSupported), kind);
+  // The overflow check below assumes that a clamp never increases a magnitude, which is true only
+  // if its bounds include 0.
   const bool is_bounded = kind == QOPS_HARDTANH && epilogue.has_slope;
   if (is_bounded && (epilogue.alpha > 0 || epilogue.beta < 0)) return false;
-  if (!is_written || !holds_bytes(product_.out) || !holds_bytes(epilogue.residual)) return false;
+  if (!is_supported || !holds_bytes(product_.out) || !holds_bytes(epilogue.residual)) return false;
   if (product_.tail_length || uint32_t(zero_) > 0xff) return false;
   if (!(inverse_scale_ > 1e-20f && inverse_scale_ < 1e20f)) return false;
 
+  // Bound each channel's values from the largest possible sum. A NaN fails the comparisons too.
   const float largest_sum = (is_wide(product_.x) ? 65535 : 255) * 255.0f * float(product_.depth());
   const auto largest_residual = float(255 + std::abs(zero_point(epilogue.residual)));
   Ints safe = splat(-1);
@@ -60,7 +64,9 @@ bool CodeWriter::take(float* tables, int64_t length) const {
   for (int lane = 0; lane < kLanes; ++lane) {
     if (!safe[lane]) return false;
   }
-  // `gated` takes its argument in a unit of its own, and divides by what stands for the slope.
+  // `gate` (epilogue.h), for SiLU and GELU, takes real values times kGateUnit and ends in a
+  // division. So for those, the slope table holds a divisor that applies both the slope and the
+  // output scale.
   const float unit = (kind == QOPS_SILU ? kGateUnit<QOPS_SILU> : 1) / inverse_scale_;
   for (float* entry = tables; entry < tables + length; entry += kLanes) {
     for (const Table table : {kScales, kBiases, kResidualScales}) {
@@ -99,7 +105,7 @@ void CodeWriter::write(SumRows rows, RowPlace out, RowPlace residual) const {
   if constexpr (!kResidual) {
     if (residual.data) return write<kActivation, true>(rows, out, residual);
   }
-  // Copies, which the stores below cannot alias, stay in registers.
+  // Local copies can stay in registers, since the byte stores below cannot alias them.
   const int32_t zero = zero_;
   const Bytes low = Bytes{} + uint8_t(low_), high = Bytes{} + uint8_t(high_);
   const uint8_t flip = sign_flip(product_.out);
@@ -131,11 +137,13 @@ void CodeWriter::write(SumRows rows, RowPlace out, RowPlace residual) const {
   const auto codes_in_hand = [&]() __attribute__((always_inline)) {
     Ints rounded[kPanelVectors];
     for_each_vector<kPanelVectors>([&](int v) {
-      rounded[v] = round_steps(kActivation >= QOPS_SILU ? values[v] / divisors[v] : values[v], zero);
+      rounded[v] =
+          round_steps(kActivation >= QOPS_SILU ? values[v] / divisors[v] : values[v], zero);
     });
     return min(max(saturate(rounded), low), high) ^ flip;
   };
-  // A row is one long chain of steps, so each starts while the one before it is finished.
+  // Each row is one long dependency chain, so the loop is software-pipelined: it starts the next
+  // row before it stores the current one.
   if (!rows.count) return;
   start(0);
   for (int64_t row = 1; row < rows.count; ++row, out.data += out.stride) {

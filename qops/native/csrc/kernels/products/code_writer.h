@@ -1,5 +1,6 @@
-// The quick way from sums to bytes. The common epilogues commute with a positive scale, so they can
-// work in the result's steps. That code has no time for NaN or overflow.
+// The fast path that requantizes sums to 8-bit codes. The common epilogues commute with a positive
+// scale, so the output scale is folded into the tables and values are computed in units of it. This
+// path does not handle NaN or overflow: `take` rules them out, or else `run_rows` is used.
 #pragma once
 
 #include "product.h"
@@ -7,15 +8,15 @@
 
 namespace qops::QOPS_ISA::products {
 
-// The tables that every product has, in their order.
+// The per-channel tables that every product has, in their order in memory.
 enum Table { kScales, kBiases, kSlopes, kResidualScales, kTables };
 
 class CodeWriter {
  public:
   explicit CodeWriter(const Product& product);
 
-  // Divides the tables by the result's scale and returns true, if neither NaN nor overflow can
-  // arise with them. `length` is a multiple of kLanes.
+  // If this path supports the epilogue, and neither NaN nor overflow can arise, folds the output
+  // scale into the tables and returns true. `length` is that of one table, a multiple of kLanes.
   bool take(float* tables, int64_t length) const;
 
   // The residual's data is null if there is none.
@@ -27,7 +28,7 @@ class CodeWriter {
 
   const Product& product_;
   float inverse_scale_;
-  int32_t zero_, low_, high_;  // Of unsigned codes.
+  int32_t zero_, low_, high_;  // The output's zero point and bounds, as unsigned codes.
 };
 
 }  // namespace qops::QOPS_ISA::products

@@ -12,7 +12,8 @@ using namespace products;
 
 namespace {
 
-// A 1×1 convolution is a GEMM wherever the pixels of each tensor are evenly spaced.
+// Runs a plain 1×1 convolution as a GEMM whose rows are the pixels. Returns false for any other
+// convolution, or if some tensor's pixels are not evenly spaced within an image.
 bool multiply_pixels_as_rows(const Context& context, Product rows) {
   const qops_window& w = rows.window;
   if (std::max({w.size[0], w.size[1], w.stride[0], w.stride[1], rows.groups, rows.shuffle}) > 1 ||

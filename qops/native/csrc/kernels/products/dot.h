@@ -1,4 +1,5 @@
-// The operands of this copy's multiply-add, which its file in isa/ defines.
+// The operand types of this ISA's multiply-add (`dot`, which its file in isa/ defines), the
+// conversion of stored codes to operands, and the lane shuffles that the product kernels share.
 #pragma once
 
 #include <type_traits>
@@ -22,13 +23,14 @@ using MatrixUnit = NoMatrixUnit;
 constexpr bool kByteOperands = kOperandKind != OperandKind::kWords;
 constexpr bool kSignedCodes = kOperandKind == OperandKind::kSignedBytes;
 using Operand = std::conditional_t<kByteOperands, uint8_t, uint16_t>;
+// The operands in one 32-bit lane, and in one vector.
 constexpr int kLaneDepth = 4 / sizeof(Operand);
 constexpr int kVectorDepth = kLanes * kLaneDepth;
 
 using Operands = Operand __attribute__((vector_size(kVectorBytes)));
 using Register = long long __attribute__((vector_size(kVectorBytes)));
 
-// Lane `i` is lane `Pattern::at(i)` of `a` followed by `b`.
+// A compile-time shuffle: lane `i` of the result is lane `Pattern::at(i)` of `a` followed by `b`.
 template <typename Pattern, int... kLane>
 QOPS_INLINE Sums select_lanes(Sums a, Sums b, std::integer_sequence<int, kLane...>) {
 #ifdef __clang__
@@ -53,7 +55,7 @@ QOPS_INLINE Sums swap_lanes(Sums v) {
   return select_lanes<SwapLanes<kDistance> >(v, v);
 }
 
-// Lane `i` is lane `lanes[i]` of `v`, modulo their number.
+// A run-time shuffle: lane `i` of the result is lane `lanes[i] % kLanes` of `v`.
 QOPS_INLINE Sums permute_lanes(Sums v, Sums lanes) {
 #if defined(__AVX512F__)
   return Sums(_mm512_maskz_permutexvar_epi32(0xffff, Register(lanes), Register(v)));
@@ -71,7 +73,7 @@ struct EveryOtherLane {
   static constexpr uint32_t at(int lane) { return 2 * lane + kFirst; }
 };
 
-// The sums of neighbouring lanes, of `a` and then of `b`.
+// A horizontal add: the sums of adjacent pairs of lanes, first those of `a` and then those of `b`.
 QOPS_INLINE Sums add_neighbours(Sums a, Sums b) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
   return Sums(_mm256_permute4x64_epi64(_mm256_hadd_epi32(Register(a), Register(b)), 0xd8));
@@ -80,8 +82,8 @@ QOPS_INLINE Sums add_neighbours(Sums a, Sums b) {
 #endif
 }
 
-// Turns `count` runs of `length` lanes, a power of two, into their sums, in place. It may read
-// one vector past them.
+// Reduces each of `count` runs of `length` lanes to its sum, in place. `length` is a power of two.
+// The vector after the last run may be read.
 QOPS_INLINE void add_runs(Sums* sums, int64_t count, int length) {
   for (; length > 1; length /= 2) {
     const int64_t results = ceil_div(count * length, 2 * kLanes);
@@ -89,7 +91,7 @@ QOPS_INLINE void add_runs(Sums* sums, int64_t count, int length) {
   }
 }
 
-// Half a vector of bytes, one to each word.
+// Loads half a vector of bytes, and zero-extends each to 16 bits.
 QOPS_INLINE Words widen_to_words(const void* source) {
 #if defined(__AVX512F__)
   return Words(_mm512_cvtepu8_epi16(load<__m256i>(source)));
@@ -100,12 +102,12 @@ QOPS_INLINE Words widen_to_words(const void* source) {
 #endif
 }
 
-// One operand to each word.
+// Loads operands as 16-bit words, whichever width they have.
 QOPS_INLINE Words load_words(const Operand* source) {
   return kByteOperands ? widen_to_words(source) : load<Words>(source);
 }
 
-// The largest magnitude that each word has had, as a signed number.
+// Tracks the largest absolute value seen at each position of a vector of signed 16-bit words.
 class Magnitudes {
  public:
   QOPS_INLINE void add(Words words) {
@@ -138,7 +140,7 @@ QOPS_INLINE void copy_short(uint8_t* target, const uint8_t* source, int64_t coun
   }
 }
 
-// The first `count` bytes of a vector, at least one. The others are zero and are not read.
+// Loads `count` bytes, at least one, and zeroes the rest of the vector. Nothing past them is read.
 QOPS_INLINE Bytes load_first(const uint8_t* source, int64_t count) {
 #if defined(__AVX512F__)
   return Bytes(_mm512_maskz_loadu_epi8(~uint64_t{0} >> (64 - count), source));
@@ -167,7 +169,7 @@ QOPS_INLINE Operands load_operands(const uint8_t* source) {
   return kByteOperands ? load<Operands>(source) : Operands(widen_to_words(source));
 }
 
-// The first bytes of a vector, one to each operand.
+// Turns the first kVectorDepth bytes of `v` into operands, widening them if operands are words.
 QOPS_INLINE Operands to_operands(Bytes v) {
   return load_operands(reinterpret_cast<const uint8_t*>(&v));
 }
@@ -177,20 +179,22 @@ inline int32_t unsigned_zero(const qops_tensor& t, int64_t channel = 0) {
   return zero_point(t, channel) + sign_flip(t);
 }
 
-// Turns stored bytes into operands, one or a vector at a time.
+// Turns stored bytes into operands, one or a vector at a time. Flipping the sign bit gives a byte
+// the signedness that `dot` takes. Word operands also have their zero point subtracted, while byte
+// operands keep theirs, and the kernel corrects the sums for it.
 struct Encoding {
   Operand flip, zero;
-  uint16_t shift = 0, mask = 0xff;  // These first pick a byte out of a 16-bit code.
+  uint16_t shift = 0, mask = 0xff;  // Staging uses these to pick a byte of a 16-bit code.
 
   static Encoding of_codes(const qops_tensor& x) {
     const uint8_t to_signed = kSignedCodes ? 0x80 : 0;
     return {Operand(sign_flip(x) ^ to_signed), Operand(unsigned_zero(x) ^ to_signed)};
   }
 
-  // Whole 16-bit codes, for word operands. One that is too far from its zero point wraps.
+  // Encodes each 16-bit code whole, as one word operand. A code too far from its zero point wraps.
   static Encoding of_words(const qops_tensor& x) { return {0, Operand(zero_point(x)), 0, 0xffff}; }
 
-  // Byte operands are for weights whose zero point is the middle of their range.
+  // With byte operands, the weights must be symmetric: see `fits_byte_operands`.
   static Encoding of_weights(const qops_tensor& weight, int64_t channel) {
     if (kByteOperands) return {Operand(sign_flip(weight) ^ 0x80), 0};
     return {sign_flip(weight), Operand(unsigned_zero(weight, channel))};

@@ -1,4 +1,5 @@
-// A GEMM of floats, which it rounds to codes that span their range.
+// A GEMM with dynamic quantization: the float input (`args.factor`) is quantized into `args.x` from
+// its range at run time, either as a whole or per row ("token"), and then multiplied by `gemm`.
 #include <mutex>
 #include <tuple>
 
@@ -20,8 +21,9 @@ namespace {
 
 constexpr int64_t kGrainFloats = 1 << 16;
 
-// Calls `body(visit_rows)` on each thread's share of `x`, where `visit_rows(visit)` calls
-// `visit(row, place)` with the place of the row's first element in a dense copy.
+// Divides the rows of `x` among the threads, and calls `body(visit_rows)` for each share.
+// `visit_rows(visit)` then calls `visit(row, place)`, where `place` is the row's offset in a dense
+// copy of `x`. Rows with no gap between them are visited as one.
 template <typename Body>
 void share_rows(const Context& context, const qops_tensor& x, const Body& body) {
   const int64_t depth = x.sizes[2], stride = x.strides[2];
@@ -48,6 +50,7 @@ Range range_of(const Context& context, const qops_tensor& x) {
   return whole;
 }
 
+// Sets the scale and zero point of `codes` to cover `range`. A non-finite range gives a NaN scale.
 void choose_parameters(const Args& args, const Range& range, qops_tensor& codes) {
   const float qmin = float(codes.qmin), qmax = float(codes.qmax), low = range.low();
   float scale =
@@ -68,7 +71,8 @@ void round_row(const Quantizer quantize, FloatRow row, uint8_t* target) {
   });
 }
 
-// PyTorch rounds a token in float64. Gives the scale and the zero point's distance from `qmin`.
+// Quantizes one row with its own parameters, in float64 as PyTorch does. Returns the scale, and the
+// zero point minus `qmin`.
 std::pair<float, float> round_token(const Args& args, FloatRow row, uint8_t* target) {
   constexpr double kOnesPlace = 0x1.8p52;
   Range range;
@@ -87,7 +91,8 @@ std::pair<float, float> round_token(const Args& args, FloatRow row, uint8_t* tar
   return {scale, float(zero) - qmin};
 }
 
-// A few tokens read the weights once each anyway, so each is a product with its own zero point.
+// Per-token quantization of a few rows. The kernel for so few makes a pass over the weights for
+// each row anyway, so each row is a separate GEMM with its own scale and zero point.
 static void multiply_each_token(const Context& context, const Args& args) {
   const qops_tensor& x = args.factor;
   for (int64_t row = 0; row < x.sizes[1]; ++row) {
@@ -106,7 +111,10 @@ static void multiply_each_token(const Context& context, const Args& args) {
   }
 }
 
-// The product has one zero point, `qmin`. A last row of ones gives the sums that mend the others.
+// Per-token quantization of many rows. A GEMM has only one zero point, so it runs with `qmin` for
+// all rows, and an extra row of ones yields the sum of each channel's weights. `finish_tokens` uses
+// those sums to correct each row for its true zero point. `args.slope` holds the raw results, with
+// each row's scale and zero point after them.
 static void multiply_tokens(const Context& context, const Args& args) {
   const qops_tensor& x = args.factor;
   const int64_t m = x.sizes[1], k = x.sizes[2], n = args.out.sizes[2];

@@ -18,7 +18,7 @@ uint64_t mix(uint64_t hash, uint64_t value) {
   return hash ^ hash >> 29;
 }
 
-// The product of each word's two halves.
+// Multiplies the two 32-bit halves of each 64-bit element.
 QOPS_INLINE Longs multiply_halves(Longs v) {
 #if defined(__AVX512F__)
   return Longs(_mm512_maskz_mul_epu32(0xff, Register(v), Register(v >> 32)));
@@ -29,13 +29,13 @@ QOPS_INLINE Longs multiply_halves(Longs v) {
 #endif
 }
 
-// As in the NH hash, each word meets a key of its own, so moving codes changes the sum too.
+// As in the NH hash of UMAC, each position has its own key, so reordering codes changes the sum.
 uint64_t hash_chunk(const uint8_t* bytes, int64_t count, uint64_t hash) {
   Sums key;
   for (int lane = 0; lane < kLanes; ++lane) key[lane] = uint32_t(mix(0, lane)) | 1;
   Longs sums[kStreams] = {};
   const auto add = [&](int stream, Longs v) __attribute__((always_inline)) {
-    // The second term keeps a half whose partner happens to cancel its key.
+    // Adding `v` keeps a half in the hash even if the other half cancels its key.
     sums[stream] += multiply_halves(v ^ Longs(key)) + v;
   };
   int64_t i = 0;
@@ -99,7 +99,7 @@ std::shared_ptr<void> find_packed(const Context& context, const Product& product
                 ? mix(0, reinterpret_cast<uintptr_t>(weight.data))
                 : fingerprint(context, product.filter(0, 0), product.channels() * product.depth());
   }
-  // Wide operands are packed less their zero points.
+  // Word operands are packed with their zero points subtracted, so those are part of the content.
   uint64_t content = known;
   const int64_t zeros = weight.zero_point.stride && !product.is_constant ? product.channels() : 1;
   for (int64_t c = 0; !kByteOperands && c < zeros; ++c)

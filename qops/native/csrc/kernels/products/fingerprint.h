@@ -1,4 +1,5 @@
-// Telling whether a packed copy of a weight is still right, at the speed at which memory is read.
+// Looks up packed weights in their cache. A weight that may change is hashed on every run, at the
+// speed at which memory is read, and that "fingerprint" tells whether its packed copy is stale.
 #pragma once
 
 #include "product.h"
@@ -6,19 +7,21 @@
 
 namespace qops::QOPS_ISA::products {
 
-// Whether it fills a range of memory.
+// Whether the tensor's elements fill one range of memory with no gaps, in any order of dimensions.
 bool is_dense(const qops_tensor& t);
 
-// Whether there is a cache, and one weight that is constant or dense.
+// Whether the packed weights can be cached: there is a cache, all images share the weight, and the
+// weight is either constant or dense, so that it can be hashed as one range.
 bool is_cacheable(const Product& product);
 
-// `format` tells apart the ways of packing. The fingerprint guards against accidents, not attacks.
+// Implements `packed_copy`. The fingerprint guards against accidents, not attacks.
 std::shared_ptr<void> find_packed(const Context& context, const Product& product,
                                   const Panels& panels, int format, int64_t bytes,
                                   const std::function<void(void*)>& fill);
 
-// The weight's copy in its cache, which `fill` writes if it is missing or stale. It is null if the
-// context only reserves memory.
+// Returns the weight's packed copy from its cache, and calls `fill` to write it if it is missing or
+// stale. `format` tells apart the ways of packing one weight. The result is null if the context
+// only reserves memory.
 template <typename Fill>
 std::shared_ptr<void> packed_copy(const Context& context, const Product& product,
                                   const Panels& panels, int format, int64_t bytes,

@@ -29,10 +29,11 @@ struct FloatRow {
   }
 };
 
-// The range of 0 and of the rows that were added.
+// The minimum and maximum of the rows that were added, widened to include 0.
 //
-// As integers, the bits of positive floats rise with their value, and as unsigned integers those of
-// negative ones rise with their magnitude. NaN is above inf in both, so a maximum keeps it.
+// Floats are compared by their bits, which propagates NaN. Positive floats rise with their bits as
+// signed integers, and negative ones grow in magnitude with their bits as unsigned integers. NaN is
+// above infinity in both orders, so an integer maximum keeps it.
 class Range {
  public:
   QOPS_INLINE void add(FloatRow row) {
@@ -43,7 +44,7 @@ class Range {
   float low() const { return extreme(low_); }
   float high() const { return extreme(high_); }
 
-  // The larger magnitude of the two, or NaN unless both are finite.
+  // The larger magnitude of `low` and `high`, or NaN unless both are finite.
   float reach() const {
     const float below = -low(), above = high();
     return std::isfinite(below) && std::isfinite(above) ? std::max(below, above) : NAN;

@@ -11,7 +11,7 @@ using namespace products;
 
 namespace {
 
-// The dimensions in the given order. The fourth, which the tensor lacks, has size 1.
+// Permutes a 3-D tensor into a 4-D one. Each 3 in `order` stands for a new dimension of size 1.
 qops_tensor rearranged(const qops_tensor& t, std::initializer_list<int> order) {
   qops_tensor result = t;
   int i = 0;
@@ -22,6 +22,7 @@ qops_tensor rearranged(const qops_tensor& t, std::initializer_list<int> order) {
   return result;
 }
 
+// Views [B, M, K] times [B, N, K] as a 1×1 convolution of B images of 1 × M pixels.
 Product as_convolution(const Args& args) {
   const auto image = [](const qops_tensor& t) { return rearranged(t, {0, 2, 3, 1}); };
   Product product{args, args.weight.sizes[0] > 1 ? args.weight.strides[0] : 0};
@@ -34,7 +35,7 @@ Product as_convolution(const Args& args) {
 }  // namespace
 
 void products::multiply_matrices(const Context& context, const Product& product) {
-  // Only the general kernel packs its weights.
+  // Only the general kernel packs its weights, so the others have nothing to do before a real run.
   const auto unless_packing = [&](Method method, auto multiply) {
     context.report(method);
     if (context.purpose == Purpose::kRun) multiply(context, product);

@@ -1,5 +1,5 @@
-// Memory that will be needed soon, handed out a piece at a time to a loop that prefetches it
-// between its multiply-adds. A burst of prefetches would stall just as the reads themselves do.
+// A queue of memory regions to prefetch. A compute loop takes a piece at a time and prefetches it
+// between its multiply-adds, since a burst of prefetches would stall just as the reads would.
 #pragma once
 
 #include <algorithm>
@@ -15,7 +15,8 @@ class Lookahead {
  public:
   void add(const void* first, int64_t bytes) { add_rows(first, bytes, 1, 0); }
 
-  // The part of an image from `top` and `left` up to `bottom` and `right` that lies inside it.
+  // Queues rows `top..bottom` and columns `left..right` of a channels-last image, clipped to its
+  // bounds. A tensor in any other layout is ignored.
   void add(const qops_tensor& t, int64_t image, int64_t top, int64_t bottom, int64_t left,
            int64_t right) {
     top = std::max<int64_t>(top, 0), bottom = std::min(bottom, t.sizes[2]);
@@ -26,7 +27,8 @@ class Lookahead {
              bottom - top, t.strides[2] * element_size(t));
   }
 
-  // The start of the next piece, which may reach past a row's end, or null when all is fetched.
+  // Returns the start of the next `bytes` bytes to prefetch, or null once the queue is empty. The
+  // piece may reach past the end of a row.
   const uint8_t* take(int64_t bytes) {
     if (next_ == count_) return nullptr;
     Rows& rows = regions_[next_];

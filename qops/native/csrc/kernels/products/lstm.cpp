@@ -1,5 +1,5 @@
-// One layer of an LSTM. Sequences are independent, so a thread takes a few through all of their
-// steps and never waits for another.
+// One layer of an LSTM. The sequences of a batch are independent, so each thread takes a few of
+// them through all time steps and never waits for another thread.
 #include <optional>
 
 #include "epilogue.h"
@@ -55,12 +55,14 @@ void multiply_into(const PackedMatrix& matrix, const RoundedRows& rows, int64_t 
   });
 }
 
-// Sequences `first..first + count`, which are at most a block.
+// Runs sequences `first..first + count` through all time steps. `count` is at most
+// `RoundedRows::kMost`.
 void run_sequences(const qops_tensor& x, const Direction& direction, const Weights& weights,
                    bool backwards, int64_t first, int64_t count) {
   const int64_t length = x.sizes[0], cells = direction.c.sizes[1], outputs = direction.h.sizes[1];
   const ScratchScope scope;
-  // The input's share of the gates is known ahead, so a few steps of it are multiplied at once.
+  // The input's term of the gates does not depend on the state, so it is computed for `chunk` time
+  // steps at once.
   const int64_t chunk = std::min(length, RoundedRows::kMost / count);
   RoundedRows inputs(chunk * count, x.sizes[2]), states(count, cells);
   Buffer gates(chunk * count, weights.input.panels() * kPanel);
@@ -86,6 +88,7 @@ void run_sequences(const qops_tensor& x, const Direction& direction, const Weigh
     weights.state.multiply(
         states, count, step % 2, [&](int64_t panel, int64_t i, const Values& values) {
           const float* from_input = gates[ahead + i] + panel * kPanel;
+          // The gates are in PyTorch's order: input, forget, cell, output.
           const auto gate = [&](int v) {
             return values[v] + load<Floats>(from_input + v * kLanes);
           };
@@ -118,7 +121,8 @@ void lstm_layer(const Context& context, const Args& args) {
   for (int i = 0; i < directions; ++i) weights[i].emplace(context, args.directions[i], batch);
   if (context.purpose != Purpose::kRun) return;
 
-  // Each group reads all of the weights at every step, so there are no more than the threads need.
+  // Each group of sequences reads all of the weights at every time step, so make as few groups as
+  // will occupy the threads evenly.
   const int64_t shares = ceil_div(context.threads, directions);
   const int64_t groups = std::min(batch, round_up(ceil_div(batch, RoundedRows::kMost), shares));
   const int64_t cells = args.directions[0].c.sizes[1];

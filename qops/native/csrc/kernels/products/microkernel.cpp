@@ -22,11 +22,13 @@ QOPS_INLINE auto read_codes(const uint8_t* source, [[maybe_unused]] int vector) 
   }
 }
 
-// Each step prefetches a line of `data`, and one of `weights` where they stream by.
+// Each step prefetches one cache line of `data`. Winograd's kernel, which streams through far more
+// weights, also prefetches one line of `weights`.
 struct Prefetches {
   const uint8_t *data, *weights;
 };
 
+// Computes a register tile of kPixels pixels by kVectors vectors of channels.
 template <Reading kReading, int kVectors, int kPixels>
 void multiply(const Strip& strip, const int32_t* pixels, uint32_t* target, Prefetches ahead) {
   Sums sums[kPixels][kVectors];
@@ -58,7 +60,8 @@ void multiply(const Strip& strip, const int32_t* pixels, uint32_t* target, Prefe
     }
     weights += kVectors;
   } while (++step != strip.steps_end);
-  // In rising order, since a narrow panel's vectors reach into the next pixel.
+  // Store in rising order, so that each pixel overwrites what a narrow panel's last vector spilled
+  // into it from the pixel before.
   const int64_t pitch = strip.pitch;
 #pragma GCC unroll 8
   for (int p = 0; p < kPixels; ++p) {
@@ -67,6 +70,7 @@ void multiply(const Strip& strip, const int32_t* pixels, uint32_t* target, Prefe
   }
 }
 
+// Splits `count` pixels into register tiles. `kLess` lists each tile size minus one.
 template <Reading kReading, int kVectors, int... kLess>
 void multiply_pixels(const Strip& strip, const int32_t* pixels, int count, uint32_t* target,
                      std::integer_sequence<int, kLess...>) {
@@ -76,7 +80,8 @@ void multiply_pixels(const Strip& strip, const int32_t* pixels, int count, uint3
   const auto* own = reinterpret_cast<const uint8_t*>(strip.weights);
   const uint8_t* coming = own + steps * kVectors * kVectorBytes;
   for (int64_t fetched = 0; count; fetched += piece) {
-    // The last two calls share what is left, since a lone pixel waits for its own sums.
+    // The last two tiles share the remainder evenly, since a tile of very few pixels has too few
+    // accumulators to hide the latency of the multiply-add.
     const int taken = count >= 2 * kMost ? kMost : count > kMost ? (count + 1) / 2 : count;
     const uint8_t* data = strip.data.take(piece);
     kByCount[taken - 1](strip, pixels, target, {data ? data : own, coming + fetched});

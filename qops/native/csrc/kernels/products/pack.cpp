@@ -7,11 +7,12 @@
 namespace qops::QOPS_ISA::products {
 namespace {
 
+// Adds each lane's weights to `total`. Only byte operands need these sums.
 QOPS_INLINE Sums add_weights(Sums total, Sums weights) {
   return kByteOperands ? dot(total, Sums{} + 0x01010101, weights) : total;
 }
 
-// Any weights, one at a time.
+// Packs a panel one weight at a time. This slow path takes any layout and any `Reading`.
 void pack_filters(const Product& product, const Panels& panels, const Steps& steps, int64_t image,
                   Panel panel, Sums* target) {
   const auto [_, inputs, height, width] = product.weight.sizes;
@@ -47,6 +48,7 @@ void pack_filters(const Product& product, const Panels& panels, const Steps& ste
   }
 }
 
+// One stage of `transpose_lanes`: two rows exchange their off-diagonal blocks of kDistance lanes.
 template <int kDistance, bool kSecond>
 struct SwapBlocks {
   static constexpr uint32_t at(int lane) {
@@ -66,7 +68,8 @@ QOPS_INLINE void transpose_lanes(Sums (&rows)[kLanes]) {
   if constexpr (kDistance > 1) transpose_lanes<kDistance / 2>(rows);
 }
 
-// Turns vectors of stored bytes, a lane for each channel, into a column of weights and their sums.
+// Encodes vectors of stored weights, one lane for each channel, writes them to a `Column`, and
+// keeps the sum of each lane's weights.
 class ColumnWriter {
  public:
   ColumnWriter(const Product& product, const Steps& steps, Panel panel, int vector, Sums* target)
@@ -100,7 +103,8 @@ class ColumnWriter {
   Operand flip_;
 };
 
-// A matrix whose channels are contiguous rows, as a linear layer's are.
+// Packs a matrix in which each output channel's weights are contiguous, as in a linear layer, by
+// transposing square blocks in registers.
 void pack_rows(const Product& product, const Steps& steps, int64_t image, Panel panel,
                Sums* target) {
   const int64_t depth = product.depth(), stride = product.weight.strides[0];
@@ -134,7 +138,7 @@ void pack_rows(const Product& product, const Steps& steps, int64_t image, Panel 
   }
 }
 
-// A matrix whose channels are its contiguous dimension, as the right side of `mm` is.
+// Packs a matrix that is contiguous along the output channels, as the right side of `mm` is.
 void pack_columns(const Product& product, const Steps& steps, int64_t image, Panel panel,
                   Sums* target) {
   const int64_t last = product.depth() - 1, stride = product.weight.strides[1];
@@ -167,7 +171,7 @@ Steps::Steps(const Product& product, Reading reading) : reading_(reading) {
   const auto [_, inputs, height, width] = product.weight.sizes;
   depth_ = kLaneDepth * (reading == Reading::kSplitLanes ? kSplit : 1);
   if (reading == Reading::kOwnLane) {
-    // A depthwise step is a few taps that lie above each other.
+    // A depthwise step covers a few taps from one column of the window.
     joins_taps_ = false, per_run_ = 1, count_ = ceil_div(height, depth_) * width;
     return;
   }
@@ -187,7 +191,7 @@ Steps Steps::cheapest(const Context& context, const Product& product) {
 double Steps::cost(int64_t channels) const {
   const int64_t vectors = ceil_div(channels, vector_channels());
   const int64_t adding_lanes = reading_ == Reading::kSplitLanes ? 5 * vectors : 0;
-  // A matrix unit takes its steps in about the time that two take otherwise.
+  // A matrix unit does `matrix_steps_` steps in about the time of two ordinary ones.
   const double speed = std::max(matrix_steps_ / 2, 1);
   return double(count_) * step_cost(vectors) / speed + double(adding_lanes);
 }
@@ -200,7 +204,8 @@ PackedWeights::PackedWeights(const Context& context, const Product& product, con
       plan_(plan),
       panel_vectors_(kPanelVectors + steps.vectors(panels[0]) * steps.count()) {
   const qops_tensor& weight = product.weight;
-  // Transposing a matrix's rows costs no more than taking their fingerprint and reading a copy.
+  // `pack_rows` costs no more than fingerprinting the weights and then reading a cached copy, so
+  // such a matrix is cached only if it is constant.
   const bool packs_quickly = is_matrix(product, panels, steps) && weight.strides[1] == 1;
   if ((packs_quickly && !product.is_constant) || !is_cacheable(product)) return;
 
@@ -264,7 +269,8 @@ Microkernel PackedWeights::Reader::microkernel(int64_t image, int64_t index,
   const Sums* packed = panel(image, index);
   Microkernel kernel{steps.reading(), steps.vectors(shape), shape.pitch, packed + kPanelVectors,
                      step_offsets,    steps.count(),        {}};
-  // Byte operands still hold their zero point, whose share of each sum is taken out beforehand.
+  // Byte operands still include their zero point, so each sum starts at minus that zero point times
+  // the sum of its weights.
   for (int v = 0; v < kPanelVectors; ++v) kernel.initial[v] = -packed[v] * zeros_[byte];
   return kernel;
 }

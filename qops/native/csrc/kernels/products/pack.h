@@ -1,4 +1,4 @@
-// Weights in the order that the microkernel reads them.
+// Weight packing: rearranges the weights into the order in which the microkernel reads them.
 #pragma once
 
 #include <memory>
@@ -7,13 +7,14 @@
 
 namespace qops::QOPS_ISA::products {
 
-// The order in which the microkernel's steps cover a filter. A filter is a number of runs of
-// operands that are contiguous in the band, and each run is padded to whole steps.
+// How the microkernel's steps cover a filter. The filter divides into "runs" of operands that are
+// contiguous in the band: the input channels of one tap, or of a whole row of taps. Each run is
+// padded with zero weights to whole steps.
 class Steps {
  public:
   Steps(const Product& product, Reading reading);
 
-  // For any product but a depthwise one.
+  // Picks the faster of kOneLane and kSplitLanes. Depthwise products do not use this.
   static Steps cheapest(const Context& context, const Product& product);
 
   // The time that a pixel of `channels` channels takes, in vector multiply-adds.
@@ -36,25 +37,28 @@ class Steps {
   int matrix_steps_ = 0;
 };
 
-// A packed panel is kPanelVectors of each lane's total weight, followed by its strips.
+// The packed weights of a product. Each panel starts with kPanelVectors vectors that hold the sum
+// of each lane's weights, which corrects byte operands for their zero point. Its strips follow.
 class PackedWeights {
  public:
-  // Finds the weights in the product's cache or puts them there, unless packing is as cheap.
+  // Finds the packed weights in the product's cache, or packs them into it. If they cannot be
+  // cached, or packing costs no more than validating a cached copy, each `Reader` packs on demand.
   PackedWeights(const Context& context, const Product& product, const Panels& panels,
                 const Steps& steps, const ShortPlan& plan = {});
 
-  // Whether all of the panels fit the second-level cache with ease.
+  // Whether all of the panels fit the L2 cache with ease.
   bool stay_close() const { return panels_.count() * panel_bytes() <= (128 << 10); }
 
-  // Adds what `Reader::microkernel` will read for this panel.
+  // Queues for prefetching what `Reader::microkernel` will read for this panel.
   void look_ahead(int64_t image, int64_t index, Lookahead& lookahead) const;
 
-  // One thread's view. It packs uncached panels in that thread's scratch as they are asked for.
+  // One thread's access to the panels. Uncached ones are packed on demand in its scratch memory.
   class Reader {
    public:
     explicit Reader(const PackedWeights& weights);
 
-    // For one byte of the codes. It is valid until a panel of another slab is asked for.
+    // The microkernel for panel `index` and byte `byte` of the input codes. It stays valid until a
+    // panel of another slab is asked for.
     Microkernel microkernel(int64_t image, int64_t index, const int32_t* step_offsets, int byte);
 
    private:
@@ -63,7 +67,7 @@ class PackedWeights {
     static constexpr int kMostKept = 32;
     const PackedWeights& weights_;
     Sums* kept_ = nullptr;
-    uint32_t zeros_[2];  // What each byte's operands hold for the real value 0.
+    uint32_t zeros_[2];  // For each byte of the codes, the operand for the real value 0.
     int64_t capacity_ = 0, held_[kMostKept];
   };
 

@@ -5,6 +5,7 @@
 namespace qops::QOPS_ISA::products {
 namespace {
 
+// The run that starts at `slot`. The caller cuts it off at the end of the slab.
 Placement::Run run_at(const Product& product, const Panels& panels, const qops_tensor& t,
                       int64_t slot) {
   const int64_t r = product.shuffle, channels = product.out.sizes[1];

@@ -1,4 +1,5 @@
-// Where the sums of a slab belong in a tensor that has the shape of the product's result.
+// Maps the sums of a slab to their addresses in a tensor that has the shape of the product's
+// result, such as the output or the residual. Any pixel shuffle happens through this mapping.
 #pragma once
 
 #include "product.h"
@@ -7,26 +8,27 @@ namespace qops::QOPS_ISA::products {
 
 class Placement {
  public:
-  // Slots that are neighbours in the tensor, and the first one's distance from its pixel in bytes.
+  // `length` slots that are contiguous in the tensor, `offset` bytes from their pixel's address.
   struct Run {
     int64_t offset, length;
   };
 
-  // Without a shuffle the first run says it all, since the others are evenly spaced.
+  // Without a shuffle only the first run is stored, since any others are evenly spaced after it.
   static int64_t most_runs(const Product& product, Panel slab) {
     return product.shuffle == 1 ? 1 : slab.width;
   }
 
-  // `runs` has room for `most_runs`.
+  // The caller provides `runs`, with room for `most_runs` entries.
   Placement(const Product& product, const Panels& panels, const qops_tensor& t, Panel slab,
             Run* runs);
 
-  // Whether each row of kPanel sums is contiguous in the tensor. If not, it goes through a buffer.
+  // Whether each row of kPanel sums is contiguous in the tensor, so that the epilogue can access it
+  // in place. If not, the caller gathers or scatters through a buffer.
   bool is_direct() const { return row_stride_; }
   int64_t row_stride() const { return row_stride_; }
   uint8_t* first(Pixel start) const { return pixel_address(start) + runs_->offset; }
 
-  // These copy from and to a buffer that is laid out as the sums are.
+  // Copy `count` pixels from the tensor to a buffer that is laid out as the sums are, and back.
   void gather(Pixel start, int64_t count, uint8_t* buffer) const;
   void scatter(Pixel start, int64_t count, uint8_t* buffer) const;
 

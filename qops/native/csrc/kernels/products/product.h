@@ -1,8 +1,12 @@
-// What the GEMM and the convolution share. A GEMM is a 1×1 convolution of images one row high.
+// What the GEMM and convolution kernels share. A "product" is either of the two: a GEMM is run as a
+// 1×1 convolution of images one row high, whose pixels are the matrix's rows.
 //
-// Each kernel stages a tile of the input as operands (stage.h), multiplies it by a panel of packed
-// weights (pack.h, microkernel.h) into a block of int32 sums, and finishes that block
-// (result_writer.h).
+// A kernel copies a tile of the input into a padded buffer of operands, the "band" (stage.h). It
+// multiplies the band by a panel of packed weights (pack.h, microkernel.h) into a block of int32
+// sums, and "finishes" that block: it applies the epilogue and stores the result (result_writer.h).
+//
+// A "code" is a stored quantized integer, and an "operand" is a code in the form that the
+// multiply-add instruction takes (dot.h). A "lane" is 32 bits of a vector, and a "word" is 16.
 #pragma once
 
 #include <algorithm>
@@ -12,10 +16,11 @@
 
 namespace qops {
 
-// How a product is summed in 16 bits: see short_sums.h.
+// The parameters for accumulating a product in 16 bits: see short_sums.h.
 struct ShortPlan {
-  int span = 0;       // The steps in one sum, or 0 for no short sums.
-  uint16_t most = 0;  // That the codes in one sum may add up to, on each side of their centre.
+  int span = 0;  // The microkernel steps in one 16-bit sum, or 0 for no short sums.
+  // The most that the codes in one 16-bit sum may add up to, on each side of their centre.
+  uint16_t most = 0;
   uint8_t centre = 0, weight_offset = 0;  // Both are 0 unless the codes are centred.
 };
 
@@ -24,26 +29,30 @@ struct ShortPlan {
 namespace qops::QOPS_ISA::products {
 
 constexpr int kPanelVectors = 4;
-constexpr int kPanel = kPanelVectors * kLanes;  // Channels, whose codes fill one vector.
-constexpr int kBlockSums = 48 * kPanel;         // Small enough to stay in the first-level cache.
+// The output channels in a full panel. Their 8-bit results fill exactly one vector.
+constexpr int kPanel = kPanelVectors * kLanes;
+// The sums in a block, which is small enough to stay in the L1 cache.
+constexpr int kBlockSums = 48 * kPanel;
 
-// The multiply-adds that repay waking another thread.
+// The fewest multiply-adds for which waking another thread pays off.
 constexpr int64_t kThreadWork = 4096 * kVectorDepth;
 
 // How far ahead a loop that streams through memory prefetches.
 constexpr int64_t kPrefetchBytes = 4096;
 
-// The most channels that are finished together: see `Panels`.
+// The most channels in a slab of joined panels: see `Panels`.
 constexpr int kWidestSlab = 96;
 constexpr int kSlabSums = std::max(kBlockSums, 24 * kWidestSlab);
 
-// With room for vectors that reach past the last sum.
+// A buffer for one block of int32 sums, with slack for vectors that reach past the last sum.
 struct Block {
   Sums vectors[(kSlabSums + 4 * kPanel + kWidestSlab) / kLanes];
 
   uint32_t* sums() { return reinterpret_cast<uint32_t*>(vectors); }
 };
 
+// A kernel's arguments, seen as a convolution. Height, width and channels are those of the result
+// before its pixel shuffle, and `depth` is the length of one dot product (a GEMM's K).
 struct Product : Args {
   int64_t weight_image_stride;  // Not 0 when each image has weights of its own.
 
@@ -57,10 +66,11 @@ struct Product : Args {
     return address(weight, channel, 0, 0) + image * weight_image_stride;
   }
 
-  // A 16-bit code is 256 × its high byte + its low byte, and so is its zero point.
+  // The bytes in one code of x. A 16-bit code is 256 × its signed high byte + its unsigned low
+  // byte, and its zero point splits the same way, so each byte can be multiplied as an 8-bit code.
   int bytes() const { return is_wide(x) ? 2 : 1; }
 
-  // The dtype and the zero point of one of those, from the lowest.
+  // Returns x with the dtype and zero point of its byte `i`, where byte 0 is the low one.
   qops_tensor byte(int i) const {
     if (!is_wide(x)) return x;
     qops_tensor part = x;
@@ -74,15 +84,17 @@ struct Product : Args {
     return found.shift = uint16_t(8 * i), found;
   }
 
+  // Whether the zero point of x lies within the range of its dtype.
   bool has_usual_zero() const { return uint32_t(unsigned_zero(byte(bytes() - 1))) <= 0xff; }
 };
 
-// A pixel of the result before its shuffle.
+// A pixel's position. In the result, it is the position before any pixel shuffle.
 struct Pixel {
   int64_t image, y, x;
 };
 
-// Consecutive slots, whose sums for one pixel lie `pitch` after those of the pixel before.
+// `width` consecutive slots (see `Panels`) from `first` on. In a block of sums, one pixel's sums
+// start `pitch` after those of the pixel before.
 struct Panel {
   int64_t first;
   int width, pitch;
@@ -90,10 +102,12 @@ struct Panel {
   int vectors() const { return int(ceil_div(width, kLanes)); }
 };
 
-// The order in which output channels are computed, as slots, and its division into panels.
+// Divides the output channels into panels. A "slot" is a channel's position in the order of
+// computation, which differs from the channel's index only for a pixel shuffle.
 //
-// A slab is the panels whose sums are finished together. It is one panel, but for a layer such as
-// one of 46 channels: there it is all of them, so that its sums lie as densely as its pixels do.
+// A "slab" is the panels whose sums go through the epilogue together. Usually that is one panel.
+// With `may_join`, a narrow layer that leaves its last panel partly empty, such as one of 46
+// channels, is a single slab, so that its sums lie as densely as its output pixels do.
 class Panels {
  public:
   // No panel crosses from one of the `groups` to the next.
@@ -112,7 +126,8 @@ class Panels {
   int64_t count() const { return count_; }
   int64_t per_group() const { return per_group_; }
 
-  // Narrow panels are dense, so that several pixels are finished as one.
+  // A panel that is at most half full is not padded to kPanel sums per pixel, so that the epilogue
+  // handles several of its pixels at once.
   Panel operator[](int64_t index) const {
     const int64_t start = index % per_group_ * kPanel;
     const int width = int(std::min<int64_t>(kPanel, group_width_ - start));
@@ -127,7 +142,8 @@ class Panels {
     return are_joined_ ? Panel{0, int(group_width_), int(group_width_)} : (*this)[index];
   }
 
-  // For a shuffle into channels-last, slots follow the order of the result's memory.
+  // A pixel shuffle by r turns each pixel into r² pixels, its "phases". If the result is
+  // channels-last, slots go phase by phase to follow its memory order. Otherwise `phases` is 1.
   int64_t phases() const { return phases_; }
   int64_t channel(int64_t slot) const {
     return phases_ == 1 ? slot : slot % shuffled_channels_ * phases_ + slot / shuffled_channels_;
@@ -139,7 +155,8 @@ class Panels {
   bool are_joined_;
 };
 
-// Elements `first..first + count` of a vector. It is `element`, with the dtype out of the loop.
+// Reads `count` elements of a per-channel vector from `first` on. This equals calling `element` for
+// each, but tests the dtype outside the loop.
 template <typename T>
 void read_elements(const qops_vector& vector, int64_t first, int count, T* target) {
   const auto read = [&](auto* data) {
@@ -160,7 +177,8 @@ void read_elements(const qops_vector& vector, int64_t first, int count, T* targe
   }
 }
 
-// Whether the zero points allow byte operands. If not, the base copy takes the call.
+// Whether the zero points allow byte operands: the weights must be symmetric, and the zero point of
+// x within its dtype. If not, the call falls back to QOPS_BASE_ISA, which has word operands.
 inline bool fits_byte_operands(const Product& product) {
   const qops_tensor& weight = product.weight;
   const float middle = float(0x80 - sign_flip(weight));
@@ -175,24 +193,24 @@ inline bool fits_byte_operands(const Product& product) {
   return !others && product.has_usual_zero();
 }
 
-// A product whose window is one pixel, and whose images are one row high.
+// Picks and runs a GEMM kernel. The window must be 1×1, and the images one row high.
 void multiply_matrices(const Context& context, const Product& product);
 
-// Any product. `plan` is for the copy with short sums.
+// The general kernel, an implicit GEMM. Only the build with short sums takes a `plan`.
 void multiply_tiles(const Context& context, const Product& product, const ShortPlan& plan = {});
 
-// Does nothing and returns false unless Winograd's method applies, is exact and saves time. The
-// other way would take `direct_cost` times as long as `multiply_tiles`.
+// Does nothing and returns false unless Winograd's method applies, is exact and saves time.
+// `direct_cost` is the time of the alternative, relative to `multiply_tiles` without short sums.
 bool multiply_winograd(const Context& context, const Product& product, double direct_cost);
 
-// One input channel to each output channel, and no shuffle.
+// Depthwise convolution: one input channel for each output channel, and no pixel shuffle.
 void multiply_depthwise(const Context& context, const Product& product);
 
-// GEMMs whose rows of x and of sums are both shorter than a vector.
+// The kernel for GEMMs with K and N so small that several rows fit one vector.
 bool has_short_rows(const Product& product);
 void multiply_short_rows(const Context& context, const Product& product);
 
-// GEMMs of one column, and of a few rows. Both take any zero points on every ISA.
+// The kernels for GEMMs with N = 1, and with M ≤ kFewRows. Both take any zero points on every ISA.
 void multiply_one_column(const Context& context, const Product& product);
 void multiply_few_rows(const Context& context, const Product& product);
 constexpr int kFewRows = 3;

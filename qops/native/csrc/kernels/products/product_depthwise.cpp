@@ -1,4 +1,5 @@
-// Depthwise convolution. With no channels to sum over, a lane holds taps from several rows.
+// Depthwise convolution. There are no input channels to sum over, so rows of the input are
+// interleaved until each lane holds one channel's taps from several rows, which `dot` then sums.
 #include "pack.h"
 #include "parallel.h"
 #include "result_writer.h"
@@ -13,7 +14,8 @@ constexpr int64_t kBandBytes = 64 << 10;
 
 constexpr int kMostLines = 16;
 
-// Zipping works within 16-byte parts, so each part first gets its share of each result in turn.
+// `zip` interleaves only within each 16-byte part of a vector. This permutation deals the lanes out
+// to the parts beforehand, so that the zipped vectors come out in order.
 struct SharesInTurn {
   static constexpr uint32_t at(int lane) {
     constexpr int kShare = 4 / kLaneDepth;
@@ -21,7 +23,7 @@ struct SharesInTurn {
   }
 };
 
-// Lane `i` of `line` gets operand `i` of each row.
+// Interleaves kLaneDepth rows: lane `i` of `line` gets operand `i` of each row.
 void interleave(const Operand* const (&rows)[kLaneDepth], int64_t count, Sums* line) {
   const Operand* own[kLaneDepth];  // A copy, which the stores cannot alias.
   std::copy_n(rows, kLaneDepth, own);
@@ -45,15 +47,15 @@ void interleave(const Operand* const (&rows)[kLaneDepth], int64_t count, Sums* l
   }
 }
 
-// The microkernel for windows whose taps are neighbours. It loads each input once for all the
-// pixels that read it. `count` is at least kSlidePixels, and the last group overlaps the one
-// before.
+// A sliding-window microkernel, for taps that are adjacent in the band. It loads each input once
+// for all the pixels of a group that read it. `count` is at least kSlidePixels, and the last group
+// may overlap the one before.
 constexpr int kSlidePixels = 7;
 template <int kTaps, int kStride>
 void slide(const Microkernel& kernel, const uint8_t* first, int64_t count, uint32_t* target,
            Lookahead& lookahead) {
   const int64_t pitch = kernel.pitch, steps = kernel.step_count;
-  // Backwards, since the last vector of a narrow panel reaches into the next pixel.
+  // Go backwards, since the last vector of a narrow panel spills into the next pixel's sums.
   for (int v = kernel.vectors - 1; v >= 0; --v) {
     const Column column(const_cast<Sums*>(kernel.weights), kernel.vectors, steps, v);
     for_each_span<kSlidePixels>(count, [&](int64_t x) __attribute__((always_inline)) {
@@ -86,7 +88,7 @@ void slide(const Microkernel& kernel, const uint8_t* first, int64_t count, uint3
   }
 }
 
-// Or null.
+// Returns the `slide` kernel for this window width and stride, or null if there is none.
 decltype(&slide<3, 1>) slide_for(const Axis& columns) {
   const int64_t stride = columns.output_step();
   if (columns.tap_step() != 1 || stride > 2) return nullptr;
@@ -106,14 +108,15 @@ void multiply_depthwise(const Context& context, const Product& product) {
   const int64_t least_band = 16 * product.depth();
   const int64_t band_pixels =
       std::max<int64_t>(kBandBytes / sizeof(Operand) / panels[0].pitch, least_band);
-  // Threads share out rows, as in the layer before, and so find most of their input in their cache.
+  // Threads divide the rows as they did in the layer before, so most of a thread's input is still
+  // in its own cache.
   const int64_t share = ceil_div(product.height(), ceil_div(context.threads, product.images()));
   const Tiling tiling(
       product.window, product.height(), product.width(), false,
       {std::min(kTilePixels, share * product.width()), std::min<int64_t>(share, 8), band_pixels});
   const Axis &rows = tiling.rows, &columns = tiling.columns;
-  // A line is kLaneDepth rows of the band, interleaved. Later rows of the result need it again, so
-  // a ring keeps it until then.
+  // A "line" is kLaneDepth rows of the band, interleaved. Later rows of the result need the same
+  // line again, so a ring buffer keeps it until then, unless that takes more than kMostLines.
   const int64_t lines = ceil_div(rows.taps, kLaneDepth), line_step = kLaneDepth * rows.tap_step();
   const bool keeps = (lines - 1) * line_step < kMostLines;
   const int64_t ring = keeps ? (lines - 1) * line_step + 1 : lines;
@@ -165,7 +168,7 @@ void multiply_depthwise(const Context& context, const Product& product) {
                 int32_t(slot * line_vectors * kVectorBytes + j * columns.tap_step() * pixel_bytes);
           }
           if (keeps && std::exchange(held[slot], top) == top) continue;
-          // Rows below the band meet weights of zero.
+          // Rows below the band have zero weights, so the last row can stand in for them.
           for (int byte = 0; byte < bytes; ++byte) {
             const Operand *band = bands + byte * band_size, *sources[kLaneDepth];
             for (int r = 0; r < kLaneDepth; ++r) {

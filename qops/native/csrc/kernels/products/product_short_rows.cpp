@@ -1,4 +1,5 @@
-// The small-NK GEMM. One vector holds several rows of x, and another all of their sums.
+// The GEMM for very small N and K. One vector holds several rows of x, and another holds all of
+// those rows' sums, so that few lanes are idle.
 #include "parallel.h"
 #include "result_writer.h"
 #include "stage.h"
@@ -11,8 +12,9 @@ constexpr int kMostSteps = kMostDepth / kLaneDepth + 1;
 constexpr int kUnroll = 8;
 constexpr int kChunkOperands = 4096;
 
-// At each step, every sum picks a lane of its row. Rows need not start at a lane's start: the
-// weights are shifted to match, with zeros against the neighbouring rows.
+// The permutation and the weights for each step. Each lane computes one (row, column) sum, and at
+// each step the permutation hands it the next lane of its row. A row may start in the middle of a
+// lane: its weights are shifted to match, with zeros against the neighbouring rows' codes.
 struct Plan {
   Sums lanes[kMostSteps] = {}, weights[kMostSteps] = {}, initial{};
   int steps = 0;
@@ -42,7 +44,7 @@ struct Plan {
   }
 };
 
-// It reads and writes up to kUnroll vectors past the end.
+// Multiplies `vectors` vectors of rows. It may read and write up to kUnroll vectors past the end.
 void multiply(const Plan& plan, const Operand* x, int64_t x_stride, uint32_t* target,
               int64_t target_stride, int64_t vectors) {
   const int steps = plan.steps;
@@ -66,7 +68,7 @@ void multiply(const Plan& plan, const Operand* x, int64_t x_stride, uint32_t* ta
 }  // namespace
 
 bool has_short_rows(const Product& product) {
-  // Narrower vectors have no quick permutation, and a few rows do not repay the plan.
+  // Vectors under 8 lanes have no fast permutation, and building a `Plan` pays only for many rows.
   return kLanes >= 8 && product.channels() <= kLanes / 2 &&
          product.depth() <= std::min(kMostDepth, kVectorDepth / 2) && product.width() >= 64;
 }
@@ -75,7 +77,7 @@ void multiply_short_rows(const Context& context, const Product& product) {
   const Panels panels(product, 1);
   const Encoding encode = Encoding::of_codes(product.x);
   const int64_t columns = product.channels(), depth = product.depth(), height = product.width();
-  const int64_t rows = std::min(kLanes / columns, kVectorDepth / depth);  // In one vector.
+  const int64_t rows = std::min(kLanes / columns, kVectorDepth / depth);  // Per vector.
   const int64_t most = std::min(kChunkOperands / depth, kBlockSums / columns);
   const int64_t chunk = most / (rows * kUnroll) * (rows * kUnroll),
                 chunks = ceil_div(height, chunk);

@@ -14,8 +14,9 @@ constexpr int64_t kTilePixels = 1008;
 Tiling choose_tiling(const Context& context, const Product& product, const Panels& panels,
                      const Steps& steps, const PackedWeights& weights) {
   const int64_t pixel_bytes = product.weight.sizes[1] * sizeof(Operand);
-  // Weights that stay close by need no large tile to repay reading them, and a small one keeps
-  // the input close by too. Windows that overlap want a large one all the same.
+  // A large tile amortizes reading the weights. Weights that stay in the L2 cache need none, and a
+  // small tile keeps the input cached too. Windows larger than 1×1 always take a large tile, which
+  // has less halo.
   const bool small = product.depth() == product.weight.sizes[1] && weights.stay_close();
   int64_t pixels = small ? std::max<int64_t>(48, (8 << 10) / pixel_bytes / 48 * 48) : kTilePixels;
   if (context.threads > 1) {
@@ -54,20 +55,21 @@ void list_pixels(const Tiling& tiling, const Tile& tile, int64_t pixel_bytes, in
   }
 }
 
-// Stages 16-bit codes whole, as word operands. It returns false if their sums might overflow.
+// Stages each 16-bit code as one word operand, so that one multiplication serves both bytes.
+// Returns false if operands are bytes, if a code may have wrapped, or if the sums might overflow.
 bool stage_whole_codes(const Product& product, const Tiling& tiling, const Tile& tile,
                        Channels channels, Operand* band) {
   if (kByteOperands) return false;
   const int64_t size = tiling.band_size(channels.pitch) / kVectorDepth * kVectorDepth;
   const int64_t rows = tiling.rows.extent() * tiling.columns.extent() * channels.pitch;
-  // What a small tile leaves unused must not count.
+  // A tile at the edge fills only part of the band. Clear the rest, which the scan below reads too.
   const bool is_small = tile.height * tile.width < tiling.rows.tile * tiling.columns.tile;
   if (is_small) std::fill_n(band, rows, 0);
   stage_tile(product.x, Encoding::of_words(product.x), tiling, tile, channels, band);
   std::fill(band + rows, band + size, 0);
   Magnitudes found;
   for (int64_t i = 0; i < size; i += kVectorDepth) found.add(load<Words>(band + i));
-  // A code that has wrapped is still at least this far from 0.
+  // A code that wrapped when its zero point was subtracted has at least this magnitude.
   const int64_t wrapped = 32768 - std::abs(zero_point(product.x));
   return found.largest() < std::min(wrapped, INT32_MAX / (255 * product.depth()));
 }
@@ -85,7 +87,7 @@ void multiply_tiles(const Context& context, const Product& product, const ShortP
                            : (steps.matrix_steps() ? kMatrixUnit : kTiles));
   const Tiling tiling = choose_tiling(context, product, panels, steps, weights);
 
-  // A task is one slab of one tile. Consecutive tasks share their band.
+  // A task is one slab of one tile. Consecutive tasks of a tile reuse its staged band.
   const int64_t slabs = panels.slabs(), tasks = product.images() * tiling.per_image() * slabs;
   const int64_t task_work = tiling.rows.tile * tiling.columns.tile * steps.vectors(panels.slab(0)) *
                             (steps.count() + 8) * kVectorDepth;
@@ -95,7 +97,7 @@ void multiply_tiles(const Context& context, const Product& product, const ShortP
     Outliers outliers(plan, inputs);
     const MatrixUnit unit(steps.matrix_steps());
     const int64_t across = tiling.columns.output_step() * inputs;
-    // Each byte of 16-bit codes that are not multiplied whole has a band and a block of its own.
+    // When 16-bit codes are split into bytes, each byte has its own band and block of sums.
     Operand* bands[2] = {};
     for (int byte = 0; byte < product.bytes(); ++byte) {
       bands[byte] = scratch<Operand>(tiling.band_size(inputs) + unit.kPixelsOverread * across);
@@ -118,7 +120,7 @@ void multiply_tiles(const Context& context, const Product& product, const ShortP
       }
       if (!same_tile || (product.groups > 1 && (jumped || index % panels.per_group() == 0))) {
         const Channels channels{index / panels.per_group() * inputs, inputs, inputs};
-        // What a small tile leaves unused would look like outliers.
+        // A tile at the edge fills only part of the band. Stale codes could pass for outliers.
         if (plan.weight_offset && tile.height * tile.width < tiling.rows.tile * tiling.columns.tile)
           std::fill_n(bands[0], tiling.band_size(inputs), plan.centre);
         const bool is_whole =
@@ -153,13 +155,13 @@ void multiply_tiles(const Context& context, const Product& product, const ShortP
       for (int64_t y = 0; y < (joined ? 1 : tile.height); ++y) {
         for (int64_t x = 0, count; x < line; x += count) {
           count = std::min(most, line - x);
-          // A short last block would not fill the registers.
+          // Shorten this block if the last one would otherwise be too short for a register tile.
           if (line - x > most && line - x < most + 8) count -= kEvenPixels / 2;
           const Pixel start{tile.start.image, tile.start.y + y, tile.start.x + x};
           const int64_t first = y * line + x;
           write.prefetch(index, start, count);
           for (int byte = 0; byte < bytes; ++byte) {
-            // Backwards, since the last vector of a slab reaches into the next pixel.
+            // Go backwards, since the last vector of a slab spills into the next pixel's sums.
             for (int i = panels.per_slab() - 1; i >= 0; --i) {
               Microkernel& multiply = kernels[byte][i];
               uint32_t* const sums = blocks[byte].sums() + i * kPanel;
@@ -180,6 +182,7 @@ void multiply_tiles(const Context& context, const Product& product, const ShortP
 #ifdef QOPS_SHORT_SUMS
 namespace qops::QOPS_ISA {
 
+// The entry point of the build with short sums, which `ShortSums::multiply` calls.
 void multiply_short_sums(const Context& context, const Args& args, int64_t weight_image_stride,
                          const ShortPlan& plan) {
   products::multiply_tiles(context, {args, weight_image_stride}, plan);

@@ -1,5 +1,5 @@
-// Matrix-vector products, which read each code of the matrix once and so read it where it lies.
-// The matrix is x when there is one column, and the weight when there are few rows.
+// Matrix-vector products. Packing would not pay for so few uses of each code, so the matrix is read
+// in place. The matrix is x when the result has one column, and the weight when it has few rows.
 #include "parallel.h"
 #include "result_writer.h"
 #include "scratch.h"
@@ -7,23 +7,24 @@
 namespace qops::QOPS_ISA::products {
 namespace {
 
-// Rows of contiguous codes.
+// A matrix whose rows are contiguous. XOR with `flip` makes its codes unsigned.
 struct Rows {
   const uint8_t* data;
   int64_t rows, stride;
   uint8_t flip;
 };
 
-// Short, dense rows share a vector, each padded to a power of two of at least two lanes. A row
-// that starts inside a lane keeps that offset.
+// How the matrix's rows lie in a SIMD vector. Short rows with no gaps between them share one, and
+// each gets a power of two of lanes, at least two. Rows move only by whole lanes, so a row that
+// starts inside a lane keeps that byte offset, and `WideVector` is shifted to match.
 struct Layout {
   int64_t depth;
-  int rows = 1;  // In one vector.
+  int rows = 1;  // The rows in one vector.
   int row_lanes = kLanes;
   bool spreads = false;
-  Sums sources{};  // Spreads dense rows to their lanes.
-  Sums repeats{};  // Copies the first row's lanes to the others.
-  Sums offsets{};  // Of each lane's row, in bytes.
+  Sums sources{};  // The permutation that moves consecutive rows to their own lanes.
+  Sums repeats{};  // The permutation that copies the first row's lanes to the other rows.
+  Sums offsets{};  // For each lane, the byte at which its row starts within a lane.
 
   Layout(int64_t depth, int64_t stride) : depth(depth) {
     const int64_t reach = depth + (depth % 2 ? 3 : depth % 4);
@@ -39,8 +40,9 @@ struct Layout {
   }
 };
 
-// A vector without its zero point, as 16-bit numbers. Those at even and at odd positions are
-// apart, since a mask and a shift widen the matrix more quickly than a conversion does.
+// The vector of a matrix-vector product, as 16-bit numbers with the zero point subtracted. Even and
+// odd elements are stored apart, since a mask and a shift widen the matrix's bytes more quickly
+// than a conversion does.
 class WideVector {
  public:
   static int64_t room(int64_t depth) { return 2 * ceil_div(depth, kVectorBytes); }
@@ -74,9 +76,10 @@ class WideVector {
     total_ = total[0];
   }
 
+  // The sum of the elements, with which the caller corrects for the matrix's zero point.
   uint32_t total() const { return total_; }
 
-  // The products with the matrix's unsigned codes, zero point and all.
+  // Writes the dot product with each row to `block`. The matrix's zero point is not subtracted.
   void multiply(Rows matrix, Block& block) const {
     if (layout_->depth > kVectorBytes) {
       for (int64_t row = 0; row < matrix.rows; row += 4) {
@@ -102,7 +105,8 @@ class WideVector {
       if (kSpreads) codes = Bytes(permute_lanes(Sums(codes), sources));
       return products(codes ^ matrix.flip, even, odd);
     };
-    // Between dense rows a whole vector stays inside the matrix, but for the last few.
+    // If the rows have no gaps, whole-vector loads stay inside the matrix up to offset `inside`.
+    // The remaining rows take loads of their exact length.
     const int64_t inside = matrix.stride == depth ? matrix.rows * depth - kVectorBytes : -1;
     int64_t row = 0, at = 0;
     for (; at + stride <= inside; row += 2 * rows, at += 2 * stride) {

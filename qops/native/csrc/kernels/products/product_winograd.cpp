@@ -13,11 +13,12 @@ using namespace winograd;
 
 constexpr int64_t kSmallWeights = 64 * 64 * 9;
 
-// The sums of one row of the squares that lie side by side, and whose results are written together.
+// Squares that lie side by side are written as one run. This is the most sums in a pixel row of it.
 constexpr int kRunSums = std::max(24 * kPanel, 8 * kWidestSlab);
 
-// Counted in vector multiply-adds, with the other instructions and the reading of the transformed
-// weights, which are eight times as large, at their measured cost.
+// Whether Winograd's method beats direct convolution. Costs are in vector multiply-adds, with
+// measured factors for the transforms and for reading the transformed weights, which are eight
+// times as large as the original ones.
 bool saves_time(const Context& context, const Product& product, double direct_cost) {
   if (context.forced != kAnyMethod) return context.forced == kWinograd;
   const int64_t inputs = product.weight.sizes[1], vectors = ceil_div(product.channels(), kLanes);
@@ -31,10 +32,11 @@ bool saves_time(const Context& context, const Product& product, double direct_co
          double(product.height() * product.width()) * direct;
 }
 
-// The two passes stay loops, since unrolled they would need more registers than there are.
+// Applies the output transform to one square's 36 sums, for all of the slab's channels. The two
+// passes stay loops, since unrolled they would need more registers than there are.
 void transform_square(const Sums* points, int64_t point_stride, Panel slab, uint32_t* target,
                       int64_t row_stride) {
-  // Backwards, since the last vector of a slab reaches into the next pixel.
+  // Go backwards, since the last vector of a slab spills into the next pixel's sums.
   for (int v = slab.vectors() - 1; v >= 0; --v) {
     Sums rows[kOutputs][kInputs];
     const Sums* point = points + v;
@@ -56,7 +58,8 @@ void transform_square(const Sums* points, int64_t point_stride, Panel slab, uint
   }
 }
 
-// One of a slab's panels, whose sums start at `vector`.
+// Runs one GEMM for each of the 36 points, of the tile's squares by one panel, and adds the
+// products of any carries. The panel's sums start at vector number `vector` of the slab.
 void multiply_panel(Microkernel multiply, const Codes& codes, const int32_t* rows, int64_t squares,
                     const Points* sums, int vector, Lookahead& lookahead) {
   const auto lanes = [](Sums* first) { return reinterpret_cast<uint32_t*>(first); };
@@ -82,6 +85,7 @@ void multiply_panel(Microkernel multiply, const Codes& codes, const int32_t* row
   }
 }
 
+// Applies the output transform to a tile's sums, and passes them to the epilogue row by row.
 void write_tile(const Product& product, ResultWriter& write, int64_t index, Panel slab,
                 const Tile& tile, const Points* sums, int bytes) {
   constexpr int kRowSums = kRunSums + 2 * kPanel;
@@ -122,10 +126,11 @@ bool multiply_winograd(const Context& context, const Product& product, double di
   if (context.purpose != Purpose::kRun) return true;
   context.report(kWinograd);
 
-  // Its "pixels" are squares.
+  // Tile the result as if by a 6×6 convolution of stride 4, each of whose pixels is one square.
   const qops_window patches{
       {kInputs, kInputs}, {kOutputs, kOutputs}, {window.padding[0], window.padding[1]}, {1, 1}};
-  // Small weights need no large tile to repay reading them, and leave the cache to its points.
+  // Small weights need no large tile to amortize reading them, and a smaller tile's points fit the
+  // cache better.
   const bool are_small = product.channels() * product.depth() <= kSmallWeights;
   const TileSize size{are_small ? kTileSquares * 3 / 4 : kTileSquares, 1, INT64_MAX};
   const Tiling tiling(patches, ceil_div(product.height(), kOutputs),

@@ -15,8 +15,8 @@ bool is_by_channel(const qops_tensor& t) {
   return is_float(t) && !varies(0) && !varies(2) && !varies(3);
 }
 
-// Turns `low` into the floats of 256 × `high` + `low`. That rounds once, as converting the whole
-// sum would, so a result does not depend on which way its tile was multiplied.
+// Replaces `low` with 256 × `high` + `low`, as floats. Any total that fits int32 is rounded once,
+// as converting it directly would, so a result does not depend on whether its codes were split.
 void join_bytes(uint32_t* low, const uint32_t* high, int64_t count) {
   for (int64_t i = 0; i < count; i += kLanes) {
     const Ints sums = load<Ints>(low + i), upper = Ints(load<Sums>(high + i) + Sums(sums >> 8));
@@ -53,6 +53,7 @@ void ResultWriter::add_step(const Instruction& each, const RowPlace* place, int6
                                        Quantizer(t)};
 }
 
+// Translates the residual, the activation, the tail and the final store into steps for `run_rows`.
 void ResultWriter::list_steps() {
   const qops_epilogue& epilogue = product_.epilogue;
   steps_ = scratch<RowStep>(product_.tail_length + 3);
@@ -91,7 +92,7 @@ const ResultWriter::Slab& ResultWriter::slab_at(int64_t index) {
   for (const Image* image = images_; image < images_ + image_count_; ++image) {
     new (unused_placements_++) Placement(product_, panels_, *image->tensor, panel, unused_runs_);
     unused_runs_ += Placement::most_runs(product_, panel);
-    // Idle lanes must not hold denormals, which are slow.
+    // Zero the buffer, since stale denormals in its padding lanes would slow the arithmetic.
     if (panel.width < panel.pitch && !image->is_written && is_float(*image->tensor))
       std::memset(image->buffer, 0, sizeof(Block));
   }
@@ -103,7 +104,8 @@ const ResultWriter::Slab& ResultWriter::slab_at(int64_t index) {
 void ResultWriter::fill_tables(const Slab& slab) const {
   const qops_epilogue& epilogue = product_.epilogue;
   const Panel panel = slab.panel;
-  // `shared` of the product's channels in a row have one element of `vector`.
+  // Fills a table with `vector` times `factor`. Each element of `vector` serves `shared`
+  // consecutive channels, which is more than one if it is indexed by channel after a shuffle.
   const auto fill = [&](int64_t table, const qops_vector& vector, float factor,
                         int64_t shared = 1) {
     float* const entries = slab.tables + table * slab.length;

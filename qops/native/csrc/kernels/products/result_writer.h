@@ -1,7 +1,9 @@
-// From blocks of int32 sums to the result: scale, bias, the epilogue, the tail, and the stores.
+// Turns blocks of int32 sums into the result: scale, bias, residual, activation, the fused
+// pointwise ops of the "tail" (see `Instruction`), requantization and the stores.
 //
-// A block is finished in rows of kPanel sums. Unless its slab is that wide, a row spans several
-// pixels, so no lane is idle whatever the number of channels.
+// A block is processed in rows of kPanel consecutive sums, regardless of where its pixels end. A
+// row may span several pixels, so densely packed sums leave no lane idle. Per-channel parameters
+// come from "tables" of floats, which repeat the channels in the same pattern as the sums do.
 #pragma once
 
 #include "code_writer.h"
@@ -9,7 +11,7 @@
 
 namespace qops::QOPS_ISA::products {
 
-// Each thread has its own, which builds the tables of just the slabs that it is given.
+// Each thread has its own writer, which builds a slab's tables when it first meets that slab.
 class ResultWriter {
  public:
   ResultWriter(const Product& product, const Panels& panels);
@@ -18,21 +20,23 @@ class ResultWriter {
   // Whether pixels are evenly spaced from the end of one row to the start of the next.
   bool rows_join() const { return rows_join_; }
 
-  // Finishes `count` pixels from `start` on, which stay in one row unless rows join. Where the two
-  // bytes of 16-bit codes were multiplied apart, `high` has the high one's sums and `sums` changes.
+  // Finishes `count` pixels from `start` on, which must lie in one image row unless `rows_join`. If
+  // the two bytes of 16-bit codes were multiplied separately, `sums` is for the low byte and is
+  // overwritten, and `high` is for the high byte.
   void operator()(int64_t slab, uint32_t* sums, Pixel start, int64_t count,
                   const uint32_t* high = nullptr);
 
-  // Starts to fetch what that call will read and write.
+  // Prefetches the tensor memory that `operator()` will read and write for these pixels.
   void prefetch(int64_t slab, Pixel start, int64_t count);
 
-  // Adds the same for the pixels from `start` on, of a tile of this height and width.
+  // Queues the same memory in `lookahead`, for a tile of this height and width at `start`.
   void look_ahead(Pixel start, int64_t height, int64_t width, Lookahead& lookahead) const;
 
  private:
   static constexpr int kMostImages = kMostInstructions + 2;
 
-  // A tensor that is read or written with the pixels. `rows` says where, during one call.
+  // A tensor of the result's shape that is read or written: the output, the residual, or an operand
+  // of the tail. `rows` points into the tensor or into `buffer` for the current call.
   struct Image {
     const qops_tensor* tensor;
     bool is_written;
@@ -40,13 +44,13 @@ class ResultWriter {
     RowPlace rows;
   };
 
-  // The tables of one slab, and its place in each image.
+  // The tables of one slab (see `SumRows`), and its `Placement` in each `Image`.
   struct Slab {
     Panel panel;
     float* tables;
     int64_t length, period;
     const Placement* placements;
-    bool writes_codes;  // Whether `CodeWriter` has taken the tables.
+    bool writes_codes;  // Whether `CodeWriter` handles this slab, and has rescaled its tables.
   };
 
   const RowPlace* add_image(const qops_tensor& tensor, bool is_written);

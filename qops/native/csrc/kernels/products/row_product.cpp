@@ -6,12 +6,14 @@
 namespace qops::QOPS_ISA::products {
 namespace {
 
+// The offset that makes signed codes unsigned where `dot` needs that. The initial sums cancel it.
 constexpr int32_t kShift = kOperandKind == OperandKind::kUnsignedBytes ? 128 : 0;
 
-// Apart from the formats of pack.cpp, which may share a weight's cache.
+// This file's cache format, distinct from those of pack.cpp, which may share a weight's cache.
 constexpr int kFormat = 1 << 16;
 
-constexpr int64_t kCachedWords = 256 << 10;  // That a core's own cache is likely to hold.
+// The number of 16-bit weights that a core's own cache is likely to hold.
+constexpr int64_t kCachedWords = 256 << 10;
 
 QOPS_INLINE Sums widen_weights(const int8_t* weights) {
 #if defined(__AVX512F__)

@@ -1,4 +1,5 @@
-// Rows of floats, each rounded to a scale of its own, times weights that are packed once.
+// The dynamically quantized GEMM of the LSTM: rows of floats, each quantized with its own scale,
+// times int8 weights that are packed once.
 #pragma once
 
 #include <memory>
@@ -10,13 +11,14 @@
 
 namespace qops::QOPS_ISA::products {
 
-// Up to a block of rows, as the microkernel's operands.
+// Up to kMost rows of floats, each quantized symmetrically to ±127 and stored as operands.
 class RoundedRows {
  public:
   static constexpr int kMost = kBlockSums / kPanel;
 
   RoundedRows(int64_t capacity, int64_t depth);
 
+  // Quantizes `row` and stores it as row number `index`.
   void set(int64_t index, FloatRow row);
 
  private:
@@ -24,23 +26,25 @@ class RoundedRows {
 
   int64_t pitch_;
   Operand* operands_;
-  int32_t places_[kMost];  // In bytes.
+  int32_t places_[kMost];  // Each row's offset in `operands_`, in bytes.
   uint32_t totals_[kMost];
   float scales_[kMost];
 };
 
+// An int8 weight matrix, packed for the microkernel, with its scales, zero points and bias.
 class PackedMatrix {
  public:
   using Values = Floats[kPanelVectors];
 
-  // With `gates`, a panel's four vectors hold the same cells of each quarter of the channels.
-  // `rows` is the most that a call will multiply.
+  // With `gates`, the output channels are an LSTM's four gates, one after the other, and a panel's
+  // four vectors hold the four gates of the same cells. `rows` is the most that a call multiplies.
   PackedMatrix(const Context& context, const Matrix& matrix, bool gates, int64_t rows);
 
   int64_t panels() const { return panels_; }
 
-  // Calls `finish(panel, row, values)` with the biased products. Lanes past the end are finite
-  // wherever the others are. Calls that alternate `backwards` start with what is still cached.
+  // Calls `finish(panel, row, values)` with the dequantized products plus the bias. Lanes past the
+  // last channel are finite whenever the others are. Alternating `backwards` from call to call
+  // starts each with the panels that are still in the CPU's cache.
   template <typename Finish>
   void multiply(const RoundedRows& rows, int64_t count, bool backwards,
                 const Finish& finish) const {
@@ -64,6 +68,7 @@ class PackedMatrix {
   }
 
  private:
+  // The parameters of one panel's output channels.
   struct Columns {
     Values scale, bias;
     Ints zero[kPanelVectors];
@@ -80,12 +85,14 @@ class PackedMatrix {
     return kPanelVectors + (kPanelVectors >> is_narrow_) * int64_t(steps_.size());
   }
   void pack(int64_t panel, Sums* target) const;
-  // `step` leads to the panel that comes next, and is 0 for the last.
+  // Multiplies the rows by one panel. `step` is the offset to the next panel, which may be
+  // prefetched, or 0 for the last.
   void sum(const RoundedRows& rows, int64_t count, int64_t panel, int64_t step, Block& block) const;
 
   const qops_tensor& weight_;
   bool gates_;
-  // One row waits for its weights to arrive, so they stay bytes and are widened as they are read.
+  // A single row times a large matrix is memory-bound. In that case the weights stay bytes even
+  // though operands are words, and are widened as they are read.
   bool is_narrow_;
   int64_t panels_;
   std::vector<int32_t, ScratchAllocator<int32_t>> steps_;

@@ -1,5 +1,6 @@
-// Float arithmetic on a product's sums, given as a list of steps. The values of one row stay in
-// registers from its first step to its last, so a chain of ops makes one pass over memory.
+// The general epilogue: an interpreter that runs a list of float operations on a product's sums. A
+// row stays in registers from the first step to the last, so a chain of ops is one pass over
+// memory.
 #pragma once
 
 #include "kernels.h"
@@ -7,16 +8,16 @@
 
 namespace qops::QOPS_ISA::products {
 
-// Rows of kVectorBytes elements, `stride` bytes apart.
+// Where a step's operand lies: rows of kVectorBytes elements each, `stride` bytes apart.
 struct RowPlace {
   uint8_t* data;
   int64_t stride;
 };
 
-// Rows of sums that lie side by side. They are int32 unless `are_floats`.
+// `count` consecutive rows of kVectorBytes sums each. The sums are int32 unless `are_floats`.
 //
-// Each has an entry for every lane in each of the `tables`, which are `length` floats apart. The
-// first row's entries start at `offset`, and the channels repeat after `period` entries.
+// `tables` holds per-channel parameters, with one table every `length` floats. The current row's
+// entries start at `offset` in each table, and the channels repeat after `period` entries.
 struct SumRows {
   const uint32_t* sums;
   bool are_floats;
@@ -31,7 +32,7 @@ struct SumRows {
 
   QOPS_INLINE const float* entries(int64_t table) const { return tables + table * length + offset; }
 
-  // The row's values: its sums times the first table, plus the second.
+  // Reads the current row: its sums times the scales (table 0), plus the biases (table 1).
   QOPS_INLINE void read(Floats (&x)[4]) const {
 #pragma GCC unroll 4
     for (int v = 0; v < 4; ++v) x[v] = load<Floats>(sums + v * kLanes);
@@ -47,7 +48,8 @@ struct SumRows {
   }
 };
 
-// An instruction whose operand is at `place`, or else in `table`. Codes are scaled by that table.
+// One operation on a row. Its operand is at `place`, or in table number `table` if `place` is null.
+// If the operand is quantized, that table holds its scales.
 struct RowStep {
   Instruction::Kind kind;
   qops_dtype dtype;
@@ -59,6 +61,7 @@ struct RowStep {
   Quantizer quantize;
 };
 
+// Runs the `count` steps on each of the rows.
 void run_rows(SumRows rows, const RowStep* steps, int64_t count);
 
 }  // namespace qops::QOPS_ISA::products

@@ -15,11 +15,15 @@ namespace qops::QOPS_ISA::products {
 namespace {
 
 constexpr int kSampleBytes = 2048;
-constexpr int64_t kLeastProducts = 1 << 20;  // That repay taking the sample.
-constexpr int kLeastCentre = 24;             // Codes around a lower one are expected to be small.
-constexpr int kWidthFormat = 1 << 17;        // Apart from the formats of packed weights.
+// The fewest multiply-adds for which sampling the codes pays off.
+constexpr int64_t kLeastProducts = 1 << 20;
+// Codes whose unsigned zero point is at least this are expected to need centring.
+constexpr int kLeastCentre = 24;
+// The cache format under which `has_seven_bits` keeps its answer. No packed weights use it.
+constexpr int kWidthFormat = 1 << 17;
 
-// Runs of `length` channels from scattered pixels, as unsigned codes. Gives their mean.
+// Fills `target` with kSampleBytes unsigned codes, in runs of `length` channels from pseudo-random
+// pixels, and returns their mean.
 uint8_t sample(const qops_tensor& x, int length, uint8_t* target) {
   uint64_t state = 0;
   const auto below = [&](int64_t limit) {
@@ -41,7 +45,8 @@ uint8_t sample(const qops_tensor& x, int length, uint8_t* target) {
   return uint8_t(total / kSampleBytes);
 }
 
-// Whether all weights lie in -64..63. Eight-bit weights give that away in their first few bytes.
+// Whether all weights lie in -64..63. Eight-bit weights almost always fail within the first few
+// bytes, so those are checked first. For constant weights, the result of the full scan is cached.
 bool has_seven_bits(const Context& context, const Product& product) {
   if (!is_dense(product.weight) || product.weight_image_stride) return false;
   const uint8_t* const bytes = product.filter(0, 0);
@@ -67,8 +72,9 @@ ShortPlan plan_for(bool seven_bits, bool is_centred, uint8_t centre, int span) {
   return {span, uint16_t(INT16_MAX / (2 * largest - 1)), centre, uint8_t(largest)};
 }
 
-// In instructions for each lane and vector of channels, relative to 16-bit operands. Finding an
-// outlier serves all the vectors. Loads and stores, as measured, add a half to both sides.
+// Estimates a plan's time relative to 16-bit operands, given the outliers in the sample. It counts
+// instructions per step and vector of channels, so the cost of finding outliers is divided among
+// the `vectors`. Loads and stores, as measured, add half an instruction to both sides.
 double cost_of(const ShortPlan& plan, int outliers, double vectors) {
   const double finding = (plan.weight_offset ? 2.5 : 0.5) / vectors;
   const double apart = (8 + 80 / vectors) * outliers / (kSampleBytes / 4);
@@ -93,6 +99,8 @@ ShortSums::ShortSums(const Context& context, const Product& product) {
   const bool expects_centred =
       is_forced ? context.forced == kCentredSums : unsigned_zero(x) >= kLeastCentre;
   const double vectors = double(ceil_div(channels, kLanes));
+  // Before the first run there are no codes to sample. kPack plans for the expected kind of short
+  // sums. kReserve reserves memory for both kinds, and leaves the plain kernel to the caller.
   if (context.purpose != Purpose::kRun) {
     plan = plan_for(seven_bits, expects_centred == (context.purpose == Purpose::kPack), 0, longest);
     cost = cost_of(plan, 0, vectors);
@@ -107,7 +115,7 @@ ShortSums::ShortSums(const Context& context, const Product& product) {
   const uint8_t mean = sample(x, 4 * longest, codes);
   if (is_forced) cost = INFINITY;
   for (const bool is_centred : {expects_centred, !expects_centred}) {
-    // The other kind needs another copy of the weights, so it has to be clearly better.
+    // The unexpected kind needs another packed copy of the weights, so it must be clearly faster.
     const double handicap = is_centred == expects_centred ? 0 : is_forced ? INFINITY : 0.05;
     for (int span = longest; span; span /= 2) {
       const ShortPlan tried = plan_for(seven_bits, is_centred, mean, span);

@@ -1,13 +1,13 @@
-// Exact sums from the byte multiply that saturates, on x86 without VNNI.
+// "Short sums" get exact results from vpmaddubsw, the saturating byte multiply of x86 without VNNI.
 //
-// It multiplies unsigned bytes by signed ones into 16-bit sums. Those cannot overflow if the codes
-// in them add up to little enough, whatever the weights, and most codes do even eight at a time. So
-// a `span` of 1, 2 or 4 steps is summed in 16 bits, and the few codes that would overflow it are
-// multiplied apart (short/outliers.h). 64 products then take 2 + 1 / span instructions, where
-// 16-bit operands take 4.
+// That instruction multiplies unsigned bytes by signed ones and adds pairs into 16-bit sums.
+// Whatever the weights, such a sum cannot overflow if its codes add up to little enough, which most
+// do even eight at a time. So a `span` of 1, 2 or 4 steps is accumulated in 16 bits, and the few
+// codes that could overflow it are multiplied separately (short/outliers.h). A vector of byte
+// products then takes 2 + 1 / span instructions, where 16-bit operands take 4.
 //
-// Codes near 0, as after a relu, are the unsigned side. Others are centred: their distances from
-// their mean are the signed side, and an offset makes the weights unsigned.
+// Codes near 0, as after a relu, are the instruction's unsigned operand. Other codes are "centred":
+// their distances from their mean are the signed operand, and an offset makes the weights unsigned.
 //
 // The general kernel is compiled once more for this, with byte operands, as QOPS_SHORT_ISA.
 #pragma once
@@ -16,19 +16,20 @@
 
 namespace qops::QOPS_ISA::products {
 
-// Picks a plan from a sample of the codes. That steers only the speed, since any plan is exact.
+// Picks a `ShortPlan` from a sample of the codes. The choice affects only speed: any plan is exact.
 struct ShortSums {
   ShortSums(const Context& context, const Product& product);
 
-  // With short sums if they save time, and else with this copy's own operands.
+  // Runs the general kernel, with short sums if the plan has them.
   void multiply(const Context& context, const Product& product) const;
 
   ShortPlan plan;
-  double cost = 1;  // Relative to this copy's own operands.
+  double cost = 1;  // The estimated time, relative to the kernel without short sums.
 };
 
 #ifdef __AVX2__
-// Finds the lanes that have to go, so that neither 16-bit half of any span can overflow.
+// Finds the outliers in a vector of codes: lanes that must be removed so that no 16-bit sum of a
+// span can overflow. A lane feeds two such sums, one from each pair of its bytes.
 template <int kSpan, bool kCentred>
 class OutlierTest {
  public:
@@ -37,7 +38,7 @@ class OutlierTest {
         most_(Words{} + plan.most),
         share_(Words{} + uint16_t(plan.most / kSpan)) {}
 
-  // A bit for each of them.
+  // Returns a mask with one bit set for each outlier lane.
   QOPS_INLINE uint32_t operator()(Bytes codes) const {
     if (!kCentred) return nonzero_lanes(excess(codes));
     const Bytes above = Bytes(QOPS_X86(subs_epu8, codes, centre_));
@@ -46,7 +47,7 @@ class OutlierTest {
   }
 
  private:
-  // Not zero where a span holds too much, and this lane more than its share of it.
+  // Non-zero where a span's total exceeds the limit and this lane exceeds its even share of that.
   QOPS_INLINE Sums excess(Bytes amounts) const {
     const Words pairs = Words(QOPS_X86(maddubs_epi16, amounts, Bytes{} + 1));
     Words totals = pairs;
@@ -68,7 +69,7 @@ class OutlierTest {
   Words most_, share_;
 };
 
-// Calls `body` with the plan's test.
+// Calls `body` with the `OutlierTest` specialization that matches the plan.
 template <int kSpan = 4, typename Body>
 QOPS_INLINE void with_outlier_test(const ShortPlan& plan, const Body& body) {
   if constexpr (kSpan > 1) {

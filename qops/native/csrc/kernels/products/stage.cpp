@@ -5,6 +5,7 @@
 namespace qops::QOPS_ISA::products {
 namespace {
 
+// Encodes `count` contiguous 8-bit codes. The last store is a whole vector, even past the end.
 QOPS_INLINE void encode_run(Encoding encode, const uint8_t* source, int64_t count,
                             Operand* target) {
   int64_t i = 0;
@@ -15,6 +16,7 @@ QOPS_INLINE void encode_run(Encoding encode, const uint8_t* source, int64_t coun
   if (i < count) store(target + i, encode(to_operands(load_first(source + i, count - i))));
 }
 
+// `encode_run` for 16-bit codes, of which `encode` picks one byte or both.
 QOPS_INLINE void encode_wide_run(Encoding encode, const uint8_t* source, int64_t count,
                                  Operand* target) {
   constexpr int kWords = 2 * kLanes;
@@ -42,12 +44,12 @@ void stage_wide_pixels(Encoding encode, const uint8_t* source, int64_t stride,
   }
 }
 
-// It may write a vector past the end.
+// Fills with whole vectors, so the last may reach past the end.
 QOPS_INLINE void fill(Operand* target, int64_t count, Operand value) {
   for (int64_t i = 0; i < count; i += kVectorDepth) store(target + i, Operands{} + value);
 }
 
-// The same number of tiles, as even as they can be.
+// Shrinks `tile` as far as it can go without adding a tile, which evens out the tiles' sizes.
 int64_t even_tile(int64_t outputs, int64_t tile) {
   return ceil_div(outputs, ceil_div(outputs, std::max<int64_t>(tile, 1)));
 }
@@ -128,7 +130,8 @@ void stage_pixels(const qops_tensor& x, Encoding encode, Pixel start, int64_t st
       encode_run(encode, source + i * stride, channels.count, target + i * pitch);
     }
   } else {
-    // The bytes gather behind the operands' place, far enough for encoding not to overtake them.
+    // Gather the raw bytes at the end of the target, then encode them in place from the front. Even
+    // when they widen to words, the writes never overtake the reads.
     const int64_t size = count * pitch;
     uint8_t* bytes = reinterpret_cast<uint8_t*>(target + size) - size;
     strided_copy({bytes, pitch, 1}, {source, stride, x.strides[1]}, count, channels.count, 1);

@@ -1,4 +1,4 @@
-// This copy's products, with the other kernels of the copy that it is based on.
+// The kernel table of this ISA: its own product kernels, and all others from QOPS_BASE_ISA.
 #include "kernels.h"
 
 #define QOPS_DECLARE(name) void name(const Context&, const Args&);

@@ -13,7 +13,8 @@ namespace {
 
 using Window = std::array<int32_t, 9>;
 
-// Calls `visit(input, window)` with each 3×3 window of a filter, less its zero point.
+// Calls `visit(input, window)` with a filter's 3×3 weights for each input channel, with the zero
+// point subtracted.
 template <typename Visit>
 void each_window(const Product& product, int64_t channel, Visit visit) {
   const qops_tensor& weight = product.weight;
@@ -27,7 +28,8 @@ void each_window(const Product& product, int64_t channel, Visit visit) {
   }
 }
 
-// Unless the products could overflow, it gives the largest Euclidean norm of a filter.
+// Returns the largest Euclidean norm of any filter, or nothing if a transformed weight or a sum
+// could overflow.
 std::optional<float> largest_norm(const Product& product) {
   int64_t most_squares = 0;
   constexpr int32_t kLargest = INT16_MAX / (12 * 12);  // Each pass grows a weight up to 12-fold.

@@ -5,7 +5,8 @@
 namespace qops::QOPS_ISA::products::winograd {
 namespace {
 
-// The two passes stay loops, since unrolled they would need more registers than there are.
+// Applies the input transform to one 6×6 patch, for all input channels. The two passes stay loops,
+// since unrolled they would need more registers than there are.
 void transform_patch(const Operand* patch, int64_t row_size, int64_t inputs, uint16_t zero,
                      Sums* target, int64_t point_stride) {
   for (int64_t first = 0; first < inputs; first += kWords, ++target) {
@@ -26,7 +27,8 @@ void transform_patch(const Operand* patch, int64_t row_size, int64_t inputs, uin
 #pragma GCC unroll 6
       for (int i = 0; i < kInputs; ++i) point[i * point_stride] = Sums(column[i]);
     }
-    // Byte operands still hold their zero point. A constant reaches this one point alone.
+    // Byte operands still include their zero point. The transform of a constant patch is 36 times
+    // that constant at point (1, 1) and zero elsewhere, so only that point needs correcting.
     Sums& constant = target[(kInputs + 1) * point_stride];
     if (kByteOperands) constant = Sums(Words(constant) - uint16_t(36 * zero));
   }
@@ -74,12 +76,14 @@ void Codes::transform(const Tile& tile) {
   if (sums_fit(tile)) join_bytes(tile.height * tile.width), bytes_ = 1;
 }
 
-// No sum is larger than the norm of its filter times that of its window. The band holds high bytes.
+// Whether every sum of the tile's whole 16-bit codes is below kMostSum. By Cauchy-Schwarz, no sum
+// exceeds the norm of its filter times that of its window. The window's norm is bounded from the
+// high bytes, which were staged last and are still in the band.
 bool Codes::sums_fit(const Tile& tile) const {
   const int64_t row_size = tiling_.columns.extent() * inputs_;
   const int64_t height = tiling_.rows.span(tile.height), width = tiling_.columns.span(tile.width);
   const uint16_t zero = product_.encoding(1).padding();
-  int64_t squares = 0;
+  int64_t sum_of_squares = 0;
   for (int64_t first = 0; first < inputs_; first += kWords) {
     Magnitudes found;
     for (int64_t y = 0; y < height; ++y) {
@@ -90,13 +94,15 @@ bool Codes::sums_fit(const Tile& tile) const {
       }
     }
     for (int c = 0; c < std::min<int64_t>(kWords, inputs_ - first); ++c) {
-      squares += (found[c] + 1) * (found[c] + 1);
+      sum_of_squares += (found[c] + 1) * (found[c] + 1);
     }
   }
-  const float window_norm = 3 * 256 * std::sqrt(float(squares));
+  const float window_norm = 3 * 256 * std::sqrt(float(sum_of_squares));
   return window_norm * weight_norm_ < 0.999f * float(kMostSum);
 }
 
+// Replaces the low bytes' points with 256 × high + low, wrapped to 16 bits, and the high bytes'
+// points with the carries.
 void Codes::join_bytes(int64_t squares) {
   using Signed = int16_t __attribute__((vector_size(kVectorBytes)));
   const int64_t last = points_[0].square_stride - 1;

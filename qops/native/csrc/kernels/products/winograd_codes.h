@@ -1,9 +1,9 @@
-// The codes of one tile, transformed for Winograd's method.
+// The input transform of Winograd's method, for one tile at a time.
 //
-// The two bytes of 16-bit codes are transformed apart, which is exact. Where the tile's codes are
-// small enough for their whole sums to come out, the bytes are then joined into one word at each
-// point, and one product does for both. The few words that wrap leave carries, which a second
-// product of just their squares makes up for.
+// The two bytes of 16-bit codes are transformed separately, so that nothing overflows. If the
+// tile's codes are small enough for their sums to fit 26 bits (see winograd.h), the bytes are then
+// joined into one 16-bit word at each point, and one multiplication serves both. The few words that
+// overflow leave carries, which are multiplied in a second pass over just their squares.
 #pragma once
 
 #include "scratch.h"
@@ -14,11 +14,11 @@ namespace qops::QOPS_ISA::products::winograd {
 
 constexpr int kTileSquares = 24;
 
-// For each of the 36 points, a row of numbers for each square. Strides are in vectors.
+// Transformed codes or sums, indexed by point, square and channel. Strides are in vectors.
 struct Points {
   Points() = default;
 
-  // An odd stride spreads a square's points over the sets of the cache.
+  // An odd stride spreads a square's points over the cache sets, which avoids conflict misses.
   Points(int64_t squares, int64_t vectors)
       : point_stride((squares * vectors) | 1), square_stride(vectors) {
     data = scratch<Sums>(kPoints * point_stride);
@@ -34,16 +34,17 @@ struct Points {
 
 class Codes {
  public:
-  // The "pixels" of `tiling` are squares. `weight_norm` is that of the largest filter.
+  // `tiling` counts squares in place of pixels. `weight_norm` is the largest norm of any filter.
   Codes(const Product& product, const Tiling& tiling, float weight_norm);
 
   void transform(const Tile& tile);
 
-  // How many sets of points have sums of their own: two if the bytes stay apart.
+  // The sets of points to multiply: two if the bytes of 16-bit codes were not joined, or else one.
   int bytes() const { return bytes_; }
   const Points& points(int byte) const { return points_[byte]; }
 
-  // In units of 2^16. `carrying` has a bit for each square that has any at a point.
+  // The carries of joined words, in units of 2^16. `carrying` is a mask of the squares that have
+  // any carry at this point.
   const Points& carries() const { return points_[1]; }
   uint32_t carrying(int point) const { return carrying_[point]; }
 

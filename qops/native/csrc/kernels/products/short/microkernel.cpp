@@ -1,4 +1,5 @@
-// The inner loop for short sums. They fill the registers, so the 32-bit sums stay in memory.
+// The microkernel for short sums (../short_sums.h). The 16-bit accumulators fill the registers, so
+// the 32-bit sums stay in memory unless a span is a single step.
 #include "products/microkernel.h"
 
 #include <array>
@@ -6,7 +7,7 @@
 namespace qops::QOPS_ISA::products {
 namespace {
 
-// If their number is odd, the sums of one more are written.
+// The pixels to multiply. If `count` is odd, the sums of one extra pixel are written after them.
 struct Pixels {
   const int32_t* places;
   const uint32_t* corrections;
@@ -19,7 +20,8 @@ QOPS_INLINE void each(const Body& body) {
   for (int i = 0; i < kPixels * kVectors; ++i) body(i / kVectors, i % kVectors);
 }
 
-// One span of steps. Calls `finish(pixel, vector, sums)` with each of its 32-bit results.
+// Accumulates one span of steps in 16 bits, then calls `finish(pixel, vector, sums)` with each
+// result widened to 32 bits.
 template <bool kCentred, int kSpan, int kVectors, int kPixels, typename Finish>
 QOPS_INLINE void multiply_span(const uint8_t* const (&places)[kPixels], int64_t offset,
                                const Sums* weights, const Finish& finish) {
@@ -44,7 +46,8 @@ QOPS_INLINE void multiply_span(const uint8_t* const (&places)[kPixels], int64_t 
   asm volatile("" ::: "memory");  // Or the compiler would try to keep all sums in registers.
 }
 
-// The vectors from one pixel's sums to the next one's are `kPitch`, unless the panel is ragged.
+// Multiplies the pixels in register tiles of kPixels. The loop assumes that consecutive pixels'
+// sums are kPitch vectors apart. For any other pitch, it sums into `ragged` and copies from there.
 template <bool kCentred, int kSpan, int kVectors, int kPitch, int kPixels>
 void multiply(const Strip& strip, Pixels pixels, uint32_t* target) {
   Sums ragged[kPixels * kPitch];
@@ -100,7 +103,7 @@ void multiply(const Strip& strip, Pixels pixels, uint32_t* target) {
 template <bool kCentred, int kSpan, int kVectors, int kPitch>
 void multiply_pixels(const Strip& strip, Pixels all, uint32_t* target) {
   constexpr int kMost = kVectors == kStripVectors ? 6 : 8;
-  // The last group may lack one pixel. What is left beyond that goes in pairs.
+  // The last register tile may be one pixel short. Any other remainder goes in tiles of two.
   const int whole = std::min(all.count, (all.count + 1) / kMost * kMost);
   multiply<kCentred, kSpan, kVectors, kPitch, kMost>(strip, {all.places, all.corrections, whole},
                                                      target);
@@ -116,7 +119,7 @@ void multiply_strip(int vectors, const Strip& strip, Pixels pixels, uint32_t* ta
       return multiply_strip<kCentred, kSpan, kVectors - 1>(vectors, strip, pixels, target);
     }
   }
-  // Only a panel of one or two vectors is dense.
+  // Only a panel of one or two vectors has a pitch below kPanel: see `Panels::operator[]`.
   constexpr int kDense = kVectors > 2 ? kPanelVectors : kVectors;
   (strip.pitch == kPanel
        ? multiply_pixels<kCentred, kSpan, kVectors, kPanelVectors>

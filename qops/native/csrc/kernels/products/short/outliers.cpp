@@ -13,7 +13,8 @@ void Outliers::List::index(int64_t pixels) {
   std::partial_sum(starts.begin(), starts.end(), starts.begin());
 }
 
-// A vector of pixels at a time, so that adding up each one's lanes is shared.
+// Sets `totals_` to the sum of each band pixel's centred codes. Taking kLanes pixels at a time lets
+// them share the horizontal adds.
 void Outliers::total_pixels(const uint8_t* band, int64_t band_pixels) {
   totals_.resize(band_pixels + kLanes);
   const int64_t inputs = inputs_, last = (inputs - 1) / kVectorBytes * kVectorBytes;
@@ -36,12 +37,14 @@ void Outliers::total_pixels(const uint8_t* band, int64_t band_pixels) {
   }
 }
 
+// Records the lane at byte `place` of the band, split into as many parts as it takes to keep each
+// pair of codes within the plan's limit.
 void Outliers::take_lane(uint32_t place, uint32_t codes) {
   const uint32_t pixel = place / inputs_, step = place % inputs_ / 4;
   const int most = plan_.most, largest = plan_.weight_offset ? 127 : 255;
   int left[4];
   for (int i = 0; i < 4; ++i) left[i] = int(codes >> 8 * i & 0xff) - plan_.centre;
-  // The first of each pair goes first, and the second gets the room that is left on its side.
+  // The first code of a pair takes all that it can, and the second what room is left for its sign.
   do {
     uint32_t parts = 0;
     for (int i = 0; i < 4; i += 2) {
@@ -60,7 +63,8 @@ void Outliers::take(uint8_t* band, int64_t band_pixels) {
   const int64_t size = band_pixels * inputs_;
   const Bytes centre = Bytes{} + plan_.centre;
   const bool is_centred = plan_.weight_offset;
-  if (!is_centred && plan_.most >= 2 * 255 * plan_.span) return;  // Seven-bit weights.
+  // With seven-bit weights and a span of one step, no pair of uncentred codes can overflow.
+  if (!is_centred && plan_.most >= 2 * 255 * plan_.span) return;
   store(band + size, centre);
   if (is_centred) total_pixels(band, band_pixels);
   with_outlier_test(plan_, [&](const auto test) {

@@ -1,4 +1,5 @@
-// The lanes of a band that are too large for short sums. They are multiplied one by one instead.
+// Outliers are the lanes of a band whose codes could overflow a 16-bit sum (../short_sums.h). They
+// are zeroed in the band, and their products are added to the 32-bit sums one at a time.
 #pragma once
 
 #include <vector>
@@ -12,29 +13,30 @@ class Outliers {
  public:
   Outliers(const ShortPlan& plan, int64_t inputs) : plan_(plan), inputs_(uint32_t(inputs)) {}
 
-  // Moves them out of a band of `band_pixels` pixels and leaves zeros. It also centres the band's
-  // codes, if the plan says so.
+  // Moves the outliers out of a band of `band_pixels` pixels, and leaves zeros in their place. If
+  // the plan is centred, this also subtracts the centre from the band's codes.
   void take(uint8_t* band, int64_t band_pixels);
 
-  // Finds the step at which each of the result's pixels reads them. Offsets are the microkernel's.
+  // Works out which output pixels read each outlier, and at which step, and computes `corrections`.
+  // `pixels` and `steps` are the byte offsets that the microkernel takes.
   void place(const int32_t* pixels, int64_t count, const int32_t* steps, int64_t step_count);
 
-  // For centred codes, what takes the weights' offset out of the sums of each pixel of the result.
+  // For centred codes, the term for each output pixel that cancels the offset added to the weights.
   const uint32_t* corrections() const { return corrections_.data(); }
 
-  // Adds their products to the sums of the result's pixels `first..first + count`.
+  // Adds the outliers' products to the sums of output pixels `first..first + count`.
   void add(const Microkernel& kernel, int64_t first, int64_t count, uint32_t* sums) const;
 
  private:
   template <typename T>
   using Vector = std::vector<T, ScratchAllocator<T>>;
 
-  // A lane, or a part of one that is small enough for the byte multiply.
+  // An outlier lane, or one of the parts into which it is split so that vpmaddubsw cannot saturate.
   struct Outlier {
     uint32_t pixel, step, codes;
   };
 
-  // In the order of their pixels. Those of pixel `p` are `starts[p]..starts[p + 1]`.
+  // Outliers sorted by pixel. Those of pixel `p` are items `starts[p]..starts[p + 1]`.
   struct List {
     Vector<Outlier> items;
     Vector<uint32_t> starts;
