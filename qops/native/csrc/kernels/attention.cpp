@@ -1,7 +1,8 @@
-// Attention with a running softmax, on blocks of keys that stay in the first cache.
+// Attention with an online softmax, as in FlashAttention, on blocks of keys that stay in L1 cache.
 //
-// Both products are of 16-bit integers. Each block's probabilities are scaled to its own largest,
-// so their 15 bits err by far less than a step of the result.
+// Both matrix products multiply 16-bit integers. A query's softmax weights are scaled so that the
+// largest in each block fills 15 bits, so their rounding error is far below one quantization step
+// of an 8-bit result.
 #include <cfloat>
 
 #include "epilogue_writer.h"
@@ -14,14 +15,16 @@ namespace {
 
 using products::Operand, products::Sums;
 
-constexpr int64_t kRows = kLanes == 16 ? 8 : 4;  // A tile of sums is this many by two vectors.
+// The microkernel computes a tile of `kRows` by `kColumns` sums, and a block of scores is
+// `kQueries` by `kKeys`.
+constexpr int64_t kRows = kLanes == 16 ? 8 : 4;
 constexpr int64_t kColumns = 2 * kLanes;
 constexpr int64_t kQueries = 32, kKeys = 64;
-constexpr float kOne = 32767;
+constexpr float kFullWeight = 32767;  // A softmax weight of 1, as a 16-bit integer.
 
-// For x up to 0, with a relative error below 3e-6. It keeps NaN, and never quite reaches 0.
-// It is exactly 1 at 0, or a running sum would fade a little with every block of keys.
-QOPS_INLINE Floats decay(Floats x) {
+// exp(x) for x <= 0, with a relative error below 3e-6. It propagates NaN, and never quite reaches
+// 0. It is exactly 1 at 0, or else the running sums would shrink a little with every block of keys.
+QOPS_INLINE Floats exp_nonpositive(Floats x) {
   constexpr float kOnesPlace = 1.5f * (1 << 23) + 127;
   x = max(splat(-60.0f), x * 1.44269504f);
   const Floats shifted = x + kOnesPlace, r = x - (shifted - kOnesPlace);
@@ -32,6 +35,7 @@ QOPS_INLINE Floats decay(Floats x) {
   return sum * Floats(Sums(shifted) << 23);
 }
 
+// Reduces the lanes of `v` to one number with `join`.
 template <int kDistance = kLanes / 2, typename Join>
 QOPS_INLINE float fold_lanes(Floats v, const Join& join) {
   v = join(v, Floats(products::swap_lanes<kDistance>(Sums(v))));
@@ -39,7 +43,8 @@ QOPS_INLINE float fold_lanes(Floats v, const Join& join) {
   return v[0];
 }
 
-// `count` pairs of operands from each of the rows at `left`, times two vectors of pairs each.
+// The microkernel of both products. Multiplies `kRows` rows of `left`, each `count` pairs of int16,
+// by `kColumns` packed columns, and calls `take(row, column, sums)` with each vector of sums.
 template <typename Take>
 QOPS_INLINE void multiply(const uint32_t* left, int64_t stride, const Sums* right, int64_t count,
                           const Take& take) {
@@ -58,12 +63,12 @@ QOPS_INLINE void multiply(const uint32_t* left, int64_t stride, const Sums* righ
   }
 }
 
-// Widens the rows of a tensor, and takes their zero point off.
+// Converts the rows of a tensor to 16-bit operands, and subtracts their zero point.
 class Widener {
  public:
   explicit Widener(const qops_tensor& t) : t_(t), encode_(products::Encoding::of_codes(t)) {}
 
-  // Writes whole vectors, and a 0 behind the last operand.
+  // Converts one token's row, and appends a 0 that completes the last pair if the length is odd.
   void operator()(int64_t batch, int64_t head, int64_t token, Operand* target) const {
     const uint8_t* row = address(t_, batch, head, token);
     const int64_t count = t_.sizes[3], stride = t_.strides[3];
@@ -81,7 +86,7 @@ class Widener {
   const products::Encoding encode_;
 };
 
-// One thread's work, on one head at a time.
+// One thread's buffers, and its work on one block of queries at a time.
 class Attender {
  public:
   explicit Attender(const Args& a)
@@ -98,10 +103,11 @@ class Attender {
         gains_(scratch<float>(pitch_)),
         finish_(float(element(a.slope.scale)), INFINITY, kNoEpilogue, a.out) {}
 
+  // Computes the results for up to `kQueries` queries of one head, from the query `first` on.
   void run(int64_t batch, int64_t head, int64_t first) {
-    const int64_t shared = head / (a_.x.sizes[1] / a_.factor.sizes[1]);
-    if (batch != batch_ || shared != shared_) pack(batch, shared);
-    batch_ = batch, shared_ = shared, head_ = head, first_ = first;
+    const int64_t kv_head = head / (a_.x.sizes[1] / a_.factor.sizes[1]);
+    if (batch != batch_ || kv_head != kv_head_) pack(batch, kv_head);
+    batch_ = batch, kv_head_ = kv_head, head_ = head, first_ = first;
     count_ = std::min(kQueries, a_.x.sizes[2] - first);
     const int64_t rows = round_up(count_, kRows);
     const Widener widen(a_.x);
@@ -111,19 +117,22 @@ class Attender {
     }
     std::fill_n(sums_, rows * pitch_, 0);
     std::fill_n(totals_, kQueries, Floats{});
-    std::fill_n(highest_, kQueries, -FLT_MAX), std::fill_n(peaks_, kQueries, 0);
+    std::fill_n(running_max_, kQueries, -FLT_MAX), std::fill_n(block_max_, kQueries, 0);
     const int64_t end = a_.is_causal ? std::min(keys_, first + count_) : keys_;
     for (int64_t key = 0; key < end; key += kKeys) {
       const int64_t columns = round_up(std::min(kKeys, end - key), kColumns);
       score(key, columns, rows);
-      weigh(key, columns, rows);
-      mix(key, columns, rows);
+      update_softmax(key, columns, rows);
+      add_values(key, columns, rows);
     }
     finish();
   }
 
  private:
-  // A key has a lane of two vectors. A value is paired with the one that is a vector further on.
+  // Packs one head's keys and values for `multiply`, which reads a pair of int16 from each lane.
+  // Each key takes one of the `kColumns` lanes, and its pairs are adjacent features. A value's
+  // feature is paired with the same feature `kLanes` tokens later, which matches the order in which
+  // `paired` stores the weights.
   void pack(int64_t batch, int64_t head) {
     const Widener widen_key(a_.factor), widen_value(a_.slope);
     auto* words = reinterpret_cast<uint8_t*>(packed_keys_);
@@ -149,6 +158,7 @@ class Attender {
     }
   }
 
+  // Fills `scores_` with the scaled dot products of the queries and one block of keys.
   void score(int64_t key, int64_t columns, int64_t rows) {
     const float factor = factor_;
     for (int64_t row = 0; row < rows; row += kRows) {
@@ -174,8 +184,9 @@ class Attender {
     }
   }
 
-  // Turns the scores into probabilities, and works out what they and the sums so far are worth.
-  void weigh(int64_t key, int64_t columns, int64_t rows) {
+  // Masks a block's scores and turns them into 16-bit softmax weights, relative to the block's
+  // maximum. Also finds the factors that bring this block and the earlier sums to the new maximum.
+  void update_softmax(int64_t key, int64_t columns, int64_t rows) {
     const int64_t count = std::min(columns, keys_ - key);
     for (const qops_tensor& mask : a_.masks) {
       if (mask.data) add_mask(mask, key, count);
@@ -188,37 +199,42 @@ class Attender {
       Floats peak = splat(-FLT_MAX);
       for (int64_t i = 0; i < columns; i += kLanes)
         peak = max(load<Floats>(scores_[row] + i), peak);
-      peaks_[row] = fold_lanes(peak, [](Floats a, Floats b) { return max(a, b); });
+      block_max_[row] = fold_lanes(peak, [](Floats a, Floats b) { return max(a, b); });
     }
     for (int64_t row = 0; row < rows; row += kLanes) {
-      const Floats old = load<Floats>(highest_ + row), own = load<Floats>(peaks_ + row);
+      const Floats old = load<Floats>(running_max_ + row), own = load<Floats>(block_max_ + row);
       const Floats higher = max(old, own);
-      store(highest_ + row, higher), store(fading_ + row, decay(old - higher));
-      store(worth_ + row, decay(own - higher));
+      store(running_max_ + row, higher), store(old_scale_ + row, exp_nonpositive(old - higher));
+      store(block_scale_ + row, exp_nonpositive(own - higher));
     }
     for (int64_t row = 0; row < rows; ++row) {
       Floats total{};
       for (int64_t i = 0; i < columns; i += kColumns) {
         const auto weight = [&](int64_t j) {
-          return decay(load<Floats>(scores_[row] + i + j) - peaks_[row]) * kOne;
+          return exp_nonpositive(load<Floats>(scores_[row] + i + j) - block_max_[row]) *
+                 kFullWeight;
         };
         const Floats low = weight(0), high = weight(kLanes);
         total += low + high;
         store(weights_[0][row] + i / 2, paired(low, high));
         if (holds_bytes(a_.out)) continue;
-        // Only a byte has a step to hide in, so what rounding left gets a second product.
-        const auto rest = [](Floats v) { return (v - to_floats(round_to_ints(v))) * kOne; };
+        // The rounding error of the weights would show in an int16 or float result, so their
+        // remainders are kept for a second product.
+        const auto rest = [](Floats v) { return (v - to_floats(round_to_ints(v))) * kFullWeight; };
         store(weights_[1][row] + i / 2, paired(rest(low), rest(high)));
       }
-      totals_[row] = multiply_add(totals_[row], splat(fading_[row]), total * worth_[row]);
+      totals_[row] = multiply_add(totals_[row], splat(old_scale_[row]), total * block_scale_[row]);
     }
   }
 
+  // Rounds two vectors to int16, and puts them in the low and the high half of each lane.
   static QOPS_INLINE Sums paired(Floats low, Floats high) {
     return (Sums(round_to_ints(low)) & 0xffff) | Sums(round_to_ints(high)) << 16;
   }
 
-  void mix(int64_t key, int64_t columns, int64_t rows) {
+  // Rescales the running sums, and adds this block's weights times its values. A second pass adds
+  // the remainders of the weights, if there are any.
+  void add_values(int64_t key, int64_t columns, int64_t rows) {
     for (int part = 0; part <= !holds_bytes(a_.out); ++part) {
       for (int64_t row = 0; row < rows; row += kRows) {
         for (int64_t d = 0; d < width_; d += kColumns) {
@@ -227,17 +243,18 @@ class Attender {
           multiply(weights_[part][row], kKeys / 2, values, columns / 2,
                    [&, pitch = pitch_](int i, int j, Floats sums) {
                      float* place = first + i * pitch + j;
-                     store(place, multiply_add(load<Floats>(place), splat(fading_[row + i]),
-                                               sums * worth_[row + i]));
+                     store(place, multiply_add(load<Floats>(place), splat(old_scale_[row + i]),
+                                               sums * block_scale_[row + i]));
                    });
         }
       }
       for (int64_t row = 0; row < rows && !holds_bytes(a_.out); ++row) {
-        fading_[row] = 1, worth_[row] /= kOne;
+        old_scale_[row] = 1, block_scale_[row] /= kFullWeight;
       }
     }
   }
 
+  // Divides the sums by the softmax denominators, applies the gains and stores the rows.
   void finish() {
     const int64_t count = a_.out.sizes[3];
     for (int64_t i = 0; i < pitch_; ++i) {
@@ -263,12 +280,12 @@ class Attender {
   uint32_t* queries_;
   float *sums_, *gains_;
   const EpilogueWriter finish_;
-  int64_t batch_ = -1, shared_ = -1, head_ = 0, first_ = 0, count_ = 0;
+  int64_t batch_ = -1, kv_head_ = -1, head_ = 0, first_ = 0, count_ = 0;
 
   alignas(64) float scores_[kQueries][kKeys];
-  uint32_t weights_[2][kQueries][kKeys / 2];
-  Floats totals_[kQueries];
-  float highest_[kQueries], peaks_[kQueries], fading_[kQueries], worth_[kQueries];
+  uint32_t weights_[2][kQueries][kKeys / 2];  // The rounded weights, then their remainders.
+  Floats totals_[kQueries];  // The softmax denominators, not yet summed across lanes.
+  float running_max_[kQueries], block_max_[kQueries], old_scale_[kQueries], block_scale_[kQueries];
   Operand operands_[2][kMaxHead + kColumns] = {};
 };
 
@@ -278,7 +295,8 @@ void attention(const Context& context, const Args& a) {
   const auto [batches, heads, length, depth] = a.x.sizes;
   const int64_t pieces = ceil_div(length, kQueries), count = batches * heads * pieces;
   const double work = double(std::min(length, kQueries)) * double(a.factor.sizes[2] * depth);
-  // A thread packs each head that it meets, so it takes whole ones where there are enough.
+  // Every thread that works on a head packs its keys and values again. So a task is a whole head,
+  // unless there are few heads and each has many queries.
   const int64_t unit = batches * heads >= 4 * int64_t{context.threads} || pieces < 8 ? pieces : 1;
   const auto grain = int64_t(std::ceil(4 * kGrainElements / work / double(unit)));
   parallel_tasks(context, count / unit, grain, [&, heads = heads](Ranges ranges) {

@@ -19,7 +19,7 @@ struct Axis {
 template <int kTensors>
 class Axes {
  public:
-  // A pixel shuffle has six, and the bytes of a float are one more.
+  // A pixel shuffle has six axes, and `BlockCopy` adds one for the bytes of an element.
   static constexpr int kCapacity = 7;
 
   Axes() = default;
@@ -48,7 +48,8 @@ class Axes {
     return count;
   }
 
-  // The same loops in the order of one tensor's memory, joined where all the tensors allow.
+  // Returns the same loops sorted by the strides of `tensor`. Loops of size 1 are dropped, and
+  // neighbours are merged where they are contiguous in every tensor. At least one loop remains.
   Axes simplified(int tensor) const {
     Axes rest = *this, result;
     while (rest.rank()) {
@@ -89,13 +90,15 @@ class Axes {
   int rank_ = 0;
 };
 
-// Cuts 0..size into pieces of one length, so that one plan serves them all. The last piece moves
-// back to fit. Two threads may then store to one place, so a kernel stores only final results.
+// Cuts 0..size into pieces of one length, near `wanted`, so that one plan serves them all. The last
+// piece moves back to fit, and may overlap its neighbour. Two threads may then store to the same
+// address, so a kernel must store only final results there.
 struct Split {
   Split() = default;
   Split(int64_t size, int64_t wanted)
       : size(size), length(ceil_div(size, ceil_div(size, std::max<int64_t>(wanted, 1)))) {
-    // A short piece that overlaps would repeat much of the work, and a long one should be aligned.
+    // Prefer short pieces that divide `size`, since their overlap would repeat much of the work.
+    // Long pieces are rounded up so that they start aligned.
     while (length < 8 && size > length && size < 32 && int(size) % int(length)) --length;
     if (length >= 64) length = std::min(size, round_up(length, length >= 128 ? 64 : 16));
     count = ceil_div(size, length);

@@ -8,10 +8,11 @@
 namespace qops::QOPS_ISA {
 namespace {
 
+// About how many bytes are transposed between two calls to the prefetcher.
 constexpr int64_t kBatchBytes = 2048;
 constexpr int kSource = BlockCopy::kSource, kTarget = BlockCopy::kTarget;
 
-// Over the two innermost loops.
+// Calls `copy(from, to)` at each point of the two innermost loops.
 template <typename Copy>
 QOPS_INLINE void each_run(const Axes<2>& loops, const uint8_t* source, uint8_t* target, Copy copy) {
   const Axis<2> inner = loops[0], outer = loops[1];
@@ -24,6 +25,7 @@ QOPS_INLINE void each_run(const Axes<2>& loops, const uint8_t* source, uint8_t* 
   }
 }
 
+// Copies runs of `run` bytes with moves of `kChunk` bytes, the last of which may overlap.
 template <int kChunk>
 void copy_in_chunks(int64_t run, const Axes<2>& loops, const uint8_t* source, uint8_t* target) {
   using Chunk = std::conditional_t<kChunk == kVectorBytes, Bytes, std::array<uint8_t, kChunk>>;
@@ -51,6 +53,7 @@ void fill_runs(int64_t run, const Axes<2>& loops, const uint8_t* source, uint8_t
            [=](const uint8_t* from, uint8_t* to) { std::memset(to, *from, run); });
 }
 
+// Whether the axis fills contiguous bytes of the target, from contiguous or repeated source bytes.
 bool is_run(const Axis<2>& axis) {
   return axis.strides[kSource] <= 1 && axis.strides[kTarget] == 1;
 }
@@ -60,7 +63,8 @@ int longest(const Axes<2>& axes) {
   return int(std::max_element(axes.begin(), axes.end(), shorter) - axes.begin());
 }
 
-// Removes and returns the axes that form a dense group on one side, for groups `pitch` apart.
+// Removes and returns the axes that are contiguous on `side`, which form one group of a tile (see
+// transpose.h). It stops once the group fills `pitch`, or is a multiple of 16 bytes.
 Axes<2> take_group(Axes<2>& axes, int side, int64_t pitch) {
   Axes<2> group;
   for (int i = 0; i < axes.rank() && group.count() != pitch && group.count() % kPartBytes; ++i) {
@@ -99,7 +103,8 @@ bool BlockCopy::Pass::plan_tiles(const Axes<2>& axes) {
 
     loops = loops.simplified(packed);
 
-    // A long axis is cut into whole vectors, so that the tiles that share one are adjacent.
+    // Cut a long axis into whole vectors, so that the tiles that are transposed together in one
+    // vector are adjacent on the planar side.
     const int64_t span = along.size >= kVectorBytes ? kVectorBytes : kPartBytes;
     const int64_t used = round_up(along.size, span) / kPartBytes * loops.count();
     const int64_t count = round_up(used, kParts);
@@ -156,7 +161,8 @@ void BlockCopy::Pass::operator()(const uint8_t* source, uint8_t* target,
   }
 }
 
-// Both sides are packed, as in a channels-last shuffle of few channels: unpack, then pack.
+// Plans two transposes, into a planar buffer and out of it. This serves copies where both sides are
+// interleaved, as in a channels-last pixel shuffle of few channels.
 bool BlockCopy::plan_through_planes(const Axes<2>& axes) {
   Axes<2> unpack = axes, pack = axes;
   const int along = longest(axes);

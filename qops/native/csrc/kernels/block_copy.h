@@ -8,7 +8,8 @@
 
 namespace qops::QOPS_ISA {
 
-// Touches no byte outside the block.
+// A copy that is planned once for a block's shape and strides, and then run on many blocks. It
+// reads and writes no byte outside the block.
 class BlockCopy {
  public:
   static constexpr int kSource = 0, kTarget = 1;
@@ -16,9 +17,9 @@ class BlockCopy {
   // Strides are in elements.
   void plan(Axes<2> block, int64_t element_size);
   void operator()(const uint8_t* source, uint8_t* target, Prefetcher* prefetcher = nullptr) const;
-  // How many times a move advances its prefetcher.
+  // How many times one copy calls `Prefetcher::advance`.
   int64_t steps() const { return passes_[0].steps() + (planes_ ? passes_[1].steps() : 0); }
-  // Whether it walks a few long runs in order, which a processor prefetches by itself.
+  // Whether the copy walks a few long runs in order, which the hardware prefetches by itself.
   bool is_streaming() const { return !planes_ && passes_[0].is_narrow(); }
 
  private:
@@ -51,24 +52,24 @@ class BlockCopy {
   bool plan_through_planes(const Axes<2>& axes);
 
   Pass passes_[2];
-  uint8_t* planes_;  // Between the passes, or null if there is one.
+  uint8_t* planes_;  // The buffer between the two passes, or null if one pass is enough.
   Scratch scratch_;
 };
 
-// Shows a block of a tensor as dense rows: in place if it has such rows, else through a buffer.
+// Presents a block of a tensor as dense rows: in place if it has such rows, else through a buffer.
 // A row of the buffer may be overrun by `kVectorBytes` elements.
 class Stage {
  public:
   enum Use { kRead, kWrite };
 
-  // A row is the first `row_rank` axes. One shorter than a vector is always buffered. A written
-  // block is stored at each point of `copies`.
+  // A row is the first `row_rank` axes of `block`. Rows shorter than a vector are always buffered.
+  // `copies` are extra loops over the tensor, at each point of which `write` stores the same block.
   void plan(Use use, const Axes<1>& block, int row_rank, int64_t element_size,
             bool always_buffered = false, const Axes<1>& copies = {});
 
   int64_t steps() const { return buffer_ ? copy_.steps() : 0; }
 
-  // In bytes, from what `read` or `open` gives.
+  // The offset of a row in bytes, from the pointer that `read` or `open` returns.
   int64_t row_offset(int64_t row) const { return row_offsets_[row]; }
 
   const uint8_t* read(const uint8_t* block, Prefetcher* prefetcher = nullptr) {
@@ -77,6 +78,7 @@ class Stage {
     return buffer_ ? buffer_ : block;
   }
 
+  // Returns where to put the rows of `block`. Call `write` afterwards to store them.
   uint8_t* open(uint8_t* block) const { return buffer_ ? buffer_ : block; }
   void write(uint8_t* block, Prefetcher* prefetcher = nullptr) const {
     if (buffer_) copy_(buffer_, block, prefetcher);

@@ -14,7 +14,8 @@ QOPS_INLINE void apply(int64_t count, const uint8_t* source, uint8_t* target, Fu
 
 #if defined(__AVX512F__)
 
-// Without VBMI the widest look-up is of 64 words, so a word holds the results for x and x + 128.
+// Without AVX-512 VBMI, the widest permute looks up 64 16-bit words. So each word holds the results
+// for both x and x + 128: bit 6 of x picks one of two permutes, and bit 7 picks the byte.
 void ByteTable::apply_table(int64_t count, const uint8_t* source, uint8_t* target) const {
   __m512i pairs[4];
   for (int i = 0; i < 4; ++i) {
@@ -42,6 +43,8 @@ void ByteTable::apply_table(int64_t count, const uint8_t* source, uint8_t* targe
   const auto select = [](Words top_bit, Bytes set, Bytes clear) {
     return Bytes(_mm256_blendv_epi8(__m256i(clear), __m256i(set), __m256i(top_bit)));
   };
+  // `pshufb` looks up only 16 entries, so look in all 16 rows of the table by the low four bits,
+  // and select among the rows by the high four.
   Bytes rows[16];
   for (int i = 0; i < 16; ++i) rows[i] = in_every_part(results_ + 16 * i);
   apply(count, source, target, [&](Bytes x) {
@@ -90,16 +93,17 @@ void ByteTable::apply_line(int64_t count, const uint8_t* source, uint8_t* target
   });
 }
 
+// Tries to fit `line_` to the table. Returns whether it reproduces all 256 results.
 bool ByteTable::fit_line(const qops_tensor& x, const qops_tensor& out, double slope) {
   line_ = {{}, {}, FixedPoint::flip_of(x), FixedPoint::flip_of(out), -128, 127};
-  // A nudge of one half is neutral.
+  // The intercept assumes a nudge of one half (128), so that nudges can correct in both directions.
   const double intercept = FixedPoint::zero_of(out) + 0.5 - slope * (FixedPoint::zero_of(x) + 0.5);
   if (!(slope > 0) || !line_.fixed.fit(slope, 0, intercept)) return false;
   const auto as_int8 = [flip = line_.flip_out](uint8_t y) { return int8_t(y ^ flip); };
   uint8_t got[256];
   const auto evaluate = [&] { apply_line(256, kEveryByte.data(), got); };
 
-  // Clamp only where the line would otherwise pass the table's ends.
+  // Clamp only at an end where the line disagrees with the table, since clamping takes extra time.
   std::fill_n(line_.nudges, 16, 128);
   evaluate();
   const int least = 0x80 ^ line_.flip_in, most = 0x7f ^ line_.flip_in;

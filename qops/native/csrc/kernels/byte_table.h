@@ -7,6 +7,7 @@
 
 namespace qops::QOPS_ISA {
 
+// The bytes 0 to 255 in order, which is the identity table.
 inline constexpr auto kEveryByte = [] {
   std::array<uint8_t, 256> bytes{};
   for (int i = 0; i < 256; ++i) bytes[i] = uint8_t(i);
@@ -15,8 +16,9 @@ inline constexpr auto kEveryByte = [] {
 
 class ByteTable {
  public:
-  // `results` is indexed by the stored byte. If they are `x` requantized to `out` with this slope,
-  // and a cheaper form turns out to give all 256 of them, it is used instead.
+  // Sets the table, which is indexed by the stored byte. If `slope` is positive, this also tries a
+  // faster linear formula that requantizes `x` to `out` with that slope, and uses the formula if it
+  // reproduces all 256 results.
   void assign(const uint8_t (&results)[256], const qops_tensor& x, const qops_tensor& out,
               double slope);
 
@@ -26,8 +28,9 @@ class ByteTable {
   void operator()(int64_t count, const uint8_t* source, uint8_t* target) const;
 
  private:
-  // Each code is nudged by a fraction that depends on its low four bits. That makes up for the
-  // short multiplier, and sends most ties the way that eager does.
+  // The linear formula, in fixed point. Before it is scaled, each code gets a small correction (a
+  // nudge, in 256ths) that depends on its low four bits. The nudges make up for the multiplier
+  // having only 16 bits, and round most ties the way that eager PyTorch does.
   struct Line {
     FixedPoint fixed;
     uint8_t nudges[16];

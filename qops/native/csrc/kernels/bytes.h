@@ -1,4 +1,5 @@
-// Rearranging the bytes of vectors. Most of it works within parts of 16 bytes, as processors do.
+// Byte shuffles on vectors. A "part" is 16 bytes of a vector (Intel's "128-bit lane"). Most of
+// these functions work within each part, as the x86 instructions do.
 #pragma once
 
 #include <algorithm>
@@ -28,7 +29,7 @@ using Words = uint16_t __attribute__((vector_size(kVectorBytes)));
 QOPS_INLINE Bytes min(Bytes a, Bytes b) { return a < b ? a : b; }
 QOPS_INLINE Bytes max(Bytes a, Bytes b) { return a > b ? a : b; }
 
-// Part `i` of the vector is at `base + offsets[i]`.
+// Loads part `i` of the vector from `base + offsets[i]`.
 QOPS_INLINE Bytes load_parts(const uint8_t* base, const int64_t* offsets) {
 #if defined(__AVX512F__)
   __m512i v = _mm512_zextsi128_si512(load<__m128i>(base + offsets[0]));
@@ -60,7 +61,7 @@ QOPS_INLINE void store_parts(uint8_t* base, const int64_t* offsets, Bytes v) {
   if constexpr (kIndex + 1 < kParts) store_parts<kIndex + 1>(base, offsets, v);
 }
 
-// Parts from the first or second half of `a` and of `b` in turn.
+// Interleaves the parts in the first or second half of `a` with those in the same half of `b`.
 template <bool kSecondHalf>
 QOPS_INLINE Bytes zip_parts(Bytes a, Bytes b) {
 #if defined(__AVX512F__)
@@ -73,7 +74,7 @@ QOPS_INLINE Bytes zip_parts(Bytes a, Bytes b) {
 #endif
 }
 
-// The even or odd parts of `a`, then those of `b`. It needs a vector of several parts.
+// Returns the even or odd parts of `a`, then those of `b`. Only valid if `kParts` is above 1.
 template <bool kOddOfA, bool kOddOfB>
 QOPS_INLINE Bytes unzip_parts(Bytes a, [[maybe_unused]] Bytes b) {
 #if defined(__AVX512F__)
@@ -86,7 +87,7 @@ QOPS_INLINE Bytes unzip_parts(Bytes a, [[maybe_unused]] Bytes b) {
 #endif
 }
 
-// In each part, bytes from the first or second half of `a` and of `b` in turn.
+// Within each part, interleaves the bytes in the first or second half of `a` and of `b`.
 template <bool kSecondHalf>
 QOPS_INLINE Bytes zip(Bytes a, Bytes b) {
 #ifdef QOPS_X86
@@ -120,6 +121,7 @@ QOPS_INLINE Bytes narrow(Words a, Words b) {
 #endif
 }
 
+// Swaps the two 8-byte halves of each part.
 QOPS_INLINE Bytes swap_halves(Bytes v) {
 #if defined(__AVX512F__)
   return Bytes(_mm512_maskz_shuffle_epi32(0xffff, __m512i(v), _MM_PERM_BADC));
@@ -144,7 +146,7 @@ QOPS_INLINE Part look_up(Part table, Part indices) {
 }
 
 #ifdef __AVX2__
-// The same 16 bytes in every part.
+// Broadcasts 16 bytes to every part.
 QOPS_INLINE Bytes in_every_part(const uint8_t* bytes) {
 #ifdef __AVX512F__
   return Bytes(_mm512_maskz_broadcast_i32x4(0xffff, load<__m128i>(bytes)));
@@ -153,11 +155,12 @@ QOPS_INLINE Bytes in_every_part(const uint8_t* bytes) {
 #endif
 }
 
-// In each part, indexed by the low four bits, and zero where the top bit is set.
+// `pshufb`: looks up each byte of `x` in the same part of `table`, by its low four bits. A byte
+// whose top bit is set gives zero.
 QOPS_INLINE Bytes pick(Bytes table, Bytes x) { return Bytes(QOPS_X86(shuffle_epi8, table, x)); }
 #endif
 
-// The lanes of four vectors in order, each clamped to 0..255.
+// Packs the lanes of four vectors into bytes, in order, clamping each to 0..255.
 QOPS_INLINE Bytes saturate(const Ints (&v)[4]) {
 #ifdef QOPS_X86
   const auto packed =
@@ -181,8 +184,8 @@ QOPS_INLINE Bytes saturate(const Ints (&v)[4]) {
 #endif
 }
 
-// Calls `body(i)` so that spans `i..i + kWidth` cover 0..count. The last overlaps its neighbour,
-// so it runs past the end only if `count` is below `kWidth`.
+// Calls `body(i)` so that the spans `i..i + kWidth` cover 0..count. The last span moves back to
+// overlap its neighbour, so it runs past the end only if `count` is below `kWidth`.
 template <int kWidth = kVectorBytes, typename Body>
 QOPS_INLINE void for_each_span(int64_t count, const Body& body) {
   const int64_t last = std::max<int64_t>(count - kWidth, 0);

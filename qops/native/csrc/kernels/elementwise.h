@@ -1,5 +1,5 @@
-// The epilogue of `x` or `x * factor` over any strides, which with the right views is a shuffle
-// too.
+// The general elementwise loop, which applies an epilogue to `x` or `x * factor` over any strides.
+// Given suitable views, it also does pixel shuffles and nearest upsampling by whole factors.
 #pragma once
 
 #include "axes.h"

@@ -1,4 +1,4 @@
-// The activations, shared by every kernel that has an epilogue. All of them keep NaN.
+// The activations, shared by every kernel that has an epilogue. All but `gate` propagate NaN.
 #pragma once
 
 #include <initializer_list>
@@ -14,8 +14,12 @@ QOPS_INLINE void for_each_vector(const Body& body) {
   for (int k = 0; k < kCount; ++k) body(k);
 }
 
-// 2^n times a Taylor polynomial on the remainder. The relative error is below 3e-7.
-// Each step waits for the last, so several vectors take their steps in turn.
+// Computes exp(x) as 2^n * exp(r), where x = n ln 2 + r and exp(r) is a Taylor polynomial. The
+// relative error is below 3e-7. Each operation depends on the one before, so several vectors are
+// interleaved to hide the latency.
+//
+// Adding `kOnesPlace` rounds a float to an integer n, and leaves n + 127 in the low bits of the
+// mantissa. Shifting those bits into the exponent field gives 2^n.
 template <int kCount>
 QOPS_INLINE void exp_in_place(Floats (&x)[kCount]) {
   constexpr float kOnesPlace = 1.5f * (1 << 23) + 127;
@@ -26,7 +30,7 @@ QOPS_INLINE void exp_in_place(Floats (&x)[kCount]) {
     shifted[k] = multiply_add(x[k], splat(1.44269504f), splat(kOnesPlace));
   });
   for_each_vector<kCount>([&](int k) {
-    // ln 2 in two parts, of which the first multiplies exactly.
+    // Cody-Waite reduction: ln 2 is split in two, so that n times the larger part is exact.
     const Floats n = shifted[k] - kOnesPlace;
     x[k] = multiply_add(n, splat(2.12194440e-4f), multiply_add(n, splat(-0.693359375f), x[k]));
     sum[k] = splat(1.0f / 720);
@@ -47,7 +51,7 @@ QOPS_INLINE Floats sigmoid(Floats x) { return 1.0f / (1.0f + exp(-x)); }
 
 // `power` is exp(-2x).
 QOPS_INLINE Floats tanh(Floats x, Floats power) {
-  // Near zero the difference below cancels, and the series is exact to fp32.
+  // Near zero the subtraction below cancels, whereas the Taylor series is exact to fp32.
   const Floats square = x * x;
   const Floats series = multiply_add(square * (square * (2.0f / 15) - 1.0f / 3), x, x);
   return square < 0.01f ? series : 2.0f / (1.0f + power) - 1.0f;
@@ -55,8 +59,8 @@ QOPS_INLINE Floats tanh(Floats x, Floats power) {
 
 QOPS_INLINE Floats tanh(Floats x) { return tanh(x, exp(-2.0f * x)); }
 
-// GELU is max(x, 0) less |x| times the normal distribution's tail beyond |x|. That tail is a power
-// of two, whose exponent is a minimax polynomial here. The result errs by 2e-7 at most.
+// Computes GELU as max(x, 0) - |x| * Q(|x|), where Q is the upper tail of the normal distribution.
+// Q is evaluated as 2^p(|x|), with a minimax polynomial p. The result errs by 2e-7 at most.
 template <int kCount>
 QOPS_INLINE void gelu_in_place(Floats (&x)[kCount]) {
   constexpr float kOnesPlace = 1.5f * (1 << 23) + 127;
@@ -83,14 +87,19 @@ QOPS_INLINE void gelu_in_place(Floats (&x)[kCount]) {
   for_each_vector<kCount>([&](int k) { x[k] = max(Floats{}, x[k]) - size[k] * sum[k]; });
 }
 
-// SiLU or GELU for results that are rounded to codes. It takes its argument in units of
-// `1 / kGateUnit`, and gives its result in those, over `divisor`. It takes no NaN, and errs by 8e-5
-// of itself: 0.02 of a step at most. GELU may be off by `kGateError` more.
+// `kGateError` is the absolute error that `gate` may add for GELU, on top of its relative error.
+// `kToPower` is -log2(e), so that exp(-x) = 2^(kToPower * x).
 constexpr float kGateError = 1e-6f, kToPower = -1.44269504f;
+// The factor by which the argument and the result of `gate` are scaled. Callers fold it into their
+// own scales, which saves SiLU a multiplication.
 template <qops_activation kActivation>
 constexpr float kGateUnit = kActivation == QOPS_SILU ? kToPower : 1;
 
-// The result is `x / divisor`, once this has changed both.
+// A fast SiLU or GELU, as x times a sigmoid gate, for results that are rounded to 8-bit codes.
+//
+// On entry, `x` is the argument times `kGateUnit`, and must not be NaN. On return, `x / divisor` is
+// the activation times `kGateUnit`, divided by the original `divisor`. The relative error is 8e-5,
+// which is at most 0.02 of a quantization step.
 template <qops_activation kActivation>
 QOPS_INLINE void gate(Floats& x, Floats& divisor) {
   Floats power;  // The gate is 1 / (1 + 2^power).
@@ -123,7 +132,9 @@ QOPS_INLINE void gate(Floats& x, Floats& divisor) {
 
 QOPS_INLINE Floats hardsigmoid(Floats x) { return clamp(x + 3.0f, 0.0f, 6.0f) * (1.0f / 6); }
 
-// `slope(k)` is 1 where the epilogue has none.
+// Applies the epilogue's activation to `x`. `slope(k)` gives the per-channel slopes for `x[k]`, or
+// 1 if the epilogue has none. PReLU applies them to negative values, whereas hardtanh, hardswish,
+// GELU and SiLU multiply their whole result by them.
 template <typename Epilogue, int kCount, typename Slope>
 QOPS_INLINE void activate(const Epilogue& epilogue, Floats (&x)[kCount], const Slope& slope) {
   const auto become = [&](const auto& of) {
@@ -148,7 +159,7 @@ QOPS_INLINE void activate(const Epilogue& epilogue, Floats (&x)[kCount], const S
     case QOPS_GELU:
       gelu_in_place(x);
       return become([&](int k) { return x[k] * slope(k); });
-    // These share the exponential below. With no default, the compiler names a missing case.
+    // These share the exponential below. There is no default, so a missing case draws a warning.
     case QOPS_SIGMOID:
     case QOPS_SILU:
     case QOPS_GELU_TANH:

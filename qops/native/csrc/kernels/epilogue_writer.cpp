@@ -5,7 +5,8 @@
 namespace qops::QOPS_ISA {
 namespace {
 
-// Scales near the ends of float32 lose codes on the way through a float.
+// Whether requantizing int16 `x` to `out` leaves every code unchanged. Extreme scales are ruled
+// out, because the round trip through float32 would overflow or underflow.
 bool keeps_wide_codes(const qops_tensor& x, const qops_tensor& out) {
   const double scale = element(x.scale);
   return scale == element(out.scale) && scale > 1e-30 && scale < 1e30 &&
@@ -34,13 +35,15 @@ EpilogueWriter::EpilogueWriter(float scale, float bound, const qops_epilogue& ep
   const double folded = double{scale} * gain_ / step, folded_residual = residual_.scale / step;
   double largest = std::abs(folded) * bound;
   if (epilogue.residual.data) largest += std::abs(folded_residual) * residual_.bound;
-  // Below this, fp32 errs by a few hundredths of a step at most, and nothing is NaN.
+  // Fold only if no value exceeds 2^17 quantization steps. Then fp32 errs by a few hundredths of a
+  // step at most, and nothing is NaN.
   if (!(largest < 1 << 17)) return;
 
   is_folded_ = true;
   scale_ = float(folded);
   if (epilogue.residual.data) residual_.scale = float(folded_residual);
   zero_ = float(zero_point(out) + flip_);
+  // The activation only clamps, so its results at the two infinities give the range of the codes.
   float ends[kVectorBytes] = {-INFINITY, INFINITY};
   activate_in_place(epilogue, ends, nullptr, 0);
   const Ints codes = quantize_(load<Floats>(ends));
@@ -75,17 +78,20 @@ Converter::Converter(const qops_tensor& x, const qops_epilogue& epilogue, const 
   uint8_t results[256];
   epilogue.table ? void(std::memcpy(results, epilogue.table, 256))
                  : (*this)(256, kEveryByte.data(), {results});
-  // Looking for a cheaper form than the table takes as long as looking up this many bytes.
+  // Fitting a formula to the table takes as long as 4096 look-ups, so a smaller tensor skips the
+  // fit by passing a slope of 0.
   const bool is_small = out.sizes[0] * out.sizes[1] * out.sizes[2] * out.sizes[3] < 4096;
   table_.assign(results, x, out, is_small || epilogue.table ? 0 : slope);
   is_table_ = true;
   is_copy_ = table_.is_identity();
 }
 
+// Tries to express `x + y`, requantized to `out`, in 16-bit fixed point with enough precision.
 bool Converter::fit_sum(const qops_tensor& x, double slope, const qops_tensor& y,
                         const qops_tensor& out) {
   const double y_slope = element(y.scale) / element(out.scale);
-  // It rounds ties up, which would bias a sum whose slopes are short binary fractions.
+  // Fixed point rounds ties up, not to even. Slopes that are short binary fractions, such as 0.5,
+  // make ties common, and would bias the result.
   const auto are_whole = [&](double times) {
     return std::fmod(slope * times, 1) == 0 && std::fmod(y_slope * times, 1) == 0;
   };

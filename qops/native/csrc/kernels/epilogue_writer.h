@@ -1,6 +1,7 @@
-// The end of every kernel without weights: from a row of values, through the epilogue, to `out`.
+// The last stage of every kernel without packed weights: applies the epilogue to a row of values,
+// quantizes them and stores them to `out`.
 //
-// Rows are dense. One of fewer than `kVectorBytes` elements must have room for that many.
+// Rows are dense. A row of fewer than `kVectorBytes` elements must have room for that many.
 #pragma once
 
 #include <cmath>
@@ -13,14 +14,14 @@ namespace qops::QOPS_ISA {
 
 inline constexpr qops_epilogue kNoEpilogue;
 
-// About the least work that repays handing it to another thread.
+// Roughly the fewest elements that are worth handing to another thread.
 inline constexpr int64_t kGrainElements = 1 << 16;
 
-// As many floats as a vector has bytes.
+// Four vectors of floats, which is as many elements as one vector of bytes holds.
 struct Quad {
   Floats v[4];
 
-  // From `function(k)` for each vector `k`.
+  // Builds a Quad whose vector `k` is `function(k)`.
   template <typename Function>
   static QOPS_INLINE Quad of(const Function& function) {
     return {{function(0), function(1), function(2), function(3)}};
@@ -35,7 +36,8 @@ struct Quad {
   QOPS_INLINE Floats operator[](int k) const { return v[k]; }
 };
 
-// Reads a tensor's elements in units of its scale.
+// Loads a tensor's elements as floats in units of its scale: `code - zero_point` for a quantized
+// tensor, and the values themselves for a float one.
 class Reader {
  public:
   explicit Reader(const qops_tensor& t)
@@ -55,20 +57,22 @@ class Reader {
   }
 
   float scale;
-  float bound;  // On the magnitude of what is read.
+  float bound;  // An upper bound on the magnitude of the loaded values.
 
  private:
   bool is_float_, is_wide_;
   Dequantizer dequantize_;
 };
 
-// The residual and the slopes are null where the epilogue has none.
+// An output row, with the matching rows of the residual and of the float slopes. Those two are null
+// where the epilogue has none.
 struct Destination {
   uint8_t* out;
   const uint8_t* residual = nullptr;
   const void* slopes = nullptr;
 };
 
+// Applies an epilogue to rows of floats, and stores them in the dtype of `out`.
 class EpilogueWriter {
  public:
   // Values come in units of `scale`. A finite `bound` on their magnitude allows folding all the
@@ -91,7 +95,8 @@ class EpilogueWriter {
 
   bool is_folded() const { return is_folded_; }
 
-  // From codes seen as uint8 to the stored bytes, through the activation and the result's range.
+  // Clamps codes to the range that the activation and `out` allow, and returns the bytes to store.
+  // `codes` are unsigned: int8 codes come offset by 128. Valid only if `is_folded()`.
   QOPS_INLINE Bytes clamp_folded(Bytes codes) const {
     return min(max(codes, Bytes{} + low_), Bytes{} + high_) ^ flip_;
   }
@@ -145,13 +150,15 @@ class EpilogueWriter {
   bool is_float_, is_wide_, only_rounds_, is_folded_ = false;
 };
 
-// The epilogue of a row of `x`'s own elements. It is bit-exact unless there is a residual.
+// Converts rows of `x` to `out` through an epilogue, by the cheapest means that applies: a table, a
+// fixed-point sum or floats. The result is bit-exact with eager PyTorch unless there is a residual.
 class Converter {
  public:
   Converter(const qops_tensor& x, const qops_epilogue& epilogue, const qops_tensor& out);
 
   // Whether each result is a byte that depends on one byte alone.
   bool is_table() const { return is_table_; }
+  // Whether the conversion changes nothing, so that the caller may copy the elements instead.
   bool is_copy() const { return is_copy_; }
 
   void operator()(int64_t count, const uint8_t* x, Destination to) const;

@@ -1,4 +1,5 @@
-// Scaling codes in 16 bits, which takes half the instructions that floats do. Only x86 uses it.
+// Requantizing 8-bit codes in 16-bit fixed point, which takes half the instructions that floats do.
+// Only x86 uses it.
 #pragma once
 
 #include <cmath>
@@ -8,14 +9,15 @@
 
 namespace qops::QOPS_ISA {
 
-// `clamp(floor(slopes[0] * x + slopes[1] * y + intercept))`, where every code is seen as int8.
+// Computes `clamp(floor(x_slope * x + y_slope * y + intercept))`, where all codes are int8.
 struct FixedPoint {
-  // The zero point of a tensor's codes when seen as int8, and the mask that makes them so.
+  // A uint8 tensor is treated as int8 by flipping each code's top bit. These give a tensor's zero
+  // point in that form, and the XOR mask that converts its codes.
   static double zero_of(const qops_tensor& t) { return zero_point(t) + sign_flip(t) - 128; }
   static uint8_t flip_of(const qops_tensor& t) { return sign_flip(t) ^ 0x80; }
 
-  // Gives the number of fraction bits, which is zero if the numbers do not fit. The result errs by
-  // less than two units of the last of those bits.
+  // Converts the coefficients to fixed point. Returns the number of fraction bits, or 0 if the
+  // coefficients are too large. The formula then errs by less than two units of the last such bit.
   int fit(double x_slope, double y_slope, double intercept) {
     const double largest =
         std::max({std::abs(x_slope), std::abs(y_slope), std::abs(intercept) / 256});
@@ -23,7 +25,7 @@ struct FixedPoint {
     if (!shift) return 0;
     slopes[0] = int16_t(std::lround(x_slope * (256 << shift)));
     slopes[1] = int16_t(std::lround(y_slope * (256 << shift)));
-    // Two truncated products lose one unit more than one does.
+    // Each product is truncated, so a second one loses another half unit on average. Add it back.
     bias = int16_t(std::lround(intercept * (1 << shift) + (y_slope ? 0.5 : 0)));
     return shift;
   }
@@ -31,14 +33,15 @@ struct FixedPoint {
 #ifdef QOPS_X86
   using Shorts = int16_t __attribute__((vector_size(kVectorBytes)));
 
-  // One half of the products of `x + fractions / 256`.
+  // Multiplies `x + fractions / 256` by `slopes[operand]`. The products are 16 bits wide, so one
+  // call covers only the first or the second half of each 16-byte part.
   template <bool kSecondHalf>
   QOPS_INLINE Shorts scale(int operand, Bytes x, Bytes fractions = Bytes{}) const {
     return Shorts(
         QOPS_X86(mulhi_epi16, zip<kSecondHalf>(fractions, x), Shorts{} + slopes[operand]));
   }
 
-  // The two halves as int8, saturated.
+  // Adds the intercept to both halves, drops the fraction bits, and packs to int8 with saturation.
   QOPS_INLINE Bytes join(Shorts first, Shorts second) const {
     const auto whole = [&](Shorts v) {
       return Shorts(QOPS_X86(adds_epi16, v, Shorts{} + bias)) >> shift;

@@ -1,4 +1,4 @@
-// Picking pixels from a dense row, the same ones from row after row.
+// Gathering pixels from a dense row by index. The indices are planned once and used for many rows.
 #pragma once
 
 #include "bytes.h"
@@ -6,7 +6,7 @@
 
 namespace qops::QOPS_ISA {
 
-// It overruns both rows by up to `kVectorBytes`.
+// A gather may read past the source row and write past the target row by up to `kVectorBytes`.
 class Gather {
  public:
   // Pixel `i` of the result is pixel `index(i)` of the source. A pixel has `bytes` bytes.
@@ -38,13 +38,15 @@ class Gather {
   }
 
  private:
-  // One wide pixel, or as many narrow ones as one look-up can move.
+  // One pixel of 16 bytes or more, or as many smaller pixels as one 16-byte shuffle can move.
+  // `picks` holds the indices of that shuffle.
   struct Piece {
     int64_t source, target;
     uint8_t picks[kPartBytes];
   };
 
-  // Indices never fall, so a piece's first pixel is the start of its window.
+  // Whether one more pixel fits in the 16 bytes that `piece` loads and stores. Indices never
+  // decrease, so the load can start at the piece's first pixel.
   bool fits(const Piece& piece, int64_t source, int64_t target) const {
     return std::max(source - piece.source, target - piece.target) + bytes_ <= kPartBytes;
   }

@@ -1,5 +1,5 @@
-// Works on strips of a result's row. A strip's source pixels and weights are found once, and then
-// serve all of its channels.
+// grid_sample, computed on strips of an output row. A strip's source pixels and interpolation
+// weights are found once, and then serve all of its channels.
 #include "block_copy.h"
 #include "epilogue_writer.h"
 #include "image.h"
@@ -8,15 +8,16 @@
 namespace qops::QOPS_ISA {
 namespace {
 
-// The source pixels of one result that lie inside the image, as offsets in elements.
+// The source pixels that one output pixel interpolates, as offsets in elements, with their weights.
+// Pixels outside the image are left out.
 struct Taps {
   int64_t offsets[4];
   float weights[4];
   int count;
-  float start;  // Of the sum: 0, or NaN where the position is not finite.
+  float start;  // The sum's initial value: 0, or NaN where the position is not finite.
 };
 
-// Turns a coordinate from -1 to 1 into pixels, and brings it inside as the padding says.
+// Converts a normalized coordinate (-1 to 1) to pixels, and applies the padding mode.
 float position_of(float coordinate, int64_t size, const Args& a) {
   const float last = float(size - 1), low = a.align_corners ? 0 : -0.5f, span = last - 2 * low;
   // A double holds the product exactly, so this rounds once, as eager's fused multiply-add does.
@@ -44,7 +45,7 @@ Taps taps_at(const float* point, const Args& a) {
   const float lower = down - top, right = across - left;
   add(top, left, (1 - lower) * (1 - right)), add(top, left + 1, (1 - lower) * right);
   add(top + 1, left, lower * (1 - right)), add(top + 1, left + 1, lower * right);
-  taps.start = lower * right * 0;
+  taps.start = lower * right * 0;  // NaN if the position is infinite or NaN, and otherwise 0.
   return taps;
 }
 
@@ -132,7 +133,7 @@ void sample_strips(const Args& a, const Split& strips, int64_t depth, int64_t be
 void grid_sample(const Context& context, const Args& a) {
   const int64_t* sizes = a.out.sizes;
   const int64_t depth = is_channels_last(a.out) ? sizes[1] : 1;
-  // A strip's taps and values should stay in the nearest cache.
+  // A strip's taps and values should stay in L1 cache.
   const Split strips(sizes[3], std::min<int64_t>(256, 4096 / depth));
   const int64_t grain = kGrainElements / 8 / (strips.length * sizes[1]);
   parallel_for(context, sizes[0] * sizes[2] * strips.count, grain,

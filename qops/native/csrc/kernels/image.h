@@ -1,4 +1,5 @@
-// The rows of an [N, C, H, W] tensor, in which a pixel holds either all the channels or one.
+// Views of the rows of an [N, C, H, W] tensor. A kernel treats a pixel as `depth` elements: all the
+// channels if the layout is channels-last, and otherwise one.
 #pragma once
 
 #include "axes.h"
@@ -9,7 +10,7 @@ inline bool is_channels_last(const qops_tensor& t) {
   return t.sizes[1] > 1 && (t.strides[1] < t.strides[3] || t.strides[1] == 1);
 }
 
-// `pixels` pixels of `depth` channels each.
+// The loops over a row of `pixels` pixels, with `depth` channels each.
 inline Axes<1> row_axes(const qops_tensor& t, int64_t depth, int64_t pixels) {
   return {{depth, {t.strides[1]}}, {pixels, {t.strides[3]}}};
 }

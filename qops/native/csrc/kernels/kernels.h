@@ -1,4 +1,6 @@
-// What a program asks of the kernels. Each file of qops/ops defines what each one computes.
+// The interface between a program and the CPU kernels. The files of qops/ops define what each
+// kernel computes, and docs/cpu-kernels.md has a glossary. A "code" is a stored quantized integer,
+// and a "product" is a GEMM or a convolution.
 //
 // The caller checks shapes and parameters. Any tensor may have any non-negative strides, and `out`
 // is not empty and overlaps no input.
@@ -21,7 +23,8 @@ struct qops_vector {
   qops_place place = {};
 };
 
-// An absent tensor has null `data`. One of three dimensions leaves the last size at 1.
+// A strided view with its quantization parameters. An absent tensor has null `data`. A tensor of
+// three dimensions leaves the last size at 1.
 struct qops_tensor {
   void* data = nullptr;
   int64_t sizes[4] = {};
@@ -32,37 +35,44 @@ struct qops_tensor {
   qops_place place = {};
 };
 
+// What a kernel applies to its values before it quantizes them:
+// `activation(value * gain + residual)`. See `activate` in epilogue.h for the meaning of `slope`,
+// `alpha` and `beta`.
 struct qops_epilogue {
   qops_tensor residual = {};
   qops_vector slope = {};
   qops_activation activation = QOPS_NONE;
   float gain = 1, alpha = 0, beta = 0;
   bool has_slope = false;
-  const uint8_t* table = nullptr;  // Of a lookup: the result for each stored byte.
+  const uint8_t* table = nullptr;  // For the lookup op: the result for each stored byte.
 };
 
+// The sliding window of a convolution or a pool. Each pair is {height, width}.
 struct qops_window {
   int64_t size[2] = {1, 1}, stride[2] = {1, 1}, padding[2] = {}, dilation[2] = {1, 1};
 };
 
 namespace qops {
 
-// The weight of a product, and where its packed copies are kept.
+// The weight and bias of a GEMM or convolution, and the cache of the weight's packed copies.
 struct Matrix {
   qops_tensor weight = {};
   qops_vector bias = {};
   qops_weight_cache* cache = nullptr;
-  // Of the weight's content, or 0 until a kernel needs it. The bands of a layer share it.
+  // Points to a hash that identifies the weight's content, which is 0 until a kernel needs it. A
+  // layer that runs in bands of rows computes the hash once for all of them.
   uint64_t* fingerprint = nullptr;
   bool is_constant = false;
 };
 
+// The weights, states and output of one direction of an LSTM layer.
 struct Direction {
   Matrix input, state, projection;
   qops_tensor h, c, out;
 };
 
-// One step of a convolution's tail: float arithmetic on the values that its epilogue gives.
+// One instruction of a convolution's tail: the pointwise ops that are fused after its epilogue and
+// work on its float values.
 //
 // The operand is `tensor`, which has the result's shape, or else `slot`, which an earlier store has
 // filled, or else `number`. An activation's operand is its slope. A store leaves the values as is.
@@ -77,28 +87,33 @@ struct Instruction {
   float alpha = 0, beta = 0;
 };
 
+// The limits of a tail. A slot keeps one intermediate result for later instructions.
 constexpr int kMostSlots = 10;
 constexpr int kMostInstructions = 8 * kMostSlots;
 
-// One call of any kernel, which reads the fields that concern it.
+// The arguments of any kernel. Each kernel reads only the fields that concern it.
 struct Args : Matrix {
   qops_tensor x = {}, out = {};
   qops_epilogue epilogue = {};
 
-  // pointwise. Its slope stands in for the epilogue's, since a channel is no dimension there.
+  // pointwise, which multiplies `x` by `factor`. It has no notion of a channel axis, so it takes
+  // the epilogue's per-channel slopes as the broadcast tensor `slope`.
   qops_tensor factor = {}, slope = {};
 
   // conv2d and pool2d. A shuffle's factor is `shuffle`, and an unshuffle's is the window's stride.
   qops_window window = {};
   int64_t groups = 1, shuffle = 1;
   qops_reduction reduction = QOPS_MAX;
-  int64_t bottom_padding = 0;  // Of a pool, whose band may have less at its top.
+  // A pool's padding below the image. `window.padding[0]` is the padding above, which is smaller
+  // for a band of rows that starts further down.
+  int64_t bottom_padding = 0;
 
-  // conv2d, which runs these before it stores `out`.
+  // conv2d, which runs these instructions before it stores `out`.
   Instruction* tail = nullptr;
   int64_t tail_length = 0;
 
-  // upsample. In a band, `x` and `out` start at these rows of the whole images.
+  // upsample. `steps` holds the source pixels per output pixel, down and across. When it runs on a
+  // band of rows, `x` and `out` start at `first_x_row` and `first_out_row` of the whole images.
   qops_resize_mode mode = QOPS_NEAREST;
   bool align_corners = false;
   float steps[2] = {};
@@ -107,12 +122,13 @@ struct Args : Matrix {
   // grid_sample, whose grid is `factor`. It also reads `mode` and `align_corners`.
   qops_grid_padding grid_padding = QOPS_ZEROS;
 
-  // dynamic_gemm, which rounds the floats of `factor` into `x`. If `per_row`, `x` has one more row,
-  // and `slope` has room for each row's sums and two more floats.
+  // dynamic_gemm, which quantizes the floats of `factor` into the buffer `x`. If `per_row`, `x` has
+  // one extra row, and `slope` is a buffer for each row's sums, scale and zero point.
   float eps = 0;
   bool symmetric = false, per_row = false;
 
-  // The norms, whose addend is `factor`. They also read `bias`, `groups` and `eps`.
+  // The norms, which normalize `x + factor` and multiply each channel of the result by `gains`.
+  // They also read `bias`, `groups` and `eps`.
   qops_vector norm_weight = {}, gains = {};
   bool rms = false;
 
@@ -121,7 +137,8 @@ struct Args : Matrix {
   float score_scale = 1;
   bool is_causal = false;
 
-  // layer_norm and attention. Zeros keep the rows in their order.
+  // layer_norm and attention: how the result's rows are permuted (see row_windows.h). All zeros
+  // keep the rows in their order.
   int64_t windows[8] = {};
 
   // lstm_layer
@@ -129,8 +146,8 @@ struct Args : Matrix {
   int64_t direction_count = 0;
 };
 
-// Calls `visit(tensor, is_written)` with the tensors whose rows follow those of the result. Some
-// may be absent.
+// Calls `visit(tensor, is_written)` on each tensor that must be sliced along with the result when
+// only some of the result's rows are computed. Some of these tensors may be absent.
 template <typename A, typename Visit>
 void for_each_image(A& args, const Visit& visit) {
   visit(args.out, true), visit(args.x, false), visit(args.factor, false), visit(args.slope, false);
@@ -150,9 +167,9 @@ inline float source_position(const Args& args, int axis, int64_t i) {
 
 class Team;
 
-// Before any run, a product is called twice with constant weights and nothing else. It packs them
-// for the kernel that it expects to pick, and then reserves room for the one that other codes
-// would.
+// Why a kernel is called. Before the first run, a product with constant weights is called twice
+// without inputs. `kPack` packs the weights for the method that it expects to pick. `kReserve`
+// reserves memory for the packing that inputs with another distribution would need.
 enum class Purpose { kRun, kPack, kReserve };
 
 // The ways to compute a product, as profiles name them.
@@ -171,20 +188,22 @@ enum class Purpose { kRun, kPack, kReserve };
 enum Method : int32_t { QOPS_FOR_EACH_METHOD(QOPS_LIST) };
 #undef QOPS_LIST
 
+// How to run a kernel: on which threads, for what purpose and by which method.
 struct Context {
   qops_thread_pool pool = nullptr;
   int32_t threads = 1;
-  Team* team = nullptr;  // The pool's threads, if they are held already.
+  Team* team = nullptr;  // The pool's threads, if the caller keeps them waiting between kernels.
   Purpose purpose = Purpose::kRun;
-  Method forced = kAnyMethod;  // Taken wherever it applies and is exact, whatever it costs.
-  Method* used = nullptr;
+  Method forced = kAnyMethod;  // Overrides the cost model wherever it applies and is exact.
+  Method* used = nullptr;      // If not null, receives the method that the kernel chose.
 
   void report(Method method) const {
     if (used) *used = method;
   }
 };
 
-// Calls `work(argument, member)` on the calling thread, and on any others that come in time.
+// Calls `work(argument, member)` on the calling thread and on other threads, where `member` is the
+// thread's index. A thread of a `Team` that arrives after the caller has finished is left out.
 void share(const Context& context, void (*work)(void*, int32_t), void* argument);
 
 #define QOPS_FOR_EACH_KERNEL(X) QOPS_FOR_EACH_MOVEMENT(X) QOPS_FOR_EACH_PRODUCT(X)

@@ -1,6 +1,7 @@
-// A step takes a few pixels. It loads windows of 16 bytes from the source's rows, and four parts of
-// 16 bytes of the result's rows pick their bytes from them. A row's last part may run on into the
-// next step's pixels, so the end of a row is moved byte by byte.
+// Each step of the loop moves a few pixels. It loads up to six runs of 16 bytes (windows) from the
+// source's rows, and builds four runs of 16 bytes of the result's rows from them with `pshufb`. The
+// last run in a row may spill into the next step's pixels, so the end of a row is moved byte by
+// byte.
 #include "narrow_shuffle.h"
 
 #include <array>
@@ -18,9 +19,10 @@ namespace {
 
 constexpr int kMostWindows = 6, kStepParts = 4, kStepBytes = kStepParts * kPartBytes;
 constexpr int64_t kChunkBytes = 8192;
-constexpr int64_t kLeastBytes = 1 << 14;  // That repay the planning.
+constexpr int64_t kLeastBytes = 1 << 14;  // Smaller tensors do not repay the planning.
 
-// The source or the result: each pixel is `pitch` dense bytes in each of a few rows.
+// The layout of the source or of the result. A pixel has `pitch` contiguous bytes in each of a few
+// rows, and `rows` loops over those.
 struct Side {
   int64_t pitch;
   Axes<1> rows;
@@ -28,12 +30,12 @@ struct Side {
   int64_t runs_in_row(int64_t pixels) const { return ceil_div(pixels * pitch, kPartBytes); }
   int64_t runs(int64_t pixels) const { return runs_in_row(pixels) * rows.count(); }
 
-  // The pixels past a step that its last run reaches into.
+  // How many pixels past the end of a step of `pixels` its last run reaches into.
   int64_t spare(int64_t pixels) const {
     return ceil_div(runs_in_row(pixels) * kPartBytes, pitch) - pixels;
   }
 
-  // The offsets of the runs of 16 bytes that cover a step. The last fills up the list.
+  // The offsets of the 16-byte runs that cover a step. The last offset repeats to fill the list.
   std::array<int64_t, kMostWindows> list_runs(int64_t pixels) const {
     std::array<int64_t, kMostWindows> starts, offsets;
     rows.list_offsets(0, starts.data());
@@ -45,13 +47,15 @@ struct Side {
   }
 };
 
-// The loops of the op, sorted by their part in it.
+// The op's loops, split into one long loop over pixels, the loops within a pixel, and the rest.
 struct Pattern {
   Side sides[2];
-  int64_t pixels;  // In a row.
-  Axes<2> bytes;   // Of a pixel. A side's strides count `pitch` for each row.
+  int64_t pixels;  // The number of pixels in a row.
+  // The loops over the bytes of one pixel, with strides as if a side's rows were `pitch` apart.
+  Axes<2> bytes;
   Axes<kOperands> outer;
 
+  // Returns nothing if no axis is long enough, or if the pixels of either side have gaps.
   static std::optional<Pattern> of(Axes<kOperands> axes) {
     auto* along = std::find_if(axes.begin(), axes.end(), [](auto& a) { return a.size >= 64; });
     if (along == axes.end()) return {};
@@ -84,7 +88,7 @@ struct Pattern {
     return filled == sides[side].pitch * sides[side].rows.count();
   }
 
-  // As many pixels as fit, which may be none.
+  // The most pixels that one step can move, which may be 0.
   int64_t step() const {
     int64_t n = 0;
     while (sides[kX].runs(n + 1) <= kMostWindows && sides[kOut].runs(n + 1) <= kStepParts) ++n;
@@ -92,16 +96,18 @@ struct Pattern {
   }
 };
 
+// The shuffle masks and the loop for one `Pattern`.
 class NarrowShuffle {
  public:
-  // `original` is the source as it lies in its tensor, for prefetching.
+  // `original` is the layout of the source tensor, for prefetching. The source of `p` differs from
+  // it when the rows are first converted into a buffer.
   NarrowShuffle(const Pattern& p, const Side& original)
       : step_(p.step()),
         count_(p.bytes.count()),
         spare_(std::max(p.sides[kX].spare(step_), p.sides[kOut].spare(step_))),
         ahead_(original.list_runs(step_)),
         loop_(loops(std::make_integer_sequence<int, kMostWindows>{})[p.sides[kX].runs(step_) - 1]) {
-    int64_t places[2][kStepBytes];  // Among the runs, laid end to end.
+    int64_t places[2][kStepBytes];  // Each byte's position, with a side's runs laid end to end.
     for (const int i : {kX, kOut}) {
       const Side& side = p.sides[i];
       const int64_t pitch = pitches_[i] = side.pitch, per_row = side.runs_in_row(step_);
@@ -120,6 +126,7 @@ class NarrowShuffle {
         picks_[from / kPartBytes][places[kOut][j] + pixel * pitches_[kOut]] = from % kPartBytes;
       }
     }
+    // A step always stores four runs. The unused ones repeat the last, at the same address.
     for (auto& picks : picks_) {
       for (int64_t i = p.sides[kOut].runs(step_) * kPartBytes; i < kStepBytes; ++i) {
         picks[i] = picks[i - kPartBytes];
@@ -169,7 +176,7 @@ class NarrowShuffle {
         }
         store_parts(target, &runs_[kOut][first], parts);
       }
-      // A store that misses the cache holds up those to the other rows.
+      // Prefetch the output too, since a store that misses the cache delays those to other rows.
       for (int i = 0; i < kStepParts; ++i) __builtin_prefetch(target + runs_[kOut][i] + 512);
     }
   }
@@ -190,17 +197,18 @@ bool shuffle_narrow_pixels(const Context& context, const Args& a, const Axes<kOp
   Pattern& p = *found;
   const Side original = p.sides[kX];
   const int64_t pitch = original.pitch, out_pitch = p.sides[kOut].pitch;
-  // A planar side or a wide pixel takes `BlockCopy` only one transpose.
+  // With a planar side or wide pixels, `BlockCopy` needs only one transpose, and is faster.
   const int64_t narrower = std::min(pitch, out_pitch);
   if (narrower <= 1 || narrower > kPartBytes || !p.step()) return false;
 
-  // Chunks do not overlap, since a step stores more than its final results.
+  // Unlike the pieces of a `Split`, chunks must not overlap: a step stores junk past its own
+  // pixels, which could overwrite another thread's results. The last chunk takes the remainder.
   const int64_t length = std::min(p.pixels, kChunkBytes / p.bytes.count());
   const int64_t chunks = p.pixels / length, room = round_up(2 * length * pitch, kVectorBytes);
   const int64_t row_count = convert.is_copy() ? 0 : original.rows.count();
   int64_t rows[kMostWindows];
   original.rows.list_offsets(0, rows);
-  // Codes go through the table first, into rows of their own.
+  // Unless the op is a plain copy, the codes first go through the table into a buffer of rows.
   if (row_count) p.sides[kX].rows = {{row_count, {room}}};
   const NarrowShuffle shuffle(p, original);
 

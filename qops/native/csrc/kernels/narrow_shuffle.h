@@ -1,4 +1,4 @@
-// Rearranging narrow pixels in registers, in one pass: shuffles of a few channels.
+// A one-pass, in-register kernel for channels-last pixel shuffles whose pixels have few bytes.
 #pragma once
 
 #include "elementwise.h"
@@ -6,7 +6,8 @@
 
 namespace qops::QOPS_ISA {
 
-// Does nothing and returns false unless it applies and beats the transposes of `BlockCopy`.
+// Runs the op and returns true if this kernel applies and beats the transposes of `BlockCopy`.
+// Otherwise it does nothing and returns false.
 bool shuffle_narrow_pixels(const Context& context, const Args& args, const Axes<kOperands>& axes,
                            const Converter& convert);
 

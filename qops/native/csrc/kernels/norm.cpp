@@ -8,7 +8,7 @@
 namespace qops::QOPS_ISA {
 namespace {
 
-// By halves, since short rows would spend much of their time adding lane after lane.
+// Sums the lanes as a tree, because adding them one by one would take much of a short row's time.
 QOPS_INLINE float sum_of(Floats v) {
   using Four = float __attribute__((vector_size(16)));
   const auto part = [&](int i) { return load<Four>(reinterpret_cast<const float*>(&v) + i); };
@@ -17,14 +17,16 @@ QOPS_INLINE float sum_of(Floats v) {
   return (sums[0] + sums[2]) + (sums[1] + sums[3]);
 }
 
+// Returns `count` zeroed floats of scratch memory, padded to whole Quads.
 float* zeros(int64_t count) {
   const int64_t room = round_up(count, kVectorBytes);
   return static_cast<float*>(std::memset(scratch<float>(room), 0, room * sizeof(float)));
 }
 
-// What both norms know of each channel, and their ways to the result.
+// The per-channel parameters, readers and writers that layer norm and group norm share.
 struct Norm {
-  // A statistic covers `count` values.
+  // Each mean and variance is taken over `count` values, so no value lies more than sqrt(count)
+  // standard deviations from the mean.
   Norm(const Args& a, int64_t channels, int64_t count)
       : read_x(a.x),
         read_addend(a.factor),
@@ -35,7 +37,7 @@ struct Norm {
         general(1, INFINITY, a.epilogue, a.out),
         finite(1, fill(a, channels, std::sqrt(float(count))), a.epilogue, a.out) {}
 
-  // Gives a bound on the results, or NaN.
+  // Fills the per-channel arrays. Returns a bound on the magnitude of the results, or NaN.
   float fill(const Args& a, int64_t channels, float most_deviations) const {
     const double shared = a.x.scale.data ? a.x.scale.value : 1;
     float bound = 0;
@@ -50,7 +52,7 @@ struct Norm {
     return bound;
   }
 
-  // Of the rows `x` and `addend`, which may be null.
+  // Returns the dequantized `x + addend` from element `i` on. `addend` may be null.
   QOPS_INLINE Quad values(const uint8_t* x, const uint8_t* addend, const float* scales,
                           int64_t i) const {
     const Quad steps = read_x(x, i), scale = Quad::at(scales, i);
@@ -62,10 +64,11 @@ struct Norm {
 
   Reader read_x, read_addend;
   float *x_scale, *weight, *bias, *slope;
+  // `finite` relies on the bound from `fill` to be faster. `general` also handles NaN and infinity.
   EpilogueWriter general, finite;
 };
 
-// Of `term(values, their place)` over a row that ends in whole Quads.
+// Sums `term(vector, its index)` over a row, including its padding to whole Quads.
 template <typename Term>
 QOPS_INLINE float sum_over(const float* row, int64_t count, const Term& term) {
   Quad sums{};
@@ -76,7 +79,9 @@ QOPS_INLINE float sum_over(const float* row, int64_t count, const Term& term) {
   return sum_of((sums[0] + sums[1]) + (sums[2] + sums[3]));
 }
 
-// Rows of [N, C, S] that hold some pixels of all the channels, or of one.
+// How group norm cuts [N, C, S] into rows. A row is one piece of the S pixels, with `depth`
+// channels each: all C if the layout is channels-last, and otherwise one. The pieces of a plane are
+// shared out among `parts` tasks.
 struct Tiling {
   explicit Tiling(const qops_tensor& x)
       : depth(x.strides[1] < x.strides[2] || x.sizes[2] == 1 ? x.sizes[1] : 1),
@@ -87,7 +92,7 @@ struct Tiling {
                                   std::min<int64_t>(pixels.count, 16))) {}
 
   struct Task {
-    int64_t image, channel, part, begin, end;  // The last two count pieces of the pixels.
+    int64_t image, channel, part, begin, end;  // `begin..end` are pieces of `pixels`.
   };
   Task task(int64_t i) const {
     const int64_t part = i % parts, plane = i / parts;
@@ -95,7 +100,7 @@ struct Tiling {
             pixels.count * (part + 1) / parts};
   }
 
-  // Gives each element of a row the value `of(its channel)`.
+  // Sets each element of `row` to `of(c)`, where `c` is that element's channel.
   template <typename Of>
   void spread(float* row, const Task& task, const Of& of) const {
     for (int64_t c = 0; c < depth; ++c) row[c] = of(task.channel + c);
@@ -109,6 +114,7 @@ struct Tiling {
   int64_t length, parts;
 };
 
+// Presents the rows that a `Tiling` cuts from one tensor as dense memory.
 class Staged {
  public:
   Staged(const Tiling& tiling, const qops_tensor& t, Stage::Use use) : tiling_(tiling), t_(t) {
@@ -130,19 +136,21 @@ class Staged {
   const qops_tensor& t_;
 };
 
-// Of one part of a channel. The sums are taken about its first value, so that they do not cancel.
+// The sum and the sum of squares of one task's share of a channel. They are taken relative to its
+// first value, `pivot`, to avoid cancellation in the variance.
 struct Moments {
   double pivot, sum, squares;
 };
 
-class Summer {
+// The first pass of group norm. It sums in float, and regularly flushes the sums to double.
+class MomentAccumulator {
  public:
-  Summer(const Args& a, const Norm& norm, const Tiling& t)
+  MomentAccumulator(const Args& a, const Norm& norm, const Tiling& t)
       : norm_(norm), t_(t), x_(t, a.x, Stage::kRead), addend_(t, a.factor, Stage::kRead) {
     for (float** row : {&scales_, &pivots_, &sums_, &squares_}) *row = zeros(t.length);
   }
 
-  // `moments` has one for each channel of a row, `parts` apart.
+  // Writes the moments of the row's channel `c` to `moments[c * parts]`.
   void run(const Tiling::Task& task, Moments* moments) {
     t_.spread(scales_, task, [&](int64_t c) { return norm_.x_scale[c]; });
     const uint8_t *x = x_.read(task, task.begin), *addend = addend_.read(task, task.begin);
@@ -158,7 +166,7 @@ class Summer {
   }
 
  private:
-  // Leaves out the first `counted` elements.
+  // Adds a row to the sums, except its first `counted` elements, which overlap the row before.
   void add(const uint8_t* x, const uint8_t* addend, int64_t counted) const {
     const Norm norm = norm_;
     const float *scales = scales_, *pivots = pivots_;
@@ -198,7 +206,7 @@ struct Statistics {
   float mean, inverse_deviation;
 };
 
-// `moments` has the parts of each of the group's `width` channels.
+// Combines the moments of one group, which has `t.parts` entries for each of its `width` channels.
 Statistics join(const Tiling& t, const Moments* moments, int64_t width, float eps) {
   const auto count = [&](int64_t i) {
     const Tiling::Task task = t.task(i % t.parts);
@@ -226,11 +234,11 @@ void layer_norm(const Context& context, const Args& a) {
   parallel_for(context, a.out.sizes[0] * m, grain, [&](int64_t begin, int64_t end) {
     const Norm norm = shared;
     RowBuffer x(a.x), addend(a.factor), residual(a.epilogue.residual), out(a.out);
-    // Short rows go through each pass several at a time, so that none waits for its own sums.
+    // Short rows go through each pass several at a time, which hides the latency of their sums.
     constexpr int kMostRows = 8;
     const int64_t most = std::clamp<int64_t>(1024 / room, 1, kMostRows);
     float* const all = zeros(most * room);
-    float* const inside = zeros(room);
+    float* const inside = zeros(room);  // A mask: 1 within the row, and 0 in its padding.
     std::fill_n(inside, n, 1);
     Destinations destinations(a, begin);
     for (int64_t rows; begin < end; begin += rows) {
@@ -239,7 +247,8 @@ void layer_norm(const Context& context, const Args& a) {
       for (int64_t r = 0; r < rows; ++r) {
         const uint8_t *own = x.read(batch, first + r), *added = addend.read(batch, first + r);
         float* const values = all + r * room;
-        // About its first value, a flat row is exactly zero, however its mean is rounded.
+        // Subtract the row's first value, so that a constant row becomes exactly zero, whatever
+        // rounding error its mean would have had.
         const float pivot = a.rms ? 0 : norm.values(own, added, norm.x_scale, 0)[0][0];
         for_each_span(n, [&](int64_t i) {
           const Quad v = norm.values(own, added, norm.x_scale, i);
@@ -283,9 +292,9 @@ void group_norm(const Context& context, const Args& a) {
 
   Moments* moments = scratch<Moments>(images * channels * t.parts);
   parallel_for(context, tasks, grain, [&](int64_t begin, int64_t end) {
-    for (Summer summer(a, shared, t); begin < end; ++begin) {
+    for (MomentAccumulator accumulator(a, shared, t); begin < end; ++begin) {
       const Tiling::Task task = t.task(begin);
-      summer.run(task, moments + (task.image * channels + task.channel) * t.parts + task.part);
+      accumulator.run(task, moments + (task.image * channels + task.channel) * t.parts + task.part);
     }
   });
   Statistics* statistics = scratch<Statistics>(images * a.groups);

@@ -10,8 +10,9 @@
 
 namespace qops::QOPS_ISA {
 
-// A thread starts on the same share of every loop, where it is likely to find its own results from
-// the loop before in its cache. Then it helps with the others, so that none holds up the rest.
+// One thread's view of a work-stealing loop, which has one share of the items for each thread. A
+// thread starts on the same share of every loop, because its cache is likely to hold its results
+// from the loop before. Then it steals from the other shares, so that no thread holds up the rest.
 class Ranges {
  public:
   struct alignas(64) Share {
@@ -22,7 +23,7 @@ class Ranges {
   Ranges(Share* shares, int count, int own, int64_t step)
       : shares_(shares), count_(count), left_(count), current_(own), step_(step) {}
 
-  // Sets `begin` and `end`, unless all the ranges are taken.
+  // Claims the next range as `begin..end`. Returns false if no work is left.
   bool take() {
     for (; left_; --left_, current_ = (current_ + 1) % count_) {
       Share& share = shares_[current_];
@@ -34,7 +35,7 @@ class Ranges {
     return false;
   }
 
-  // The items one by one, and then -1.
+  // Claims the next single item. Returns -1 if no work is left.
   int64_t next() { return begin < end || take() ? begin++ : -1; }
 
   int64_t begin = 0, end = 0;
@@ -78,7 +79,8 @@ void run_workers(const Context& context, int64_t count, int64_t grain, int64_t s
   if (job.out_of_memory) throw std::bad_alloc();
 }
 
-// For workers that keep something from one item to the next, and take them by `Ranges::next`.
+// Calls `worker(ranges)` once on each thread. This suits workers that keep state from one item to
+// the next, and take their items with `Ranges::next`.
 template <typename Worker>
 void parallel_tasks(const Context& context, int64_t count, int64_t grain, const Worker& worker) {
   run_workers(context, count, grain, std::max<int64_t>(grain, 1), worker);

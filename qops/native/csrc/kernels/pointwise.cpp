@@ -1,4 +1,5 @@
-// Works on blocks that fit the first cache: stage the inputs, compute dense rows, store the result.
+// The elementwise loop. It works on blocks that fit L1 cache: it gathers the inputs into dense
+// rows, computes those rows, and stores the result.
 #include <array>
 
 #include "block_copy.h"
@@ -12,7 +13,7 @@ namespace {
 
 constexpr int64_t kBlockElements = 16384;
 
-// Tensors up to this size are likely to be in a near cache, where prefetching only costs.
+// Input and output up to this total size are probably cached, so prefetching would only cost time.
 constexpr int64_t kCachedBytes = 4 << 20;
 
 using Operands = const qops_tensor* [kOperands];
@@ -25,10 +26,11 @@ int64_t reuse_of(const Axes<kOperands>& axes, int operand) {
   return reuse;
 }
 
-// A grid of equal blocks over the axes.
+// A grid of equal blocks over the axes. The loops follow the memory order of the operand `lead`.
 struct Blocks {
-  // Each operand's densest axes go into a block first, so that no cache line is fetched twice,
-  // and so does a short axis that would leave gaps between its rows.
+  // A block first takes a cache line's worth of each operand's contiguous axes, so that no line is
+  // fetched twice. It takes a very short axis whole, since a part of one would leave gaps. Then it
+  // grows to about `kBlockElements`.
   Blocks(const Axes<kOperands>& all, int lead) : axes(all.simplified(lead)), block(axes) {
     for (auto& axis : block) axis.size = 1;
     const auto grow = [&](int i, int64_t wanted) {
@@ -50,12 +52,13 @@ struct Blocks {
     for (int i = 0; i < axes.rank(); ++i) grow(i, kBlockElements * block[i].size / block.count());
     for (const Split& split : splits) count *= split.count;
 
-    // Along the axes where the lead stands still, one computed block is stored many times.
+    // Along the axes where the lead is broadcast, a block is computed once and stored many times.
     int64_t copies = 1;
     for (; copy_rank < block.rank() && block[copy_rank].strides[lead] == 0; ++copy_rank) {
       copies *= block[copy_rank].size;
     }
-    // Rows are the lead's own, unless those are too short to be worth computing in place.
+    // A row is a contiguous run of the lead. If those are too short to be worth computing in place,
+    // the whole block becomes one row.
     const int rank = block.rank() - copy_rank;
     for (; row_rank < rank && block[copy_rank + row_rank].strides[lead] == row_length; ++row_rank) {
       row_length *= block[copy_rank + row_rank].size;
@@ -64,7 +67,8 @@ struct Blocks {
     rows = block.count() / copies / row_length;
   }
 
-  // Calls `body` with each operand's address, for the blocks `begin..end`.
+  // Calls `body(origins, prefetcher)` for the blocks `begin..end`, with each operand's address in
+  // the block. `body` advances the prefetcher `steps` times, unless the prefetcher is null.
   template <typename Body>
   void for_each(int64_t begin, int64_t end, const Operands& operands, int64_t steps,
                 const Body& body) const {
@@ -112,14 +116,14 @@ struct Blocks {
   int copy_rank = 0, row_rank = 0;
 };
 
-// The operand whose order the rows follow.
+// Chooses the operand whose memory order the rows follow. The others are rearranged to match it.
 Operand choose_lead(const Args& a, const Axes<kOperands>& axes, const Converter& convert) {
   const bool is_table = convert.is_table() && !a.factor.data;
-  // A table is best applied before its input is repeated.
+  // If `x` is broadcast, apply a table before the repetition, when there are fewer elements.
   if (reuse_of(axes, kX) > 1) return is_table ? kX : kOut;
-  // Bytes are cheaper to rearrange than floats, and a packed side has longer rows than a planar
-  // one.
+  // An output with a short innermost axis is interleaved, and has longer rows than a planar input.
   if (is_table && !convert.is_copy()) return axes.simplified(kOut)[0].size < kPartBytes ? kOut : kX;
+  // Follow the float side, because codes are cheaper to rearrange than floats.
   return is_float(a.x) && !is_float(a.out) ? kX : kOut;
 }
 
@@ -134,7 +138,7 @@ void copy_blocks(const Blocks& blocks, int64_t begin, int64_t end, const Operand
       [&](auto& origins, Prefetcher* prefetcher) { copy(origins[kX], origins[kOut], prefetcher); });
 }
 
-// `compute(x, factor, destination)` takes one row.
+// Calls `compute(count, x, factor, destination)` on each dense row of the blocks `begin..end`.
 template <typename Compute>
 void compute_blocks(const Blocks& blocks, int64_t begin, int64_t end, const Operands& operands,
                     const Compute& compute) {
@@ -154,6 +158,7 @@ void compute_blocks(const Blocks& blocks, int64_t begin, int64_t end, const Oper
                    element_size(*operands[t]), false, copies);
     steps += stages[t].steps();
   }
+  // Long rows are computed in pieces, so that the prefetches are spread between them.
   const Split pieces(blocks.row_length, steps ? 2048 : blocks.row_length);
   if (steps) steps += blocks.rows * pieces.count;
   blocks.for_each(begin, end, operands, steps, [&](auto& origins, Prefetcher* prefetcher) {

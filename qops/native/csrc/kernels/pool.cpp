@@ -1,4 +1,5 @@
-// Each result row reduces its source rows down to one, and then reduces that one across.
+// Max and average pooling, in two separable passes. Each output row first reduces its source rows
+// vertically ("down") to one row, and then reduces that row horizontally ("across").
 #include <iterator>
 #include <limits>
 
@@ -11,12 +12,13 @@
 namespace qops::QOPS_ISA {
 namespace {
 
-// The source indices `first`, `first + gap` and so on that one result reads along one axis.
+// The `count` source indices `first`, `first + gap` and so on that one result reads along one axis.
+// An average divides by `divisor`, which may also count padding.
 struct Taps {
   int64_t first, count, gap, divisor;
 };
 
-// Along the height or the width. `window` is null if the pool is adaptive.
+// Gives the taps of each output index along one axis. `window` is null if the pool is adaptive.
 struct Windows {
   Taps operator()(int64_t i) const {
     if (!window) {
@@ -38,7 +40,8 @@ struct Windows {
   bool counts_padding;
 };
 
-// What all the threads share. Rows follow the layout of `x`.
+// The geometry that all the threads share. A row has `length` elements in `x` and `out_length` in
+// `out`, with `depth` channels to a pixel: all of them if `x` is channels-last, and otherwise one.
 struct Pool {
   Pool(const Args& a, const qops_window* window)
       : x(a.x),
@@ -62,7 +65,8 @@ struct Rows {
   int64_t count, pitch;
 };
 
-// `target = max(floor, rows ^ flip) ^ unflip`, where `floor` is `target` itself or else zero.
+// Sets `target` to the elementwise unsigned maximum of `rows`, and of `target` itself if
+// `accumulates`. The rows are XORed with `flip` and the result with `unflip`, which handles int8.
 void take_largest(int64_t length, Rows rows, uint8_t flip, bool accumulates, uint8_t unflip,
                   uint8_t* target) {
   const auto reduce = [=](auto largest, int64_t i) {
@@ -81,6 +85,9 @@ void take_largest(int64_t length, Rows rows, uint8_t flip, bool accumulates, uin
   for (int64_t i = 0; i < length; ++i) reduce(uint8_t{}, i);
 }
 
+// Max pooling of 8-bit codes with a fixed window. It takes the horizontal maximum at every column,
+// by treating the window's taps as shifted rows, and then gathers the columns that the stride
+// picks.
 class Maximum {
  public:
   using Shared = Converter;
@@ -92,7 +99,7 @@ class Maximum {
     const int64_t reach = (window.size[1] - 1) * window.dilation[1] * p.depth;
     const int64_t room = round_up(std::max(starts_ + reach, left + p.length), 64) + 128;
     uint8_t* bytes = scratch_.get<uint8_t>(3 * room);
-    // Bytes are flipped to unsigned, so that zero pads. The image's own columns start aligned.
+    // Codes are made unsigned, so zero is neutral as padding. The image's columns start aligned.
     std::memset(bytes, 0, room);
     down_ = bytes + round_up(left, 64);
     shifted_ = {down_ - left, window.size[1], window.dilation[1] * p.depth};
@@ -114,7 +121,7 @@ class Maximum {
     } else {
       convert(p.out_length, picked_, {out});
     }
-    // A dilated window can miss the image.
+    // A dilated window can miss the image entirely, which gives -infinity or the lowest code.
     if (taps.count && p.columns.window->dilation[1] == 1) return;
     for (int64_t i = 0; i < p.out.sizes[3]; ++i) {
       if (taps.count && p.columns(i).count) continue;
@@ -136,6 +143,7 @@ class Maximum {
   int64_t starts_;
 };
 
+// Average pooling of 8-bit codes. Columns are summed as integers, and the rest is done in floats.
 class Average {
  public:
   using Shared = EpilogueWriter;
@@ -198,6 +206,7 @@ class Average {
   }
 
  private:
+  // The column sums that one output pixel adds up, and the reciprocal of their divisor.
   struct Span {
     const float* first;
     int64_t count;
@@ -224,7 +233,7 @@ class Average {
     });
   }
 
-  // By halves, so that the error does not grow with a very wide window.
+  // Pairwise summation, which keeps the rounding error small for a very wide window.
   __attribute__((noinline)) static Floats sum_halves(const float* first, int64_t count,
                                                      int64_t pitch) {
     const int64_t half = count / 2;
@@ -246,7 +255,7 @@ class Average {
   int32_t flip_, zero_;
 };
 
-// The maximum or the average of any elements, for what the two classes above do not take.
+// The scalar fallback for what the two classes above do not handle: int16 codes and adaptive max.
 template <typename Element, bool kIsMax>
 class OfElements {
   using Total = std::conditional_t<kIsMax, Element, int64_t>;
@@ -291,7 +300,7 @@ class OfElements {
                                     : Limits::has_infinity ? -Limits::infinity()
                                                            : Limits::min();
 
-  // A maximum keeps NaN.
+  // Accumulates `terms` into `target`, elementwise. A maximum propagates NaN.
   template <typename Term>
   static void join(const Term* terms, int64_t count, Total* __restrict target) {
     for (int64_t i = 0; i < count; ++i) {
@@ -305,6 +314,8 @@ class OfElements {
   float* steps_;
 };
 
+// Runs a pool. For each output row, `Reduction::add` takes the source rows a few at a time, and
+// `Reduction::finish` reduces across and writes the row.
 template <typename Reduction>
 void reduce(const Context& context, const Pool& p, const typename Reduction::Shared& shared) {
   // More rows at once than this would defeat the processor's prefetcher.

@@ -8,13 +8,13 @@ namespace qops::QOPS_ISA {
 
 constexpr int64_t kLineBytes = 64;
 
-// Processors follow a few long runs by themselves, but not a block of
-// many short ones, nor passes that take turns at reading and writing.
+// Hardware prefetchers follow a few long sequential runs, but not a block of many short runs, nor
+// passes that alternate between reading and writing. This class prefetches those in software.
 class Prefetcher {
  public:
   static constexpr int kTensors = 2;
 
-  // `advance` will be called `steps` times for each block.
+  // Lists the cache lines of one block of `tensor`, to be fetched over `steps` calls of `advance`.
   void plan(int tensor, const Axes<1>& block, int64_t element_size, int64_t steps) {
     Axes<1> lines;
     for (Axis<1> axis : block.simplified(0)) {

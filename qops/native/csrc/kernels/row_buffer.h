@@ -1,4 +1,5 @@
-// The rows of a [B, M, N] tensor as an `EpilogueWriter` needs them: dense, and a vector or longer.
+// Access to the rows of a [B, M, N] tensor in the form that `EpilogueWriter` needs: dense, and with
+// room for at least `kVectorBytes` elements.
 #pragma once
 
 #include <cstring>
@@ -9,7 +10,7 @@
 
 namespace qops::QOPS_ISA {
 
-// A row that is neither goes through scratch memory.
+// Strided or short rows are copied through scratch memory, and all others are used in place.
 class RowBuffer {
  public:
   explicit RowBuffer(const qops_tensor& t) : t_(t), size_(element_size(t)) {
@@ -19,7 +20,7 @@ class RowBuffer {
     }
   }
 
-  // Null for an absent tensor.
+  // Returns null if the tensor is absent.
   const uint8_t* read(int64_t batch, int64_t row) {
     if (copy_) move(copy_, 1, address(t_, batch, row, 0), t_.strides[2]);
     return t_.data ? place(batch, row) : nullptr;
@@ -39,7 +40,7 @@ class RowBuffer {
     for (int64_t i = 0; i < count; ++i) {
       uint8_t* to = target + i * target_stride * size;
       const uint8_t* from = source + i * source_stride * size;
-      // Constant sizes, so that each is one move.
+      // With a constant size, each memcpy compiles to a single move.
       size == 1   ? std::memcpy(to, from, 1)
       : size == 2 ? std::memcpy(to, from, 2)
                   : std::memcpy(to, from, 4);

@@ -1,4 +1,5 @@
-// Where the rows of a result go. qops/ops/windows.py defines the order.
+// Permuting a result's rows as they are stored, to split an image into (shifted) attention windows
+// or to join them again. qops/spec/windows.py defines the order, and the names a, b, c and d.
 #pragma once
 
 #include <algorithm>
@@ -7,7 +8,8 @@
 
 namespace qops::QOPS_ISA {
 
-// Walks the rows from `first` on. Neighbours mostly stay neighbours, which spares the divisions.
+// Yields the destination of each row, from row `first` on. Consecutive rows mostly stay
+// consecutive, so the divisions are done only once for each such run.
 class Destinations {
  public:
   Destinations(const Args& args, int64_t first) : windows_(args.windows), row_(first) {}
@@ -20,6 +22,7 @@ class Destinations {
   }
 
  private:
+  // Computes the destination of `row_`, and the length of the consecutive run that starts there.
   void find() {
     const int64_t a = windows_[0], b = windows_[1], c = windows_[2], d = windows_[3];
     const int64_t line = row_ / (c * d), column = row_ % (c * d);

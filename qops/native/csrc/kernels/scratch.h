@@ -1,4 +1,5 @@
-// A kernel's working memory, taken from a stack that outlives it, so that it allocates nothing.
+// A kernel's working memory. It comes from a per-thread stack (a bump allocator) that is kept
+// between calls, so a kernel allocates nothing once that stack has grown large enough.
 #pragma once
 
 #include <cstddef>
@@ -7,10 +8,10 @@
 
 namespace qops {
 
-// Aligned to a cache line. The contents are unspecified.
+// Returns uninitialized memory, aligned to a cache line. The innermost `ScratchScope` frees it.
 void* take_scratch(size_t bytes);
 
-// Gives back all the scratch that this thread takes while it lives.
+// On destruction, releases all the scratch memory that this thread took during the scope.
 class ScratchScope {
  public:
   ScratchScope();
@@ -21,7 +22,7 @@ class ScratchScope {
   size_t block_, used_;
 };
 
-// Ask for a tile or a row, not for a tensor.
+// The stack keeps its memory, so ask for the size of a tile or a row, not of a whole tensor.
 template <typename T>
 T* scratch(int64_t count) {
   return static_cast<T*>(take_scratch(size_t(count) * sizeof(T)));
@@ -34,7 +35,8 @@ T* scratch_copy(const T* source, int64_t count) {
   return copy;
 }
 
-// For memory that is asked for again and again within one scope.
+// A buffer that is requested repeatedly within one scope. It takes new scratch memory only when it
+// must grow, and then loses its contents.
 class Scratch {
  public:
   template <typename T>
@@ -49,7 +51,7 @@ class Scratch {
   size_t capacity_ = 0;
 };
 
-// For a `std::vector` that ends before its scope does.
+// An allocator for a `std::vector` that is destroyed before the enclosing `ScratchScope` ends.
 template <typename T>
 struct ScratchAllocator {
   using value_type = T;

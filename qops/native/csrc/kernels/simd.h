@@ -43,7 +43,7 @@ QOPS_INLINE Floats splat(float value) { return value - Floats{}; }
 QOPS_INLINE Ints splat(int32_t value) { return value + Ints{}; }
 QOPS_INLINE Floats to_floats(Ints v) { return __builtin_convertvector(v, Floats); }
 
-// Both give `b` where either is NaN, as the x86 instructions do.
+// `min` and `max` return `b` where either argument is NaN, as the x86 instructions do.
 #if defined(__AVX512F__)
 QOPS_INLINE Floats min(Floats a, Floats b) { return _mm512_maskz_min_ps(0xffff, a, b); }
 QOPS_INLINE Floats max(Floats a, Floats b) { return _mm512_maskz_max_ps(0xffff, a, b); }
@@ -58,12 +58,13 @@ QOPS_INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }
 QOPS_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
 #endif
 
-// Keeps NaN.
+// A NaN in `v` stays NaN.
 QOPS_INLINE Floats clamp(Floats v, float low, float high) {
   return min(splat(high), max(splat(low), v));
 }
 
-// `a * b + c`, rounded once or twice: for ops that compute, not for those that move data.
+// `a * b + c`, fused where the ISA can. The rounding thus differs between ISAs, so ops that must be
+// bit-exact, such as those that only move data, cannot use it.
 QOPS_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #if defined(__AVX512F__)
   return _mm512_fmadd_ps(a, b, c);
@@ -87,12 +88,13 @@ QOPS_INLINE Ints round_to_ints(Floats v) {
 #elif defined(__aarch64__)
   return Ints(vcvtnq_s32_f32(v));
 #else
+  // Adding this constant rounds a float to an integer, which lands in the low bits of the mantissa.
   constexpr float kOnesPlace = 1.5f * (1 << 23);
   return Ints(v + kOnesPlace) - Ints(splat(kOnesPlace));
 #endif
 }
 
-// One unsigned byte to each lane.
+// Loads `kLanes` bytes, and zero-extends each to a 32-bit lane.
 QOPS_INLINE Ints widen_bytes(const uint8_t* source) {
 #if defined(__AVX512F__)
   return Ints(_mm512_maskz_cvtepu8_epi32(0xffff, load<__m128i>(source)));
@@ -110,7 +112,7 @@ QOPS_INLINE Ints widen_bytes(const uint8_t* source) {
 
 using Shorts = int16_t __attribute__((vector_size(kVectorBytes / 2)));
 
-// One signed 16-bit code to each lane, and back.
+// Loads `kLanes` int16 values, and sign-extends each to a 32-bit lane.
 QOPS_INLINE Ints widen_shorts(const uint8_t* source) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
   return Ints(_mm256_cvtepi16_epi32(load<__m128i>(source)));
@@ -118,6 +120,7 @@ QOPS_INLINE Ints widen_shorts(const uint8_t* source) {
   return __builtin_convertvector(load<Shorts>(source), Ints);
 #endif
 }
+// Stores the lanes of two vectors as int16. The values must fit.
 QOPS_INLINE void narrow_to_shorts(uint8_t* target, Ints first, Ints second) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
   store(target,
@@ -128,7 +131,7 @@ QOPS_INLINE void narrow_to_shorts(uint8_t* target, Ints first, Ints second) {
 #endif
 }
 
-// The low byte of each lane.
+// Stores the low byte of each lane.
 QOPS_INLINE void narrow_to_bytes(uint8_t* target, Ints v) {
 #if defined(__AVX512F__)
   store(target, _mm512_maskz_cvtepi32_epi8(0xffff, __m512i(v)));

@@ -20,7 +20,8 @@ void each_run(Strided target, Strided source, int64_t rows, int64_t columns, Cop
   }
 }
 
-// Each run is one move, or two that overlap, of the largest size that fits.
+// Copies each run with the largest power-of-two move that fits, or with two such moves that
+// overlap. Runs of two vectors or more go to memcpy.
 template <int kMove>
 void copy_runs(Strided target, Strided source, int64_t rows, int64_t columns, int64_t bytes) {
   const auto each = [&](auto copy) { each_run(target, source, rows, columns, copy); };
@@ -38,7 +39,8 @@ void copy_runs(Strided target, Strided source, int64_t rows, int64_t columns, in
   }
 }
 
-// From planes, whose rows are adjacent bytes, to rows of adjacent bytes if `packs`, or else back.
+// Transposes a matrix of bytes from `planar` (column-major) to `packed` (row-major) if `packs`, or
+// else the other way. Returns false, having done nothing, if the layouts do not suit transpose.h.
 bool transpose(Strided planar, Strided packed, bool packs, int64_t rows, int64_t columns) {
   const int width = int(std::min<int64_t>(columns, kPartBytes));
   if (planar.row_stride != 1 || packed.column_stride != 1 || rows < kPartBytes || width < 2 ||

@@ -7,7 +7,8 @@
 
 namespace qops::QOPS_ISA {
 
-// A 64-bit division takes many times longer on older x86, which a small call would feel.
+// Divides in 32 bits where the operands fit. On older x86 a 64-bit division is many times slower,
+// which shows in the time of a small call.
 inline int64_t ceil_div(int64_t a, int64_t b) {
   a += b - 1;
   return __builtin_constant_p(b) || uint64_t(a | b) >> 32 ? a / b : uint32_t(a) / uint32_t(b);
@@ -15,6 +16,7 @@ inline int64_t ceil_div(int64_t a, int64_t b) {
 inline int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
 inline bool is_float(const qops_tensor& t) { return t.dtype == QOPS_FLOAT32; }
+// Throughout the kernels, "wide" means 16-bit codes.
 inline bool is_wide(const qops_tensor& t) { return t.dtype == QOPS_INT16; }
 inline bool holds_bytes(const qops_tensor& t) { return !is_float(t) && !is_wide(t); }
 inline int64_t element_size(const qops_tensor& t) { return is_float(t) ? 4 : is_wide(t) ? 2 : 1; }

@@ -1,11 +1,15 @@
-// The end of a dynamic GEMM whose rows each have their own scale and zero point.
+// The epilogue of a dynamic GEMM with per-token quantization, where each row of the input has its
+// own scale and zero point.
 #include "epilogue_writer.h"
 #include "parallel.h"
 #include "row_buffer.h"
 
 namespace qops::QOPS_ISA {
 
-// Those two follow each row of `sums`, whose last row holds the sums of the weights.
+// `sums` holds the GEMM's float results, computed with a scale of 1 and a zero point of `qmin`.
+// Each row is followed in memory by its true scale, and by its true zero point minus `qmin`. An
+// extra last row holds the sum of each channel's weights, which is needed to correct for the zero
+// points.
 void finish_tokens(const Context& context, const Args& args, const qops_tensor& sums) {
   const qops_tensor &out = args.out, &residual = args.epilogue.residual;
   const int64_t m = out.sizes[1], n = out.sizes[2], room = round_up(n, kVectorBytes);

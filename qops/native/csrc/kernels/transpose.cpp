@@ -1,7 +1,9 @@
-// Number the 16·W bytes of a tile in order. A perfect shuffle of them doubles each byte's number
-// modulo 16·W - 1. Unpacking multiplies it by 16 and packing by W, which is the inverse. So four
-// shuffles unpack any width, four inverse shuffles pack it, and log₂ W shuffles pack a power of
-// two.
+// Transposes are built from perfect shuffles, which interleave the two halves of a tile's bytes.
+//
+// Number the 16·W bytes of a tile of width W in order. A perfect shuffle doubles each byte's number
+// modulo 16·W - 1. Unpacking must multiply that number by 16, and packing by W, which is the
+// inverse. So four shuffles unpack any width, four inverse shuffles pack it, and log₂ W shuffles
+// pack a width that is a power of two.
 #include "transpose.h"
 
 #include <array>
@@ -18,19 +20,21 @@ using Vectors = std::array<Bytes, kWidth>;
 template <int... k>
 using Indices = std::integer_sequence<int, k...>;
 
+// One perfect shuffle. Each 16-byte part of the vectors belongs to a separate tile.
 template <int kWidth, int... k>
 QOPS_INLINE Vectors<kWidth> shuffle(const Vectors<kWidth>& v, Indices<k...>) {
   const auto aligned = [](Bytes x) { return kWidth % 2 ? swap_halves(x) : x; };
   return {zip<k % 2>(v[k / 2], aligned(v[(kWidth + k) / 2]))...};
 }
 
+// The inverse of `shuffle`: the even bytes, then the odd bytes.
 template <int kWidth, int... k>
 QOPS_INLINE Vectors<kWidth> unshuffle(const Vectors<kWidth>& v, Indices<k...>) {
   const Words halves[] = {(Words(v[k]) & 0xff)..., (Words(v[k]) >> 8)...};
   return {narrow(halves[2 * k], halves[2 * k + 1])...};
 }
 
-// The same inverse shuffle, of whole parts.
+// The same inverse shuffle, on whole 16-byte parts instead of bytes.
 template <int kWidth, int... k>
 QOPS_INLINE Vectors<kWidth> unshuffle_parts(const Vectors<kWidth>& v, Indices<k...>) {
   return {unzip_parts<(2 * k >= kWidth), (2 * k + 1 >= kWidth)>(v[2 * k % kWidth],
@@ -71,7 +75,7 @@ void unpack(const Tiles& tiles, const uint8_t* source, uint8_t* target) {
   const int64_t pitch = kWidth == kPartBytes ? tiles.pitch : kPartBytes;
   const int64_t planes[] = {tiles.planes[k]...};
   const Tiles::Spacing spacing = tiles.spacing;
-  // Wider tiles have enough other work to hide their loads behind.
+  // Only narrow tiles gain from whole-vector loads. Wider ones hide their loads behind shuffles.
   const bool whole_loads = (kWidth == 2 || kWidth == 4) && tiles.packed_is_dense;
   const int64_t *from = tiles.packed, *to = tiles.planar;
   for (const int64_t* end = from + tiles.count; from < end; from += kParts, to += kParts) {
@@ -110,6 +114,7 @@ constexpr auto every_width(Indices<i...>) {
   return std::array{both_ways(std::make_integer_sequence<int, i + 2>())...};
 }
 
+// Whether the offsets are `step` apart within each set of `kParts` tiles that share a vector.
 bool are_spaced(const int64_t* offsets, int64_t count, int64_t step) {
   for (int64_t i = 0; i < count; i += kParts) {
     for (int j = 1; j < kParts; ++j) {

@@ -1,5 +1,6 @@
-// Works on tiles of the result. Each source row of a tile is resized across once, and then serves
-// every result row that reads it.
+// Nearest, bilinear and bicubic resizing, on tiles of the result. Each source row of a tile is
+// resized horizontally ("across") once, and then serves every result row that interpolates it
+// vertically ("down").
 #include "block_copy.h"
 #include "elementwise.h"
 #include "epilogue_writer.h"
@@ -10,13 +11,15 @@
 namespace qops::QOPS_ISA {
 namespace {
 
-// The first and the last source index that a result reads, and how far it lies past `centre`.
+// What one output index reads along one axis: the source indices `first` to `second`, inclusive.
+// Its source position is `centre + weight`.
 struct Tap {
   int64_t first, second;
   float weight;
   int64_t centre;
 
-  // Of the four that a bicubic blend reads, by Keys's kernel with a = -0.75.
+  // The source index and the coefficient of bicubic tap `i`, from 0 to 3. The coefficients follow
+  // Keys's cubic kernel with a = -0.75.
   int64_t index(int i) const { return std::clamp(centre - 1 + i, first, second); }
   float share(int i) const {
     const float t = std::abs(weight - float(i - 1));
@@ -53,7 +56,7 @@ class Dimension {
     return {first, std::min(first + blends_, size_ - 1), weight, first};
   }
 
-  // Whether each source index is read by the same number of results in turn.
+  // Whether this is nearest upsampling by a whole factor, which only repeats each source index.
   bool only_repeats() const {
     const int64_t factor = split.size / size_;
     if (blends_ || factor * size_ != split.size) return false;
@@ -78,7 +81,8 @@ class Dimension {
   bool blends_;
 };
 
-// What all the threads share.
+// How the result is cut into tiles, which all the threads share. A tile is a strip of columns, a
+// band of rows and a group of planes.
 struct Tiling {
   explicit Tiling(const Args& a)
       : args(a),
@@ -94,7 +98,8 @@ struct Tiling {
         convert(a.x, a.epilogue, a.out),
         finish(read.scale, read.bound * (is_cubic ? 2 : 1), a.epilogue, a.out) {}
 
-  // Rows should stay in a near cache, but a planar source needs 16 columns to transpose well.
+  // The output columns in a tile. Rows should stay in cache, but a planar source needs at least 16
+  // columns to transpose well.
   double strip_width() const {
     const double step = args.steps[1], elements = is_cubic ? 1024 : blends ? 4096 : 16384;
     const double width = elements / double(depth) / std::max(step, 1.0);
@@ -112,7 +117,7 @@ struct Tiling {
   const EpilogueWriter finish;
 };
 
-// One thread's buffers.
+// One thread's buffers, and its work on a range of tiles.
 class Resizer {
  public:
   void run(const Tiling& t, int64_t begin, int64_t end) {
@@ -141,7 +146,8 @@ class Resizer {
     tile.push_back({t.planes.length, {x.strides[1]}});
     source_.plan(Stage::kRead, tile, 2, element_size(x), true);
 
-    // Where a result is a source byte through a table, one row is made once and stored many times.
+    // If nearest resizing only copies elements or maps them through a table, a finished row is kept
+    // in the buffer and stored once for each output row that repeats it.
     repeats_ = !t.blends && (t.convert.is_table() || t.convert.is_copy());
     const int64_t width = t.columns.split.length;
     out_.plan(Stage::kWrite, row_axes(out, t.depth, width), 2, element_size(out), repeats_);
@@ -160,6 +166,7 @@ class Resizer {
     slopes_channel_ = -1;
   }
 
+  // Plans the horizontal gathers and weights for one strip of columns.
   void plan_strip(const Tiling& t, int64_t strip) {
     const int64_t width = t.columns.split.length, bytes = t.depth * element_size(t.args.x);
     const int64_t start = t.columns.split.start(strip), left = t.columns.source_start(strip);
@@ -191,7 +198,7 @@ class Resizer {
     if (slopes_ && slopes_channel_ != channel) load_slopes(t, channel);
     const qops_tensor& residual = t.args.epilogue.residual;
     const int64_t start = t.rows.split.start(band), top = t.rows.source_start(band);
-    int64_t held[4] = {-1, -1, -1, -1};
+    int64_t held[4] = {-1, -1, -1, -1};  // The source row that each buffer holds, resized across.
     for (int64_t row = start; row < start + t.rows.split.length; ++row) {
       uint8_t* out = address(t.args.out, image, channel, row, column);
       Destination to{out_.open(out), nullptr, slopes_};
@@ -201,10 +208,10 @@ class Resizer {
       if (t.is_cubic) {
         for (int64_t y = tap.first; y <= tap.second; ++y) {
           if (held[y & 3] == y) continue;
-          curve_across(t, source + source_.row_offset(y - top), blended_[y & 3]);
+          cubic_across(t, source + source_.row_offset(y - top), blended_[y & 3]);
           held[y & 3] = y;
         }
-        curve_down(t, tap, to);
+        cubic_down(t, tap, to);
       } else if (t.blends) {
         // Neighbouring rows differ in parity, so each has a buffer of its own.
         for (const int64_t y : {tap.first, tap.second}) {
@@ -249,7 +256,7 @@ class Resizer {
     });
   }
 
-  void curve_across(const Tiling& t, const uint8_t* source, float* target) const {
+  void cubic_across(const Tiling& t, const uint8_t* source, float* target) const {
     for (int j = 0; j < 4; ++j) gathers_[j](source, picked_[j]);
     const Reader read = t.read;
     for (int64_t i = 0, count = t.row_length; i < count; i += kVectorBytes) {
@@ -262,7 +269,7 @@ class Resizer {
     }
   }
 
-  void curve_down(const Tiling& t, const Tap& tap, Destination to) const {
+  void cubic_down(const Tiling& t, const Tap& tap, Destination to) const {
     const float* rows[4];
     float shares[4];
     for (int j = 0; j < 4; ++j) rows[j] = blended_[tap.index(j) & 3], shares[j] = tap.share(j);
@@ -276,7 +283,7 @@ class Resizer {
     });
   }
 
-  // Not `a + weight * (b - a)`, which makes NaN of an infinity.
+  // Linear interpolation. The form `a + weight * (b - a)` would turn an infinity into NaN.
   static QOPS_INLINE Floats blend(Floats a, Floats b, Floats weight) {
     return multiply_add(b, weight, a * (1.0f - weight));
   }
@@ -290,7 +297,8 @@ class Resizer {
   bool repeats_;
 };
 
-// A whole factor is an elementwise op on a view of `x` that stands still along two more axes.
+// Nearest upsampling by whole factors, as an elementwise op on a view of `x` that is broadcast
+// along two extra axes.
 static void repeat(const Context& context, const Args& a) {
   const int64_t *sizes = a.x.sizes, *from = a.x.strides, *to = a.out.strides;
   const int64_t* added = a.epilogue.residual.strides;

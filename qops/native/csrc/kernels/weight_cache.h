@@ -7,9 +7,10 @@
 #include <memory>
 
 struct qops_weight_cache {
-  // The copy in `layout` of the weight whose fingerprint is `content`. If there is none, `pack`
-  // fills `bytes` bytes, which then replace the copy of that layout or else the oldest. Its readers
-  // keep a copy alive. A `content` of 0 only reserves the memory, and gives null.
+  // Returns the weight packed in `layout`, where `content` is the weight's fingerprint. On a miss,
+  // `pack` fills `bytes` bytes, which replace the entry with that layout or else the oldest entry.
+  // An evicted copy lives on while callers hold it. A `content` of 0 only reserves the memory, and
+  // returns null.
   std::shared_ptr<void> get(uint64_t layout, uint64_t content, int64_t bytes,
                             const std::function<void(void*)>& pack);
 

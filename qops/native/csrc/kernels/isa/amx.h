@@ -1,5 +1,6 @@
-// AMX (Xeons since Sapphire Rapids): 16 pixels by 16 channels by up to 16 steps in one instruction.
-// Its tile registers read the band and the packed weights as VNNI lays them out.
+// AMX (Xeons since Sapphire Rapids). One instruction multiplies 16 pixels by 16 channels over up to
+// 16 steps of the reduction. Its tile registers read the input and the packed weights in the same
+// layout as VNNI. See common.h for the interface.
 #pragma once
 
 #include "vnni.h"
@@ -14,7 +15,8 @@ class MatrixUnit : public NoMatrixUnit {
  public:
   static constexpr int kPixelsOverread = kRows - 1;
 
-  // An instruction takes as long as two steps of VNNI, however few it covers.
+  // Returns the largest divisor of `run` from 4 to 16, or 0. An AMX instruction takes as long as
+  // two steps of VNNI however few steps it covers, so fewer than four are not worth it.
   static int steps_at_once(int64_t run) {
     for (int steps = kRows; steps >= 4; --steps) {
       if (run % steps == 0) return steps;
@@ -22,8 +24,8 @@ class MatrixUnit : public NoMatrixUnit {
     return 0;
   }
 
-  // Tiles 0 to 3 hold sums, 4 codes, and 6 and 7 weights. Other libraries on this thread set the
-  // tiles' shapes too, so they are set anew for each layer.
+  // Tile registers 0 to 3 hold sums, 4 holds input codes, and 6 and 7 hold weights. Other libraries
+  // on this thread configure the tiles too, so their shapes are set anew for each layer.
   explicit MatrixUnit(int steps) : NoMatrixUnit(steps), steps_(steps) {
     if (!steps) return;
     struct alignas(64) {
@@ -42,6 +44,7 @@ class MatrixUnit : public NoMatrixUnit {
   void multiply(const Strip& strip, int vectors, const int32_t* pixels, int count,
                 uint32_t* sums) const {
     for (int p = 0, rows; p < count; p += rows) {
+      // A tile load has one stride, so take only pixels that are evenly spaced.
       for (rows = 1; rows < std::min(kRows, count - p); ++rows) {
         if (pixels[p + rows] != pixels[p] + rows * strip.pixel_stride) break;
       }

@@ -1,4 +1,5 @@
-// AVX2 and AVX-512 without VNNI. Their byte multiply saturates, so operands are widened to words.
+// AVX2 and AVX-512 without VNNI. Their byte multiply (`vpmaddubsw`) saturates, so operands are
+// widened to 16 bits.
 #pragma once
 
 #include <isa/x86_assembly.h>

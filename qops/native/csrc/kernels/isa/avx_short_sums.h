@@ -1,5 +1,5 @@
-// AVX2 and AVX-512 with their byte multiply, for codes with which it cannot saturate. See
-// products/short_sums.h.
+// AVX2 and AVX-512 using their saturating byte multiply (`vpmaddubsw`), for codes that are small
+// enough not to saturate it. See products/short_sums.h.
 #pragma once
 
 #include <isa/x86_assembly.h>

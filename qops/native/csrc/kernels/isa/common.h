@@ -11,8 +11,9 @@
 
 namespace qops::QOPS_ISA::products {
 
-// Words are 16 bits wide, two to a lane, and have lost their zero points. Bytes are four to a lane,
-// and keep them. Weights are signed in all three.
+// The form of a multiply-add's input codes. Words are 16 bits wide, two to a lane, and have had
+// their zero points subtracted. Bytes are four to a lane, and still include their zero points.
+// Weights are signed in all three forms.
 enum class OperandKind { kWords, kUnsignedBytes, kSignedBytes };
 
 // Unsigned, so that a zero point far outside its dtype overflows without undefined behaviour.
@@ -32,40 +33,46 @@ QOPS_INLINE Sums dot_halves(Sums a, Sums b) {
 #endif
 }
 
-// `dot` for words, whatever the operands are.
+// `dot` for 16-bit operands, whatever `kOperandKind` is. This and `load_lane` are templates so that
+// an ISA's own plain function wins overload resolution.
 template <typename = void>
 QOPS_INLINE Sums dot_words(Sums sums, Sums codes, Sums weights) {
   return sums + dot_halves(codes, weights);
 }
 
-// Four bytes of codes, as `dot` takes them to multiply every lane.
+// Loads four bytes of codes, in the form in which `dot` multiplies them by every lane of weights.
 template <typename = void>
 QOPS_INLINE Sums load_lane(const uint8_t* codes) {
   return load<uint32_t>(codes) + Sums{};
 }
 
-// A microkernel's job: some pixels times a strip of packed weights, which is a few vectors of
-// channels for each step. Step `s` of pixel `p` reads its codes at `band + pixels[p] + steps[s]`.
+// A microkernel's job: some pixels times a strip of packed weights, which holds a few vectors of
+// output channels for each step. A step is one lane (four bytes) of the reduction, and `band` is
+// the padded copy of the input. Step `s` of pixel `p` reads its codes at
+// `band + pixels[p] + steps[s]`.
 struct Strip {
   const uint8_t* band;
   const int32_t *steps, *steps_end;
-  const Sums *weights, *initial;
-  int64_t pitch;         // Of the sums, from pixel to pixel.
-  int64_t pixel_stride;  // In the band, between neighbours in a row.
-  Lookahead& data;
+  const Sums *weights, *initial;  // The sums start from `initial`.
+  int64_t pitch;                  // The stride of the sums, from one pixel to the next.
+  int64_t pixel_stride;           // The bytes between horizontally adjacent pixels in `band`.
+  Lookahead& data;                // Memory to prefetch during the multiplication.
 };
 
-// Instructions that multiply several pixels by several steps at once. This one stands for none.
+// The interface of a matrix unit, whose instructions multiply several pixels by several steps at
+// once. This base class is the stand-in for an ISA that has none.
 struct NoMatrixUnit {
-  static constexpr int kPixelsOverread = 0;  // Past the last one, `pixel_stride` apart.
+  // How many pixels the unit may read past the last one, `pixel_stride` apart.
+  static constexpr int kPixelsOverread = 0;
 
-  // The steps that it takes at once where runs of `run` steps are contiguous, or 0 if it declines.
+  // How many steps one instruction covers if the input is contiguous in runs of `run` steps, or 0
+  // if the unit cannot be used.
   static int steps_at_once(int64_t /*run*/) { return 0; }
 
-  // Puts a strip of packed weights into the order that it reads.
+  // Reorders a strip of packed weights into the order that the unit reads.
   static void arrange(Sums* /*weights*/, int /*vectors*/, int64_t /*steps*/) {}
 
-  // A thread holds one while it multiplies.
+  // Each thread keeps an instance alive while it multiplies, which sets up any hardware state.
   explicit NoMatrixUnit(int /*steps*/) {}
 
   void multiply(const Strip&, int /*vectors*/, const int32_t* /*pixels*/, int /*count*/,

@@ -13,7 +13,8 @@ QOPS_INLINE Sums dot(Sums sums, Sums codes, Sums weights) {
   return sums;
 }
 
-// The instruction can repeat a register's first lane itself, which saves a broadcast.
+// Four codes in the first lane of a vector register, where the type `float` puts them. The indexed
+// form of `sdot` repeats that lane by itself, which saves a broadcast.
 struct Lane {
   float bits;
 };

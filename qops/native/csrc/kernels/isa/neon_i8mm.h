@@ -14,7 +14,7 @@ class MatrixUnit : public NoMatrixUnit {
 
   static int steps_at_once(int64_t run) { return run % 2 ? 0 : 2; }
 
-  // Four channels at two steps become two vectors of two channels.
+  // `smmla` takes two channels by two steps in one vector, so interleave each pair of steps.
   static void arrange(Sums* weights, int vectors, int64_t steps) {
     for (; steps; steps -= 2, weights += 2 * vectors) {
       for (Sums* v = weights; v < weights + vectors; ++v) {
@@ -42,7 +42,8 @@ class MatrixUnit : public NoMatrixUnit {
     return sums;
   }
 
-  // Where there are fewer pixels, the last stands in for the others.
+  // Always computes `kPixels` pixels. If `count` is smaller, the last pixel is repeated, and the
+  // extra sums are not stored.
   template <int kVectors>
   static void multiply_pixels(const Strip& strip, const int32_t* pixels, int count,
                               uint32_t* target) {

@@ -28,7 +28,7 @@ QOPS_INLINE Sums add_vpmaddwd(Sums sums, Sums a, Sums b) {
   return sums;
 }
 
-// These two are volatile so that they keep their order, which needs the fewest registers.
+// The next two are volatile to keep them in source order, which needs the fewest registers.
 QOPS_INLINE Sums vpmaddubsw(Sums unsigned_bytes, Sums signed_bytes) {
   Sums words;
   asm volatile("vpmaddubsw %2, %1, %0" : "=v"(words) : "v"(unsigned_bytes), "v"(signed_bytes));
@@ -45,7 +45,8 @@ QOPS_INLINE Sums add_vpmaddubsw(Sums words, Sums unsigned_bytes, Sums signed_byt
 
 // `vpdpbusd`, but each pair of products saturates at 16 bits.
 QOPS_INLINE Sums saturating_dot(Sums sums, Sums unsigned_bytes, Sums signed_bytes) {
-  static constexpr Words kOnes = Words{} + 1;  // In a register, they would push a sum out.
+  // The ones stay in memory, because giving them a register would make an accumulator spill.
+  static constexpr Words kOnes = Words{} + 1;
   Sums products;
   asm("vpmaddubsw %3, %2, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
       : "+v"(sums), "=&v"(products)
