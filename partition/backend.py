@@ -14,7 +14,10 @@ from qops.graphs.nodes import op_name
 
 
 class QopsBackend(BackendDetails):
-    """ExecuTorch finds this class, and the runtime's half, by its name."""
+    """Serializes each partition to a blob, which csrc/backend.cpp runs.
+
+    ExecuTorch finds both this class and the runtime backend by the name "QopsBackend".
+    """
 
     @staticmethod
     def preprocess(
@@ -23,7 +26,7 @@ class QopsBackend(BackendDetails):
         *nodes, output = edge_program.graph.nodes
         constants = constant_inputs(edge_program)
         graph = aten_copy(nodes, output.args[0], constants)
-        # ExecuTorch's inspector finds the nodes behind each of the delegate's events by this.
+        # Map each profiling event's name to its nodes' debug handles, for ExecuTorch's Inspector.
         handles = defaultdict(list)
         for node in graph.nodes:
             if node.op == "call_function" and "debug_handle" in node.meta:

@@ -1,4 +1,4 @@
-"""Gives the inputs of each cat the scale of its result, without which XNNPACK fails to load it."""
+"""Requantizes the inputs of a cat to its result's scale, without which XNNPACK cannot load it."""
 
 from contextlib import suppress
 
@@ -16,9 +16,11 @@ _QUANTIZE = decomposed.quantize_per_tensor.default
 
 
 def _requantize(source: Node, cat: Node, quantize: Node, shuffles: bool) -> None:
-    # Rounding twice to the same grid changes nothing.
+    """Rounds the input `source` of `cat` with the parameters of the `quantize` after the cat."""
+    # The result does not change, because rounding twice to the same grid equals rounding once.
     parameters = arguments(quantize)[1:]
-    # A shuffle by 1 is the delegate's exact requantization, in one pass over the codes.
+    # A pixel shuffle by 1 moves nothing, but lets the delegate take the requantization, which it
+    # does exactly and in one pass.
     as_image = shuffles and value(source).dim() >= 3
     moved = insert(cat, aten.pixel_shuffle.default, source, 1) if as_image else source
     codes = insert(cat, _QUANTIZE, moved, *parameters)
@@ -27,7 +29,10 @@ def _requantize(source: Node, cat: Node, quantize: Node, shuffles: bool) -> None
 
 
 def match_cat_scales(graph: Graph, shuffles: bool) -> None:
-    """`shuffles` tells whether the delegate takes pixel shuffles."""
+    """Requantizes each quantized cat input whose parameters differ from the result's.
+
+    `shuffles` says whether the delegate takes pixel shuffles, and so can do the requantizing.
+    """
     for cat in [node for node in graph.nodes if node.target in CATS.targets]:
         path = follower(cat, [_QUANTIZE])
         for source in dict.fromkeys(arguments(cat)[0]) if path else ():

@@ -1,4 +1,7 @@
-"""Finds the chains of an edge program that would fuse, since a partitioner may not change it."""
+"""Maps each fused op back to its chain: the nodes of the edge program that it replaces.
+
+A partitioner may not change the program, so fusion is tried on a copy of the graph.
+"""
 
 from collections.abc import Collection
 
@@ -12,7 +15,7 @@ from qops.graphs.nodes import sole_user, value
 
 
 def _boundary(copy: Node) -> set[Node]:
-    """The original nodes whose values `copy` reads, perhaps through nodes that were added."""
+    """The original nodes whose values `copy` reads, looking through nodes that rewrites added."""
     boundary = set()
     for source in copy.all_input_nodes:
         original = origin(source)
@@ -21,11 +24,14 @@ def _boundary(copy: Node) -> set[Node]:
 
 
 def chain_of(fused: Node, constants: Collection[str], taken: Collection[Node]) -> list[Node]:
-    """The original nodes that `fused` replaced in a copy of their graph, or else `Declined`."""
+    """The original nodes that `fused` replaced in a copy of their graph.
+
+    Raises `Declined` if one of them is already `taken`, or has its value read outside the chain.
+    """
     boundary, end = _boundary(fused), fused
-    while not origin(end):  # A view gives the op's result its shape.
+    while not origin(end):  # Skip the views that were added to restore the result's shape.
         (end,) = end.users
-    # The op can write any layout, so a copy of its result is free.
+    # Also take the copies that follow. They cost nothing, since the op can write any layout.
     while (user := sole_user(end)) is not None and is_copy(user) and origin(user):
         end = user
     last = origin(end)

@@ -16,7 +16,7 @@ from qops.routes import unfused
 
 
 def _require_exported_order(data: bytes, method: str, inputs: list[Any]) -> None:
-    """The runtime takes an input's bytes as they lie."""
+    """Checks the inputs' dim orders, since the runtime reads their bytes and ignores strides."""
     plans = {plan.name: plan for plan in _deserialize_pte_binary(data).program.execution_plan}
     if method not in plans:
         raise ValueError(f"method must be one of {sorted(plans)}, got {method!r}")
@@ -36,16 +36,28 @@ def check(
     sqnr: float = closeness.FAR_OFF,
     method: str = "forward",
 ) -> float:
-    """Runs both on `inputs`, and returns the SQNR of the program's worst float result, in dB.
+    """Runs a `.pte` program and its source model on the same inputs, and compares the results.
 
-    Raises an `AssertionError` if a result is below `sqnr`, or one of its channels is far off.
+    This calls `load_runtime`, so its first use needs a C++ compiler.
 
     Args:
         pte: The program's bytes, or its path.
-        model: The float model or the quantized one, which then runs unfused.
+        model: The model to compare with, float or quantized. A quantized one runs unfused.
+        *inputs: The model's arguments, in the memory formats that they had at export.
+        sqnr: The lowest signal-to-quantization-noise ratio, in dB, that a float result may have.
+        method: The name of the program's method to run.
+
+    Returns:
+        The SQNR of the program's worst float result in dB, or infinity if it has none.
+
+    Raises:
+        AssertionError: A result has the wrong shape, a float result is below `sqnr` or has channels
+            below 6 dB, or an integer result differs in too many values.
+        ValueError: The program has no such method, or the number of inputs or their dim orders do
+            not match it.
     """
     load_runtime()
-    from executorch.runtime import Runtime  # Lowering does without it.
+    from executorch.runtime import Runtime  # Imported late: lowering does not need it.
 
     data = Path(pte).read_bytes() if isinstance(pte, str | os.PathLike) else bytes(pte)
     _require_exported_order(data, method, flat := tree_leaves(inputs))

@@ -1,6 +1,6 @@
-"""Configs say which chains become an op of the delegate, and when.
+"""Configs, each of which says when the delegate takes one fused op.
 
-An op that is taken whenever its pattern fits gets its config in the generated `op_configs.py`.
+An op that is taken whenever its pattern matches gets its config in the generated `op_configs.py`.
 """
 
 from collections.abc import Sequence
@@ -25,7 +25,15 @@ from qops.spec.values import Epilogue, QParams, QTensor
 
 
 class QopsConfig(PartitionerConfig):
-    """Takes the fused op `op`, which the patterns of the ATen ops `replaces` make."""
+    """Tells `QopsPartitioner` to delegate one fused op, and under which conditions.
+
+    To narrow a config, subclass it and override `check`.
+
+    Attributes:
+        op: The fused qops op that this config delegates.
+        replaces: The ATen ops whose fusion patterns the partitioner runs for this config. By
+            default these are the ops that `op` declares it replaces.
+    """
 
     op: ClassVar[Op]
     replaces: ClassVar[Sequence[Any]]
@@ -40,16 +48,26 @@ class QopsConfig(PartitionerConfig):
         return f"{self.op.name}.default"
 
     def check(self, **arguments: Any) -> None:
-        """Raises `Declined` to leave a chain alone. It gets the op's arguments, as fake tensors."""
+        """Decides whether to delegate one match. The default accepts every match.
+
+        Args:
+            **arguments: The fused op's arguments by name, with fake tensors in place of real ones.
+
+        Raises:
+            Declined: To leave the matched nodes to the next partitioner. The message appears in the
+                partitioner's report.
+        """
 
     @final
     def accept(self, arguments: list[Any]) -> None:
+        """Raises `Declined` unless the delegate can run this call and `check` accepts it."""
         named = dict(zip(self.op.parameters, arguments, strict=True))
         given = [*named.get("parts", ()), *(v for k, v in named.items() if k != "weight")]
         operands = [each for each in given if isinstance(each, QTensor)]
         first = operands[0].data if operands else arguments[0]
         require(first.device.type == "cpu", "its input is not on the CPU")
-        # XNNPACK finds a dynamic range itself, whereas we would need a portable kernel for it.
+        # Dynamic quantization is left to XNNPACK, which computes the range itself. The delegate
+        # would need one of ExecuTorch's portable kernels for that.
         for each in (*(operand.qparams for operand in operands), named["out"]):
             require(
                 isinstance(each.scale, int | float) and isinstance(each.zero_point, int),
@@ -57,7 +75,9 @@ class QopsConfig(PartitionerConfig):
             )
         self.check(**named)
 
-    @final  # By now the chain is fused. `check` is asked while it can still be left whole.
+    # ExecuTorch calls this after fusion. Subclasses override `check` instead, which is also asked
+    # before fusion, while the original nodes can still be left as they are.
+    @final
     def check_constraints(self, node: Node, ep: ExportedProgram) -> bool:
         if unwrapped(node.target) is not self.op.overload:
             return False
@@ -76,20 +96,30 @@ class QopsConfig(PartitionerConfig):
 
 
 class PointwiseConfig(QopsConfig):
-    """Takes the chains that become `qops.pointwise`, and a lone quantize or dequantize."""
+    """Delegates `qops.pointwise`: elementwise arithmetic and activations.
+
+    It also takes a quantize or a dequantize that no other op absorbs.
+    """
 
     op = POINTWISE
     replaces = (*targets_of("pointwise"), *ACTIVATIONS, *QUANTIZE, *DEQUANTIZE)
 
 
 def _xnnpack_runs_in_int8(epilogue: Epilogue, out: QParams) -> bool:
-    """It needs a q straight after the product, or after a clamp that follows it."""
+    """XNNPACK runs a convolution in int8 only if a quantize follows it, at most after a clamp."""
     plain = epilogue.residual is None and epilogue.gain == 1
     return plain and epilogue.activation in ("none", "relu", "hardtanh") and not out.is_float
 
 
 class Conv2dConfig(QopsConfig):
-    """Takes every convolution if `general`, and otherwise leaves some to XNNPACK."""
+    """Delegates convolutions, as `qops.conv2d`.
+
+    Args:
+        general: Whether to take every convolution. If False, it takes only 1×1 convolutions with no
+            stride, padding or groups, and those with a float result or an epilogue that XNNPACK
+            cannot fuse, such as a residual add or an activation other than a clamp. The rest are
+            left to XNNPACK.
+    """
 
     op = CONV2D
 

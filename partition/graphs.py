@@ -18,7 +18,8 @@ from inductor_patterns.targets import aten, is_fused
 from qops.graphs.nodes import is_float32, value
 from qops.spec.values import CODE_RANGES
 
-# A key in `meta["custom"]`, which a node hands on to the one that replaces it.
+# The key in `meta["custom"]` under which a copied node holds its original and its example value. A
+# rewrite passes "custom" on to the node that replaces it.
 _ORIGIN = "qops_origin"
 _ARITHMETIC = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor)
 
@@ -37,7 +38,7 @@ def constant_ancestors(nodes: Collection[Node], constants: Collection[str]) -> l
 
 
 def _restore_number(copy: Node, constants: dict[str, Tensor]) -> None:
-    """`to_edge` makes a tensor of the number in `x * 0.5`, and the patterns look for the number."""
+    """Undoes `to_edge` turning the 0.5 in `x * 0.5` into a tensor, as patterns match a number."""
     if copy.target in _ARITHMETIC and isinstance(other := copy.args[1], Node):
         held = constants.get(other.name)
         if held is not None and held.dim() == 0 and is_float32(copy.args[0]) and is_float32(other):
@@ -47,7 +48,10 @@ def _restore_number(copy: Node, constants: dict[str, Tensor]) -> None:
 def aten_copy(
     nodes: Iterable[Node], results: Iterable[Node], constants: dict[str, Tensor]
 ) -> Graph:
-    """`nodes` with ATen targets. Whatever else they read becomes a placeholder of its name."""
+    """Copies `nodes` into a new graph that returns `results`, with ATen ops for edge ops.
+
+    Any other node that they read becomes a placeholder of the same name.
+    """
     nodes, results = sorted(nodes), list(results)
     calls = [node for node in nodes if node.op == "call_function"]
     read = {source for node in calls for source in node.all_input_nodes}
@@ -63,20 +67,24 @@ def aten_copy(
         copy.meta = {**node.meta, "val": held, "custom": custom}
         _restore_number(copy, constants)
     graph.output([copies[node] for node in results])
-    # The matcher looks at the owner. Generating its code would only cost time.
+    # The pattern matcher needs an owning module. An empty one saves generating the graph's code.
     graph.owning_module = GraphModule({}, Graph())
     return graph
 
 
 def fuse_copy(graph: Graph, patterns: list[Pattern], accept: Accept) -> None:
-    """`rewrite`, less its steps that add a q, a dq or a copy, which the original would lack."""
+    """Fuses a graph from `aten_copy` in place.
+
+    This is `rewrite` without its steps that add a quantize, a dequantize or a copy, since the
+    original graph would have no such nodes to delegate.
+    """
     writes = Writes(graph)
     recompose(graph, {target for pattern in patterns for target in pattern.targets}, writes)
     apply_patterns(graph, patterns, lambda core: Chain(core, writes, accept))
 
 
 def origin(copy: Node) -> Node | None:
-    """The original whose value `copy` holds. A node that a rewrite added on the way has none."""
+    """The original node whose value `copy` holds, or None for a node that a rewrite added."""
     node, held = copy.meta["custom"][_ORIGIN]
     return node if value(copy) is held else None
 

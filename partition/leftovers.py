@@ -1,7 +1,8 @@
-"""Readies the layers that the delegate leaves, so that XNNPACK gives the right results for them.
+"""Rewrites the layers that the delegate leaves, so that XNNPACK gives the right results for them.
 
 XNNPACK marks the dequantizes around a layer as absorbed before it decides on the layer. If it then
-declines, they pass codes on as if they were values. It also wraps a bias that overflows int32.
+declines the layer, they pass their integers on as if these were real values. XNNPACK also lets a
+quantized bias that overflows int32 wrap around.
 """
 
 from functools import partial
@@ -22,13 +23,17 @@ from qops.graphs.nodes import arguments, sole_user, value
 
 _TRANSPOSED = (aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d)
 _CONVOLUTIONS = (aten.conv1d, aten.conv2d, aten.conv3d, aten.convolution, *_TRANSPOSED)
-# The positions of the input, the weight and the bias.
+# For each kind of layer, the argument positions of its input, its weight and its bias.
 _LAYERS: dict[Any, tuple[int, ...]] = {
     **dict.fromkeys((*_CONVOLUTIONS, aten.linear), (0, 1, 2)),
     aten.addmm: (1, 2, 0),
 }
 _CLAMPS = (aten.relu.default, aten.relu6.default, aten.hardtanh.default)
-_LARGEST_BIAS = 2**30  # In units of one product, which leaves as much room for the sum.
+# The limit on a quantized bias, in units of input scale × weight scale. It leaves the other half of
+# int32 for the sum of products.
+_LARGEST_BIAS = 2**30
+# The limit on the requantization scale, input scale × weight scale / output scale. XNNPACK needs it
+# to be below 256.
 _LARGEST_GAIN = 255
 
 
@@ -44,13 +49,14 @@ def _is_grouped_and_transposed(layer: Node) -> bool:
 
 
 def _quantize_behind(layer: Node) -> Node | None:
+    """The static quantize that alone reads `layer`'s result, directly or after a clamp."""
     user = sole_user(layer)
     user = sole_user(user) if user and user.target in _CLAMPS else user
     return user if _is(user, QUANTIZE[0]) else None
 
 
 def ends_a_quantized_layer(quantize: Node) -> bool:
-    """Whether XNNPACK needs this q to run the layer before it in int8."""
+    """Whether XNNPACK needs this quantize in order to run the layer before it in int8."""
     layer = quantize.all_input_nodes[0]
     layer = layer.all_input_nodes[0] if layer.target in _CLAMPS else layer
     is_layer = getattr(layer.target, "overloadpacket", None) in _LAYERS
@@ -62,6 +68,8 @@ def ends_a_quantized_layer(quantize: Node) -> bool:
 
 
 class _Constants:
+    """Reads and adds the constant inputs of an exported program."""
+
     def __init__(self, program: ExportedProgram) -> None:
         self.program, self.held = program, constant_inputs(program)
 
@@ -72,7 +80,10 @@ class _Constants:
         return [self.held[a.name] if self.hold(a) else a for a in arguments(node)]
 
     def make_contiguous(self, dequantize: Node) -> None:
-        """XNNPACK fails on a filter that looks channels-last, as ours for one output does."""
+        """Makes a quantized weight contiguous, since XNNPACK fails on a channels-last filter.
+
+        qops's filter for a layer with one output channel looks channels-last.
+        """
         codes = dequantize.all_input_nodes[0]
         self.held[codes.name].data = self.held[codes.name].contiguous()
         for node in (codes, dequantize):
@@ -89,7 +100,11 @@ class _Constants:
 
 
 def _fit_biases(constants: _Constants, layer: Node, x: Node, weight: Node, bias: Tensor) -> bool:
-    """Coarsens the filters beside which their bias is huge. What they lose, it drowns."""
+    """Widens the weight scale of each channel whose quantized bias would overflow int32.
+
+    The precision that such a filter loses is negligible beside its bias. Returns False if that is
+    needed but the weight is not symmetric and per-channel.
+    """
     needed = bias.abs() / (arguments(x)[1] * _LARGEST_BIAS)
     codes, scales, zero_points, *rest = constants.arguments(weight)
     if (needed <= scales).all():
@@ -112,6 +127,7 @@ def _fit_biases(constants: _Constants, layer: Node, x: Node, weight: Node, bias:
 
 
 def _runs_in_int8(constants: _Constants, layer: Node, x: Any, weight: Node, bias: Any) -> bool:
+    """Whether XNNPACK can run `layer` in static int8. May rescale its weight to fit the bias."""
     quantize = _quantize_behind(layer)
     if not (quantize and _is(x, DEQUANTIZE[0])) or value(weight).dim() > 4:
         return False
@@ -124,7 +140,7 @@ def _runs_in_int8(constants: _Constants, layer: Node, x: Any, weight: Node, bias
 
 
 def _spell_out_prelus(graph: Graph) -> None:
-    """XNNPACK accepts any PReLU, and then fails on one that is not of an image."""
+    """Decomposes each PReLU whose input is not 4-D, which XNNPACK accepts and then fails on."""
     for node in graph.find_nodes(op="call_function", target=aten.prelu.default):
         x, slope = arguments(node)
         if (rank := value(x).dim()) != 4:
@@ -136,7 +152,7 @@ def _spell_out_prelus(graph: Graph) -> None:
 
 
 def _spell_out_wide_codes(graph: Graph) -> None:
-    """XNNPACK accepts a q or a dq of int16, and then fails on it."""
+    """Decomposes each int16 quantize and dequantize, which XNNPACK accepts and then fails on."""
     for node in list(graph.nodes):
         if not _is(node, QUANTIZE[0], DEQUANTIZE[0]) or arguments(node)[5] != torch.int16:
             continue
@@ -154,7 +170,10 @@ def _spell_out_wide_codes(graph: Graph) -> None:
 
 
 def ready_for_xnnpack(program: ExportedProgram) -> None:
-    """Gives float weights to each layer that it would decline, so that it takes it in float."""
+    """Rewrites in place what XNNPACK would fail on or get wrong.
+
+    A quantized layer that XNNPACK would decline gets float weights, so that it runs there in float.
+    """
     constants, graph = _Constants(program), program.graph
     _spell_out_prelus(graph)
     _spell_out_wide_codes(graph)
@@ -172,7 +191,8 @@ def ready_for_xnnpack(program: ExportedProgram) -> None:
             )
             layer.replace_input_with(weight, constants.add(f"{layer.name}_floats", floats))
             if floats.dim() == 3 and _is(x, *DEQUANTIZE):
-                # Its pass for 1-D layers would absorb this dequantize all the same.
+                # XNNPACK's pass for 1-D convolutions would still absorb the input's dequantize. A
+                # multiplication by 1 keeps the two apart.
                 layer.replace_input_with(x, insert(layer, aten.mul.Tensor, x, 1.0))
         if not weight.users:
             graph.erase_node(weight)

@@ -1,4 +1,4 @@
-"""Keeps channels-last tensors away from the portable kernels, most of which refuse them."""
+"""Keeps channels-last tensors away from ExecuTorch's portable kernels, as most refuse them."""
 
 import operator
 from typing import Any
@@ -27,7 +27,7 @@ from qops.graphs.mutation import out_of_place
 from qops.graphs.nodes import dim_order, has_format, op_name, value, values
 from qops.ops.cat import CATS
 
-# These take any order that their operands share, as do XNNPACK's versions of them.
+# These ops accept any dim order that all their operands share, as do XNNPACK's versions of them.
 _FLEXIBLE = (
     *(*QUANTIZE, *DEQUANTIZE, *ACTIVATIONS, *CATS.targets, aten.add.Tensor, aten.mul.Tensor),
     *(aten.conv2d.default, aten.conv_transpose2d.input, aten.convolution.default),
@@ -44,7 +44,11 @@ def _is_last(held: Any) -> bool:
 
 
 def _has_both_orders(held: Any) -> bool:
-    """XNNPACK compiles such a tensor for the default order, but runs it by the one that is set."""
+    """Whether a tensor is both contiguous and channels-last, as with one channel or one pixel.
+
+    XNNPACK compiles such a tensor for the default dim order, but at run time goes by the dim order
+    that the tensor is labelled with.
+    """
     formats = torch.contiguous_format, torch.channels_last
     return held.dim() == 4 and all(has_format(held, each) for each in formats)
 
@@ -54,16 +58,19 @@ def _has_xnnpack() -> bool:
 
 
 def _operands(node: Node) -> list[Node]:
+    """The tensor inputs whose dim order matters: for a convolution, only the image."""
     tensors = [each for each in node.all_input_nodes if isinstance(value(each), torch.Tensor)]
     return tensors[:1] if op_name(node) in _WITH_WEIGHTS else tensors
 
 
 def _accepts_its_operands(node: Node) -> bool:
+    """Whether `node` can run on its operands in the dim orders that they have now."""
     if is_fused(node) or is_copy(node):
         return True
     if is_view(node) and feeds_only(node, is_fused):
         return True  # The delegate takes it.
     # ExecuTorch converts the input of an average itself, but too late for the result's readers.
+    # Only a result of one pixel, which is the same in both orders, is safe.
     if node.target in _AVERAGES and all(known(size == 1) for size in value(node).shape[2:]):
         return True
     operands = [value(each) for each in _operands(node) if value(each).dim()]
@@ -77,8 +84,10 @@ def _accepts_its_operands(node: Node) -> bool:
 
 
 def _convert(source: Node, reader: Node, memory_format: torch.memory_format) -> None:
+    """Makes `reader` read a copy of `source` in `memory_format`."""
     if source.target in DEQUANTIZE and reader.op != "output":
-        # Codes are cheaper to copy, and XNNPACK needs the dequantize right before its layer.
+        # Copy before the dequantize: integers are cheaper to copy, and XNNPACK needs the dequantize
+        # right before its layer.
         copy = insert(reader, source.target, *source.args, **source.kwargs)
         _convert(source.all_input_nodes[0], copy, memory_format)
         _recompute(copy)
@@ -90,6 +99,7 @@ def _convert(source: Node, reader: Node, memory_format: torch.memory_format) -> 
 
 
 def _recompute(node: Node) -> None:
+    """Refreshes the node's example value, whose strides may change with those of its inputs."""
     args, kwargs = values((node.args, node.kwargs))
     if internals.has_fakes((args, kwargs)) and not internals.depends_on_data(value(node)):
         with internals.fake_mode_of((args, kwargs)):
@@ -99,7 +109,10 @@ def _recompute(node: Node) -> None:
 
 
 def order_for_portable_kernels(graph: Graph) -> None:
-    """Copies such a kernel's operands into the default order. Results keep the order they had."""
+    """Copies channels-last operands to the default dim order for each op that needs it.
+
+    The graph's outputs keep the dim order that they had.
+    """
     if not any(_is_last(value(node)) for node in graph.nodes):
         return
     writes, output = Writes(graph), graph.output_node()
@@ -111,7 +124,7 @@ def order_for_portable_kernels(graph: Graph) -> None:
         gives_tensors = internals.has_fakes(value(node))
         is_weight = node.target is decomposed.dequantize_per_channel.default
         if is_op and gives_tensors and not is_weight and not _accepts_its_operands(node):
-            # A write must reach the memory that it was meant for.
+            # Do not copy a tensor that this op aliases if it is mutated: the write would be lost.
             aliases = is_view(node) or out_of_place(node.target) is not node.target
             for source in _operands(node):
                 shared = aliases and source is node.args[0] and writes.is_written(source)

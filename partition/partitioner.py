@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import executorch.kernels.quantized  # noqa: F401 (the out variants of a q or dq that is left)
+import executorch.kernels.quantized  # noqa: F401 (out variants for quantize and dequantize)
 import torch
 from executorch.exir.backend.canonical_partitioners.config_partitioner import (
     ConfigerationBasedPartitioner,
@@ -40,11 +40,15 @@ from partition.program import fuse_partition
 from qops.graphs.nodes import module_name, op_name, values
 from qops.ops.schema import Op
 
+# Every op that the delegate can run, by its overload. The x86-64 defaults cover them all.
 _OPS = {config.op.overload: config.op for config in default_configs("x86_64")}
 
 
-def _write_in_place_of_copies(graph: Graph) -> None:
-    """Has each op write the layout that is read, since ExecuTorch's own copies are slow."""
+def _absorb_layout_copies(graph: Graph) -> None:
+    """Removes a layout copy after a fused op, by having the op write that layout itself.
+
+    ExecuTorch's own copies are slow.
+    """
     writes = Writes(graph)
     for node in fused_nodes(graph):
         # Fused ops read any layout. Every other reader must keep the one that it has.
@@ -61,22 +65,40 @@ def _write_in_place_of_copies(graph: Graph) -> None:
 
 
 def _check_claims(group: list[Node]) -> None:
-    """The base class joins the claims of configs that overlap."""
+    """Raises if `group` holds two fused ops, or a node that is already delegated.
+
+    The base class silently merges the nodes that configs claim into one group if they overlap.
+    """
     ops = [node for node in sorted(group) if unwrapped(node.target) in _OPS]
     for node in [*ops[1:], *(node for node in group if "delegation_tag" in node.meta)]:
         raise RuntimeError(f"the node {node} is claimed by two partitions")
 
 
 def _unless_xnnpack_needs_it(pattern: Pattern, chain: Chain, *arguments: Any) -> None:
+    """Runs a pattern on a quantize, unless that quantize ends a layer that is left to XNNPACK."""
     require(not ends_a_quantized_layer(chain.core), "it belongs to a layer that is left to XNNPACK")
     pattern.handler(chain, *arguments)
 
 
 class QopsPartitioner(ConfigerationBasedPartitioner):
-    """Delegates what qops runs faster on `target`, or else what `configs` accept.
+    """An ExecuTorch partitioner that delegates quantized ops to qops's native CPU kernels.
 
-    `target` is "x86_64" or "arm64", by default this machine's. `report` lists what was taken, and
-    why the rest was left.
+    Pass it to `to_edge_transform_and_lower`. List it before `XnnpackPartitioner`, because it also
+    rewrites the ops that it leaves into forms that XNNPACK runs correctly.
+
+    Args:
+        configs: The ops to delegate, as at most one config for each op. The default is
+            `default_configs(target)`.
+        target: The processor to choose the default configs for, "x86_64" or "arm64". The default is
+            this machine's. The lowered program runs on either.
+
+    Attributes:
+        report: After lowering, `report.fused` lists the ops that were delegated, and
+            `report.skipped` those that were left, each with its reason.
+
+    Raises:
+        ValueError: Both `configs` and `target` are given, or `target` is unknown.
+        TypeError: An item of `configs` is not an instance of a qops config.
     """
 
     def __init__(
@@ -104,7 +126,10 @@ class QopsPartitioner(ConfigerationBasedPartitioner):
         config.accept(arguments)
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
-        """Fuses now, while shuffles and interpolations are whole."""
+        """Returns a fused copy of the program, with the remaining ops made safe for XNNPACK.
+
+        Fusing happens here because shuffles and interpolations are not yet decomposed.
+        """
         program = copy_program(exported_program)
         configs = self.target_partitioner_configs
         if "cat.default" not in configs:
@@ -118,18 +143,24 @@ class QopsPartitioner(ConfigerationBasedPartitioner):
         ready_for_xnnpack(program)
         with renaming_outputs(program, program.graph_module):
             order_for_portable_kernels(program.graph)
-            _write_in_place_of_copies(program.graph)
+            _absorb_layout_copies(program.graph)
         for node in fused_nodes(program.graph):
-            if FUSED in node.meta:  # Of a node's keys, only "custom" survives decomposition.
+            if FUSED in node.meta:  # Of a node's metadata, only "custom" survives decomposition.
                 node.meta["custom"] = {**node.meta.get("custom", {}), FUSED: node.meta[FUSED]}
         program.graph_module.recompile()
         return program
 
     def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[Any], None]:
+        """Keeps whole our fused ops, and the ops that the other partitioners want."""
         own, _ = super().ops_to_not_decompose(ep)
         return [*own, *wanted_by_others(ep, QopsPartitioner)], None
 
     def generate_partitions(self, ep: ExportedProgram) -> list[Partition]:
+        """Groups the delegated nodes into partitions, each of which becomes one native program.
+
+        Ops that are not fused yet, as after a plain `to_edge`, are matched in a copy of the graph,
+        since a partitioner may not change the program.
+        """
         claims = self.get_matched_nodes_from_configs(ep)
         for claim in claims:
             _check_claims(claim)
@@ -140,13 +171,14 @@ class QopsPartitioner(ConfigerationBasedPartitioner):
         for node in graph.nodes:
             node.meta.pop(FUSED, None)
             node.meta.pop(DECLINED, None)
-        # That stage may drop a q and a dq, which here would stay between two layers.
+        # Skip the REQUANTIZE stage. It may drop a quantize and a dequantize from the copy, which in
+        # the original graph would stay between two layers.
         patterns = [each for each in self._patterns if each.stage is not Stage.REQUANTIZE]
         fuse_copy(graph, patterns, self._accept)
         for node in graph.nodes:
             node.meta.setdefault(DECLINED, self._why_left)
 
-        # The original nodes behind each node of the copy that is taken.
+        # For each fused node of the copy that is delegated, the original nodes that it replaces.
         chains: dict[Node, list[Node]] = {}
         for node in fused_nodes(graph):
             earlier = node.meta["custom"].get(FUSED, (module_name(node), ()))
@@ -162,7 +194,8 @@ class QopsPartitioner(ConfigerationBasedPartitioner):
         def takes(node: Node) -> bool:
             if node.op != "call_function" or not origin(node) or origin(node) in claimed:
                 return node in chains
-            # ExecuTorch's own copies are slow.
+            # Also take the views and copies next to delegated ops: ExecuTorch's own copies are
+            # slow.
             if comes_from(node, chains.__contains__):
                 return True
             return feeds_only(node, chains.__contains__, constants)
@@ -176,10 +209,11 @@ class QopsPartitioner(ConfigerationBasedPartitioner):
     def _chain(
         self, fused: Node, constants: dict[str, Tensor], taken: Collection[Node]
     ) -> list[Node]:
+        """The original nodes to delegate for `fused`. Raises `Declined` if they must be left."""
         require(fused.target in _OPS, "the delegate has no such op; lower the unfused program")
         self._accept(_OPS[fused.target], _OPS[fused.target].unpack(values(fused.args)))
         chain = chain_of(fused, constants, taken)
-        # What `preprocess` will do, so that it cannot fail.
+        # Rehearse the fusion that `preprocess` will do, so that a failure is a refusal here.
         fuse_partition(aten_copy(chain, [max(chain)], constants), constants)
         return chain
 

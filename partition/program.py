@@ -22,7 +22,10 @@ from qops.spec.values import NO_EPILOGUE
 
 
 def _convert(chain: Chain, x: Any, *_: Any) -> None:
-    """A q or a dq whose reader was the reason to take it, but lies outside the partition."""
+    """Fuses a lone quantize or dequantize into a pointwise op, whatever reads it.
+
+    The reader that made it worth taking may lie outside the partition, where patterns cannot see.
+    """
     if chain.core.target in QUANTIZE:
         chain.out = result_qparams(chain.core)
     source = chain.operand(x if chain.core.target in QUANTIZE else chain.core, "input")
@@ -41,7 +44,7 @@ _PATTERNS = [
 
 
 def _layout(node: Node) -> tuple[list[int], list[int]]:
-    """Sizes, with -1 where they vary, and the dim order that ExecuTorch will plan."""
+    """A node's sizes, with -1 where dynamic, and the dim order that ExecuTorch will give it."""
     held = value(node)
     if not isinstance(held, Tensor):
         return [], []
@@ -50,7 +53,7 @@ def _layout(node: Node) -> tuple[list[int], list[int]]:
 
 
 def fuse_partition(graph: Graph, constants: Collection[str]) -> None:
-    """Fuses what is not yet fused in a copy of a partition. It raises `Declined` if any is left."""
+    """Fuses the rest of a partition's copy in place. Raises `Declined` if an op stays unfused."""
     fuse_copy(graph, _PATTERNS, lambda *_: None)
     calls = [node for node in graph.nodes if node.op == "call_function" and node.users]
     require(
@@ -60,18 +63,20 @@ def fuse_partition(graph: Graph, constants: Collection[str]) -> None:
 
 
 def encode(graph: Graph, constants: dict[str, Tensor]) -> bytes:
+    """Fuses the copy of a partition in `graph`, and serializes it to a blob."""
     encoder = Encoder(constants)
-    # Fusing may erase a size that no op needs, but the caller still passes it.
+    # Add the inputs first: fusing may erase a size that no op needs, but the caller still passes
+    # it.
     for node in graph.find_nodes(op="placeholder"):
         if node.name not in constants:
             encoder.add_input(node, False, *_layout(node))
     output: Any = graph.output_node()
     layouts = [_layout(node) for node in output.args[0]]
     fuse_partition(graph, constants)
-    # In the graph's order, which keeps few values alive at once.
+    # Add the ops in the graph's order, which keeps few values alive at once.
     for node in fused_nodes(graph):
         encoder.add(node)
     for node, (sizes, order) in zip(output.args[0], layouts, strict=True):
-        # An op can write any layout, so a last copy is free.
+        # Skip a final copy, since the op before it can write the output's layout directly.
         encoder.add_output(skip_copies(node)[0], order, sizes)
     return encoder.finish()

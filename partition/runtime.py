@@ -19,6 +19,7 @@ NATIVE_HEADER = Path(library.__file__).parent / "csrc" / "include" / "qops.h"
 
 
 def _command(package: Path, native: str) -> list[str]:
+    """The compiler command, less its output, for the ExecuTorch installed at `package`."""
     include = package / "include"
     return [
         *shlex.split(os.environ.get("CXX", "c++")),
@@ -29,18 +30,19 @@ def _command(package: Path, native: str) -> list[str]:
         f"-I{include}",
         f"-I{include / 'executorch/runtime/core/portable_type/c10'}",
         *map(str, sorted(SOURCES.glob("*.cpp"))),
-        # All three are loaded first, and are then found by name.
+        # These three libraries are loaded before the delegate, so the loader finds them by name.
         *(native, f"-L{package / 'lib'}", "-lexecutorch", "-lexecutorch_threadpool"),
     ]
 
 
 def _build(command: list[str], target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
-    # Of processes that start together, one builds and the rest wait for it.
+    # When several processes start together, one builds and the rest wait for it.
     with FileLock(target.with_suffix(".lock")):
         if target.exists():
             return
-        draft = target.with_suffix(".draft")  # So that nobody ever loads half a file.
+        # Renamed when complete, so that no process loads a partly written file.
+        draft = target.with_suffix(".draft")
         try:
             subprocess.run([*command, "-o", draft], check=True, capture_output=True, text=True)
         except (OSError, subprocess.CalledProcessError) as error:
@@ -53,7 +55,17 @@ def _build(command: list[str], target: Path) -> None:
 
 @functools.cache
 def load_runtime() -> None:
-    """Registers the delegate, and ExecuTorch's q and dq kernels, with `executorch.runtime`."""
+    """Lets `executorch.runtime` run programs that `QopsPartitioner` lowered, in this process.
+
+    Call it before loading such a program. It registers the delegate, and ExecuTorch's quantize and
+    dequantize kernels. Lowering does not need it.
+
+    The first use compiles the delegate for the installed ExecuTorch, with `$CXX` or else `c++`. The
+    result is cached in `$XDG_CACHE_HOME/qops`, or else in `~/.cache/qops`.
+
+    Raises:
+        RuntimeError: The delegate cannot be compiled, or qops's CPU kernels cannot be loaded.
+    """
     runtime = importlib.import_module("executorch.runtime")
     runtime.Runtime.get()
     importlib.import_module("executorch.kernels.quantized")

@@ -21,7 +21,7 @@ elseif(NOT TARGET qops_native)
   add_subdirectory(../../qops/native/csrc qops_native)
 endif()
 
-# Objects, since a linker would drop the registration from an archive.
+# An object library, since a linker would drop the backend's static registration from an archive.
 add_library(qops_delegate OBJECT backend.cpp)
 add_library(qops::delegate ALIAS qops_delegate)
 set_target_properties(qops_delegate PROPERTIES POSITION_INDEPENDENT_CODE ON)

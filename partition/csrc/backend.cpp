@@ -32,7 +32,7 @@ struct Layout {
   int64_t sizes[kMostDimensions], strides[kMostDimensions];
 };
 
-// It lies in the method's own memory, as do its arrays.
+// The state of one delegate call site. It and its arrays come from the method's runtime allocator.
 struct Handle {
   qops_program* program;
   qops_value* inputs;
@@ -45,6 +45,7 @@ et::Error report(qops_status status, const char* message = qops_error()) {
   return kErrors[status];
 }
 
+// Describes an argument for the C interface. The result's sizes and strides point into `layout`.
 qops_value value_of(const et::EValue& argument, Layout& layout) {
   qops_value value{nullptr, layout.sizes, layout.strides, -1, QOPS_OTHER_DTYPE, 0, nullptr};
   if (argument.isInt()) value.integer = argument.toInt();
@@ -58,7 +59,8 @@ qops_value value_of(const et::EValue& argument, Layout& layout) {
   return value;
 }
 
-// Gives `out` the shape that the program writes, or says why it cannot take the result.
+// Resizes `out` to the shape that the program writes, and sets `data` to its memory. Returns null,
+// or the reason why `out` cannot take the result.
 const char* fit(et::EValue& out, const qops_value& wanted, void*& data) {
   if (!out.isTensor() || wanted.rank > kMostDimensions) return "out is not a tensor";
   executorch::aten::SizesType sizes[kMostDimensions];
@@ -84,7 +86,7 @@ void run_on_pool(void (*task)(void*, int32_t), void* argument, int32_t count) {
   });
 }
 
-// Each layer is an event under its module's name.
+// Reports each layer to ExecuTorch's event tracer, under its module's name or else its op's.
 struct Tracing {
   static void start(void* self, const char* op, const char* module) {
     Tracing& t = *static_cast<Tracing*>(self);
@@ -107,7 +109,7 @@ class Backend final : public et::BackendInterface {
   et::Result<et::DelegateHandle*> init(et::BackendInitContext& context,
                                        et::FreeableBuffer* processed,
                                        et::ArrayRef<et::CompileSpec>) const override {
-    // The method keeps `processed` for as long as the program lives.
+    // The program points into `processed`, which the method keeps alive until `destroy`.
     qops_program* program;
     if (const qops_status status = qops_create(processed->data(), processed->size(), &program)) {
       return report(status);

@@ -1,4 +1,4 @@
-"""Writes a program's blob. docs/programs.md defines the format, and csrc/program reads it."""
+"""Writes blobs: serialized programs, which csrc/program reads and docs/programs.md defines."""
 
 import struct
 import zlib
@@ -15,6 +15,7 @@ VERSION = 2
 
 # A blob names a memory format by its position here.
 _FORMATS = (torch.contiguous_format, torch.channels_last)
+# The tag byte that starts each item of a blob.
 _NONE, _INTEGER, _REAL, _TEXT, _VALUE, _LIST = range(6)
 
 
@@ -42,7 +43,7 @@ def _item(item: Any) -> bytes:
 
 
 def _typed(argument: Any, kind: str) -> Any:
-    """PyTorch takes an integer for a float, but a blob does not."""
+    """Converts integers to floats where the schema type `kind` is float, as a blob requires."""
     if isinstance(argument, list | tuple):
         return [_typed(each, kind) for each in argument]
     return float(argument) if "float" in kind and argument is not None else argument
@@ -61,25 +62,27 @@ class Writer:
         self._values = 0
 
     def add(self, op: str, *arguments: Any, module: str = "", results: int = 1) -> Value:
-        """Gives the first of the node's results. The others follow it."""
+        """Appends a node and returns its first result. Any others have the next indices."""
         self._nodes.append([op, module, *arguments])
         self._values += results
         return Value(self._values - results)
 
     def add_op(self, op: Any, arguments: Sequence[Any], module: str = "") -> Value:
-        """For one of `torch.ops.qops`."""
+        """Appends a call of `op`, an overload in `torch.ops.qops`, and returns its first result."""
         schema = op._schema
         given = map(_typed, arguments, [str(each.type) for each in schema.arguments])
         name = schema.name.removeprefix("qops::")
         return self.add(name, *given, module=module, results=len(schema.returns))
 
     def constant(self, tensor: Tensor, dim_order: list[int]) -> Value:
+        """Stores `tensor` in the blob, dense in `dim_order`, and returns its value."""
         self._data += bytes(-len(self._data) % 16)
         value = self.add("constant", tensor.dtype, tensor.shape, dim_order, len(self._data))
         self._data += tensor.detach().permute(dim_order).numpy().tobytes()
         return value
 
     def finish(self) -> bytes:
+        """Returns the whole blob: its header, nodes and constants."""
         nodes = _item(self._nodes)
         body = b"".join([nodes, bytes(-len(nodes) % 16), self._data])
         if len(body) + 16 >= 2**32:

@@ -1,4 +1,4 @@
-"""Loads the native library, which then serves the ops on the CPU with no Python in between."""
+"""Loads the native library, whose kernels PyTorch then calls with no Python in between."""
 
 import ctypes
 import functools
@@ -14,14 +14,16 @@ from pathlib import Path
 import torch
 from torch import Tensor, UntypedStorage
 
+# Whether the native kernels are registered as the ops' CPU implementations.
 is_serving = False
 _lock = threading.Lock()
-# The address and the size of each tensor of a storage for which the library keeps something.
+# For each storage, the address and byte size of each of its tensors for which the native library
+# caches a program or packed weights.
 _watched: weakref.WeakKeyDictionary[UntypedStorage, dict[int, int]] = weakref.WeakKeyDictionary()
 
 
 def path(name: str = "native") -> Path:
-    """Of the kernels, or with "torch" of the ops that call them."""
+    """The path of the kernel library, or with "torch" of the library of PyTorch ops."""
     file = f"libqops_{name}.{'dll' if os.name == 'nt' else 'so'}"
     if chosen := os.environ.get("QOPS_NATIVE_LIBRARY"):
         return Path(chosen).resolve().with_name(file)
@@ -31,6 +33,7 @@ def path(name: str = "native") -> Path:
 
 @functools.cache
 def load() -> ctypes.CDLL:
+    """Loads the library of PyTorch ops, and with it the kernel library that it links."""
     try:
         return ctypes.CDLL(str(path("torch")))
     except OSError as error:
@@ -53,11 +56,12 @@ def _names(kind: str) -> list[str]:
 
 
 def supported_isas() -> tuple[str, ...]:
-    """The best is last."""
+    """The names of the instruction sets that are built and run on this processor, best last."""
     return tuple(name for i, name in enumerate(_names("isa")) if _native().qops_best_isa(i) == i)
 
 
 def _setting(variable: str, names: list[str], default: int) -> int:
+    """The index in `names` of an environment variable's value, or `default` if it is unset."""
     if (name := os.environ.get(variable)) is None:
         return default
     if name not in names:
@@ -66,7 +70,10 @@ def _setting(variable: str, names: list[str], default: int) -> int:
 
 
 def serve(serves: bool = True) -> None:
-    """Makes the library's kernels those of the CPU, with the settings in the environment."""
+    """Registers the native kernels for the CPU, or with `serves=False` unregisters them.
+
+    Each call reads QOPS_MAX_ISA, QOPS_KERNEL and QOPS_BAND_BYTES from the environment.
+    """
     global is_serving
     max_isa = _setting("QOPS_MAX_ISA", _names("isa"), -1)
     kernel = _setting("QOPS_KERNEL", _names("kernel"), 0)
@@ -81,9 +88,10 @@ def serve(serves: bool = True) -> None:
 
 @contextmanager
 def timing() -> Iterator[list[tuple[str, str, str, float]]]:
-    """Once it ends, the list has the op, module, kernel and seconds of this thread's layers.
+    """Times the native layers that this thread runs inside the `with` block.
 
-    A layer that runs in bands is there once for each.
+    The yielded list is filled on exit, with each layer's op, module, kernel and seconds. A layer
+    that runs in bands of rows has an entry for each band.
     """
     layers: list[tuple[str, str, str, float]] = []
 
@@ -101,7 +109,10 @@ def timing() -> Iterator[list[tuple[str, str, str, float]]]:
 
 
 def _forget(held: dict[int, int], room: int = -1) -> None:
-    """Frees what is kept for the oldest tensors, until the sizes of the rest fit `room`."""
+    """Drops cached data for the oldest tensors in `held`, until the rest total `room` bytes.
+
+    A negative `room` drops all of it.
+    """
     for address in list(held):
         if room < 0 or sum(held.values()) > room:
             held.pop(address, None)
@@ -109,12 +120,16 @@ def _forget(held: dict[int, int], room: int = -1) -> None:
 
 
 def _watch(tensor: Tensor) -> None:
-    """The library calls this before it keeps a program or packed weights for `tensor`."""
+    """Arranges for the library's cached data for `tensor` to be freed with its storage.
+
+    The library calls this, as the op `qops::_watch`, before it caches a program or packed weights.
+    """
     storage = tensor.untyped_storage()
     if storage not in _watched:
         finalizer = weakref.finalize(storage, _forget, _watched.setdefault(storage, {}))
         finalizer.atexit = False  # A daemon thread may still be in a kernel.
-    # Weights side by side in one buffer are all kept, but of views that overlap only a few.
+    # Limit the cached tensors to about the storage's size. Disjoint weights in one buffer then all
+    # stay cached, but overlapping views cannot pile up.
     _forget(_watched[storage], storage.nbytes())
     _watched[storage][tensor.data_ptr()] = min(tensor.nbytes, storage.nbytes())
 

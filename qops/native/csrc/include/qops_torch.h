@@ -7,10 +7,10 @@
 extern "C" {
 #endif
 
-// Defines the ops. Call it before loading a package that uses them.
+// Registers the ops with PyTorch. Call this before loading a package that uses them.
 QOPS_API void qops_torch_register(void);
 
-// Frees the programs and packed weights kept for the tensor at `data`, or for all if it is null.
+// Frees the program or packed weights cached for the tensor at `data`. Null frees all caches.
 QOPS_API void qops_torch_forget(const void* data);
 
 #ifdef __cplusplus

@@ -1,4 +1,4 @@
-// The C interface.
+// Implements the C interface of qops.h, including each program's cache of plans.
 #include <algorithm>
 #include <atomic>
 #include <cstdio>
@@ -18,22 +18,25 @@ struct qops_plan : Plan {
   std::vector<int64_t> key;  // The layouts and options that it was made for.
   std::vector<qops_value> output_values;
   std::vector<bool> is_weight;
+  // The reference count: one for the program's cache, and one for each caller not yet released.
   mutable std::atomic<int64_t> holders{1};
 };
 
 struct qops_program : Program {
   using Program::Program;
 
-  std::array<const qops_plan*, 8> plans{};  // The last used first.
+  std::array<const qops_plan*, 8> plans{};  // An LRU cache, most recently used first.
 };
 
 namespace {
 
-// Less work than this, in bytes or in multiply-adds over 16, does not repay waking any threads.
+// A plan with less work than this does not hold the pool's threads between layers. Work counts each
+// element read or written as 1, and each multiply-add as 1/16.
 constexpr double kTeamWork = 1 << 17;
 
 thread_local char last_error[256];
 
+// Runs `work`, and turns its exception into a status and a message for `qops_error`.
 template <typename Work>
 qops_status guarded(const Work& work) {
   const auto failure = [](qops_status status, const char* message) {
@@ -50,6 +53,7 @@ qops_status guarded(const Work& work) {
   }
 }
 
+// Visits the integers that make up a plan's cache key: the options and each input's layout.
 template <typename Visit>
 void for_each_fact(const qops_options& options, const qops_value* inputs, int32_t count,
                    const Visit& visit) {
@@ -62,6 +66,7 @@ void for_each_fact(const qops_options& options, const qops_value* inputs, int32_
   }
 }
 
+// Returns a new reference to the cached plan for these options and inputs, or null.
 const qops_plan* find_plan(qops_program& program, const qops_options& options,
                            const qops_value* inputs) {
   const Lock lock;
@@ -85,6 +90,7 @@ void refuse_beyond_memory(double bytes) {
        " GB, which is more memory than this machine has");
 }
 
+// Runs the planning passes on a plan whose nodes have just been lowered to steps.
 void finish(qops_plan& plan) {
   double output_bytes = 0, work = 0;
   for (const View& out : plan.outputs) {
@@ -93,7 +99,8 @@ void finish(qops_plan& plan) {
         {nullptr, out.sizes.data(), out.strides.data(), out.rank(), out.dtype, 0, nullptr});
   }
   refuse_beyond_memory(output_bytes);
-  // Bands would make room for any height, but their schedule could take as long as the run.
+  // Running in bands could fit an image of any height into memory, but scheduling so many bands
+  // could take as long as the run. So refuse an intermediate value of over 64 times the memory.
   for (const Buffer& buffer : plan.buffers) {
     if (buffer.kind == Buffer::kArena) refuse_beyond_memory(double(buffer.bytes) / 64);
   }
@@ -103,6 +110,7 @@ void finish(qops_plan& plan) {
   lay_out_arena(plan);
   refuse_beyond_memory(output_bytes + double(plan.arena_bytes));
 
+  // Find the inputs that need a weight cache, and estimate the work of one run.
   plan.is_weight.resize(plan.program.inputs);
   for (const Step& step : plan.steps) {
     const auto note = [&](const qops_tensor& weight) {
@@ -144,7 +152,7 @@ void qops_delete(qops_program* program) {
   if (!program) return;
   Workspace& workspace = Workspace::of_this_thread();
   for (const qops_plan* plan : program->plans) {
-    // The arena would otherwise keep the size that this program gave it.
+    // Free this thread's arena if this program set its size, since an arena never shrinks.
     if (plan && size_t(plan->arena_bytes) == workspace.arena.size() && !workspace.is_in_use)
       workspace.arena = Memory();
     qops_release(plan);

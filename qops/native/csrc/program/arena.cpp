@@ -1,4 +1,4 @@
-// Buffers whose lifetimes do not overlap share memory.
+// The memory planner: intermediate buffers whose lifetimes do not overlap share bytes of one arena.
 #include <algorithm>
 
 #include "plan.h"
@@ -17,7 +17,7 @@ void find_lifetimes(Plan& plan) {
   }
 }
 
-// The largest first, each at the lowest offset that is free throughout its life.
+// Places buffers greedily, largest first, each at the lowest offset that is free for its lifetime.
 void lay_out_arena(Plan& plan) {
   std::vector<Buffer*> waiting, placed;
   for (Buffer& buffer : plan.buffers) {
@@ -35,7 +35,8 @@ void lay_out_arena(Plan& plan) {
     const auto is_above = [&](const Buffer* other) { return other->index > offset; };
     placed.insert(std::find_if(placed.begin(), placed.end(), is_above), buffer);
     plan.arena_bytes = std::max(plan.arena_bytes, offset + buffer->bytes);
-    if (plan.arena_bytes > int64_t{1} << 60) return;  // The caller refuses it.
+    // Stop before overflow. The caller rejects this size.
+    if (plan.arena_bytes > int64_t{1} << 60) return;
   }
 }
 

@@ -1,4 +1,5 @@
-// Finds the runs of steps whose images are too large for the cache, and schedules them in bands.
+// Depth-first scheduling: finds chains of consecutive steps whose images are too large for the
+// cache, and runs each chain on one band of rows at a time.
 //
 // In each band the last step computes some more rows, and every step before it as many as its
 // readers then need. So early layers run ahead of late ones, and no row is computed twice.
@@ -11,10 +12,10 @@
 namespace qops {
 namespace {
 
-constexpr int64_t kBandBytes = 2 << 20;  // For each thread, up to kMostThreads.
+constexpr int64_t kBandBytes = 2 << 20;  // The default band size per thread, up to kMostThreads.
 constexpr int64_t kMostThreads = 8;
-constexpr int64_t kLeastBands = 4;   // An image of fewer is not worth cutting.
-constexpr int64_t kRowMultiple = 4;  // Winograd's squares are this high.
+constexpr int64_t kLeastBands = 4;   // A tensor smaller than this many bands stays whole.
+constexpr int64_t kRowMultiple = 4;  // The height of a Winograd output tile.
 
 int64_t floor_div(int64_t a, int64_t b) { return a / b - (a % b < 0); }
 int64_t height(const Step& step) { return step.args.out.sizes[2]; }
@@ -50,7 +51,7 @@ void for_each_read(const Step& step, Rows rows, const Visit& visit) {
   });
 }
 
-// A step computes its rows in whole multiples of this.
+// A step computes its output rows in multiples of this: its shuffle or integer upsampling factor.
 int64_t granule(const Step& step) {
   if (step.kernel != Kernel::upsample) return step.args.shuffle;
   const int64_t rows = step.args.x.sizes[2];
@@ -74,7 +75,7 @@ class Scheduler {
   }
 
  private:
-  // Whether step `i` can go on with the steps from `begin`.
+  // Whether step `i` can extend the chain that starts at step `begin`.
   bool joins(int64_t begin, int64_t i) const {
     Step& step = plan_.steps[i];
     const Args& args = step.args;
@@ -85,6 +86,7 @@ class Scheduler {
     for_each_write(step, [&](const qops_tensor& t) { largest = std::max(largest, bytes_of(t)); });
     bool joins = reads_x && largest >= band_bytes_ &&
                  args.out.sizes[0] == plan_.steps[begin].args.out.sizes[0];
+    // Whatever the chain writes exists only band by band, so this step must access it row for row.
     for_each_place(step.args, step.directions.data(), [&](const auto& used) {
       if (!joins || used.place.buffer < 0 || !is_written(used.place.buffer, begin, i + 1)) return;
       joins = false;
@@ -105,12 +107,14 @@ class Scheduler {
     return found;
   }
 
+  // Whether a buffer is used only inside the chain, so that it needs to hold just one band.
   bool is_window(const Chain& chain, int64_t index) const {
     const Buffer& buffer = plan_.buffers[index];
     return buffer.kind == Buffer::kArena && chain.begin <= buffer.first && buffer.last < chain.end;
   }
 
-  // How far each step has got when the last one has done `done` rows, which may be negative.
+  // The number of rows that each step must have computed when the last step has computed `done`.
+  // `done` is negative in the first bands, in which only the early steps run.
   std::vector<int64_t> progress(const Chain& chain, int64_t done) const {
     const int64_t all = height(plan_.steps[chain.end - 1]);
     std::vector<int64_t> ends(chain.end - chain.begin);
@@ -118,7 +122,7 @@ class Scheduler {
     for (int64_t i = chain.end - 1; i >= chain.begin; --i) {
       const Step& step = plan_.steps[i];
       const int64_t unit = granule(step);
-      // What leaves the chain keeps pace with the last step.
+      // A result that is needed outside the chain advances in proportion to the last step.
       const auto pace = int64_t(std::clamp(
           std::floor(double(done) * double(height(step)) / double(all)), -0x1p40, 0x1p41));
       int64_t end = INT64_MIN;
@@ -137,7 +141,8 @@ class Scheduler {
     return ends;
   }
 
-  // The first bands may be empty for the late steps, while the early ones get their lead.
+  // Splits the chain into bands of `rows` rows of its last step. The first bands may be empty for
+  // the late steps, while the early steps compute the rows that they must stay ahead by.
   void cut_bands(Chain& chain, int64_t rows) const {
     const int64_t all = height(plan_.steps[chain.end - 1]);
     const std::vector<int64_t> nothing(chain.end - chain.begin);
@@ -151,6 +156,7 @@ class Scheduler {
     }
   }
 
+  // Finds the chain's windows, and which rows each must hold during each band.
   void find_windows(Chain& chain) const {
     std::map<int64_t, Chain::Window> windows;
     for (size_t band = 0; band < chain.bands.size(); ++band) {
@@ -179,6 +185,7 @@ class Scheduler {
     for (auto& [_, window] : windows) chain.windows.push_back(std::move(window));
   }
 
+  // The most rows that a window holds in any band, or with `of_halo` carries over to the next band.
   static int64_t most_rows(const Chain::Window& window, bool of_halo) {
     int64_t most = 0;
     for (size_t band = of_halo; band < window.held.size(); ++band) {
@@ -187,6 +194,7 @@ class Scheduler {
     return most;
   }
 
+  // Schedules the steps from `begin` to `end` in bands, if their images are large enough to gain.
   void add_chains(int64_t begin, int64_t end) {
     if (end - begin < 2) return;
     Chain chain{begin, end};
@@ -203,17 +211,20 @@ class Scheduler {
     const int64_t images = plan_.steps[begin].args.out.sizes[0], all = height(plan_.steps[end - 1]);
     const int64_t image_bytes = largest / images;
     if (image_bytes / 2 < band_bytes_) {
+      // The images are small and only the batch is large, so take a few whole images at a time.
       chain.images = std::max<int64_t>(band_bytes_ / image_bytes, 1);
       chain.bands.emplace_back();
       for (int64_t i = begin; i < end; ++i) chain.bands[0].push_back({0, height(plan_.steps[i])});
     } else {
-      // Even the lowest image gets whole squares, and enough rows to repay staging its halo.
+      // Round the band height so that even the chain's shortest image gets whole Winograd tiles,
+      // and enough rows to repay staging its halo.
       const int64_t unit = kRowMultiple * std::max<int64_t>((all + lowest / 2) / lowest, 1);
       cut_bands(chain, std::max<int64_t>(all / (image_bytes / band_bytes_) / unit, 2) * unit);
     }
     find_windows(chain);
 
-    // All the halos stay at once, so a very deep chain on a low image is better off in halves.
+    // All halos are live at once. If they outweigh the largest intermediate value, as in a very
+    // deep chain on a short image, split the chain in two.
     double halos = 0;
     for (const auto& window : chain.windows)
       halos += double(most_rows(window, true) * window.row_bytes);
@@ -225,7 +236,8 @@ class Scheduler {
     plan_.chains.push_back(std::move(chain));
   }
 
-  // In a window each row is one run of memory. All other buffers must last through every band.
+  // Shrinks each window's buffer to one band, laid out so that each row is contiguous, and adds its
+  // halo buffer. Every other buffer that the chain uses must stay live for the whole chain.
   void shrink_buffers(Chain& chain) {
     for (size_t i = 0; i < chain.windows.size(); ++i) {
       Chain::Window& window = chain.windows[i];
@@ -268,7 +280,8 @@ class Scheduler {
 Rows rows_read(const Step& step, Rows rows) {
   const Args& args = step.args;
   if (step.kernel == Kernel::upsample) {
-    // Above the image the rows go on evenly, so that the steps before this one can get their lead.
+    // Negative rows map linearly to negative source rows, without clamping, so that the scheduler
+    // can start the earlier steps ahead of this one.
     const auto source = [&](int64_t row) {
       if (row < 0) return int64_t(std::max(std::floor(double(row) * args.steps[0]), -0x1p40));
       return std::min(int64_t(std::floor(source_position(args, 0, row))), args.x.sizes[2] - 1);

@@ -31,7 +31,8 @@ struct Reader {
 }  // namespace
 
 Contents read_blob(const uint8_t* bytes, size_t size) {
-  // The version comes before any other check, since a later one may go on differently.
+  // Check the version before the length and checksum, so that a newer blob is reported as newer,
+  // and not as corrupted, even if its layout has changed.
   Reader read{bytes, size};
   Header header;
   std::memcpy(header.magic, read.take(4), 4);

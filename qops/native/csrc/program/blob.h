@@ -1,4 +1,5 @@
-// The bytes of a program, as docs/programs.md defines them and qops/native/blob.py writes them.
+// Reads a blob: a serialized program. docs/programs.md defines the format, and qops/native/blob.py
+// writes it.
 #pragma once
 
 #include <array>
@@ -12,7 +13,7 @@ namespace qops {
 
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
 
-// Every version starts with this.
+// A blob of any version starts with this header.
 struct Header {
   char magic[4] = {'Q', 'O', 'P', 'S'};
   uint32_t version = 2;
@@ -20,6 +21,7 @@ struct Header {
   uint32_t length = 0;
 };
 
+// One tagged element of a blob. A node is a list of items, and `kValue` refers to a node's result.
 struct Item {
   enum Tag : uint8_t { kNone, kInteger, kReal, kText, kValue, kList };
 
@@ -27,14 +29,16 @@ struct Item {
   const Item& operator[](size_t i) const { return items[i]; }
 
   Tag tag = kNone;
-  int64_t integer = 0;  // Also the number of a value, and the length of a text or a list.
+  int64_t integer = 0;  // Also holds a value's index, or the length of a text or list.
   double real = 0;
   std::string text = {};
   std::vector<Item> items = {};
 };
 
+// The CRC-32 of a blob, from its header's `length` field to its end.
 inline uint32_t checksum(const uint8_t* bytes, size_t length) {
-  // Table `k` gives a byte's effect `k` bytes later, so that eight are taken at once.
+  // Slicing-by-8: table `k` holds the CRC of a byte followed by `k` zero bytes, so that the loop
+  // can consume eight bytes at once.
   static constexpr auto kTables = [] {
     std::array<std::array<uint32_t, 256>, 8> tables{};
     for (uint32_t byte = 0; byte < 256; ++byte) {
@@ -63,7 +67,7 @@ inline void seal(uint8_t* blob, size_t size) {
   std::memcpy(blob + offsetof(Header, checksum), &crc, 4);
 }
 
-// The nodes of a blob of any version, and the bytes that its constants lie in.
+// The nodes of a blob of any version, and the bytes that hold its constants.
 struct Contents {
   std::vector<Item> nodes;
   const uint8_t* data;

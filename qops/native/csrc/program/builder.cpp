@@ -7,7 +7,7 @@
 namespace qops {
 namespace {
 
-// So that a chain of cats cannot exhaust the stack.
+// Limits how deeply results nest inside cats and pads, since `place` recurses once for each level.
 constexpr int kMostNesting = 256;
 
 }  // namespace
@@ -16,7 +16,7 @@ float narrowed(const Item& number) {
   return float(std::abs(number.real) > FLT_MAX ? number.real * INFINITY : number.real);
 }
 
-// Scales near the ends of float32 lose codes on the way through a float.
+// Extreme scales are excluded: dequantizing could underflow or overflow float32 and change codes.
 bool keeps_codes(const Operand& x, const Operand& out) {
   for (const qops_vector* v : {&x.scale, &x.zero_point, &out.scale, &out.zero_point}) {
     if (v->data || v->place.buffer >= 0) return false;
@@ -161,7 +161,7 @@ View Builder::add_buffer(Buffer::Kind kind, int64_t index, View view, int64_t ow
 
 const View& Builder::place(int64_t value) {
   View& view = values_[value];
-  if (view.place.buffer >= 0) return view;  // One of its parts came first.
+  if (view.place.buffer >= 0) return view;  // Already placed, for a value nested in it.
   const Home& home = homes_[value];
   if (home.parent >= 0) {
     View part = place(home.parent);
@@ -218,6 +218,7 @@ void Builder::add_output(const Item& value, const Order& order) {
   const auto index = int64_t(plan_.outputs.size());
   plan_.outputs.push_back(layout);
 
+  // Have the producer write straight into the output if it can. Otherwise add a copy.
   Home& home = homes_[value.integer];
   const bool is_result = view.place.buffer >= 0 && owners_[view.place.buffer] == value.integer;
   if (is_first_pass_ && is_result && home.output < 0 && (stays || home.is_movable)) {

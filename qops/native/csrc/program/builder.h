@@ -1,7 +1,8 @@
-// What an op's code in ops/ uses to turn a node into steps.
+// The Builder, which each op in ops/ uses to lower a node into steps (kernel calls).
 //
 // The nodes are lowered twice. The first pass gives each value the layout that eager PyTorch would,
-// and learns which values belong in an output or a cat. The second writes them there directly.
+// and learns which values end up in an output or inside the result of a cat or pad. The second pass
+// has their producers write them there directly, which saves a copy.
 #pragma once
 
 #include "error.h"
@@ -9,7 +10,7 @@
 
 namespace qops {
 
-// A view with the parameters of its codes.
+// A view with its quantization parameters. Its stored integers are called codes.
 struct Operand : View {
   Operand with(const View& view) const { return {view, scale, zero_point, qmin, qmax}; }
   qops_tensor tensor() const;
@@ -18,13 +19,13 @@ struct Operand : View {
   int32_t qmin = 0, qmax = 0;
 };
 
-// With a scale of 1.
+// Wraps a view as an operand with scale 1, zero point 0 and the full range of its dtype.
 Operand plain(const View& view);
 
-// Whether requantizing from one to the other is known to change no code.
+// Whether requantizing from `x` to `out` is known to change no code.
 bool keeps_codes(const Operand& x, const Operand& out);
 
-// A number beyond float32 becomes an infinity.
+// Converts a double to float32. A number outside float32's range becomes an infinity.
 float narrowed(const Item& number);
 
 class Builder {
@@ -34,54 +35,63 @@ class Builder {
 
   const Program& program() const { return plan_.program; }
   const View& operator[](const Item& value) const { return values_[value.integer]; }
-  // The layout that eager PyTorch would give it.
+  // The value in the layout that eager PyTorch would give it, which may differ from its real one.
   const View& eager(const Item& value) const {
     return (is_first_pass_ ? values_ : eager_)[value.integer];
   }
   int64_t integer(const Item& item) const;
   Sizes integers(const Item& list) const;
 
-  // A tensor of one element or one for each channel, or else the number `otherwise`.
+  // Reads a tensor that has one element, or one for each channel. If the tensor is absent, every
+  // channel gets `otherwise`. `name` is for error messages.
   qops_vector vector(std::string_view name, const Item& tensor, int64_t channels,
                      double otherwise = 0) const;
-  // The argument `name`, which is float32 with one element for each channel, or else `otherwise`.
+  // Reads the argument `name`, which must be float32 with one element for each channel. If it is
+  // absent, every channel gets `otherwise`.
   qops_vector floats(std::string_view name, int64_t channels, double otherwise) const;
-  // The argument `windows`, for a dense result of so many rows.
+  // Checks the argument `windows` (see qops/spec/windows.py) against a dense result of `rows` rows,
+  // and copies it into `args`.
   void read_windows(Args& args, int64_t rows) const;
-  // A copy that lasts as long as the plan.
+  // Copies `data` into memory that lives as long as the plan.
   const void* keep(const void* data, size_t bytes);
-  // The argument `name`, with those that hold its scale and zero point.
+  // Reads the tensor argument `name`, with the scale and zero point that follow it in the schema.
   Operand operand(std::string_view name, int64_t channels = 1) const;
-  // One whose tensor of scales, if it has several, multiplies the number in `scale.value`.
+  // Like `operand`, but a scale tensor of several elements holds per-channel gains, which multiply
+  // the scalar scale in `scale.value`.
   Operand gained(std::string_view name, int64_t channels) const;
-  // With the residual still to be set, since each op has its own view of it.
+  // Reads the node's epilogue. The caller sets its residual, since each op views that differently.
   qops_epilogue epilogue(int64_t channels) const;
   std::optional<Operand> residual(const Sizes& shape, int64_t channels = 1) const;
-  // The order that the argument `memory_format` asks for, or else the one given.
+  // The dim order that the argument `memory_format` asks for. Without one, `channels_last` decides.
   Order order(size_t rank, bool channels_last) const;
 
-  // Makes room for a result in the layout `eager`. One that `is_movable` may get any other.
+  // Allocates the node's result number `which`, to which eager PyTorch would give the layout
+  // `eager`. `is_movable` says that the kernel can write any strides, so the result may be moved
+  // into an output of another layout, or into part of a larger value.
   View result(const View& eager, bool is_movable, int64_t which = 0);
-  // The same, with the dtype and the parameters that the node gives for `out`.
+  // Like `result`, with the node's `out_*` dtype and quantization parameters.
   Operand out(const Sizes& shape, const Order& order, bool is_movable = true);
   Operand out(const View& eager, bool is_movable);
+  // Sets the node's result to a view, with no allocation.
   void define(const View& view) { values_[node_->result] = view; }
   View temporary(const Sizes& shape, qops_dtype dtype, bool is_channels_last = false);
+  // Reshapes `view`, and adds a copy step if its strides require one.
   View reshaped(const View& view, const Sizes& shape);
 
   const qops_value& take_input() { return inputs_[inputs_taken_++]; }
   View add_input(View view, bool is_frozen);
   void add_output(const Item& value, const Order& order);
-  // The result that `view` is a part of, if it may still be moved.
+  // The whole result that `view` is a part of, or null if that result can no longer be moved.
   const View* movable_whole(const View& view) const;
-  // Moves that result into this node's own, from the indices `starts` on.
+  // Places that whole result inside the current node's result, starting at the indices `starts`.
   void move_into_result(const View& view, const Sizes& starts);
 
-  // Null if the result is empty, so that there is nothing to do.
+  // Appends a step, or returns null if its result is empty. See `Step` for `is_local`.
   Step* add(Kernel kernel, const Args& args, bool is_local);
 
  private:
-  // Where a result is written: into an output, or into part of another value.
+  // Where a result is written: into the program's output number `output`, into the value `parent`
+  // from the indices `starts` on, or with neither into a buffer of its own.
   struct Home {
     bool is_movable = false;
     int64_t output = -1, parent = -1;
@@ -103,7 +113,8 @@ class Builder {
   std::vector<int64_t> owners_;  // The result that each buffer was made for, or -1.
 };
 
-// In ops/pointwise.cpp. The operands broadcast to `out`. Null if that is empty.
+// Appends a pointwise step whose operands broadcast to `out`, or returns null if `out` is empty.
+// With only `out` and `x`, the step copies or requantizes. Defined in ops/pointwise.cpp.
 Step* add_pointwise(Builder& builder, const Operand& out, const Operand& x,
                     const qops_epilogue& epilogue = {}, const std::optional<Operand>& factor = {},
                     const std::optional<Operand>& residual = {},

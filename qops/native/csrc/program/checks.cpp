@@ -1,4 +1,5 @@
-// What can be checked when a program is created. An argument's name says what it must be like.
+// The argument checks that need no shapes, and so run when a program is created. Most are chosen by
+// an argument's name, and apply to every op that has an argument of that name.
 #include <algorithm>
 #include <cfloat>
 #include <cmath>
@@ -27,6 +28,7 @@ struct Checker {
     require(!tensor || !*tensor || dtype_of(*tensor) == QOPS_FLOAT32, name, " must be float32");
   }
 
+  // Checks a scale and a zero point, given as numbers or as the tensors `scales` and `zeros`.
   void affine(std::string_view name, qops_dtype dtype, const Item& scale, const Item& zero,
               const Item& scales = {}, const Item& zeros = {}) const {
     if (dtype == QOPS_FLOAT32) {
@@ -47,7 +49,7 @@ struct Checker {
     affine(name, dtype_of(*at), at[1], at[2], at[3], at[4]);
   }
 
-  // `at` is a dtype, followed by the lowest and the highest code.
+  // `at` points to three consecutive arguments: a dtype, qmin and qmax.
   void range(std::string_view name, const Item* at) const {
     const auto dtype = qops_dtype(at->integer);
     require(is_code(at[1], dtype) && is_code(at[2], dtype) && at[1].integer <= at[2].integer, name,

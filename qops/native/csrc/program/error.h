@@ -20,13 +20,13 @@ template <typename... Words>
   throw Error{status, message};
 }
 
-// Of the blob, when a program is created.
+// Checks the blob while a program is created, and fails with QOPS_BAD_BLOB.
 template <typename... Words>
 void require(bool condition, const Words&... words) {
   if (!condition) fail(QOPS_BAD_BLOB, words...);
 }
 
-// Of the inputs, when it is reshaped.
+// Checks a call against the program during reshape or run, and fails with QOPS_BAD_ARGUMENT.
 template <typename... Words>
 void expect(bool condition, const Words&... words) {
   if (!condition) fail(QOPS_BAD_ARGUMENT, words...);

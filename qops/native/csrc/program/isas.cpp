@@ -18,7 +18,8 @@ QOPS_FOR_EACH_BUILT_ISA(QOPS_DECLARE)
 
 namespace {
 
-// Null if it is for another architecture, or the compiler is too old for it.
+// The kernels compiled for an instruction set. Null if that set is for another architecture, or the
+// compiler is too old for it.
 constexpr const KernelTable* built(std::string_view wanted) {
 #define QOPS_MATCH(name) \
   if (wanted == #name) return &name::kKernels;
@@ -33,7 +34,7 @@ struct Isa {
   const KernelTable* kernels = built(name);
 };
 
-// Later ones are preferred.
+// Later instruction sets are preferred to earlier ones.
 constexpr Isa kIsas[] = {
     {"portable", 0},
     {"avx2", kAvx2},

@@ -1,4 +1,4 @@
-// One lock for all the brief look-ups of a library.
+// A scoped lock on the one mutex that guards all of a shared library's cache look-ups.
 #pragma once
 
 #ifndef _WIN32
@@ -9,7 +9,8 @@
 
 namespace qops {
 
-// There is only one, so that a fork can wait for it: a child would inherit a held lock for ever.
+// A single mutex lets `fork` acquire it first. Otherwise a child process could inherit it locked by
+// a thread that no longer exists.
 class Lock {
  public:
   Lock() { mutex_.lock(); }

@@ -1,4 +1,5 @@
-// A program for inputs of one layout: kernel calls on views of buffers, and where those lie.
+// A plan is a program specialized for given input layouts: a list of kernel calls (steps) on views
+// of buffers, and the place of each buffer in memory.
 #pragma once
 
 #include "program.h"
@@ -6,31 +7,37 @@
 
 namespace qops {
 
+// The memory behind one or more views: an input, an output, or an intermediate value in the arena.
 struct Buffer {
   enum Kind { kInput, kOutput, kArena };
 
   Kind kind;
-  int64_t index;  // Of an input or an output. In the arena, its offset in bytes.
+  int64_t index;  // The number of the input or output, or the byte offset in the arena.
   View whole;
   int64_t bytes = 0;
+  // Whether this is an input that never changes, so that as a weight it is packed only once.
   bool is_frozen = false;
-  int64_t first = -1, last = -1;  // The steps during which it must stay.
-  int64_t window = -1;            // Which of its chain's windows it is, if it holds only a band.
+  int64_t first = -1, last = -1;  // Its lifetime, as inclusive step indices.
+  int64_t window = -1;            // Its index in `Chain::windows`, if it holds only a band.
 };
 
-// A dimension of a pointwise op beyond the kernel's four. Strides are in `tensors_of`'s order.
+// An outer loop around the pointwise kernel, which itself handles four dimensions. The strides are
+// those of the tensors in `tensors_of`, in that order.
 struct Loop {
   int64_t size, strides[5];
 };
 
+// One kernel call. Its tensors hold places in buffers, which each run turns into addresses.
 struct Step {
   const Node* node;
   Kernel kernel;
   Args args;
-  bool is_local = false;  // Whether a few rows of its result depend on a few of its operands'.
+  // Whether each output row depends on only a few input rows, so that the step can run in bands.
+  bool is_local = false;
   std::vector<Loop> loops = {};
+  // The one or two directions of an LSTM layer.
   std::vector<Direction> directions = {};
-  std::vector<Instruction> tail = {};  // What `args.tail` points to.
+  std::vector<Instruction> tail = {};  // Fused pointwise ops. `args.tail` points here.
 };
 
 inline bool is_present(const qops_tensor& t) { return t.data || t.place.buffer >= 0; }
@@ -41,7 +48,8 @@ auto tensors_of(A& args) {
   return std::array{&args.out, &args.x, &args.factor, &args.slope, &args.epilogue.residual};
 }
 
-// Calls `visit` with each tensor and vector, all of which have `data` and a `place`.
+// The `for_each_place` overloads visit each tensor and per-channel vector that their argument
+// refers to. Both kinds have the fields `data` and `place`.
 template <typename Visit>
 void for_each_place(qops_tensor& tensor, const Visit& visit) {
   visit(tensor), visit(tensor.scale), visit(tensor.zero_point);
@@ -70,24 +78,26 @@ struct Rows {
   int64_t count() const { return end > begin ? end - begin : 0; }
 };
 
-// Steps that take turns on a band of rows, or on a few whole images, before going on to the next.
+// Consecutive steps that run depth-first: all of them process one band of rows, or a few whole
+// images, before any goes on to the next. bands.cpp forms the chains.
 struct Chain {
-  // A value that only the chain uses never exists whole. Its buffer holds the rows of one band, and
-  // `halo` keeps those of them that the next band needs.
+  // A sliding window over a value that only the chain uses, and that so never exists whole.
+  // `buffer` holds the rows of one band, and the buffer `halo` saves those that the next band needs
+  // again.
   struct Window {
     int64_t buffer, halo, row_bytes;
     int64_t first_step, last_step;
-    std::vector<Rows> held;  // In each band.
+    std::vector<Rows> held;  // The rows that `buffer` holds during each band.
   };
 
-  int64_t begin, end;                         // Its steps.
-  int64_t images = 1;                         // That it works on at once.
-  std::vector<std::vector<Rows>> bands = {};  // The rows that each step computes.
+  int64_t begin, end;                         // The half-open range of its steps.
+  int64_t images = 1;                         // Images of the batch processed at once.
+  std::vector<std::vector<Rows>> bands = {};  // The rows to compute, by band and then step.
   std::vector<Window> windows = {};
 };
 
 struct Plan {
-  // The steps of `program`, with every value whole and no place in the arena yet.
+  // Lowers `program` to steps. Bands and arena offsets are left to the passes declared below.
   Plan(const Program& program, const qops_options& options, const qops_value* inputs);
 
   const Program& program;
@@ -98,13 +108,15 @@ struct Plan {
   std::vector<View> outputs;
   std::vector<std::vector<uint8_t>> kept;  // Tables and numbers that steps point to.
   int64_t arena_bytes = 0;
+  // Whether a run holds the pool's threads from layer to layer (see team.h).
   bool needs_team = false;
 };
 
-// The rows of `x` that these rows of a step's result read. Either may reach beyond its image.
+// The rows of a step's input `x` that it reads to compute `rows` of its result. Either range may
+// reach beyond its image.
 Rows rows_read(const Step& step, Rows rows);
 
-// The rest of reshaping, in this order.
+// The passes that complete a new plan, in the order in which they run.
 void join_tails(Plan& plan);
 void find_lifetimes(Plan& plan);
 void form_chains(Plan& plan);

@@ -22,7 +22,8 @@ namespace {
 
 #if defined(__x86_64__)
 
-// The bits are those of Intel's manual. A set also needs the system to save its registers.
+// The CPUID bits are from Intel's manual. An instruction set is usable only if the operating system
+// also saves its registers, which XGETBV reports.
 uint32_t detect() {
   const auto cpuid = [](unsigned leaf, unsigned subleaf) {
     struct {
@@ -68,7 +69,7 @@ uint32_t detect() { return 0; }
 
 #endif
 
-// Linux gives a process the tile registers only once it has asked for them.
+// Linux lets a process use AMX's tile registers only once it has asked for permission.
 bool may_use_tiles() {
 #if defined(__x86_64__) && defined(__linux__)
   constexpr int kRequestPermission = 0x1023, kTileData = 18;

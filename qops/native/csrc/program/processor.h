@@ -1,4 +1,4 @@
-// What the processor and the operating system offer.
+// Detects the processor's features and the size of physical memory.
 #pragma once
 
 #include <cstdint>
@@ -15,7 +15,7 @@ enum Feature : uint32_t {
   kNeonI8mm = 1 << 6,
 };
 
-// Whether all of them can be used.
+// Whether every `Feature` in this bit mask can be used.
 bool has_features(uint32_t features);
 
 double physical_memory_bytes();

@@ -17,6 +17,7 @@ const Op& op_named(const std::string& name) {
   fail(QOPS_NEWER_BLOB, "the op ", name, " is unknown; update the qops runtime");
 }
 
+// The schema's default value, for a trailing argument that the blob leaves out.
 Item fallback(const Schema::Field& field) {
   const std::string text(field.fallback);
   require(!text.empty(), field.name, " is missing");

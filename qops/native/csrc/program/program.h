@@ -1,4 +1,5 @@
-// A program as it is created: a checked list of nodes, of which each defines the next values.
+// A program is a blob after parsing and checking: a list of nodes, independent of input shapes. The
+// nodes' results are called values, and are numbered in order from 0.
 #pragma once
 
 #include <memory>
@@ -9,7 +10,7 @@
 
 namespace qops {
 
-// `kCount` if the text is none of the names.
+// The index of `text` in `names`, or `kCount` if it is not there.
 template <size_t kCount>
 size_t index_in(const char* const (&names)[kCount], const Item& text) {
   size_t i = 0;
@@ -34,7 +35,8 @@ QOPS_FOR_EACH_LINK(QOPS_DECLARE_OP)
 }  // namespace ops
 
 struct Node {
-  // Null if the op has no such argument. Those that follow it in the schema follow it here.
+  // The argument called `name`, or null if the op has none. Arguments are stored in schema order,
+  // so callers index the pointer to reach those that follow, such as a tensor's scale.
   const Item* find(std::string_view name) const;
   const Item& operator[](std::string_view name) const { return *find(name); }
 
@@ -49,7 +51,7 @@ struct Program {
   Program(const uint8_t* blob, size_t size);
 
   std::vector<Node> nodes;
-  std::vector<qops_dtype> dtypes;  // Of each value. A number has QOPS_OTHER_DTYPE.
+  std::vector<qops_dtype> dtypes;  // Each value's dtype. An integer has QOPS_OTHER_DTYPE.
   int32_t inputs = 0, outputs = 0;
   const uint8_t* data;
   size_t data_size;

@@ -1,4 +1,5 @@
-// Gives each step its addresses and calls its kernel. Nothing here allocates.
+// Executes a plan: turns each step's buffer places into addresses, and calls its kernel. A run
+// makes no heap allocation in this file.
 #include <algorithm>
 #include <cstring>
 
@@ -10,7 +11,7 @@
 namespace qops {
 namespace {
 
-// A step's own copy of its arguments.
+// A scratch copy of a step's arguments to write addresses into, since threads share the plan.
 struct Call {
   explicit Call(const Step& step) : args(step.args) {
     args.directions = directions = scratch_copy(step.directions.data(), args.direction_count);
@@ -29,7 +30,7 @@ struct Call {
   Direction* directions = nullptr;
 };
 
-// One for each matrix of a step.
+// The content hash of each weight of a step. A bidirectional LSTM layer has the most, with six.
 struct Fingerprints {
   uint64_t of[6] = {};
 };
@@ -61,7 +62,8 @@ class Runner {
     }
   }
 
-  // For each height of band, since a kernel's choices depend on it.
+  // Packs the constant weights ahead of any run. A chained step is packed once for each distinct
+  // band height, since the choice of kernel, and so the packed format, depends on it.
   void pack(Context context) const {
     context.forced = Method(plan_.options.kernel);
     auto chain = plan_.chains.begin();
@@ -91,7 +93,8 @@ class Runner {
     return place.buffer < 0 || plan_.buffers[place.buffer].is_frozen;
   }
 
-  // Without outputs, only the constants get addresses.
+  // Gives the call's tensors their addresses, and its weights their caches. While packing there are
+  // no outputs, and only the constants get addresses.
   void bind(Call& call, Fingerprints& fingerprints) const {
     for_each_place(call.args, call.directions, [&](auto& used) {
       if (!outputs_ && !is_constant(used.place)) return;
@@ -106,7 +109,7 @@ class Runner {
       if (matrix.is_constant || weight.place.buffer < 0) return;
       const Buffer& buffer = plan_.buffers[weight.place.buffer];
       if (buffer.kind != Buffer::kInput) {
-        matrix.cache = nullptr;  // The program computes it anew on every run.
+        matrix.cache = nullptr;  // This weight is computed on every run, so caching is no use.
       } else if (inputs_[buffer.index].cache) {
         matrix.cache = inputs_[buffer.index].cache;
       }
@@ -141,7 +144,8 @@ class Runner {
     }
   }
 
-  // Narrows a step's tensors to some images and to the rows of one band.
+  // Narrows step `i`'s tensors to the images from `image` on that the chain takes at once, and to
+  // the rows of one band.
   void narrow(Args& args, const Chain& chain, int64_t i, int64_t image, size_t band) const {
     const Rows rows = chain.bands[band][i - chain.begin], read = rows_read(plan_.steps[i], rows);
     const Rows x_rows{std::max<int64_t>(read.begin, 0), std::min(read.end, args.x.sizes[2])};
@@ -159,7 +163,8 @@ class Runner {
     });
   }
 
-  // Copies the rows that `band` needs from the band before it.
+  // Carries over the rows that `band` shares with the band before it. With `saves` they are copied
+  // from the window to its halo buffer, and otherwise from there to the start of the window.
   void pass_halo(const Chain::Window& window, size_t band, bool saves) const {
     if (band == 0 || band == window.held.size()) return;
     const Rows before = window.held[band - 1], halo{window.held[band].begin, before.end};

@@ -1,4 +1,5 @@
-// What a node of each op holds, in PyTorch's notation. Blobs list a node's arguments in this order.
+// The ops' schemas, in PyTorch's notation, and their parser. A blob lists a node's arguments in the
+// order of its schema.
 #pragma once
 
 #include <string_view>
@@ -9,7 +10,8 @@
 namespace qops {
 
 // clang-format off
-// These ops exist in programs alone. QOPS_FOR_EACH_OP lists those of `torch.ops.qops`.
+// Links are the nodes that only connect other nodes: inputs, constants, outputs and views. They
+// exist only in programs, whereas QOPS_FOR_EACH_OP lists the ops of `torch.ops.qops`.
 #define QOPS_FOR_EACH_LINK(X)                                                                      \
   X(input, "ScalarType dtype, bool frozen=False, int[]? sizes=None, int[]? dim_order=None) "       \
            "-> Tensor")                                                                            \
@@ -24,7 +26,8 @@ namespace qops {
 
 struct Schema {
   struct Field {
-    std::string_view type, name, fallback;  // The type is less its `?` and `[]`.
+    // `type` omits any `?` and `[]`. `fallback` is the text of the default value, or empty.
+    std::string_view type, name, fallback;
     bool is_list, is_optional, has_optional_items;
   };
 

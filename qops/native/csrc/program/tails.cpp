@@ -1,7 +1,8 @@
-// Has a convolution do the pointwise steps that follow it, while its floats are in registers.
+// Fuses the pointwise steps that follow a convolution (its tail) into it, so that they run while
+// its float results are still in registers.
 //
 // Each of those steps becomes a few instructions that round exactly as the step would. A float
-// that only they read is then never written to memory.
+// value that only the tail reads is then never written to memory.
 #include <algorithm>
 
 #include "plan.h"
@@ -14,19 +15,22 @@ bool is_same(const qops_tensor& a, const qops_tensor& b) {
          a.dtype == b.dtype && std::equal(a.strides, a.strides + 4, b.strides);
 }
 
+// Whether a scale or zero point is a constant scalar, and not a tensor.
 bool is_number(const qops_vector& vector) { return !vector.data && vector.place.buffer < 0; }
 
 float scale_of(const qops_tensor& t) {
   return t.dtype == QOPS_FLOAT32 || !is_present(t) ? 1 : float(t.scale.value);
 }
 
+// Collects the tail of the step `first`, and translates it into instructions.
 class Tail {
  public:
   Tail(const Plan& plan, int64_t first) : plan_(plan), first_(first) {
     results_.push_back(plan.steps[first].args.out);
   }
 
-  // Takes the next step, if it reads one of the floats that are in hand.
+  // Appends `step` and returns true if it can be fused. It must be pointwise, and read a float
+  // result of the convolution or of the tail so far.
   bool takes(const Step& step) {
     const Args& a = step.args;
     const qops_tensor& own = results_[0];
@@ -37,7 +41,7 @@ class Tail {
     bool follows = false;
     for (const qops_tensor* t : tensors_of(a)) {
       if (!is_present(*t)) continue;
-      // Pointwise kernels change a layout more quickly than a product's writer does.
+      // Do not fuse a change of layout: the pointwise kernel does that faster than a convolution.
       const bool is_image = t->strides[2] || t->strides[3];
       if (is_image && (t->strides[1] == 1) != (own.strides[1] == 1)) return false;
       if (!is_number(t->scale) || !is_number(t->zero_point)) return false;
@@ -52,7 +56,7 @@ class Tail {
   int64_t steps() const { return int64_t(results_.size()); }
   const qops_tensor& out() const { return results_.back(); }
 
-  // Without the stores that nothing needs.
+  // The tail's instructions, without the stores whose values nothing reads.
   std::vector<Instruction> instructions() const {
     const auto is_needed = [&](const Instruction& store) {
       if (store.slot >= 0) {
@@ -71,6 +75,7 @@ class Tail {
   }
 
  private:
+  // The slot in which the tail keeps the float tensor `t`, or -1 if `t` is not one of its results.
   int32_t slot_of(const qops_tensor& t) const {
     for (size_t i = 0; t.dtype == QOPS_FLOAT32 && i < results_.size(); ++i) {
       if (is_same(t, results_[i])) return int32_t(i);
@@ -88,8 +93,10 @@ class Tail {
     all_.push_back(slot_of(t) < 0 ? Instruction{kind, t} : Instruction{kind, {}, slot_of(t)});
   }
 
-  // In the order of `EpilogueWriter::finish`.
+  // Translates one pointwise step. The arithmetic follows the order of `EpilogueWriter::finish`, so
+  // that it rounds the same way.
   void add(const Args& a) {
+    // Store the previous result both to memory and to its slot. `instructions` drops unused stores.
     const auto held = int32_t(results_.size() - 1);
     all_.push_back({Instruction::kStore, results_[held]});
     all_.push_back({Instruction::kStore, {}, held});
@@ -115,7 +122,7 @@ class Tail {
 
   const Plan& plan_;
   const int64_t first_;
-  std::vector<qops_tensor> results_;  // Of each step. Its index is the slot of a float one.
+  std::vector<qops_tensor> results_;  // Each step's result. A float one's index is its slot.
   std::vector<Instruction> all_;
 };
 

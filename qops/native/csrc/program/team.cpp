@@ -12,7 +12,7 @@ namespace {
 template <typename Condition>
 void wait_until(const Condition& is_met) {
   for (int spins = 0; !is_met(); ++spins) {
-    // With more threads than cores, the one that is waited for may need this core.
+    // Yield after a while: with more threads than cores, the awaited thread may need this core.
     if (spins >= 2000) std::this_thread::yield(), spins = 1999;
 #if defined(__x86_64__)
     __builtin_ia32_pause();
@@ -22,6 +22,7 @@ void wait_until(const Condition& is_met) {
   }
 }
 
+// Calls `task(member)` for each of the pool's tasks, each with its own scratch stack.
 template <typename Task>
 void run_on_pool(const Context& context, const Task& task) {
   struct Job {
@@ -39,6 +40,8 @@ void run_on_pool(const Context& context, const Task& task) {
 
 }  // namespace
 
+// A leader and its spinning helpers. Each call of `share` is a round, which helpers may join until
+// the leader has returned from the work. The leader then waits only for those that joined.
 class Team {
  public:
   void share(void (*work)(void*, int32_t), void* argument) {
@@ -66,7 +69,8 @@ class Team {
   void disband() { state_.store(kOver, std::memory_order_relaxed); }
 
  private:
-  // The state holds the round, whether it may still be joined, and the number of helpers in it.
+  // `state_` packs, from high bits to low: the round's number, whether the round may still be
+  // joined, and the number of helpers in it. `kOver` tells the helpers to return.
   static constexpr uint64_t kOpen = 1 << 20, kRound = 2 * kOpen, kOver = ~uint64_t{0};
 
   alignas(64) std::atomic<uint64_t> state_{0};

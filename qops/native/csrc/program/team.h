@@ -1,4 +1,4 @@
-// Holding a pool's threads from layer to layer.
+// Holds a pool's threads for a whole run, so that they need not be woken again for each layer.
 #pragma once
 
 #include <functional>
@@ -7,8 +7,9 @@
 
 namespace qops {
 
-// Calls `lead(context)` as the pool's task 0. Until it returns, the other tasks wait for work that
-// it shares. Nobody waits for a thread that has not joined in, so a busy or serial pool is safe.
+// Calls `lead(context)` as the pool's task 0. Until it returns, the other tasks spin and take part
+// in its calls of `share`. Nobody waits for a thread that has not joined in, so a busy or serial
+// pool cannot deadlock.
 void with_team(Context context, const std::function<void(const Context&)>& lead);
 
 }  // namespace qops

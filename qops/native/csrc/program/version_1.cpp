@@ -6,11 +6,12 @@
 namespace qops {
 namespace {
 
+// Describes one tensor of the op. docs/programs.md gives the stored layout of both structs.
 struct Record {
   double scale;
   int32_t zero_point, dtype;
-  int32_t argument;  // -1 unless the caller passes it.
-  uint32_t offset;   // 0 unless the blob holds it.
+  int32_t argument;  // Its position among the call's arguments, or -1.
+  uint32_t offset;   // A constant's byte offset in the blob, or 0.
   int32_t sizes[6];  // -1 where dynamic.
   uint8_t rank, dim_order[6], unused;
 };
@@ -62,6 +63,7 @@ std::vector<Item> read_version_1(const uint8_t* bytes, size_t size) {
   const Item op = name(kOps, l.op, "the op");
   require(l.arguments >= 1 && l.arguments <= 24, "the op has too many arguments");
 
+  // Each argument but the result starts as a `number`, and becomes an `input` if a record names it.
   std::vector<Item> nodes(l.arguments - 1, node("number", {})), arguments;
   const auto add = [&](const auto&... items) { (arguments.push_back(items), ...); };
   const Item none;
@@ -106,9 +108,9 @@ std::vector<Item> read_version_1(const uint8_t* bytes, size_t size) {
     add(integer(l.factor));
   }
   if (op.text != "pixel_shuffle" && op.text != "pixel_unshuffle") {
-    add(name(kActivationNames, l.activation, "activation"), real(l.gain), real(l.alpha), real(l.beta),
-        tensor(l.slope), tensor(l.residual), real(l.residual.scale), integer(l.residual.zero_point),
-        none, none);
+    add(name(kActivationNames, l.activation, "activation"), real(l.gain), real(l.alpha),
+        real(l.beta), tensor(l.slope), tensor(l.residual), real(l.residual.scale),
+        integer(l.residual.zero_point), none, none);
   }
   add(integer(l.out.dtype), integer(l.qmin), integer(l.qmax), real(l.out.scale),
       integer(l.out.zero_point), none, none, none);

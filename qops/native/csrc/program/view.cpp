@@ -65,7 +65,8 @@ bool View::looks_channels_last() const {
 }
 
 View View::like(qops_dtype type) const {
-  // An insertion sort, in which a stride of 0 has no say.
+  // Order the dimensions by stride with an insertion sort. As in PyTorch, a broadcast dimension
+  // (stride 0) is left out of the comparisons.
   Order order = default_order(rank());
   for (int i = rank() - 2; i >= 0; --i) {
     for (int outer = i, inner = i + 1; inner < rank(); ++inner) {
@@ -112,7 +113,8 @@ std::optional<View> View::viewed(const Sizes& shape) const {
   View result = dense(shape, dtype, default_order(shape.size()));
   result.place = place, result.data = data;
   if (count() <= 1) return result;
-  // Each run of evenly spaced elements must be shared out among whole new dimensions.
+  // From the innermost dimension out, merge old dimensions until the next new size divides the
+  // elements that are `left`. Merging needs evenly spaced elements, or else the reshape must copy.
   int from = rank(), to = result.rank();
   for (int64_t left = 1, stride = 1; to--;) {
     while (left % shape[to]) {

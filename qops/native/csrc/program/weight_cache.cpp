@@ -10,7 +10,7 @@ qops_weight_cache* qops_weight_cache_new() { return new (std::nothrow) qops_weig
 
 void qops_weight_cache_delete(qops_weight_cache* cache) { delete cache; }
 
-// Or else the oldest.
+// Returns the entry with this layout, or else the oldest entry, which is the one to evict.
 qops_weight_cache::Entry* qops_weight_cache::find(uint64_t layout) {
   return std::find_if(entries_.data(), &entries_.back(),
                       [=](const Entry& entry) { return entry.layout == layout; });

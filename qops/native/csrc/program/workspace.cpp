@@ -15,7 +15,8 @@
 namespace qops {
 namespace {
 
-// Kernels take some hundreds of kilobytes, and more only for huge rows or filters.
+// The least size of a scratch block. Kernels use some hundreds of kilobytes, and more only for huge
+// rows or filters.
 constexpr size_t kBlockBytes = 16 << 20;
 
 thread_local Stack* current_stack;
@@ -38,7 +39,7 @@ Workspace& Workspace::of_this_thread() {
 
 void Workspace::reserve(int64_t arena_bytes, int32_t threads) {
   if (arena.size() < size_t(arena_bytes)) {
-    arena = Memory();  // First, so that both are never held.
+    arena = Memory();  // Free the old arena first, so that both are never held at once.
     arena = Memory(arena_bytes);
   }
   while (stacks.size() < size_t(threads)) stacks.emplace_back();
@@ -49,7 +50,8 @@ UsingStack::~UsingStack() { current_stack = before_; }
 
 void* take_scratch(size_t bytes) {
   Stack& own = stack();
-  const size_t room = (bytes + 127) / 64 * 64;  // With a gap, in which a sanitizer sees an overrun.
+  // Round up to cache lines, and add a gap in which AddressSanitizer can catch an overrun.
+  const size_t room = (bytes + 127) / 64 * 64;
   while (own.used + room > own.blocks[own.block].size()) {
     if (own.block + 1 == own.blocks.size()) add_block(own, 2 * room);
     ++own.block, own.used = 0;

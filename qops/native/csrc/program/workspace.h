@@ -1,4 +1,5 @@
-// The memory that a run works in. Each calling thread has one, for all of its programs.
+// The memory that a run works in: an arena for intermediate values, and scratch for the kernels.
+// Each calling thread has one workspace, which all programs that it runs share.
 #pragma once
 
 #include <cstdint>
@@ -8,7 +9,7 @@
 
 namespace qops {
 
-// Aligned to a cache line. Its pages cost nothing until they are touched.
+// An uninitialized allocation, aligned to a cache line. Its pages cost nothing until touched.
 class Memory {
  public:
   explicit Memory(size_t size = 0)
@@ -25,7 +26,8 @@ class Memory {
   size_t size_;
 };
 
-// One thread's scratch. A kernel that outgrows it adds a block, which stays.
+// One thread's scratch memory, as a bump allocator. If a kernel outgrows it, a block is added and
+// kept for later runs.
 struct alignas(64) Stack {
   Stack();
 
@@ -39,11 +41,11 @@ struct Workspace {
   void reserve(int64_t arena_bytes, int32_t threads);
 
   Memory arena;
-  std::deque<Stack> stacks{1};  // For each task of the pool.
+  std::deque<Stack> stacks{1};  // One for each task of the thread pool.
   bool is_in_use = false;
 };
 
-// Has this thread take its scratch from `stack` for a while.
+// While this object lives, the current thread takes its scratch memory from `stack`.
 class UsingStack {
  public:
   explicit UsingStack(Stack& stack);

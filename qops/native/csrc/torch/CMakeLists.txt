@@ -1,5 +1,5 @@
-# Building needs no PyTorch. A stand-in with its library's name and functions tells the loader where
-# to look for them.
+# Building needs no PyTorch. We link against a stub library that has libtorch_cpu's name and the
+# functions of stable_abi.h, so that the loader finds them in the real library at run time.
 file(READ stable_abi.h declarations)
 string(REGEX MATCHALL "\nint32_t [a-z0-9_]+" functions "${declarations}")
 list(TRANSFORM functions REPLACE "\nint32_t (.+)" "QOPS_API void \\1() {}\n")
@@ -16,7 +16,7 @@ target_link_libraries(qops_torch PRIVATE qops_native qops_torch_stand_in)
 
 set(origin $ORIGIN)
 if(APPLE)
-  # One name on macOS and Linux, as Python's own extensions have.
+  # Use the suffix .so on macOS as on Linux, as Python's own extension modules do.
   set_target_properties(qops_native qops_torch PROPERTIES SUFFIX .so)
   set(origin @loader_path)
 elseif(WIN32)

@@ -18,7 +18,8 @@ const Schema kSchemas[] = {
         "program(Tensor blob, Tensor[] tensors, SymInt[]? numbers, SymInt[] layouts) -> Tensor[]")};
 constexpr size_t kLayerOps = std::size(kSchemas) - 2;
 
-// What a call builds. A finalizer may make another call in the middle of one, so each has its own.
+// The working buffers of one op call. A Python finalizer may make another call in the middle of
+// one, so each call has its own.
 struct Call {
   Session session;
   std::string node;
@@ -26,6 +27,7 @@ struct Call {
   std::string_view bad_dtype;
 };
 
+// Borrows this thread's spare `Call`, or makes one, so that repeated calls reuse its memory.
 class Borrowed {
  public:
   Borrowed() : call_(spare() ? std::move(spare()) : std::make_unique<Call>()) {}
@@ -45,7 +47,8 @@ class Borrowed {
   std::unique_ptr<Call> call_;
 };
 
-// A kernel owns all that is on its stack, and so must free each list, string and optional.
+// Visits a list's items and then frees the list. In PyTorch's stable ABI a boxed kernel owns all
+// that is on its stack, and so must free each list, string and optional.
 template <typename Visit>
 void consume_list(uint64_t value, const Visit& visit) {
   auto* const list = reinterpret_cast<StableListOpaque*>(value);
@@ -55,6 +58,7 @@ void consume_list(uint64_t value, const Visit& visit) {
   torch_delete_list(list);
 }
 
+// Takes the value out of a non-empty optional, and frees the optional.
 uint64_t unwrap(uint64_t optional) {
   return *std::unique_ptr<uint64_t>(reinterpret_cast<uint64_t*>(optional));
 }
@@ -74,6 +78,7 @@ void write_node(std::string& bytes, std::string_view op, size_t arguments) {
   write(bytes, Item::kList, 2 + arguments), write(bytes, op), write(bytes, "");
 }
 
+// Serializes one boxed argument into `call.node`. A tensor becomes an input of the program.
 void write_argument(Call& call, const Schema::Field& field, uint64_t value, bool is_optional,
                     bool is_list) {
   std::string& bytes = call.node;
@@ -102,6 +107,7 @@ void write_argument(Call& call, const Schema::Field& field, uint64_t value, bool
   } else if (field.type == "ScalarType") {
     write(bytes, Item::kInteger, dtype_from_torch(int32_t(value)));
   } else if (field.type == "MemoryFormat") {
+    // A blob has 0 for contiguous and 1 for channels-last. Others become 2, which the ops reject.
     const bool is_last = int32_t(value) == aoti_torch_memory_format_channels_last();
     write(bytes, Item::kInteger,
           int32_t(value) == aoti_torch_memory_format_contiguous_format() ? 0 : 2 - is_last);
@@ -110,6 +116,8 @@ void write_argument(Call& call, const Schema::Field& field, uint64_t value, bool
   }
 }
 
+// Runs a direct call of an op as a one-node program. Programs are cached by the serialized node
+// followed by the inputs' dtypes.
 void call_layer(const Schema& schema, uint64_t* stack) {
   const Borrowed call;
   write_node(call->node, schema.name, schema.fields.size());
@@ -140,7 +148,7 @@ void call_layer(const Schema& schema, uint64_t* stack) {
     *stack++ = reinterpret_cast<uint64_t>(result.release());
 }
 
-// For qops/ops/direct.py.
+// The kernel of `qops::_call`, with which qops/ops/direct.py runs a stored one-node blob.
 void call_blob(uint64_t* stack, uint64_t, uint64_t) {
   const Borrowed call;
   const Tensor blob(reinterpret_cast<AtenTensorOpaque*>(stack[0]));
@@ -149,6 +157,7 @@ void call_blob(uint64_t* stack, uint64_t, uint64_t) {
   stack[0] = reinterpret_cast<uint64_t>(call->session.results.at(0).release());
 }
 
+// The kernel of `qops::program`, which runs a whole region.
 void call_program(uint64_t* stack, uint64_t, uint64_t) {
   const Borrowed call;
   Session& session = call->session;
@@ -175,6 +184,7 @@ constexpr std::array<BoxedKernel, kLayerOps + 2> kernels(std::index_sequence<kIn
           call_blob, call_program};
 }
 
+// Registers the CPU kernels. Deleting the returned library unregisters them.
 TorchLibraryOpaque* implement() {
   TorchLibraryOpaque* library;
   check(aoti_torch_library_init_impl("qops", "CPU", __FILE__, __LINE__, &library));
@@ -200,9 +210,10 @@ void qops_torch_register() {
   });
 }
 
-// These are for qops/native/library.py, where Python has defined the ops.
+// These entry points are called through ctypes. In that case Python has defined the ops already.
 extern "C" {
 
+// Registers the CPU kernels, or with `serves` false unregisters them.
 QOPS_API void qops_torch_serve(bool serves) {
   static TorchLibraryOpaque* library;
   watch_storages();
@@ -210,7 +221,7 @@ QOPS_API void qops_torch_serve(bool serves) {
   if (!serves && library) aoti_torch_delete_library_object(std::exchange(library, nullptr));
 }
 
-// Null past the last.
+// The text of schema `i`, or null past the last, so that a test can compare them with Python's.
 QOPS_API const char* qops_torch_schema(size_t i) {
   return i < std::size(kSchemas) ? kSchemas[i].text : nullptr;
 }

@@ -10,7 +10,7 @@
 namespace qops::bridge {
 namespace {
 
-// A table that fills up starts again.
+// A table that reaches this many entries is cleared.
 constexpr size_t kMostEntries = 4096;
 
 struct Loaded {
@@ -42,7 +42,7 @@ void keep(Table& table, const Key& key, const typename Table::mapped_type& value
   table[key] = value;
 }
 
-// Python then calls `qops_torch_forget` when the tensor's storage goes.
+// Asks Python, if it is there, to call `qops_torch_forget` when the tensor's storage is freed.
 void watch(const Tensor& tensor) {
   if (!is_watching) return;
   AtenTensorOpaque* handle;
@@ -72,7 +72,7 @@ Program program_in(const Tensor& blob, const qops_value& bytes) {
   if (bytes.dtype != QOPS_UINT8 || bytes.rank != 1 || bytes.strides[0] != 1) {
     throw std::invalid_argument("blob must be a contiguous vector of uint8");
   }
-  // The checksum tells if another blob has been written in its place.
+  // Compare the header, with its checksum, in case another blob now lies at the same address.
   Loaded loaded = find(tables.blobs, bytes.data);
   if (loaded.program && bytes.sizes[0] == loaded.header.length &&
       !std::memcmp(bytes.data, &loaded.header, sizeof(Header))) {

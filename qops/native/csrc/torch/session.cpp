@@ -16,12 +16,13 @@ const int32_t kTorchDtypes[] = {aoti_torch_dtype_int8(),    aoti_torch_dtype_uin
                                 aoti_torch_dtype_int16(),   aoti_torch_dtype_int32(),
                                 aoti_torch_dtype_int64()};
 
+// These acquire and release Python's GIL. They are null in a process without Python.
 int (*lock_python)();
 void (*unlock_python)(int);
 std::atomic<int32_t> max_isa{-1}, forced_kernel{0};
 std::atomic<int64_t> band_bytes{0};
 
-// PyTorch's own threads: a second pool would fight their spinning for the cores.
+// Runs tasks on PyTorch's own threads. A second pool would compete for cores with their spinning.
 void run_on_pool(void (*task)(void*, int32_t), void* argument, int32_t count) {
   std::pair job{task, argument};
   const auto work = [](int64_t begin, int64_t end, void* given) {
@@ -31,7 +32,7 @@ void run_on_pool(void (*task)(void*, int32_t), void* argument, int32_t count) {
   check(torch_parallel_for(0, count, 1, work, &job));
 }
 
-// Each time that a thread has run a layer. The programs hold the names.
+// A record of each layer run while a thread is timing. `programs` keeps the names' memory alive.
 struct Timings {
   struct Layer {
     const char *op, *module, *kernel;
@@ -42,7 +43,8 @@ struct Timings {
 };
 thread_local std::optional<Timings> timings;
 
-// Shows each layer to `torch.profiler` as its op inside its module, and to `timings`.
+// Reports each layer to `torch.profiler` if `records` is set, as an op event nested in a module
+// event. It also adds the layer's time to `own`, unless that is null.
 struct Observer {
   static void start(void* self, const char* op, const char* module) {
     Observer& o = *static_cast<Observer*>(self);
@@ -68,7 +70,8 @@ struct Observer {
   Clock::time_point started = {};
 };
 
-// The strides at `next`, which it moves on to the following layout.
+// Checks the layout at `next` (dtype, rank, sizes, strides) against `out`, returns its strides, and
+// advances `next` to the following layout.
 const int64_t* strides_for(const qops_value& out, const int64_t*& next, const int64_t* end) {
   const int64_t *sizes = next + 2, *strides = sizes + out.rank;
   bool fits = end - next >= 2 + 2 * out.rank && next[0] == out.dtype && next[1] == out.rank;
@@ -129,14 +132,14 @@ void Session::run(const Program& program, const std::vector<int64_t>* layouts) {
     outputs_.push_back(describe(results.emplace_back(handle)).data);
   }
   if (timings) timings->programs.push_back(program);
-  // The dispatcher has shown the profiler a direct call already.
+  // Only a region, which has `layouts`, needs profiler events. The dispatcher records direct calls.
   Observer observer{layouts != nullptr, timings ? &*timings : nullptr};
   const qops_observer hooks{Observer::start, Observer::end, &observer};
   raise_unless_ok(qops_run(plan, inputs.data(), outputs_.data(), &hooks));
 }
 
 void Session::clear() {
-  // Letting go of a tensor that Python owns takes its lock, which is quicker to hold for them all.
+  // Releasing a tensor that Python owns takes the GIL. With many tensors, taking it once is faster.
   const bool locks = lock_python && tensors_.size() > 16;
   const int state = locks ? lock_python() : 0;
   tensors_.clear();
@@ -146,7 +149,7 @@ void Session::clear() {
 
 }  // namespace qops::bridge
 
-// These are for qops/native/library.py.
+// qops/native/library.py calls these through ctypes.
 extern "C" {
 
 QOPS_API void qops_torch_configure(int32_t max_isa, int64_t band_bytes, int32_t kernel) {

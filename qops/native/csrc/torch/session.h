@@ -8,17 +8,18 @@ namespace qops::bridge {
 qops_dtype dtype_from_torch(int32_t dtype);
 qops_value describe(const Tensor& tensor);
 
-// Its lists keep their memory from call to call.
+// Holds the inputs and results of one call. Reusing a session after `clear` reuses its memory.
 class Session {
  public:
-  // Every tensor comes before any number.
+  // Takes ownership of a tensor handle. All tensors must be added before any number.
   void add_tensor(uint64_t handle);
   void add_number(int64_t number) {
     inputs.push_back({nullptr, nullptr, nullptr, -1, {}, number, nullptr});
   }
 
-  // Fills `results`. `layouts` may give each one's dtype, rank, sizes and strides, which must then
-  // be the program's, wherever a stride is ever stepped along.
+  // Runs `program` and fills `results`. `layouts`, if given, lists each result's dtype, rank, sizes
+  // and strides. These must match the program's, except for the strides of dimensions of size 1 and
+  // of empty tensors.
   void run(const Program& program, const std::vector<int64_t>* layouts);
   void clear();
 

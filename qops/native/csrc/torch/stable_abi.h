@@ -27,7 +27,7 @@ int32_t aoti_torch_dtype_int64();
 int32_t aoti_torch_memory_format_contiguous_format();
 int32_t aoti_torch_memory_format_channels_last();
 
-// The rest give 0 on success.
+// The functions below return 0 on success.
 int32_t aoti_torch_get_dim(AtenTensorOpaque*, int64_t*);
 int32_t aoti_torch_get_sizes(AtenTensorOpaque*, int64_t**);
 int32_t aoti_torch_get_strides(AtenTensorOpaque*, int64_t**);
@@ -69,7 +69,7 @@ namespace qops::bridge {
 
 constexpr uint64_t kAbiVersion = uint64_t{2} << 56 | uint64_t{11} << 48;
 
-// PyTorch has logged the reason.
+// Throws if a call into PyTorch failed. PyTorch has already logged the reason.
 inline void check(int32_t status) {
   if (status) throw std::runtime_error("a call from qops into PyTorch failed");
 }

@@ -37,7 +37,8 @@ void attention(Builder& b, const Node& node) {
   const Operand out = b.out({batch, length, heads, value.size(3)}, default_order(4), false);
   args.x = query.tensor(), args.factor = key.tensor(), args.slope = value.tensor();
   args.out = out.with(out.permuted({0, 2, 1, 3})).tensor();
-  args.out.strides[2] = heads * value.size(3);  // Also for one row a batch.
+  // Set the row stride even if `length` is 1, when the view's own stride is arbitrary.
+  args.out.strides[2] = heads * value.size(3);
   b.read_windows(args, batch * length);
   args.gains = b.floats("gains", heads * value.size(3), 1);
   args.score_scale = float(node["scale"].real), args.is_causal = node["is_causal"].integer;

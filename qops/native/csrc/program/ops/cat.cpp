@@ -1,4 +1,5 @@
-// Each part is requantized, and resized if asked, into its place, unless it was written there.
+// Lowers cat. Each part is requantized, and resized if asked, into its slice of the result. A part
+// that needs neither is written there directly by its producer, where possible.
 #include "resize.h"
 
 namespace qops::ops {
@@ -11,7 +12,8 @@ struct Part {
   int64_t start = 0;
 };
 
-// Whether the parts from `first` on are all of `whole`, as the chunks of a split are.
+// Whether the parts from `first` on cover `whole` in order, as the chunks of a split do, and need
+// no requantizing or resizing. The producer of `whole` can then write straight into the result.
 bool make_up(const std::vector<Part>& parts, size_t first, const View& whole, int dim,
              const Operand& out) {
   if (whole.rank() != out.rank()) return false;

@@ -13,7 +13,8 @@ void expect_sizes(const Builder& b, const Item& wanted, const View& view, const 
   }
 }
 
-// A size of -1 is what is left over, and -2 - d is the size of `x`'s dimension d.
+// Resolves the argument `shape`. A size of -1 is inferred from the number of elements, and -2 - d
+// stands for the size of `x`'s dimension d.
 Sizes shape_for(const Builder& b, const Node& node) {
   const View& x = b[node["x"]];
   Sizes shape = b.integers(node["shape"]);
@@ -39,7 +40,7 @@ void input(Builder& b, const Node& node) {
   for (const int64_t stride : view.strides) expect(stride >= 0, "an input has a negative stride");
   expect_sizes(b, node["sizes"], view, "an input");
   if (const Item& order = node["dim_order"]) {
-    // The ops then see one spelling of each layout.
+    // Dimensions of size 1 may have any stride. Normalize them, so that each layout has one form.
     const View dense = View::dense(view.sizes, view.dtype, b.integers(order));
     expect(view.has_strides(dense.strides), "an input has the wrong dim order");
     view = dense;
@@ -47,7 +48,8 @@ void input(Builder& b, const Node& node) {
   b.define(b.add_input(view, node["frozen"].integer));
 }
 
-// A caller may pass anything for a number that no node reads.
+// An integer input. A tensor passed here is marked with a non-empty `sizes`, and is an error only
+// if some node reads the number.
 void number(Builder& b, const Node&) {
   const qops_value& given = b.take_input();
   View view{Sizes(given.rank >= 0), {}};
@@ -71,7 +73,7 @@ void slice(Builder& b, const Node& node) {
   const View& x = b[node["x"]];
   const int64_t dim = node["dim"].integer, step = node["step"].integer;
   expect(dim >= 0 && dim < x.rank(), "dim is out of range");
-  // A negative length is so much less than the size.
+  // A length of -n means the dimension's size minus n.
   const int64_t start = b.integer(node["start"]), given = b.integer(node["length"]);
   const int64_t length = given < 0 ? x.sizes[dim] + given : given;
   const bool is_inside = start >= 0 && start < x.sizes[dim] && length > 0 &&

@@ -19,7 +19,7 @@ void lstm(Builder& b, const Node& node) {
   expect(biases.items.empty() || int64_t(biases.items.size()) == 2 * count,
          "biases holds the wrong number of vectors");
 
-  // Eager's result is time-major in memory either way.
+  // Eager PyTorch's result is time-major in memory, even with `batch_first`.
   const auto floats = [](const Sizes& shape) {
     return View::dense(shape, QOPS_FLOAT32, {0, 1, 2});
   };

@@ -1,4 +1,4 @@
-// layer_norm and group_norm.
+// Lowers layer_norm and group_norm.
 #include <cfloat>
 
 #include "builder.h"
@@ -6,7 +6,7 @@
 namespace qops::ops {
 namespace {
 
-// The kernel sees each tensor in the three dimensions `flat`.
+// Adds the step of either norm. Each tensor is reshaped to `flat`, the kernel's three dimensions.
 void add_norm(Builder& b, const Node& node, Kernel kernel, Args args, const Operand& out,
               int64_t channels, const Sizes& flat) {
   const double eps = node["eps"].real;
@@ -21,7 +21,8 @@ void add_norm(Builder& b, const Node& node, Kernel kernel, Args args, const Oper
     args.factor = flattened(b.operand("addend"));
   }
   if (const auto residual = b.residual(out.sizes)) args.epilogue.residual = flattened(*residual);
-  if (kernel == Kernel::layer_norm) args.out.strides[1] = channels;  // Also for one row a batch.
+  // Set the row stride even if a batch entry has one row, when the view's own stride is arbitrary.
+  if (kernel == Kernel::layer_norm) args.out.strides[1] = channels;
   b.add(kernel, args, false);
 }
 

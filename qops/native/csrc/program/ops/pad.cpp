@@ -1,5 +1,6 @@
-// Each slab of the result is copied from `x` or filled. Where `x` keeps its codes, its producer
-// writes the middle itself, and only the border is left to do.
+// Lowers pad to pointwise steps, each of which fills one block of the result or copies it from `x`.
+// If `x` needs no requantizing, its producer may write the interior directly, leaving only the
+// border to do.
 #include <cfloat>
 #include <cmath>
 
@@ -8,12 +9,14 @@
 namespace qops::ops {
 namespace {
 
-// Indices of the result from `start` on, which read `source + step * i`.
+// A range of the result along one dimension. Index `start + i` reads `x` at `source + step * i`, or
+// gets the pad value if `is_filled`.
 struct Run {
   int64_t start, length, source, step;
   bool is_filled;
 };
 
+// Splits one dimension into the padding before, the interior and the padding after.
 std::vector<Run> runs_of(qops_pad_mode mode, int64_t size, int64_t before, int64_t after) {
   std::vector<Run> runs;
   const int64_t ends[] = {-before, 0, size, size + after};
@@ -23,14 +26,16 @@ std::vector<Run> runs_of(qops_pad_mode mode, int64_t size, int64_t before, int64
     Run run{first + before, length, first, 1, side && mode == QOPS_CONSTANT};
     if (side && mode == QOPS_CIRCULAR) run.source -= side * size;
     if (side && mode == QOPS_REPLICATE) run.source = side < 0 ? 0 : size - 1, run.step = 0;
-    if (side && mode == QOPS_REFLECT) run.source = (side < 0 ? 0 : 2 * size - 2) - first, run.step = -1;
+    if (side && mode == QOPS_REFLECT)
+      run.source = (side < 0 ? 0 : 2 * size - 2) - first, run.step = -1;
     if (length > 0) runs.push_back(run);
   }
   return runs;
 }
 
 struct Padder {
-  // Splits the dimensions from `dim` on. A kernel cannot walk backwards, so `loops` do.
+  // Adds a step for each combination of runs in the dimensions from `dim` on. Kernels take no
+  // negative strides, so a reflected run becomes one of the outer `loops`.
   void add(int dim, const Operand& out, const Operand& x, const std::vector<Loop>& loops) const {
     if (dim == out.rank()) {
       if (x.is(out)) return;
@@ -63,7 +68,8 @@ void pad(Builder& b, const Node& node) {
   const Sizes amounts = b.integers(node["amounts"]);
   const size_t mode = index_in(kPadModeNames, node["mode"]);
   expect(mode < std::size(kPadModeNames), "mode is unknown");
-  expect(amounts.size() % 2 == 0 && int64_t(amounts.size()) <= 2 * std::min<int64_t>(x.rank(), kMaxPadded),
+  expect(amounts.size() % 2 == 0 &&
+             int64_t(amounts.size()) <= 2 * std::min<int64_t>(x.rank(), kMaxPadded),
          "amounts must hold a pair for each of up to 4 dimensions");
   const float value = narrowed(node["value"]);
   Padder padder{b, plain({{}, {}, QOPS_FLOAT32, {}, b.keep(&value, sizeof value)}), {}};

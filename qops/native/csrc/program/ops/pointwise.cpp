@@ -5,8 +5,9 @@
 namespace qops {
 namespace {
 
-// The dimensions of same-shaped views, joined where all of them allow. The longest come first,
-// behind the result's innermost.
+// Coalesces the dimensions of views of one shape, wherever the strides of all of them allow. The
+// result's innermost dimension comes first and the rest follow longest first, since the kernel
+// takes the first four and outer loops take the others.
 std::vector<Loop> merged(const std::array<std::optional<View>, 5>& views) {
   const View& out = *views[0];
   Order order = default_order(out.rank());
@@ -98,6 +99,7 @@ void ops::lookup(Builder& b, const Node& node) {
   for (int i = 0; i < 256; ++i) {
     const int64_t entry = node["table"][i].integer, low = dtype == QOPS_INT8 ? -128 : 0;
     expect(entry >= low && entry <= low + 255, "table does not fit dtype");
+    // The node lists entries from the lowest code up, but the kernel indexes by the stored byte.
     table[codes.dtype == QOPS_INT8 ? i ^ 0x80 : i] = uint8_t(entry);
   }
   const View layout = node["memory_format"]

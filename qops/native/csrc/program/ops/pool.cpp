@@ -10,7 +10,8 @@ void trim(qops_window& w, int axis, int64_t size, int64_t results) {
   int64_t &window = w.size[axis], &step = w.stride[axis], &pad = w.padding[axis];
   const int64_t gap = w.dilation[axis];
   if (window <= 2 * size + 8) return;
-  // A step longer than the image leaves two results at most, and padding between them.
+  // If both stride and padding exceed the image, there are at most two results. Shrinking the
+  // window, the stride and the padding by the same amount then removes only padding.
   const int64_t slack = gap == 1 ? std::max<int64_t>(std::min(pad, step) - size, 0) : 0;
   window -= slack, step -= slack, pad -= slack;
   const int64_t before = std::max<int64_t>(pad - (results - 1) * step, 0) / gap;

@@ -1,12 +1,13 @@
-// conv2d, gemm and dynamic_gemm.
+// Lowers the products: conv2d, gemm and dynamic_gemm.
 #include "builder.h"
 
 namespace qops::ops {
 namespace {
 
-// 32,768 products of 255 × 255 still fit int32.
+// Limits the length of a reduction: a sum of 32,768 products of 255 × 255 still fits int32.
 void expect_short_sum(int64_t length) {
-  expect(length <= kMaxReduction, "weight sums more than ", std::to_string(kMaxReduction), " products, which could overflow int32");
+  expect(length <= kMaxReduction, "weight sums more than ", std::to_string(kMaxReduction),
+         " products, which could overflow int32");
 }
 
 Args product_args(const Builder& b, const Node& node, int64_t channels) {
@@ -31,7 +32,7 @@ Sizes product_shape(const View& x, const View& weight) {
   return *rows;
 }
 
-// With nothing to sum, the product is the bias.
+// Lowers a matrix product with K = 0, whose result is just the epilogue applied to the bias.
 void add_bias_alone(Builder& b, const Node& node, qops_epilogue epilogue, const Operand& out) {
   static constexpr float kZero = 0;
   const View bias = node["bias"] ? b[node["bias"]] : View{{}, {}, QOPS_FLOAT32, {}, &kZero};
@@ -41,7 +42,8 @@ void add_bias_alone(Builder& b, const Node& node, qops_epilogue epilogue, const 
   add_pointwise(b, out, plain(bias), epilogue, {}, b.residual(out.sizes), slope);
 }
 
-// The kernels take [B, M, K] and [B, N, K]. `add` gets the first, and the result.
+// Reshapes `x` to [B, M, K] and the weight to [B, N, K], as the kernels need. It then calls
+// `add(args, x, out)` with the reshaped `x` and result, to append the step.
 template <typename Add>
 void add_product(Builder& b, const Node& node, Kernel kernel, const Add& add) {
   const View& x = b[node["x"]];

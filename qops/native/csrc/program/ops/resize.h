@@ -11,7 +11,8 @@ struct Resize {
            const qops_epilogue& epilogue = {}) const;
 
   const Item &x, &mode, &align_corners;
-  const Item *size, *factors;  // Each a height and a width. The size counts if `factors` is null.
+  // Each points to a height and a width. `size` is used only if `factors` is null.
+  const Item *size, *factors;
 };
 
 }  // namespace qops::ops

@@ -3,7 +3,8 @@
 namespace qops::ops {
 namespace {
 
-// The kernels take one batch dimension.
+// Adds a shuffle or an unshuffle whose result ends in the sizes `image`. Leading dimensions are
+// flattened, since the kernels take exactly one batch dimension.
 void add_shuffle(Builder& b, const Node& node, Kernel kernel, Args args, const Sizes& image) {
   const Operand x = b.operand("x");
   Sizes shape(x.sizes.begin(), x.sizes.end() - 3);

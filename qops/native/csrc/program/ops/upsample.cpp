@@ -20,7 +20,8 @@ void Resize::add(Builder& b, const Operand& source, const Operand& out,
   args.x = source.tensor(), args.out = out.tensor(), args.epilogue = epilogue;
   args.mode = qops_resize_mode(index_in(kResizeModeNames, mode));
   args.align_corners = align_corners.integer;
-  // Eager's kernels have shortcuts for some ratios of sizes, whatever factor led to them.
+  // Some of eager PyTorch's kernels ignore the scale factor when a side stays the same or exactly
+  // doubles. Reproduce those cases, so that the same source pixels are read.
   const bool wide_pixels = source.size(1) > 3 && b.eager(x).has_order(kChannelsLast);
   const bool doubles =
       args.mode == QOPS_NEAREST && (wide_pixels || out.size(2) + out.size(3) <= 128);
