@@ -1,1 +1,1 @@
-"""Stage 4: applies a recipe to a float graph, and fuses the result."""
+"""Turns a float graph and a recipe into a quantize/dequantize (q/dq) graph, and fuses that."""

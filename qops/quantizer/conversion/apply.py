@@ -1,4 +1,8 @@
-"""Writes a recipe into a float graph as q and dq. Quantizing, trials and loading all use this."""
+"""Turns a traced float graph into a q/dq graph, by inserting the quantization of a recipe.
+
+Quantizing, trial runs and loading all build their graphs with `apply`. Norms and gains
+(per-channel equalization factors) are folded into the layers' scales and biases on the way.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -37,6 +41,8 @@ _TAKE_WEIGHTS = (*ops.LAYERS, aten.embedding, aten.lstm)
 
 
 class _Writer:
+    """Edits a copy of a trace's graph. `apply` describes the arguments."""
+
     def __init__(
         self,
         trace: Trace,
@@ -50,14 +56,14 @@ class _Writer:
         self.layers, self.held, self.derived, self.device = layers, held, derived, device
 
     def start(self) -> None:
-        """Makes a place behind the inputs, before which the weights go. `finish` erases it."""
+        """Adds a dummy node after the inputs, before which weights are put. `finish` erases it."""
         with self.graph.inserting_before(
             next(n for n in self.graph.nodes if n.op != "placeholder")
         ):
             self.first = self.graph.create_node("get_attr", "start")
 
     def fetch(self, name: str) -> Any:
-        """An attribute of the float graph."""
+        """The value of a `get_attr` of the float graph. A quantized weight comes dequantized."""
         if name in self.trace.constants:
             return self.trace.constant(name, self.device)
         if name not in self.held:
@@ -65,7 +71,7 @@ class _Writer:
         return self.held[name].float() if self.held[name].is_floating_point() else self.held[name]
 
     def call(self, before: Node, like: Node, op: Any, *args: Any) -> Node:
-        """Adds a node that belongs to the module of `like`."""
+        """Inserts a call of `op`, and attributes it to the same module as the node `like`."""
         with self.graph.inserting_before(before):
             node = self.graph.call_function(op, args)
         node.meta = {MODULES: like.meta[MODULES]} if MODULES in like.meta else {}
@@ -76,7 +82,7 @@ class _Writer:
             return self.graph.create_node("get_attr", name)
 
     def derive(self, stem: str, value: Any) -> str:
-        """Names a tensor that follows from the model's own. Traces share those that are equal."""
+        """Adds a computed tensor to `derived` and returns its name. Equal ones share a name."""
         stem = stem if stem.startswith("qops_") else f"qops_{stem}"
         for count in range(len(self.derived) + 1):
             other = self.derived.setdefault(name := f"{stem}_{count}", value)
@@ -85,13 +91,15 @@ class _Writer:
         return name
 
     def hold(self, stem: str, value: Any) -> Node:
+        """A `get_attr` node for a computed tensor."""
         return self.attribute(self.derive(stem, value))
 
     def stored(self, name: str, value: Tensor, stem: str) -> Node:
-        """The model's own tensor `name`, or else a derived one if that is not `value`."""
+        """A node that reads `value`: as the model's tensor `name` if it is that, or as derived."""
         return self.attribute(name) if self.held.get(name) is value else self.hold(stem, value)
 
     def convert(self, user: Node, value: Node, old: Gains | None, new: Gains | None) -> None:
+        """Makes `user` read `value × new / old`, which swaps the gains `old` for `new`."""
         ratio: Any = new.tensor(self.device) if new else 1
         ratio = ratio / old.tensor(self.device) if old else ratio
         product = self.call(user, value, aten.mul.Tensor, value, self.hold(GAINS, ratio))
@@ -99,11 +107,12 @@ class _Writer:
         user.replace_input_with(value, product)
 
     def operands(self, node: Node, name: str, factors: Tensor | None) -> tuple[Node, Node, Node]:
-        """The codes, scales and zero points of a layer whose outputs are times `factors`."""
+        """Nodes for a weight's codes, scales and zero points, with `factors` in the scales."""
         layer = self.layers[name]
         codes, scales = layer.codes, layer.scales
         exact = scales if factors is None else scales * factors
-        # Other runtimes take only positive scales of an ordinary size.
+        # Other runtimes reject negative or tiny scales, so the codes absorb the sign and whatever
+        # the clamp changes.
         if not exact.is_meta and bool((exact < spelling.EPSILON).any()):
             scales = exact.abs().clamp_min(spelling.EPSILON)
             steps = (codes * along(layer.axis, exact / scales, codes.ndim)).round()
@@ -117,17 +126,21 @@ class _Writer:
         return a, b, c
 
     def int8_weight(self, node: Node, weight: Node, name: str, factors: Tensor | None) -> None:
+        """Replaces the input `weight` of `node` by a dequantize of the layer `name`."""
         layer, source = self.layers[name], stored_weight(weight)
         stored, axis = self.operands(node, name, factors), layer.axis
+        # `source[1]` says that the op reads the stored weight through a transpose.
         if source[1]:
             codes = {**self.held, **self.derived}[str(stored[0].target)]
             stored, axis = (self.hold(f"{node.name}_codes", codes.T), *stored[1:]), 1 - axis
-        # Ahead of the activations, so that the layer's chain stays in one piece.
+        # The dequantize goes at the top of the graph, so that it does not split the run of nodes
+        # that will be fused.
         call = partial(self.call, self.first, node)
         values = spelling.weight(call, stored, axis, layer.largest, layer.groups, layer.shape)
         node.replace_input_with(weight, values)
 
     def float_weight(self, node: Node, factors: Tensor) -> None:
+        """Folds per-output `factors` into the weight of a layer that stays in float."""
         weight = evaluate(node.args[1], self.fetch)
         if packet(node) in ops.TRANSPOSED:
             by_output = swap_within_groups(weight, groups := argument(node, 6))
@@ -137,7 +150,11 @@ class _Writer:
         node.update_arg(1, self.hold(f"{node.name}_weight", weight.contiguous()))
 
     def write_layer(self, node: Node, weights: dict[Node, str], affine: Affine | None) -> None:
-        """Puts the norm that follows a layer, and the gains of its result, into its operands."""
+        """Gives a layer its final weight and bias, with `affine` and its output gains folded in.
+
+        Args:
+            weights: The layer name of each int8 weight of `node`. Empty if it stays in float.
+        """
         factors: Any = None
         if affine or GAINS in node.meta:
             bias = evaluate(argument(node, 2), self.fetch)
@@ -145,9 +162,9 @@ class _Writer:
                 factors = affine.scale
                 bias = affine.shift if bias is None else bias * affine.scale + affine.shift
             if GAINS in node.meta:
-                lifts = node.meta[GAINS].tensor(self.device).flatten()
-                factors = lifts if factors is None else factors * lifts
-                bias = None if bias is None else bias * lifts
+                output_gains = node.meta[GAINS].tensor(self.device).flatten()
+                factors = output_gains if factors is None else factors * output_gains
+                bias = None if bias is None else bias * output_gains
             if bias is not None:
                 held = self.hold(f"{node.name}_bias", bias.contiguous())
                 node.args = (*node.args[:2], held, *node.args[3:])
@@ -158,7 +175,8 @@ class _Writer:
             rows = spelling.rows(partial(self.call, node, node), codes, scales, node.args[1])
             node.replace_all_uses_with(rows)
             self.graph.erase_node(node)
-        elif _is_int8_lstm(node, weights):  # No later tracer unrolls qops's op.
+        # A later tracer would unroll `aten.lstm` over time, but leaves qops's LSTM op whole.
+        elif _is_int8_lstm(node, weights):
             given: Any = node.args
             x, state, parameters, *_, bidirectional, batch_first = given
             stored = [self.operands(node, weights[n], None) for n in parameters if n in weights]
@@ -170,19 +188,21 @@ class _Writer:
                 self.int8_weight(node, weight, name, factors)
 
     def write_rounding(self, mark: Node, rounding: Rounding) -> None:
+        """Replaces `mark` by one quantize, and a dequantize for each of its readers."""
         source = mark.all_input_nodes[0]
         dequantize = spelling.quantize(partial(self.call, mark, source), source, rounding)
         codes = dequantize[1]
         codes.meta |= {key: mark.meta[key] for key in (ROUNDS, SHAPE, GAINS) if key in mark.meta}
-        for user in readers(mark):  # Each has its own, as ExecuTorch's delegates need.
+        for user in readers(mark):  # ExecuTorch's delegates need one dequantize per reader.
             values = self.call(user, source, *dequantize)
             values.meta[SHAPE] = stored_shape(mark)
             user.replace_input_with(mark, values)
-        mark.replace_all_uses_with(codes)  # So nothing is dequantized just to be measured.
+        # The remaining users only ask for sizes, which the codes have too.
+        mark.replace_all_uses_with(codes)
         self.graph.erase_node(mark)
 
     def finish(self) -> None:
-        """Drops the constants that nothing reads, and gives the others names in the module."""
+        """Erases unused constants, and moves those that the module lacks into `derived`."""
         fixed = constants(self.graph)
         for node in reversed(list(self.graph.nodes)):
             if node in fixed and not node.users:
@@ -205,7 +225,8 @@ def _is_equal(a: Any, b: Any) -> bool:
 
 
 def _is_int8_lstm(node: Node, weights: Mapping[Node, str]) -> bool:
-    if node.target is not aten.lstm.input or (node.args[5] and node.args[6]):  # It has dropout.
+    """Whether `node` is an LSTM without dropout, all of whose weight matrices are int8."""
+    if node.target is not aten.lstm.input or (node.args[5] and node.args[6]):  # Dropout is active.
         return False
     return all(each in weights for each in operands(node, (2,)) if len(stored_shape(each)) > 1)
 
@@ -213,7 +234,7 @@ def _is_int8_lstm(node: Node, weights: Mapping[Node, str]) -> bool:
 def _weights_of(
     node: Node, uses: Uses, layers: Mapping[str, Layer], held: Mapping[str, Tensor]
 ) -> dict[Node, str]:
-    """The layer behind each of the inputs of `node` that is an int8 weight."""
+    """Maps each input of `node` that is an int8 weight to its name in `layers`."""
     found, named = {}, uses_of(node)
     for source in node.all_input_nodes:
         stored, is_flipped = stored_weight(source)
@@ -229,7 +250,10 @@ def _weights_of(
 
 
 def _has_scales_on_outputs(node: Node, weight: Node, layer: Layer, is_flipped: bool) -> bool:
-    """A weight may have been rounded for another op than the one that reads it on this branch."""
+    """Whether the scales and gains of `layer` lie on the axes that `node` needs them on.
+
+    They may not, if the weight was quantized for a different op on another branch of the model.
+    """
     op, axis = packet(node), 1 - layer.axis if is_flipped else layer.axis
     if layer.gains and (is_flipped or layer.gains.trailing != ops.TRAILING.get(op)):
         return False
@@ -242,7 +266,11 @@ def _has_scales_on_outputs(node: Node, weight: Node, layer: Layer, is_flipped: b
 
 
 def _roundings_of(node: Node, uses: Uses) -> dict[int, tuple[str, Rounding]]:
-    """By the position among the tensor inputs, which folding does not change."""
+    """The use name and the rounding of each input of `node` that the recipe quantizes.
+
+    Inputs are keyed by their position among the tensor inputs, since folding replaces the nodes.
+    """
+    # An in-place op, or a view of memory that is written, needs the tensor and not a copy.
     if CHANGING in node.meta and (written(node) or packet(node) in (*ops.VIEWS, aten.alias)):
         return {}
     return {
@@ -261,12 +289,16 @@ def apply(
     derived: dict[str, Any],
     device: torch.device,
 ) -> Graph:
-    """The q/dq graph of `trace`. A layer that `uses` does not name rounds as it does alone.
+    """Returns the q/dq graph of `trace`.
+
+    If `uses` does not say how a layer's input is quantized, the layer's own `Layer.input` applies.
 
     Args:
-        layers: By their names in the traced module.
+        uses: The recipe's decision for each use of a value in the traced module.
+        layers: The quantized weights, by their names in the traced module.
         held: The module's parameters and buffers, which the graph reads where it can.
-        derived: Takes the other tensors that the graph reads, such as the biases of folded norms.
+        derived: Receives the other tensors that the graph reads, such as biases with a norm folded
+            in.
     """
     writer = _Writer(trace, layers, held, derived, device)
     graph = writer.graph
@@ -276,6 +308,7 @@ def apply(
     weights = {node: found for node, found in weights.items() if node not in fixed}
     affines = fold(graph, writer.fetch, lambda node: bool(rounded[node]), device)
 
+    # Readers that quantize a value in the same way share one mark, and so one quantize.
     users = defaultdict[tuple[Node, Rounding], dict[Node, str]](dict)
     for node in graph.nodes:
         inputs = list(uses_of(node))
@@ -295,8 +328,8 @@ def apply(
         if packet(node) in ops.TRAILING:
             needs[node] = layers[found[node.args[1]]].gains
     writer.start()
-    lifts = {n for n in needs if n in weights and fixed.issuperset(operands(n, (2,)))}
-    gains.place(graph, needs, lifts, writer.convert)
+    producers = {n for n in needs if n in weights and fixed.issuperset(operands(n, (2,)))}
+    gains.place(graph, needs, producers, writer.convert)
     for node in list(graph.nodes):
         if node in affines:
             node.meta[STANDS_FOR] = affines[node].steps[-1]

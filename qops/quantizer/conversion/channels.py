@@ -1,6 +1,7 @@
-"""Follows a value's channel axis through the ops that keep its channels apart.
+"""Tracks a value's channel axis through the ops that do not mix channels.
 
-With a positive gain on each channel before such an op, its result has the same gains.
+Such an op commutes with a positive factor per channel, so its input's gains pass to its result. The
+channel axis is given as `trailing`, the number of dimensions that follow it.
 """
 
 import torch
@@ -12,6 +13,7 @@ from qops.quantizer.graph.marks import CHANGING, is_mark, stored_shape
 
 aten = torch.ops.aten
 
+# These ops keep the gains wherever the channel axis is. `_OVER_PIXELS` need it before H and W.
 ANYWHERE = (aten.relu, aten.leaky_relu, aten.prelu, aten.contiguous, aten.clone)
 _OVER_PIXELS = (
     *(aten.max_pool2d, aten.avg_pool2d, aten.adaptive_avg_pool2d),
@@ -20,7 +22,7 @@ _OVER_PIXELS = (
 
 
 def _moved(node: Node, before: list[int | None], trailing: int) -> int | None:
-    """`carried`, for an op that only rearranges or picks its input's values."""
+    """The case of `carried` for ops that only rearrange, pad or select their input's values."""
     op, after, rank = packet(node), stored_shape(node), len(before)
     channel = rank - 1 - trailing
     if op is aten.permute:
@@ -45,7 +47,7 @@ def _moved(node: Node, before: list[int | None], trailing: int) -> int | None:
 
 
 def carried(node: Node, x: Node, trailing: int) -> int | None:
-    """How many dimensions follow the channels of `node`, if it keeps the gains of `x`."""
+    """The `trailing` of the result of `node`, or None if the gains on `x` do not survive it."""
     op, before, after = packet(node), stored_shape(x), stored_shape(node)
     if CHANGING in node.meta:
         return None

@@ -1,6 +1,7 @@
-"""Takes the norms and per-channel constants that follow a layer out of a graph.
+"""Removes the batch norms and the constant multiplies and adds that follow a layer.
 
-They become a factor and a shift on the layer's outputs, which changes none of its codes.
+They become a per-channel scale and shift, which `apply` folds into the layer's scales and bias, so
+the weight need not be quantized again.
 """
 
 from collections.abc import Callable
@@ -23,10 +24,11 @@ FOLDS_INTO = (*CONVS, aten.linear, *TRANSPOSED)
 
 @dataclass(frozen=True)
 class Affine:
-    """`result × scale + shift`, along the channels of a layer, which `trailing` dimensions follow.
+    """The per-channel `result × scale + shift` that follows a layer.
 
     Attributes:
-        steps: The names of the nodes that it stands for.
+        trailing: How many dimensions of the result follow its channel axis.
+        steps: The names of the nodes that it replaces.
     """
 
     scale: Tensor
@@ -42,7 +44,7 @@ class Affine:
 def _step(
     user: Node, end: Node, channel: int, fixed: set[Node], fetch: Callable[[str], Any]
 ) -> tuple[Tensor, Tensor] | None:
-    """The scale and shift for each channel, if that is all that `user` does to `end`."""
+    """The per-channel scale and shift that `user` applies to `end`, or None if it does more."""
     others, shape = [node for node in user.all_input_nodes if node is not end], stored_shape(end)
     if not others or not fixed.issuperset(others) or not (count := shape[channel]):
         return None
@@ -66,7 +68,12 @@ def _step(
 def fold(
     graph: Graph, fetch: Callable[[str], Any], stays: Callable[[Node], bool], device: torch.device
 ) -> dict[Node, Affine]:
-    """Gives what each layer has absorbed. A node for which `stays` holds ends that."""
+    """Erases the foldable nodes from `graph`, and returns the `Affine` that each layer absorbs.
+
+    Args:
+        fetch: Returns the value of a `get_attr` target.
+        stays: True for a node that must be kept. Folding stops there.
+    """
     fixed, found = constants(graph), dict[Node, Affine]()
     for layer in [node for node in graph.nodes if packet(node) in FOLDS_INTO]:
         weights = [arg for arg in layer.args[1:3] if arg is not None]

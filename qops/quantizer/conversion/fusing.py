@@ -1,4 +1,4 @@
-"""Turns a q/dq graph into one that calls the kernels, for all the sizes that it can."""
+"""Fuses a q/dq graph into a program of kernel calls, with as many sizes dynamic as it can."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
@@ -23,9 +23,13 @@ _ROUNDING = (ops.QUANTIZE_OPS[0].default, ops.DEQUANTIZE_OPS[0].default)
 
 
 class Edges(NamedTuple):
-    """The dtypes that a program takes and gives, where its kernels can do the casts on the way.
+    """The dtypes of a program's inputs and results, so that its kernels can absorb the casts.
 
-    Float32 results take the module's `precision`, unless `results` has their position.
+    Attributes:
+        inputs: The dtype in which each input arrives.
+        precision: The module's dtype, to which float32 results are cast.
+        results: The results that have another dtype than `precision`, by position.
+        notes: The annotations that `torch.compile` would find on each node.
     """
 
     inputs: Sequence[Any]
@@ -35,7 +39,11 @@ class Edges(NamedTuple):
 
 
 class _Propagation(Interpreter):
-    """Runs a graph on fake tensors. Ops whose results are `known` by their names do not run."""
+    """Runs a graph on fake tensors, and stores each node's result in `meta["val"]`.
+
+    Shape functions are slow on symbolic sizes, so they are skipped for the nodes named in `known`
+    and for a quantize or dequantize of a contiguous tensor.
+    """
 
     def __init__(self, graph: Graph, held: Mapping[Any, Any], known: Mapping[str, Any]) -> None:
         super().__init__(nn.Module(), graph=graph)
@@ -59,6 +67,7 @@ class _Propagation(Interpreter):
 
     def run_node(self, node: Node) -> Any:
         if not isinstance(value := self._value(node), nn.Module):
+            # An in-place view op, such as `unsqueeze_`, would change the recorded shape later.
             reshapes = any(
                 torch.Tag.inplace_view in getattr(u.target, "tags", ()) for u in node.users
             )
@@ -69,6 +78,7 @@ class _Propagation(Interpreter):
 
 
 def _example(mode: Any, name: str, like: Any, form: Form, device: torch.device) -> Any:
+    """A fake input like `like`, with symbols for the sizes that `form` does not fix."""
     if not isinstance(like, Like):
         return like
     fixed = conditions.fixed_dimensions(name, form.conditions)
@@ -86,9 +96,9 @@ def propagate(
     device: torch.device,
     known: Mapping[str, Any] | None = None,
 ) -> None:
-    """Gives each node an example value, with the sizes free that `form` leaves free.
+    """Gives each node a fake tensor in `meta["val"]`, symbolic in the sizes that `form` frees.
 
-    `known` has those that export found for the inputs and for the costly ops, by their names.
+    `known` has the fake tensors that export found for the inputs and the costly ops, by node name.
     """
     known = known if known and all(each.device == device for each in known.values()) else {}
     mode = next(iter(known.values())).fake_mode if known else internals.new_fake_mode()
@@ -104,22 +114,26 @@ def propagate(
             for name, like in form.inputs.items()
         ]
         if not known:
-            form.sizes_fit(*given)  # So that the shapes know what the trace assumes.
+            # Evaluating the trace's conditions on the symbols records them in the shape
+            # environment.
+            form.sizes_fit(*given)
         _Propagation(graph, held, known).run(*given, enable_io_processing=False)
 
 
 def _fused(graph: Graph, form: Form, channels_last: Collection[int]) -> Program:
+    """Fuses a copy of `graph`. `channels_last` has the positions of results to lay out so."""
     graph = copy_graph(graph, [MODULES, "val", "custom"])
     graph.owning_module = GraphModule(nn.Module(), Graph())  # The pattern matcher asks for one.
     results: Any = graph.output_node().args[0]
     for position, result in enumerate(results):
         is_own = position in channels_last and packet(result) not in ops.VIEWS
         if is_own and len(result.users) == 1 and result.op == "call_function":
-            # A kernel that gives this result then writes it so. Any other op ignores this.
+            # A kernel takes its output layout from this example value. Other ops ignore it.
             with (value := result.meta["val"]).fake_mode, internals.python_shape_functions():
                 result.meta["val"] = torch.empty_like(value, memory_format=torch.channels_last)
     blobs = fuse_for_eager(graph)
-    # A fake convolution looks at its sizes to pick a backend, such as oneDNN for a large batch.
+    # A fake convolution guards on its sizes to pick a backend, such as oneDNN for a large batch.
+    # Those guards say nothing about our kernels, so they are left out.
     asked = guards.conditions(graph, {}, idle=["conv"])
     needed = [each for each in asked if each not in form.conditions]
     (graph := copy_graph(graph, ())).eliminate_dead_code()
@@ -127,7 +141,7 @@ def _fused(graph: Graph, form: Form, channels_last: Collection[int]) -> Program:
 
 
 def _cast_inputs(graph: Graph, form: Form, edges: Edges) -> Form:
-    """Gives the form of the calls that `graph` then takes."""
+    """Makes `graph` take the dtypes `edges.inputs`, and returns `form` updated to match."""
     placeholders, changed = graph.find_nodes(op="placeholder"), {}
     for node, (name, like), dtype in zip(
         placeholders, form.inputs.items(), edges.inputs, strict=True
@@ -160,7 +174,15 @@ def fuse(
     variants: Sequence[Collection[int]],
     edges: Edges | None = None,
 ) -> list[Program]:
-    """A program for each of `variants`, which list the results that should be channels-last."""
+    """Returns one fused program of the q/dq `graph` for each of `variants`.
+
+    Args:
+        fetch: Returns the value of a `get_attr` target.
+        form: The calls that the graph was traced for.
+        known: Fake tensors from export, as `propagate` takes them.
+        variants: For each program, the positions of the results that should be channels-last.
+        edges: The dtypes to take and to return, if the program is to do those casts.
+    """
     graph = copy_graph(graph, [MODULES])
     if edges and (cast := _cast_inputs(graph, form, edges)) is not form:
         form, known = cast, {}

@@ -1,8 +1,9 @@
-"""Decides where the gains of a graph's roundings are put on, and where they are taken off.
+"""Decides where in a graph gains (per-channel equalization factors) are applied and removed.
 
-A rounding with gains means `dq(q(x × gains)) / gains`. The multiplication is free in the scales of
-the layer that writes x, and the division is in the codes of one that reads it. Between the two the
-gains stay on the value for as long as the ops keep its channels apart.
+A rounding with gains means `dq(q(x × gains)) / gains`. Neither step need cost anything: the
+multiplication folds into the scales of the layer that produces x, and the division into the weight
+of the layer that reads it. In between, the value keeps its gains through every op that does not mix
+channels. Anywhere else, an explicit multiplication is inserted.
 """
 
 from collections.abc import Callable, Container, Mapping
@@ -18,11 +19,12 @@ from qops.quantizer.recipe import Gains
 
 aten = torch.ops.aten
 
-# Has a user read a value through a multiplication, from the gains that it has to those it needs.
+# `convert(user, value, old, new)` makes `user` read `value` with the gains `new` instead of `old`.
 Convert = Callable[[Node, Node, Gains | None, Gains | None], None]
 
 
 def fits(value: Node, gains: Gains) -> bool:
+    """Whether `value` has as many channels as `gains` has factors, on the axis that they name."""
     shape = stored_shape(value)
     return len(shape) > gains.trailing and shape[-1 - gains.trailing] == len(gains.factors)
 
@@ -30,7 +32,7 @@ def fits(value: Node, gains: Gains) -> bool:
 def _before(user: Node, value: Node, after: Gains | None) -> Gains | None:
     """The gains that `value` needs, for the result of `user` to have the gains `after`."""
     is_sum = packet(user) is aten.add
-    # A kernel can bring codes that it adds to other gains, but not floats.
+    # A kernel can rescale a quantized addend to other gains, but not a float one.
     if after is None or (is_sum and not any(map(is_mark, tensor_inputs(user)))):
         return None
     candidates = (Gains(after.factors, trailing) for trailing in range(len(stored_shape(value))))
@@ -45,7 +47,7 @@ def _before(user: Node, value: Node, after: Gains | None) -> Gains | None:
 
 
 def _wanted(graph: Graph, needs: Mapping[Node, Gains | None]) -> dict[Node, Gains | None]:
-    """For each value, the gains that all of its readers would have on it."""
+    """For each value, the gains that all of its readers want on it, or None if they disagree."""
     wanted: dict[Node, Gains | None] = {}
     for node in reversed(graph.nodes):
         found = [
@@ -59,7 +61,7 @@ def _wanted(graph: Graph, needs: Mapping[Node, Gains | None]) -> dict[Node, Gain
 def _passed(
     node: Node, sources: list[Node], wanted: Gains | None
 ) -> tuple[Gains | None, dict[Node, Gains | None]]:
-    """The gains of the result of an op that is no layer, and those that each input needs."""
+    """For an op that is not a layer: the gains of its result, and those that each input needs."""
     gained = [source for source in sources if GAINS in source.meta]
     if packet(node) is aten.add:
         is_kept = len(sources) == 2 and any(
@@ -76,13 +78,14 @@ def _passed(
 
 
 def place(
-    graph: Graph, needs: Mapping[Node, Gains | None], lifts: Container[Node], convert: Convert
+    graph: Graph, needs: Mapping[Node, Gains | None], producers: Container[Node], convert: Convert
 ) -> None:
-    """Notes the `GAINS` of each value, and converts them where a reader needs others.
+    """Sets `meta[GAINS]` on each value that has gains, and converts where a reader needs others.
 
     Args:
         needs: The gains that each mark and each int8 layer needs on its first argument.
-        lifts: The layers that can multiply their results by gains. Those that get `GAINS` must.
+        producers: The layers that can fold gains into their results. The caller must do that for
+            each one that gets `meta[GAINS]`.
     """
     wanted = _wanted(graph, needs)
     for node in list(graph.nodes):
@@ -90,8 +93,12 @@ def place(
         if node in needs:
             inputs = {node.all_input_nodes[0]: needs[node]}
             gains = needs[node] if is_mark(node) else None
-            if node in lifts and (lift := wanted[node]) and lift.trailing == TRAILING[packet(node)]:
-                gains = lift
+            if (
+                node in producers
+                and (asked := wanted[node])
+                and asked.trailing == TRAILING[packet(node)]
+            ):
+                gains = asked
         else:
             gains, inputs = _passed(
                 node, [s for s in sources if s in tensor_inputs(node)], wanted[node]

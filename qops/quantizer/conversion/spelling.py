@@ -1,4 +1,8 @@
-"""Spells roundings in PyTorch's q and dq ops. `call` either runs an op, or adds it to a graph."""
+"""Expresses ("spells") quantization in PyTorch's `quantized_decomposed` q and dq ops.
+
+Each function takes a `call(op, *args)`, which either runs the op or adds it to a graph. So eager
+code and graphs share one definition.
+"""
 
 import operator
 from collections.abc import Callable
@@ -18,7 +22,10 @@ EPSILON = torch.finfo(torch.float32).eps
 
 
 def quantize(call: Caller, x: Any, rounding: Rounding) -> tuple[Any, ...]:
-    """Gives the call that dequantizes the codes: its op, and then its arguments."""
+    """Quantizes `x`, and returns the matching dequantize call as `(op, *args)`, not yet made.
+
+    The codes are the first of `args`.
+    """
     low, high, dtype = rounding.code_range
     if rounding.span == "calibration":
         given = rounding.scale, rounding.zero_point, low, high, dtype
@@ -37,9 +44,11 @@ def quantize(call: Caller, x: Any, rounding: Rounding) -> tuple[Any, ...]:
 def weight(
     call: Caller, stored: tuple[Any, Any, Any], axis: int, largest: int, groups: int, shape: Any
 ) -> Any:
-    """The float weight of `shape`, from its codes, scales and zero points."""
+    """Dequantizes a weight of `shape` from `stored`: its codes, scales and zero points."""
     values = call(DEQUANTIZE_OPS[1].default, *stored, axis, -largest, largest, torch.int8)
-    if groups > 1 and (shape[0], shape[1]) != (groups, 1):  # A depthwise layer has one order.
+    # A grouped transposed convolution stores its codes as [out, in / groups, ...], and PyTorch
+    # takes [in, out / groups, ...]. For a depthwise layer the two are the same.
+    if groups > 1 and (shape[0], shape[1]) != (groups, 1):
         split = [groups, shape[1], shape[0] // groups, *shape[2:]]
         values = call(aten.transpose.int, call(aten.reshape.default, values, split), 1, 2)
         values = call(aten.reshape.default, values, list(shape))
@@ -47,7 +56,7 @@ def weight(
 
 
 def rows(call: Caller, codes: Any, scales: Any, indices: Any) -> Any:
-    """An embedding that dequantizes the rows that it picks, and not its whole table."""
+    """An embedding lookup that dequantizes only the rows that it picks, not the whole table."""
     picked = call(aten.embedding.default, codes, indices)
     factors = call(aten.embedding.default, call(aten.unsqueeze.default, scales, 1), indices)
     return call(aten.mul.Tensor, call(aten.to.dtype, picked, torch.float32), factors)

@@ -1,7 +1,7 @@
-"""Writes a 16-bit input of a layer as two 8-bit ones: `layer(high) + layer(low)`.
+"""Splits a layer's 16-bit input into a high and a low 8-bit one: `layer(high) + layer(low)`.
 
-Both products are exact, and every provider and every other runtime takes them. An int16 q and dq
-would run in float in XNNPACK and TensorRT, and needs a later opset in ONNX.
+Both products are exact int8 ones, which all of our kernels and all other runtimes support. An int16
+q and dq would run in float in XNNPACK and TensorRT, and needs a later opset in ONNX.
 """
 
 from collections.abc import Container
@@ -19,6 +19,7 @@ aten = torch.ops.aten
 
 
 def _add(before: Node, like: Node, op: Any, *args: Any) -> Node:
+    """Inserts a call of `op` with the metadata of `like`, tagged as work for the low byte."""
     with before.graph.inserting_before(before):
         node = before.graph.call_function(op, args)
     node.meta = {key: like.meta[key] for key in (MODULES, SHAPE, GAINS) if key in like.meta}
@@ -27,7 +28,7 @@ def _add(before: Node, like: Node, op: Any, *args: Any) -> Node:
 
 
 def _own_weight(weight: Any) -> Any:
-    """A second dq of the same codes, since ExecuTorch's delegates need one for each reader."""
+    """Duplicates a weight's dequantize, since ExecuTorch's delegates need one for each reader."""
     if weight.op == "get_attr":
         return weight
     source = weight.args[0] if packet(weight) in DEQUANTIZE_OPS else _own_weight(weight.args[0])
@@ -38,6 +39,7 @@ def _own_weight(weight: Any) -> Any:
 
 
 def _without_bias(layer: Node, x: Node) -> Node:
+    """A copy of `layer` that reads `x` and has no bias, so that the sum has the bias once."""
     if packet(layer) is aten.addmm:
         return _add(layer, layer, aten.mm.default, x, _own_weight(layer.args[2]))
     rest = () if packet(layer) in PRODUCTS else (None, *layer.args[3:])
@@ -47,7 +49,11 @@ def _without_bias(layer: Node, x: Node) -> Node:
 
 
 def split(high: Node, layers: Container[Node]) -> list[Node]:
-    """Makes the mark `high` one of two, and gives both. `layers` are those with int8 weights."""
+    """Adds a mark for the remainder that the mark `high` leaves, and returns `[high, low]`.
+
+    A reader among `layers`, which have int8 weights, runs once for each byte. Any other reader is
+    given `high + low`.
+    """
     source, users, place = high.all_input_nodes[0], readers(high), high.next
     low = _add(place, high, mark, _add(place, high, aten.sub.Tensor, source, high))
     for user in users:

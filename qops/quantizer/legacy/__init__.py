@@ -1,1 +1,1 @@
-"""Turns what earlier releases stored into recipes. Only loading and training import it."""
+"""Converts data stored in formats 1 and 2 into recipes. Only loading and training import it."""

@@ -1,4 +1,4 @@
-"""Reads the files and pickles of versions 1 and 2, which hold each part's q/dq graphs."""
+"""Reads the files and pickles of formats 1 and 2, which hold q/dq graphs and no recipe."""
 
 import re
 from dataclasses import replace
@@ -20,7 +20,7 @@ from qops.quantizer.storage.encoding import Decoder, require_held
 from qops.quantizer.storage.records import Contents
 from qops.quantizer.tracing.trace import Trace
 
-# The tensors that were no part of the float model.
+# Matches the names of tensors that quantization created, which the float model does not have.
 GENERATED = re.compile(
     r"_frozen_param\d+|_scale_\d+|_zero_point_\d+|qops_gains_\d+|(.*\.)?lifted_tensor_\d+"
     r"|(?P<op>conv(_transpose)?[123]d|linear)(_(?P<count>\d+))?_(?P<role>weight|bias)_*"
@@ -28,6 +28,8 @@ GENERATED = re.compile(
 
 
 class OldDecoder(Decoder):
+    """Also accepts the no-op functions and the `meta` keys of graphs in formats 1 and 2."""
+
     functions: ClassVar[dict[str, Any]] = {"unrounded": unrounded, "ungained": ungained}
     kept_meta: ClassVar[tuple[str, ...]] = (MODULES, GAINS, INDICES)
 
@@ -39,13 +41,21 @@ def _spare(
     axis: int = 0,
     factor: Any = None,
     gains: Any = None,
-    lifts: Any = None,
+    output_gains: Any = None,
 ) -> Tensor:
-    """A tensor of the float module that no graph read. A string names one that is `held`."""
+    """Rebuilds a float tensor that the graphs do not read, from its entry in a file's "spares".
+
+    A string argument names a tensor in `held`. With `scales`, `values` are codes to dequantize. The
+    gains that were folded into the tensor are taken out again.
+    """
     values, scales = (held[each] if isinstance(each, str) else each for each in (values, scales))
     if scales is None:
-        return values if lifts is None else values / held[lifts]
-    scales = scales * (1 if factor is None else factor) / (1 if lifts is None else held[lifts])
+        return values if output_gains is None else values / held[output_gains]
+    scales = (
+        scales
+        * (1 if factor is None else factor)
+        / (1 if output_gains is None else held[output_gains])
+    )
     weight = (values * along(axis, scales, values.ndim)).contiguous()
     return weight if gains is None else times_inputs(weight, held[gains])
 
@@ -53,7 +63,11 @@ def _spare(
 def _own_layers(
     record: dict[str, Any], products: list[Product]
 ) -> tuple[dict[str, Layer], dict[Any, str]]:
-    """The layers of the model's own weights, and each one's name by its codes and by its op."""
+    """Finds the quantized weights that replace the model's own.
+
+    Returns them by weight name, and a lookup of that name by either the stored name of the codes or
+    `(names.kind(op), shape)`.
+    """
     by_source = {each.source: each for each in reversed(products)}
     held, made = record["tensors"], dict[str, Layer]()
     layers, named = dict[str, Layer](), dict[Any, str]()
@@ -67,7 +81,7 @@ def _own_layers(
                 else graphs.divided(product.layer, 1 / factor.where(factor != 0, 1))
             )
             named.setdefault((names.kind(product.node), layer.shape), name)
-        else:  # An LSTM's, whose op takes the codes themselves.
+        else:  # An LSTM's weight, which has no dequantize since the op takes the codes.
             layer = Layer(held[values], held[scales], axis)
         layers[name] = made.setdefault(values, layer)
         named.setdefault(values, name)
@@ -75,6 +89,7 @@ def _own_layers(
 
 
 def _add_part(contents: Contents, path: str, record: dict[str, Any]) -> None:
+    """Converts the stored part at `path`, and adds its layers, tensors and traces to `contents`."""
     held, dtype = record["tensors"], record["dtype"]
     for trace in record["traces"]:
         require_held(trace["graph"], held | trace["own"])
@@ -86,7 +101,9 @@ def _add_part(contents: Contents, path: str, record: dict[str, Any]) -> None:
     }
 
     def name_of(product: Product) -> str | None:
-        is_shared = packet(product.node) in graphs.FOLDS_INTO  # Each use had codes of its own.
+        # A layer that is called twice has separate codes for each call, so it is also looked up by
+        # its module, op and shape.
+        is_shared = packet(product.node) in graphs.FOLDS_INTO
         key = names.kind(product.node), product.layer.shape
         return named.get(product.source) or (named.get(key) if is_shared else None)
 
@@ -115,7 +132,10 @@ def _add_part(contents: Contents, path: str, record: dict[str, Any]) -> None:
 def rigid_trace(
     graph: torch.fx.Graph, constants: dict[str, Any], form: Any, outputs: Any, floats: Any
 ) -> Trace:
-    """The graph keeps its own constants, but shares with the model the buffers that it writes."""
+    """Wraps a converted graph as a `Trace` that is tied to these weights (`is_rigid`).
+
+    The trace keeps its own constants, but shares with the model the buffers that it writes to.
+    """
     changing = {n.target for n in graph.find_nodes(op="get_attr") if CHANGING in n.meta}
     constants = {n: t for n, t in constants.items() if not (n in changing and n in floats)}
     form = replace(
@@ -125,7 +145,7 @@ def rigid_trace(
 
 
 def convert(parts: dict[str, Any], floats: dict[str, Tensor]) -> Contents:
-    """`floats` are the tensors outside the parts."""
+    """Converts the stored `parts`, by path. `floats` are the tensors outside any part."""
     contents = Contents(tensors={name: t for name, t in floats.items() if name != "_precision"})
     for path, record in parts.items():
         _add_part(contents, path, record)

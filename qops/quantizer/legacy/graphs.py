@@ -1,6 +1,8 @@
-"""Takes a q/dq graph of version 1 or 2 apart, into a float graph and its share of a recipe.
+"""Splits a q/dq graph of format 1 or 2 into a float graph and its share of a recipe.
 
-Those graphs had their norms and gains folded in. The float graph keeps the first as constants.
+`strip` removes the quantization of the activations, and `finish` that of the weights. The stored
+graphs have norms and gains folded into their layers. The gains move to the recipe, and the norms
+stay in the float graph as constants.
 """
 
 from collections.abc import Callable, Mapping
@@ -25,27 +27,29 @@ from qops.quantizer.tracing.signature import Form
 
 aten = torch.ops.aten
 
-INDICES = "qops_indices"  # A key of `meta`: the node ends an embedding that was spelled out.
-SOURCE = "qops_source"  # Another: the name that the node had before anything was folded.
+INDICES = "qops_indices"  # A `meta` key, on the last node of a decomposed embedding lookup.
+SOURCE = "qops_source"  # A `meta` key: the name that the node had before folding.
 
 
 def unrounded(value: Tensor, *_: Any) -> Tensor:
-    """Stood for a quantize or a dequantize that was switched off."""
+    """In stored graphs, the no-op that replaces a disabled quantize or dequantize."""
     return value
 
 
 def ungained(value: Tensor, gains: Tensor) -> Tensor:
-    """Stood for a multiplication by gains that were all 1."""
+    """In stored graphs, the no-op that replaces a multiplication by gains that are all 1."""
     return value
 
 
 @dataclass
 class Product:
-    """One op's use of an int8 weight, with the gains of its result taken out.
+    """One op's use of an int8 weight, with the gains on its result divided out.
 
     Attributes:
-        source: The stored name of its codes.
-        layer: With any norm that followed still in its scales.
+        node: The op.
+        weight: Its input that is the dequantized weight.
+        source: The stored name of the weight's codes.
+        layer: The weight, with any folded norm still in its scales.
     """
 
     node: Node
@@ -56,11 +60,12 @@ class Product:
 
 @dataclass
 class Stripped:
-    """A graph whose activations are true float values. Its weights are still dequantized.
+    """A graph whose activations have no q, dq or gains. Its weights still come from a dq.
 
     Attributes:
-        rounded: For each reader of a rounded value, that value and its rounding.
         constants: The tensors that the graph reads, by their stored names.
+        rounded: For each node that read quantized inputs, the rounding of each such input.
+        products: The uses of int8 weights.
     """
 
     graph: Graph
@@ -84,7 +89,11 @@ def _is_gains(node: Any) -> bool:
 
 
 def _gains(factors: Tensor | None, known: list[Tensor]) -> Gains | None:
-    """A product of ratios is taken for the stored gains that it is, but for float errors."""
+    """`factors` as `Gains`, or None if they are all 1.
+
+    They are a product of ratios and so have float errors. If they are close to one of the stored
+    gains in `known`, those exact values are used.
+    """
     if factors is None or torch.allclose(factors, torch.ones_like(factors)):
         return None
     flat = factors.flatten()
@@ -100,6 +109,7 @@ def _rounding(dequantize: Node, gains: Gains | None) -> Rounding:
 
 
 def _restore_embeddings(graph: Graph) -> None:
+    """Turns each decomposed embedding lookup back into `embedding` of a dequantized table."""
     for node in [node for node in graph.nodes if INDICES in node.meta]:
         (codes, indices), scales = node.args[0].args[0].args, node.args[1].args[0].args[0]
         with graph.inserting_before(node):
@@ -108,7 +118,10 @@ def _restore_embeddings(graph: Graph) -> None:
         node.target, node.args = aten.embedding.default, (table, indices)
 
 
-def _product(found: Stripped, node: Node, weight: Node, lifts: Tensor | None) -> Product | None:
+def _product(
+    found: Stripped, node: Node, weight: Node, output_gains: Tensor | None
+) -> Product | None:
+    """The `Product` for the input `weight` of `node`, or None if that is not an int8 weight."""
     dequantize: Any = weight
     while packet(node) in ops.TRANSPOSED and packet(dequantize) in (aten.reshape, aten.transpose):
         dequantize = dequantize.args[0]
@@ -116,11 +129,11 @@ def _product(found: Stripped, node: Node, weight: Node, lifts: Tensor | None) ->
         return None
     (codes, scales), axis = found.value(dequantize.args[:2]), dequantize.args[3]
     groups = argument(node, 6) if packet(node) in ops.TRANSPOSED else 1
-    if groups > 1 and axis == 1:  # Its groups shared their scales, at first.
+    if groups > 1 and axis == 1:  # In this layout all groups share one set of scales.
         codes, scales, axis = swap_within_groups(codes, groups), scales.repeat(groups), 0
     x = node.args[packet(node) is aten.addmm]
     own = found.rounded.get(node, {}).get(x) if packet(node) in ops.LAYERS else None  # type: ignore[arg-type]
-    scales = scales if lifts is None else scales / lifts.flatten()
+    scales = scales if output_gains is None else scales / output_gains.flatten()
     layer = Layer(codes, scales.float(), axis, groups, 7 if dequantize.args[5] < 64 else 8, own)
     source = dequantize.args[0]
     return Product(
@@ -132,14 +145,17 @@ def _product(found: Stripped, node: Node, weight: Node, lifts: Tensor | None) ->
 
 
 def strip(graph: Graph, held: Mapping[str, Any]) -> Stripped:
-    """Removes the roundings and the gains of the activations of `graph`, and notes them."""
+    """Copies `graph` without its activations' q, dq and gains, and records what they were."""
     found = Stripped(
         graph := copy_graph(graph, (MODULES, USES, GAINS, INDICES, SOURCE)), dict(held)
     )
     _restore_embeddings(graph)
     known = [t for name, t in held.items() if name.startswith(GAINS) and t.ndim == 1]
+    # The gains that each node's value has been multiplied by.
     carried: dict[Node, Tensor | None] = {}
-    origins: dict[Node, tuple[Node, Rounding | None]] = {}  # The true value behind each node.
+    # For each q, dq or multiplication by gains: the float value that it comes from, and how that
+    # has been rounded.
+    origins: dict[Node, tuple[Node, Rounding | None]] = {}
     for node in list(graph.nodes):
         source: Any = node.args[0] if node.args else None
         is_step = node.target in (aten.mul.Tensor, aten.div.Tensor, ungained) and _is_gains(
@@ -157,7 +173,7 @@ def strip(graph: Graph, held: Mapping[str, Any]) -> Stripped:
                 factors = node.target(torch.ones_like(step) if factors is None else factors, step)
             if is_dequantize:
                 rounding = _rounding(node, _gains(factors, known))
-                if source.op == "get_attr":  # A constant that was rounded once and for all.
+                if source.op == "get_attr":  # A constant that is stored as codes.
                     value = found.hold(
                         node, found.value(node) / (1 if factors is None else factors)
                     )
@@ -169,16 +185,16 @@ def strip(graph: Graph, held: Mapping[str, Any]) -> Stripped:
                 found.rounded.setdefault(node, {})[value] = rounding
             node.replace_input_with(each, value)
         name, trailing = node.meta.pop(GAINS, (None, 0))
-        lifts = carried[node] = held[name].view(-1, *[1] * trailing) if name else None
-        products = [_product(found, node, each, lifts) for each in node.all_input_nodes]
+        output_gains = carried[node] = held[name].view(-1, *[1] * trailing) if name else None
+        products = [_product(found, node, each, output_gains) for each in node.all_input_nodes]
         found.products += filter(None, products)
-        if any(products) and lifts is not None and (bias := argument(node, 2)) is not None:
-            node.update_arg(2, found.hold(node, found.value(bias) / lifts.flatten()))
+        if any(products) and output_gains is not None and (bias := argument(node, 2)) is not None:
+            node.update_arg(2, found.hold(node, found.value(bias) / output_gains.flatten()))
     return found
 
 
 def factors_between(folded: Layer, plain: Layer) -> Tensor:
-    """For each output, what the weight of `plain` was multiplied by to give that of `folded`."""
+    """The least-squares factor for each output channel that turns `plain` into `folded`."""
 
     def rows(layer: Layer) -> Tensor:
         values = replace(layer, groups=1).values().double()
@@ -189,14 +205,18 @@ def factors_between(folded: Layer, plain: Layer) -> Tensor:
 
 
 def divided(layer: Layer, factors: Tensor) -> Layer:
-    """`layer` with each output divided by a factor, unless that is zero."""
+    """`layer` with each output channel divided by its factor. A zero factor is ignored."""
     factors = factors.where(factors != 0, 1)
     signs = along(layer.axis, factors.sign(), layer.codes.ndim)
     return replace(layer, scales=layer.scales / factors.abs()).with_codes(layer.codes * signs)
 
 
 def _unfold(found: Stripped, product: Product, layer: Layer) -> None:
-    """Multiplies the result of the op by what turns `layer` into its stored weight."""
+    """Lets the op use the weight `layer` in place of its stored one, with the same result.
+
+    The per-channel factor between the two, and then the bias, become a multiply and an add after
+    the op. `conversion.folding` folds them in again.
+    """
     node, stored = product.node, product.layer
     signs = (stored.codes.long() * layer.codes).movedim(layer.axis, 0).flatten(1).sum(1).sign()
     factors = signs * stored.scales / layer.scales
@@ -225,7 +245,10 @@ def _is_same(a: Layer, b: Layer) -> bool:
 
 
 def _has_codes_of(stored: Layer, layer: Layer) -> bool:
-    """Whether they are equal but for each output's sign, or are zero."""
+    """Whether the gains match, and each channel of `stored` has the codes of `layer`.
+
+    A channel may also be negated or all zero, as a folded norm can leave it.
+    """
     a, b = (each.codes.movedim(layer.axis, 0).flatten(1) for each in (stored, layer))
     alike = (a == b).all(1) | (a == -b).all(1) | (a == 0).all(1)
     return stored.gains == layer.gains and bool(alike.all())
@@ -239,11 +262,11 @@ def finish(
     form: Form,
     stack: names.Stack,
 ) -> tuple[Graph, dict[str, Any]]:
-    """Gives the float graph and its constants, and adds its roundings to `uses`.
+    """Returns the float graph and its constants, and adds the graph's roundings to `uses`.
 
     Args:
-        name_of: The name in `layers` of the weight that a product was made from, if it has one.
-        layers: Those of the model's own weights. It takes the others too.
+        name_of: Returns the name in `layers` of the weight that a product was made from, or None.
+        layers: The model's own quantized weights. Any others are added as `rounded_<n>`.
     """
     graph, weights = found.graph, dict[Node, dict[Node, str]]()
     for product in found.products:

@@ -1,4 +1,8 @@
-"""Reads the state dicts of versions 1 and 2. The frozen planner builds their graphs."""
+"""Reads the state dicts of formats 1 and 2.
+
+They hold tensors and ranges, but not the q/dq graph that those belong to. So the float model is
+traced, `legacy.planner` rebuilds that graph, and `legacy.graphs` turns it into a recipe.
+"""
 
 import copy
 from collections.abc import Callable, Container, Iterator
@@ -33,7 +37,10 @@ RANGES, VERSION_KEY = "activation_qparams", "qops_version"
 
 
 def ranged_nodes(graph: Graph) -> list[torch.fx.Node]:
-    """The entry `RANGES` has a scale and a zero point for each, or zeros where it was off."""
+    """The per-tensor q and dq nodes, in the order of the rows of the `RANGES` entry.
+
+    Each row is a scale and a zero point, or zeros for a node that was disabled.
+    """
     return [
         n for n in graph.nodes if n.target in (QUANTIZE_OPS[0].default, DEQUANTIZE_OPS[0].default)
     ]
@@ -46,7 +53,11 @@ def set_ranges(graph: Graph, rows: Tensor) -> None:
 
 
 def _by_order(keys: Any) -> dict[Any, str]:
-    """Folded tensors had their op's count in their names, which other ops in a trace can shift."""
+    """Maps `(op, role, position among those)` to the name of each folded weight or bias.
+
+    The number in a name such as `conv2d_3_weight` can differ between two traces of one model, so
+    these tensors are matched by their order.
+    """
     found = [m for key in keys if (m := GENERATED.fullmatch(key)) and m["op"]]
     found.sort(key=lambda match: int(match["count"] or 0))
     kinds = [(match["op"], match["role"]) for match in found]
@@ -54,8 +65,8 @@ def _by_order(keys: Any) -> dict[Any, str]:
 
 
 def _values(wanted: dict[str, Any], given: dict[str, Any], model: nn.Module) -> dict[str, Any]:
-    """Those of the tensors `wanted` that the state dict has, under whichever name."""
-    # The first release kept the names of `DataParallel` and `torch.compile` in its keys.
+    """Looks up each of the tensors `wanted` in `given`, under any name that it may have there."""
+    # Keys of format 1 may have the prefixes of `DataParallel` and `torch.compile`.
     for key, wrapper in product(list(given), ("module.", "_orig_mod.")):
         given.setdefault(key.removeprefix(wrapper), given[key])
     held, theirs = tensors(model), _by_order(given)
@@ -78,7 +89,11 @@ def _candidates(
     version: int,
     computed: Container[str],
 ) -> Iterator[tuple[Captured, Any, GraphModule, dict[str, Any]]]:
-    """The graphs that the release may have built, each with the tensors that it stored."""
+    """Yields each q/dq graph that a state dict of this `version` may have been taken from.
+
+    An item is the capture, its `Sources`, the q/dq module, and the tensors that its state dict
+    would hold.
+    """
     exports: list[GraphModule] = []
     sizes = options.sizes_for(stack[-1][0])
     captured = capture(
@@ -90,7 +105,8 @@ def _candidates(
         drops_effects=True,
     )
     uses = {node.name: node.meta[USES] for node in captured.graph.nodes if USES in node.meta}
-    for opens_blocks in (True, False)[: 3 - version]:  # Some of version 1 left them in float.
+    # Format 1 may have left `no_grad` and `autocast` blocks in float, so both ways are tried.
+    for opens_blocks in (True, False)[: 3 - version]:
         with quiet():
             exported = copy.deepcopy(exports[0])
             if opens_blocks:
@@ -113,7 +129,10 @@ def _add_part(
     missing: list[str],
     *setting: Any,
 ) -> None:
-    """`given` has the part's entries, and `missing` takes those that it lacks."""
+    """Converts one part's state dict entries, `given`, and adds the result to `contents`.
+
+    If entries are lacking, it adds their names to `missing` instead.
+    """
     call, stack, options, computed = setting
     version, rows, lacking = int(given.get(VERSION_KEY, 1)), given[RANGES], None
     for candidate in _candidates(module, call, stack, options, version, computed):
@@ -162,12 +181,15 @@ def convert(
     options: Options,
     computed: frozenset[str],
 ) -> Contents | None:
-    """Takes the parts' entries out of `state`. Gives None if it lacks some, and names those.
+    """Pops the traced parts' entries from `state`, and converts them to `Contents`.
+
+    If entries are lacking, it adds their keys to `missing` and returns None.
 
     Args:
         floats: The float model, with any weights.
-        example: Gives a call of the module at a path.
-        around: Where `floats` is in the model that was quantized.
+        example: Returns a dummy call of the module at a path.
+        around: The place of `floats` in the model that was quantized.
+        computed: The weights that the float model computed from others: see `Origin`.
     """
     keys = [key.removeprefix(prefix) for key in state if key.startswith(prefix)]
     paths = [key.rpartition(".")[0] for key in keys if key.rpartition(".")[2] == RANGES]

@@ -1,6 +1,7 @@
-"""Gives a float model the tensors that would fold into those of a state dict of version 1 or 2.
+"""Undoes batch norm folding: finds float tensors that fold into a state dict of format 1 or 2.
 
-Such a state dict holds no batch norm, so the model's own become whatever gives the stored result.
+Such a state dict holds only the folded weights and biases. The model's own code still runs its
+batch norms, so those are set to whatever values give the stored result.
 """
 
 from collections import defaultdict
@@ -28,7 +29,14 @@ aten = torch.ops.aten
 
 @dataclass
 class Sources:
-    """The float graph before anything was folded. A node's `SOURCE` is its name in there."""
+    """The float graph as it was before folding. A node's `meta[SOURCE]` is its name in here.
+
+    Attributes:
+        nodes: The graph's nodes, by name.
+        fixed: The nodes that depend only on weights.
+        absorbed: For each layer, the name and `(scale, shift)` of each node that was folded into
+            it.
+    """
 
     nodes: dict[str, Node]
     fixed: set[Node]
@@ -36,6 +44,7 @@ class Sources:
 
 
 def note_sources(exported: GraphModule) -> Sources:
+    """Snapshots the graph before folding, and tags its nodes so that folding fills `absorbed`."""
     graph = copy_graph(exported.graph, ())
     sources = Sources({node.name: node for node in graph.nodes}, constants(graph), {})
     for node in exported.graph.nodes:
@@ -51,12 +60,14 @@ def _flat(node: Node) -> list[Any]:
 
 
 class Unfolding:
-    """Writes to the tensors of `model`.
+    """Overwrites the tensors of the float `model`, so that they agree with the `stored` ones.
 
     Attributes:
-        known: The names of those that now agree with the state dict.
-        lost: An operand that they cannot be made to give, if there is one.
-        loose: The stored tensors that are plain attributes.
+        given: The names of the model's tensors that the state dict holds in float.
+        known: The names of the model's tensors that agree with the state dict so far.
+        weights: The names of the model's tensors that int8 weights are made from.
+        lost: Describes a stored operand that the model's tensors cannot reproduce, if there is one.
+        loose: The stored tensors that the model holds as plain attributes.
     """
 
     def __init__(self, model: nn.Module, sources: Sources, stored: dict[str, Any]) -> None:
@@ -79,11 +90,16 @@ class Unfolding:
             return None
 
     def _leaves(self, node: Node) -> set[str]:
+        """The names of the model's tensors that `node` is computed from."""
         own = {str(node.target)} if node.op == "get_attr" else set()
         return own.union(*map(self._leaves, node.all_input_nodes)) & self.held.keys()
 
     def _write(self, node: Node, values: Tensor) -> bool:
-        """Gives the constant `node` these values, if it is a model's tensor or a view of one."""
+        """Writes `values` to the constant `node`, if that is a model's tensor or a view of one.
+
+        Returns whether `node` now agrees with the state dict. A node that cannot be written does if
+        all the tensors that it is computed from do.
+        """
         views = node
         while packet(views) in (*ops.VIEWS, *ops.CASTS, aten.detach, aten.numpy_T):
             views = views.all_input_nodes[0]
@@ -96,13 +112,18 @@ class Unfolding:
         return not self._leaves(node) - self.known
 
     def _reset(self, norm: Node) -> None:
-        """Makes a batch norm do nothing."""
+        """Sets a batch norm's tensors so that it is the identity."""
         for arg, value in zip(norm.args[1:5], (1, 0, 0, 1 - argument(norm, 7)), strict=True):
             if isinstance(arg, Node):
                 self._write(arg, torch.tensor(value))
 
     def _following(self, source: Node) -> tuple[Node | None, Any, Any]:
-        """The batch norm that alone was folded into a layer, or else the scale and shift of all."""
+        """What was folded into the layer `source`, as `(norm, scale, shift)`.
+
+        If that was a single batch norm, it is returned with a scale of 1 and a shift of 0.
+        Otherwise `norm` is None, and the scale and shift combine the steps that are not batch
+        norms. Every batch norm is reset to the identity.
+        """
         scale, shift, steps = 1, 0, self.sources.absorbed[source.name]
         for name, (factor, offset) in steps:
             if packet(step := self.sources.nodes[name]) is aten.batch_norm:
@@ -117,6 +138,7 @@ class Unfolding:
         return None, scale, shift
 
     def _set_bias(self, source: Node, values: Tensor) -> None:
+        """Writes a layer's bias, and adds one if need be. A failure is recorded in `lost`."""
         weight, bias = argument(source, 1), argument(source, 2)
         if bias is None and weight.target in self.held:
             home, _ = home_of(self.model, weight.target)
@@ -129,7 +151,12 @@ class Unfolding:
     def _solve_layer(
         self, found: Stripped, node: Node, ratio: Any, follows: tuple[Any, ...]
     ) -> None:
-        """`ratio` is what the norm behind the layer must multiply its outputs by."""
+        """Sets a layer's bias, or the batch norm after it, so that they give the stored bias.
+
+        Args:
+            ratio: The factor that the norm must apply to each of the layer's outputs.
+            follows: The result of `_following` for this layer.
+        """
         source, (norm, scale, shift) = self.sources.nodes[node.meta[SOURCE]], follows
         if (stored := found.value(argument(node, 2))) is None:
             return
@@ -145,7 +172,11 @@ class Unfolding:
             self._write(norm.args[2], rest)
 
     def solve(self, found: Stripped) -> tuple[dict[str, Layer], Callable[[Product], str | None]]:
-        """The layers of the model's own weights, and a function that names a product's."""
+        """Writes the model's tensors.
+
+        Returns the quantized weights by the names of the model's own, and a function that gives a
+        product's name among those.
+        """
         ops_with_weights = [
             n for n in found.graph.nodes if packet(n) in FOLDS_INTO and SOURCE in n.meta
         ]
@@ -160,7 +191,8 @@ class Unfolding:
                 divided(p.layer, torch.ones_like(p.layer.scales) * follows.get(p.node, (0, 1))[1])
                 for p in products
             ]
-            # A norm's factor of zero has wiped some outputs out, so the fullest use serves.
+            # A zero factor in a folded norm wipes out a channel, so take the use of this weight
+            # that has the most nonzero codes.
             layer = max(plain, key=lambda each: int(each.codes.count_nonzero()))
             if weight.target in self.given:  # Another op read it in float.
                 continue
@@ -194,7 +226,7 @@ class Unfolding:
         return layers, lambda product: named.get(id(product))
 
     def _solve_constants(self, found: Stripped) -> None:
-        """Those that an op read as a rounded activation were stored as their codes."""
+        """Restores the constants that were quantized like activations, and stored as codes."""
         for node, rounded in found.rounded.items():
             source = self.sources.nodes.get(node.meta.get(SOURCE, ""))
             for value in (each for each in rounded if each.op == "get_attr" and source):
@@ -203,7 +235,11 @@ class Unfolding:
                     self.lost = f"input of {node.name}"
 
     def is_incomplete(self, before: nn.Module) -> bool:
-        """Whether the state dict is of other weights than `before` has, and leaves some unknown."""
+        """Whether the model's own code would run with tensors that do not match the state dict.
+
+        Tensors that could not be recovered keep their values from `before`. Those are trusted only
+        if the recovered weights are close to its weights too.
+        """
         old, known = tensors(before), {id(self.held[name]) for name in self.known}
         floats = [name for name, value in self.held.items() if value.is_floating_point()]
         if all(id(self.held[name]) in known for name in floats) and not self.lost:

@@ -1,7 +1,7 @@
-"""Puts a recipe into the user's own modules, and keeps it whole through all that a module can do.
+"""Installs a recipe in the user's modules, and makes it survive `.to()`, copying and saving.
 
-No class is changed. A module that holds a rounded weight or a trace gets a few instance
-attributes in place of the methods that move, copy, pickle, save and load it.
+No class is changed. A module that holds a quantized weight or a trace gets instance attributes (see
+`_METHODS`) that override the methods which move, copy, pickle, save and load it.
 """
 
 import copy
@@ -31,7 +31,10 @@ from qops.quantizer.storage.recipes import VERSION
 from qops.quantizer.storage.records import Contents
 from qops.quantizer.warning import QuantizationWarning
 
+# The `GraphModule` attributes that a traced module exposes.
 _SHOWN = ("graph", "code", "recompile")
+# Used during `load_state_dict`. As an attribute it holds the work that is left for
+# `_finish_loading`. As a state dict key it tells an inner module that its recipe is already loaded.
 _PENDING = "qops_pending"
 _LAYERS = (
     nn.Linear,
@@ -45,6 +48,7 @@ _LAYERS = (
 
 
 def _show_graph(module: nn.Module, part: Part) -> None:
+    """Exposes the first trace as `graph`, `code` and `recompile`, unless those names are taken."""
     first = part.accelerators[0].module
     shown = zip(_SHOWN, (first.graph, first.code, partial(_recompile, module)), strict=True)
     ours = vars(module).get(MEMBERS, ())
@@ -58,6 +62,7 @@ def _recompile(module: nn.Module) -> None:
 
 
 def _drop_part(module: nn.Module) -> None:
+    """Removes the module's traces, and restores its own `forward`."""
     part = vars(module)[PART]
     part.drop_derived()
     part.setup = replace(part.setup, outdated="it has no trace")
@@ -69,7 +74,10 @@ def _drop_part(module: nn.Module) -> None:
 
 
 def set_parts(model: nn.Module, setups: dict[str, Setup], fuses: bool = True) -> None:
-    """Makes or remakes the parts at these paths. Unless it `fuses`, their first call will."""
+    """Builds or rebuilds the `Part` at each path, or removes it if its setup has no traces.
+
+    With `fuses` false, the fused programs are left for the first call to build.
+    """
     parts = []
     for path, setup in setups.items():
         module = model.get_submodule(path)
@@ -77,7 +85,7 @@ def set_parts(model: nn.Module, setups: dict[str, Setup], fuses: bool = True) ->
             _drop_part(module) if PART in vars(module) else None
             continue
         if (part := vars(module).get(PART)) is None:
-            if "forward" in vars(module).get(MEMBERS, ()):  # The warning of an unseen layer.
+            if "forward" in vars(module).get(MEMBERS, ()):  # Left by `_warn_of_unseen`.
                 del vars(module)["forward"]
             part = Part(module, setup)
             add_members(module, {PART: part, "forward": part.as_method()})
@@ -99,7 +107,15 @@ def install(
     dtypes: dict[str, torch.dtype] | None = None,
     fuses: bool = True,
 ) -> nn.Module:
-    """Changes the float `model` into a quantized one."""
+    """Turns the float `model` into a quantized one in place, and returns it.
+
+    Args:
+        layers: The quantized weights, by path.
+        setups: The traces and uses of each traced module, by path.
+        origin: How the model was quantized, if that is known.
+        dtypes: The float dtype that each weight reports. By default it keeps its present one.
+        fuses: Whether to build the fused programs now, and not on the first call.
+    """
     with torch.inference_mode(False), torch.no_grad():
         members.put_layers(model, layers, dtypes or {})
         for path in {"", *setups}:
@@ -111,7 +127,7 @@ def install(
 
 
 def _warn_of_unseen(model: nn.Module, setups: dict[str, Setup]) -> None:
-    """Has each layer that calibration never ran say so, if it is ever called."""
+    """Makes each layer that calibration never ran warn that it is float, if it is ever called."""
     reads = {path: setup.reads for path, setup in setups.items()}
     if None in reads.values():
         return
@@ -130,7 +146,11 @@ def _run_unseen(module: nn.Module, path: str, *args: Any, **kwargs: Any) -> Any:
 
 
 def build(contents: Contents, architecture: nn.Module | None) -> nn.Module:
-    """The model that `contents` describe. `architecture` is a float one that it may change."""
+    """Builds the quantized model that `contents` describe.
+
+    `architecture` is a float model, which is changed in place. Without it the result is a
+    `QuantizedModel`.
+    """
     if architecture is None and "" not in contents.setups:
         raise ValueError(
             "this model has parts that did not trace, so it needs its architecture: pass a float "
@@ -145,10 +165,12 @@ def build(contents: Contents, architecture: nn.Module | None) -> nn.Module:
             return install(model, contents.layers, setups, origin, contents.dtypes)
         digests = digests_of(model, contents)
         setups = {path: replace(setup, signature=None) for path, setup in contents.setups.items()}
-        # The traces stand for this architecture only if it has the attributes that they read.
+        # A stored trace is valid only if the attributes that it read have the same values in this
+        # architecture. Other parts are traced again.
         others = [p for p, digest in contents.digests.items() if digest != digests[p]]
         if others:
-            from qops.quantizer.model.retracing import traced_again  # It imports export.
+            # Imported late, since it loads `torch.export`.
+            from qops.quantizer.model.retracing import traced_again
 
             floats = members.dequantized(
                 install(model, contents.layers, {}, origin, contents.dtypes)
@@ -158,6 +180,7 @@ def build(contents: Contents, architecture: nn.Module | None) -> nn.Module:
 
 
 def _take_over(model: nn.Module) -> None:
+    """Installs `_METHODS` on each module that qops has changed, and blocks `save_pretrained`."""
     for module in model.modules():
         has_saver = hasattr(type(module), "save_pretrained")
         if has_saver and any(map(weights_of, module.modules())):
@@ -176,11 +199,16 @@ def _refuse_to_save(*_: Any, **__: Any) -> None:
 
 
 def _described(module: nn.Module) -> list[Any]:
+    """A fingerprint of the module's tensors, which shows whether a conversion changed any."""
     return [(id(t), t.dtype, t.device, t.stride()) for t in tensors(module).values()]
 
 
 def _convert(module: nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-    """Behind `.to()` and `.half()`. Scales stay float32, and the graphs follow the new tensors."""
+    """Overrides `_apply`, which `.to()` and `.half()` call.
+
+    Our tensors, such as scales, change device but keep their dtype. The graphs are rebuilt if any
+    tensor has changed.
+    """
     part = vars(module).get(PART)
     setup, before = (part.current(), _described(module)) if part else (None, None)
     buffers = internals.buffers_of(module)
@@ -202,7 +230,7 @@ def _convert(module: nn.Module, convert: Callable[[Tensor], Tensor], recurse: bo
 
 
 def _extra_repr(module: nn.Module) -> str:
-    """What `print` shows of the float module, and then each rounded weight and its input."""
+    """The float module's `extra_repr`, plus the type of each quantized weight and of its input."""
     layers = {name: weight.stored.layer() for name, weight in weights_of(module).items()}
     weights = [f"{name}={layer.weight_type}" for name, layer in layers.items()]
     inputs = dict.fromkeys(f"input={layer.input_type}" for layer in layers.values() if layer.input)
@@ -210,7 +238,10 @@ def _extra_repr(module: nn.Module) -> str:
 
 
 def _replicate(module: nn.Module) -> nn.Module:
-    """For `DataParallel`, which then gives the copy other buffers. It runs layer by layer."""
+    """Makes a `DataParallel` replica, which has no traces and so runs layer by layer.
+
+    Its weights are bound to its own buffers, which `DataParallel` then replaces.
+    """
     replica = getattr(type(module), internals.REPLICATE)(module)
     for name, stored in members.own_layers(module).items():
         weight = vars(module)[name]
@@ -222,6 +253,7 @@ def _replicate(module: nn.Module) -> nn.Module:
 
 
 def _deepcopy(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
+    """Copies the float structure, and installs copies of the quantized weights in it."""
     contents = contents_of(module)
     copies = {
         layer: replace(
@@ -236,6 +268,7 @@ def _deepcopy(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
 
 
 def _reduce(module: nn.Module, _: Any) -> tuple[Any, ...]:
+    """Pickles the model as its `Contents` and, if possible, its architecture without weights."""
     contents, stored = contents_of(module), None
     if not isinstance(module, QuantizedModel):
         contents.digests = digests_of(skeleton := members.skeleton_of(module), contents)
@@ -243,7 +276,8 @@ def _reduce(module: nn.Module, _: Any) -> tuple[Any, ...]:
             torch.save(skeleton, buffer := io.BytesIO())
             stored = buffer.getvalue()
         except (pickle.PicklingError, AttributeError, TypeError, RuntimeError):
-            # A local class, say. A model that is traced whole can do without its code.
+            # The architecture cannot be pickled, as with a local class. A model that is traced
+            # whole can do without it.
             if "" not in contents.setups or vars(module)[PART].reason():
                 raise
     encoder = Encoder(objects=[])
@@ -252,7 +286,7 @@ def _reduce(module: nn.Module, _: Any) -> tuple[Any, ...]:
 
 
 def architecture_in(stored: bytes | None, is_needed: bool) -> nn.Module | None:
-    """The skeleton that a pickle holds, if its code is installed here."""
+    """Unpickles a stored architecture. If its classes are missing, gives None unless needed."""
     try:
         return stored and torch.load(io.BytesIO(stored), "cpu", weights_only=False)  # type: ignore[return-value]
     except (ImportError, AttributeError):
@@ -262,7 +296,7 @@ def architecture_in(stored: bytes | None, is_needed: bool) -> nn.Module | None:
 
 
 def unpickle(version: int, *given: Any) -> nn.Module:
-    """Pickles name this function, so it must stay here."""
+    """Rebuilds a model from what `_reduce` stored. Pickles name this function: do not move it."""
     if version > VERSION:
         raise ValueError(f"the pickle is from a newer qops (format {version}): upgrade qops")
     record, held, objects, stored = given
@@ -271,12 +305,13 @@ def unpickle(version: int, *given: Any) -> nn.Module:
 
 
 def _save_state(module: nn.Module, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+    """Overrides `_save_to_state_dict`, to write the module's recipe in place of our buffers."""
     getattr(type(module), internals.SAVE_STATE)(module, state, prefix, keep_vars)
     for name in members.our_tensors(module):
         state.pop(prefix + name, None)
     layers = {name: stored.layer() for name, stored in members.own_layers(module).items()}
     uses, part = None, vars(module).get(PART)
-    if part:  # The ranges between its layers do not hold for a module that has been changed.
+    if part:  # A changed module saves no uses, since its calibrated ranges may not hold.
         uses = {} if part.change() else part.setup.uses
     own = state_dicts.entries(layers, uses, bool(part and part.setup.is_incomplete))
     if ORIGIN in vars(module):
@@ -286,7 +321,7 @@ def _save_state(module: nn.Module, state: dict[str, Any], prefix: str, keep_vars
 
 
 def _load_state(module: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-    """The outermost quantized module takes in the recipe of all those inside it."""
+    """Overrides `_load_from_state_dict`. The outermost quantized module loads the whole recipe."""
     *_, missing, _, errors = rest
     if state.pop(prefix + _PENDING, None) is None:
         try:
@@ -298,19 +333,20 @@ def _load_state(module: nn.Module, state: dict[str, Any], prefix: str, *rest: An
         for path, inner in module.named_modules(prefix=prefix.rstrip("."), remove_duplicate=False):
             ours = {name: getattr(inner, name) for name in members.our_tensors(inner)}
             ours |= {_PENDING: True} if MEMBERS in vars(inner) and inner is not module else {}
-            # PyTorch then copies each onto itself, and so finds none missing.
+            # List our own tensors in the state dict. PyTorch then copies each onto itself, and
+            # reports none as missing.
             state |= {f"{path}.{name}".lstrip("."): value for name, value in ours.items()}
     getattr(type(module), internals.LOAD_STATE)(module, state, prefix, *rest)
 
 
 def _finish_loading(module: nn.Module, _: Any) -> None:
-    """Runs once all float tensors are in, since the graphs are derived from those too."""
+    """Rebuilds the parts after `load_state_dict`, as their graphs depend on float tensors too."""
     if (pending := vars(module).pop(_PENDING, None)) is not None:
         with torch.inference_mode(False), torch.no_grad():
             set_parts(module, pending())
 
 
-setattr(_finish_loading, MEMBERS, True)  # So that a float copy knows to leave it out.
+setattr(_finish_loading, MEMBERS, True)  # Tags the hook as ours, so `float_copy` drops it.
 
 _METHODS: dict[str, Callable[..., Any]] = {
     internals.CONVERT: _convert,

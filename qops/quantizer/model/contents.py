@@ -1,4 +1,4 @@
-"""Takes the `Contents` out of a quantized model, and fills an architecture with them."""
+"""Extracts the `Contents` of a quantized model, and fills a float architecture from them."""
 
 from dataclasses import replace
 from typing import Any
@@ -17,11 +17,14 @@ from qops.quantizer.tracing.snapshot import Snapshot
 
 
 class QuantizedModel(nn.Module):
-    """Stands for a model that was loaded without its architecture. Its traces are all its code."""
+    """A model that was loaded without its architecture, and so can run only its traces."""
 
 
 def digests_of(float_model: nn.Module, contents: Contents) -> dict[str, str]:
-    """Of what each part's traces read in `float_model`, which may be a skeleton."""
+    """For each part, a hash of the attributes that its traces read, taken from `float_model`.
+
+    Tensors' values do not count, so the model may be on the meta device.
+    """
     return {
         path: Snapshot(float_model.get_submodule(path), setup.reads).digest()
         for path, setup in contents.setups.items()
@@ -29,7 +32,10 @@ def digests_of(float_model: nn.Module, contents: Contents) -> dict[str, str]:
 
 
 def contents_of(model: nn.Module) -> Contents:
-    """They share the model's tensors, and have no digests yet."""
+    """The `Contents` of a quantized model, which share its tensors.
+
+    They have only the digests that were loaded with the model. `digests_of` computes new ones.
+    """
     layers, floats = layers_of(model), float_tensors(model)
     parts, origin = parts_of(model), vars(model).get(ORIGIN)
     return Contents(
@@ -57,7 +63,7 @@ def contents_of(model: nn.Module) -> Contents:
 
 
 def shell_for(contents: Contents) -> nn.Module:
-    """Empty modules at the paths that hold tensors."""
+    """A `QuantizedModel` with an empty submodule at each path that will hold a tensor."""
     root = QuantizedModel().eval()
     for name in (*contents.tensors, *contents.layers):
         module: nn.Module = root
@@ -72,6 +78,7 @@ def _require_same(name: str, is_same: bool) -> None:
 
 
 def _put(model: nn.Module, contents: Contents, names: Any) -> None:
+    """Sets the tensors `names` in `model` to those of `contents`. Tied parameters stay tied."""
     made: dict[int, Tensor] = {}
     for name in names:
         (home, last), value = home_of(model, name), contents.tensors[name]
@@ -88,6 +95,7 @@ def _put(model: nn.Module, contents: Contents, names: Any) -> None:
 
 
 def _has_slot(model: nn.Module, name: str) -> bool:
+    """Whether `model` has a place for the tensor `name`, even one that holds None."""
     try:
         home, last = home_of(model, name)
     except AttributeError:
@@ -100,10 +108,15 @@ def _has_slot(model: nn.Module, name: str) -> bool:
 
 
 def _match(model: nn.Module, contents: Contents) -> set[str]:
-    """Checks that `model` is the architecture, and names the tensors that it has no place for."""
+    """Raises unless `model` has the stored architecture. Its computed weights become parameters.
+
+    Returns the names of the stored tensors that this makes obsolete, such as `weight_norm`'s
+    `weight_g` and `weight_v`.
+    """
     stored = {name: tuple(value.shape) for name, value in contents.tensors.items()}
     stored |= {name: layer.shape for name, layer in contents.layers.items()}
-    # Before version 3, files held what a weight is computed from, and not the weight.
+    # Formats 1 and 2 hold the tensors that a weight is computed from and not the weight, so those
+    # are put in first.
     sources = [
         n for n, t in tensors(model).items() if n in contents.tensors and stored[n] == t.shape
     ]
@@ -120,7 +133,7 @@ def _match(model: nn.Module, contents: Contents) -> set[str]:
 
 
 def fill(model: nn.Module, contents: Contents) -> None:
-    """Gives a float architecture, or a shell, all the tensors but the rounded ones."""
+    """Gives an architecture or a shell the stored attributes and all but the quantized tensors."""
     gone = set() if isinstance(model, QuantizedModel) else _match(model, contents)
     _put(model, contents, [name for name in contents.tensors if name not in gone])
     for name, value in contents.loose.items():

@@ -23,15 +23,21 @@ from qops.quantizer.storage.records import Contents
 
 
 def _with_fresh_traces(model: nn.Module) -> Contents:
-    """Traces what has changed since `quantize`, and the branches that a file alone would lack."""
-    from qops.quantizer.model import retracing  # It imports export.
+    """The `Contents` to save, with all the traces that loading without the architecture needs.
+
+    Parts that have changed since `quantize` are traced again, and spare traces are added for other
+    branches. `model` itself is not changed.
+    """
+    from qops.quantizer.model import retracing  # Imported late, since it loads `torch.export`.
 
     contents, floats, changed = contents_of(model), members.dequantized(model), {}
     for path, part in parts_of(model).items():
         setup, module = replace(contents.setups[path], signature=None), floats.get_submodule(path)
         if setup.outdated and setup.is_incomplete:
             raise ValueError(f"the model cannot be saved, since {setup.outdated}")
-        if setup.outdated or part.reason():  # The ranges between its layers may not hold any more.
+        # A part that has changed, or has hooks, is traced again. It keeps its uses only if the
+        # calibrated ranges between its layers still hold.
+        if setup.outdated or part.reason():
             changed[path] = retracing.traced_again(module, setup)
             is_same = not (setup.outdated or any(each.is_spare for each in changed[path].traces))
             setup = changed[path] = replace(changed[path], uses=setup.uses if is_same else {})
@@ -49,9 +55,23 @@ def _with_fresh_traces(model: nn.Module) -> Contents:
 
 
 def save(model: nn.Module, file: archive.Destination) -> None:
-    """Writes a model that `quantize` returned to a path or a binary file.
+    """Saves a quantized model as a `.qops` file, which `qops.load` reads.
 
-    If that fails, a file that was at the path stays as it was.
+    The file holds the int8 weights, the calibrated ranges, the remaining float tensors and the
+    traced graphs. So that it can run without the model's code, `save` first traces the calls that
+    fitted no trace and the branches that nearby input sizes take, which can last a minute or two.
+
+    Args:
+        model: A model from `qops.quantize` or `qops.load`, which may be wrapped in `torch.compile`
+            or `DataParallel`. It is not changed.
+        file: A path, or a binary file that is open for writing. If saving fails, an existing file
+            at the path stays as it was.
+
+    Raises:
+        TypeError: If `model` is not quantized or holds a value that a file cannot, or if `file` is
+            neither a path nor a binary file.
+        ValueError: If the traces no longer match `model` and it cannot be traced again, as when it
+            was loaded without its architecture and then changed.
     """
     if not (
         isinstance(model, nn.Module) and (layers_of(model := unwrapped(model)) or parts_of(model))
@@ -69,11 +89,11 @@ def save(model: nn.Module, file: archive.Destination) -> None:
 
 
 def read(data: bytes) -> tuple[int, Contents]:
-    """A file's format version, and its contents in today's form."""
+    """Returns a file's format version, and its contents converted to the current format."""
     version, body, tensors = archive.read(data, VERSION)
     if version == VERSION:
         return version, records.read(Decoder(tensors).value(body))
-    with quiet():  # This imports Inductor.
+    with quiet():  # This imports Inductor, which gives deprecation warnings.
         from qops.quantizer.legacy import files
 
     return version, files.read(body, tensors)
@@ -81,6 +101,7 @@ def read(data: bytes) -> tuple[int, Contents]:
 
 @contextmanager
 def reporting_damage() -> Iterator[None]:
+    """Turns errors into a `ValueError` about a damaged file, unless they say more than that."""
     try:
         yield
     except (archive.Newer, MissingOp):
@@ -90,12 +111,24 @@ def reporting_damage() -> Iterator[None]:
 
 
 def load(file: archive.Source, model: nn.Module | None = None) -> nn.Module:
-    """Reads what `save` wrote, onto the CPU.
+    """Loads a quantized model that `qops.save` wrote.
+
+    It needs no calibration data and no float weights, and it unpickles nothing.
 
     Args:
-        file: A path, a binary file or its bytes.
-        model: The float architecture, with any weights. It is not changed. It is needed if the
-            model did not trace whole, and otherwise gives the result its class and its own code.
+        file: A path, a binary file that is open for reading, or the file's bytes.
+        model: The float architecture, with any weights or on the meta device. It is not changed.
+            With it, the result has the model's own classes and methods. Without it, the result runs
+            only the saved traces, and raises on a call that fits none. It is required if the model
+            did not trace whole.
+
+    Returns:
+        The quantized model, on the CPU and in eval mode.
+
+    Raises:
+        TypeError: If `file` or `model` has the wrong type.
+        ValueError: If the file is damaged, is from a newer qops or needs a custom op that is not
+            imported, or if `model` is required but missing, or is another architecture.
     """
     if not isinstance(model, nn.Module | None):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")

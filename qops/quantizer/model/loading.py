@@ -1,4 +1,7 @@
-"""Loads the recipe of a state dict into a quantized model, whatever that was calibrated on."""
+"""The part of `load_state_dict` that replaces a quantized model's recipe by the stored one.
+
+The model may have been calibrated on other data, so its ranges and gains may all differ.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -17,15 +20,16 @@ from qops.quantizer.runtime.part import Setup, parts_of
 from qops.quantizer.runtime.weight import layers_of
 from qops.quantizer.storage import state_dicts
 
-# Gives the parts' setups, once the float tensors have been loaded. One with no traces is dropped.
+# Called once the float tensors are loaded, to get each part's new `Setup`. A setup with no traces
+# removes its part.
 Pending = Callable[[], dict[str, Setup]]
 
-_OLD_RANGES = "activation_qparams"  # Each traced module had this entry before version 3.
+_OLD_RANGES = "activation_qparams"  # In formats 1 and 2, each traced module has this key.
 _NEEDS_CODE = "this state dict needs the model's architecture, as in qops.load(file, model)"
 
 
 def _lacking(model: nn.Module, state: dict[str, Any], prefix: str) -> list[str]:
-    """The entries of the recipe that `model` has and `state` has not."""
+    """The recipe keys that `model` expects and that are missing from `state`."""
     has_recipe = any(k.startswith(prefix) and k.endswith(state_dicts.RECIPE) for k in state)
     keys = [] if has_recipe else [prefix + state_dicts.RECIPE]
     for path, module in model.named_modules():
@@ -42,7 +46,10 @@ def _lacking(model: nn.Module, state: dict[str, Any], prefix: str) -> list[str]:
 def _make_room_for_biases(
     model: nn.Module, state: dict[str, Any], prefix: str, old: dict[str, Setup]
 ) -> None:
-    """A layer has a bias that its architecture lacks if an earlier release folded one into it."""
+    """Adds a bias to each layer that has none in `model` but has one in `state`.
+
+    Such a bias comes from a norm that format 1 or 2 had folded into the layer.
+    """
     for path, module in model.named_modules():
         key = prefix + joined(path, "bias")
         if key in state and getattr(module, "bias", 0) is None and hasattr(module, "weight"):
@@ -55,6 +62,7 @@ def _make_room_for_biases(
 
 
 def _put_layers(model: nn.Module, layers: dict[str, Layer]) -> None:
+    """Makes copies of `layers` the model's quantized weights. Any others go back to float."""
     present, held = layers_of(model), tensors(model)
     device = device_of_model(model)
     shapes = {name: tuple(t.shape) for name, t in held.items()} | {
@@ -77,7 +85,7 @@ def _put_layers(model: nn.Module, layers: dict[str, Layer]) -> None:
 
 
 def _forms(model: nn.Module, setups: dict[str, Setup]) -> dict[str, Any]:
-    """The form of some call of each module for which one is known."""
+    """The `Form` of an example call for each module that has one, by path, for tracing again."""
     origin = vars(model).get(members.ORIGIN)
     is_root = "" not in setups or len(setups[""].stack) == 1
     examples = origin.examples if origin and is_root else {}
@@ -85,14 +93,15 @@ def _forms(model: nn.Module, setups: dict[str, Setup]) -> dict[str, Any]:
 
 
 def _setups(model: nn.Module, old: dict[str, Setup], recipe: Recipe) -> dict[str, Setup]:
-    """The traces are kept where they can be, since they hold no weight and no rounding."""
+    """The parts' setups for `recipe`. Traces hold no weights or ranges, so most can be reused."""
     found = {path: replace(setup, traces=[]) for path, setup in old.items()}
     floats = None
     for path, uses in recipe.uses.items():
         setup = old.get(path) or Setup([], {}, names.stack_of(model, path))
         setup = replace(setup, uses=uses, is_incomplete=path in recipe.incomplete)
         if not _is_reusable(setup):
-            from qops.quantizer.model import retracing  # It imports export.
+            # Imported late, since it loads `torch.export`.
+            from qops.quantizer.model import retracing
 
             floats = members.dequantized(model) if floats is None else floats
             if setup.traces:
@@ -106,17 +115,22 @@ def _setups(model: nn.Module, old: dict[str, Setup], recipe: Recipe) -> dict[str
 
 
 def _is_reusable(setup: Setup) -> bool:
+    """Whether the traces are up to date, and are not tied to one set of weights."""
     return bool(setup.traces) and not (setup.outdated or any(t.is_rigid for t in setup.traces))
 
 
 def take_state(model: nn.Module, state: dict[str, Any], prefix: str, missing: list[str]) -> Pending:
-    """Takes the recipe out of `state`, and gives `model` its layers. Float tensors stay."""
+    """Pops the recipe's entries from `state`, and installs its quantized weights in `model`.
+
+    The float tensors stay in `state` for PyTorch to load. Recipe keys that `state` lacks are added
+    to `missing`.
+    """
     old = {path: part.current() for path, part in parts_of(model).items()}
     keys = [key for key in state if key.startswith(prefix)]
     versions = [key for key in keys if key.endswith(state_dicts.VERSION_KEY)]
     state_dicts.require_known(max((int(state[key]) for key in versions), default=1))
     is_old = any(key.endswith(_OLD_RANGES) for key in keys)
-    if not hasattr(model, "_precision"):  # An empty parameter of earlier releases' models.
+    if not hasattr(model, "_precision"):  # A dummy parameter in the state dicts of formats 1 and 2.
         state.pop(f"{prefix}_precision", None)
     if isinstance(model, QuantizedModel) and (is_old or not _is_reusable(old[""])):
         raise ValueError(_NEEDS_CODE)
@@ -130,7 +144,7 @@ def take_state(model: nn.Module, state: dict[str, Any], prefix: str, missing: li
         recipe = state_dicts.take_recipe(state, prefix, paths)
     except KeyError as error:
         lacking.append(error.args[0])
-    if lacking:  # A part of a recipe is of no use, so the model keeps its own.
+    if lacking:  # An incomplete recipe is of no use, so the model keeps its own.
         missing += lacking
         return old.copy
     if lost := [uses[LOST] for uses in recipe.uses.values() if LOST in uses]:
@@ -146,6 +160,7 @@ def take_state(model: nn.Module, state: dict[str, Any], prefix: str, missing: li
 def _take_old_state(
     model: nn.Module, state: dict[str, Any], prefix: str, missing: list[str], old: dict[str, Setup]
 ) -> Pending:
+    """`take_state` for a state dict of format 1 or 2."""
     from qops.quantizer.legacy.state_dicts import convert
     from qops.quantizer.model.retracing import example_for
 
@@ -168,7 +183,8 @@ def _take_old_state(
     for name, value in contents.loose.items():
         setattr(*home_of(model, name), value)
     for path, setup in contents.setups.items():
-        # The model's other traces read its tensors, which now fold into the stored ones.
+        # The model's other traces stay valid: they read its tensors, which now have values that
+        # fold into the stored ones.
         if path in old and _is_reusable(old[path]) and not setup.is_incomplete:
             setup.traces += old[path].traces[1:]
     return ({path: replace(setup, traces=[]) for path, setup in old.items()} | contents.setups).copy

@@ -1,4 +1,4 @@
-"""What qops keeps in the user's modules, and copies of those modules without it."""
+"""The attributes that qops adds to the user's modules, and float copies without them."""
 
 import copy
 from collections.abc import Callable
@@ -17,21 +17,22 @@ from qops.quantizer.runtime.stored import Stored
 from qops.quantizer.runtime.weight import QuantizedWeight, weights_of
 from qops.quantizer.tracing.signature import Form
 
-# The attribute that lists the others which qops has added to a module.
+# The names of what qops adds to a module. `MEMBERS` lists the other attributes that it added.
 MEMBERS = "qops_members"
 ORIGIN = "qops_origin"
-BUFFERS = "qops_buffers"  # The names of those that hold its rounded weights.
-# An empty parameter of a layer that has no other, as libraries ask one for the device and dtype.
+BUFFERS = "qops_buffers"  # The names of the buffers that hold the module's quantized weights.
+# An empty parameter, for a layer whose only parameters were quantized. Libraries find a model's
+# device and dtype from `next(model.parameters())`, so there has to be one.
 ANCHOR = "qops_precision"
 
 
 @dataclass(frozen=True)
 class Origin:
-    """How a model was quantized. Only the state dicts of earlier releases need to know.
+    """How a model was quantized, which loading a state dict of format 1 or 2 needs to know.
 
     Attributes:
-        examples: The form of the first call of each module that did not trace.
-        computed: The weights that the float model worked out from others.
+        examples: The form of the first call of each module that did not trace, by path.
+        computed: The weights that the float model computed from others, as `weight_norm` does.
     """
 
     options: Options
@@ -40,17 +41,21 @@ class Origin:
 
 
 def add_members(module: nn.Module, members: dict[str, Any]) -> None:
+    """Sets instance attributes on `module`, and records in `MEMBERS` that they are ours."""
     vars(module).update(members)
     vars(module)[MEMBERS] = frozenset({*vars(module).get(MEMBERS, ()), *members})
 
 
 def is_beside_a_weight(name: str) -> bool:
-    """Whether a layer has a name of its own, and replaces no tensor of the float model."""
+    """Whether `name` is a `rounded_<n>`: a quantized weight that replaces no float tensor.
+
+    A weight gets such a name if `forward` computes it, or if another op also reads it in float.
+    """
     return name.rpartition(".")[2].removeprefix("rounded_").isdigit() and "rounded_" in name
 
 
 def own_layers(module: nn.Module) -> dict[str, Stored]:
-    """Without the weights that are tied to another module's."""
+    """The quantized weights whose buffers `module` holds. A tied weight counts only there."""
     found = {name: weight.stored for name, weight in weights_of(module).items()}
     return {name: each for name, each in found.items() if (each.home, each.name) == (module, name)}
 
@@ -65,14 +70,17 @@ def our_tensors(module: nn.Module) -> set[str]:
 
 
 def float_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """The parameters and buffers that are as in the float model."""
+    """The parameters and buffers of `model`, without those that qops has added."""
     modules = model.named_modules(remove_duplicate=False)
     ours = {joined(path, name) for path, module in modules for name in our_tensors(module)}
     return {name: value for name, value in tensors(model).items() if name not in ours}
 
 
 def put_layers(model: nn.Module, layers: dict[str, Layer], dtypes: dict[str, Any]) -> None:
-    """Replaces weights by rounded ones, which have the old ones' dtypes or those in `dtypes`."""
+    """Replaces the weights named in `layers` by `QuantizedWeight`s.
+
+    Each reports the dtype that `dtypes` has for it, or else that of the weight that it replaces.
+    """
     made: dict[Layer, QuantizedWeight] = {}
     default = precision(model)
     for name, layer in layers.items():
@@ -101,7 +109,7 @@ def _do_nothing() -> None:
 
 
 def drop_layers(model: nn.Module, names: list[str]) -> None:
-    """Gives these layers their rounded values as float weights. Tied ones must go together."""
+    """Turns these quantized weights into float parameters. Tied ones must all be named."""
     made: dict[Stored, nn.Parameter] = {}
     for home, last in {home_of(model, name) for name in names}:
         weight = vars(home).pop(last)
@@ -135,11 +143,17 @@ def float_copy(
     values: Callable[[QuantizedWeight], Tensor],
     memo: dict[int, Any] | None = None,
 ) -> nn.Module:
-    """A deep copy with nothing of qops in it. `values` gives each rounded weight's stand-in."""
+    """A deep copy of `model` with nothing of qops in it.
+
+    Args:
+        values: Returns the float tensor that replaces a quantized weight.
+        memo: The memo of `copy.deepcopy`, through which a caller can replace other objects.
+    """
     memo = {} if memo is None else memo
     touched = [m for m in model.modules() if MEMBERS in vars(m) and id(m) not in memo]
     made: dict[Stored, nn.Parameter] = {}
     for module in touched:
+        # With an instance in the memo, deepcopy does not call the module's `__deepcopy__`.
         memo[id(module)] = object.__new__(type(module))
         for name, weight in weights_of(module).items():
             if weight.stored not in made and not is_beside_a_weight(name):
@@ -158,12 +172,12 @@ def blank(weight: Tensor) -> Tensor:
 
 
 def dequantized(model: nn.Module) -> nn.Module:
-    """The float model that `model` stands for."""
+    """A float copy of `model`, with its weights dequantized."""
     return float_copy(model, lambda weight: weight.stored.layer().values().to(weight.dtype))
 
 
 def skeleton_of(model: nn.Module) -> nn.Module:
-    """The float model with no memory behind its parameters and buffers."""
+    """A float copy of `model`, with its parameters and buffers on the meta device."""
     swaps = {
         id(value): nn.Parameter(blank(value), False)
         if isinstance(value, nn.Parameter)

@@ -1,4 +1,4 @@
-"""Traces a quantized model again, for `save` and for loading. No call ever comes here."""
+"""Traces a quantized model again, for `save` and for loading. Running a model never traces."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -19,17 +19,22 @@ from qops.quantizer.tracing.signature import Binder, Call, Form, Like
 from qops.quantizer.tracing.trace import Trace
 from qops.quantizer.watching import Visit, watched
 
+# Nearby sizes are no longer traced once a part has more traces, or more nodes in all, than this.
 _MOST_NEARBY, _MOST_NEARBY_NODES = 12, 12_000
 
-Change = tuple[float, int]  # A size becomes `size * times + plus`.
+Change = tuple[float, int]  # `(times, plus)`: a size becomes `size * times + plus`.
 
 
 def example_of(module: nn.Module, form: Form, likes: dict[str, Like] | None = None) -> Call:
+    """A dummy call of `module` with the sizes of `form`, or with those in `likes`."""
     return as_dtype(form.blank_call(device_of_model(module), likes), precision(module))
 
 
 def example_for(model: nn.Module, path: str, forms: Mapping[str, Form]) -> Call | None:
-    """A call of the module at `path`, from the form of its own or of one around it."""
+    """A dummy call of the module at `path`, or None if none can be found.
+
+    If `forms` has no form for it, an enclosing module that has one is run to record the call.
+    """
     found: list[Call] = []
     for outer, _ in reversed(names.stack_of(model, path)):
         if outer in forms and not found:
@@ -44,7 +49,7 @@ def example_for(model: nn.Module, path: str, forms: Mapping[str, Form]) -> Call 
 def traces_for(
     module: nn.Module, calls: Iterable[Call], stack: names.Stack, fixed: bool
 ) -> list[Trace]:
-    """Of a float module, for those of `calls` that trace."""
+    """Traces the float `module` on each call, and skips any that fails. `fixed` fixes all sizes."""
     found = []
     for call in calls:
         with TRACING, suppress(Untraceable), torch.inference_mode(False), internals.outside_modes():
@@ -53,7 +58,7 @@ def traces_for(
 
 
 def traced_again(module: nn.Module, setup: Setup) -> Setup:
-    """With new traces, for the calls that the old ones were made for."""
+    """`setup` with its calibrated traces made anew from the float `module`, and no others."""
     forms = [trace.form for trace in setup.traces if trace.is_calibrated]
     calls = [example_of(module, form) for form in forms]
     traces = traces_for(module, calls, setup.stack, all(form.is_fixed for form in forms))
@@ -61,7 +66,11 @@ def traced_again(module: nn.Module, setup: Setup) -> Setup:
 
 
 def _resized(form: Form, changes: dict[int, Change]) -> dict[str, Like]:
-    """Sizes that were equal in calibration stay equal, as those of an image and its mask do."""
+    """The tensor inputs of `form`, with `changes` applied to their sizes by axis.
+
+    Only sizes that equal those of the input of highest rank change, so that an image and its mask
+    stay alike.
+    """
     likes = {name: like for name, like in form.inputs.items() if isinstance(like, Like)}
     main = max((like.shape for like in likes.values()), key=len)
     resized = {}
@@ -75,6 +84,7 @@ def _resized(form: Form, changes: dict[int, Change]) -> dict[str, Like]:
 
 
 def _other_sizes(form: Form) -> Iterator[dict[str, Like]]:
+    """Inputs whose last two sizes are near the traced ones, and may take other branches."""
     common = [(1.0, 1), (2, 0), (1, 0), (1, -1)]
     for height, width in product(common, repeat=2):
         if (height, width) != ((1, 0), (1, 0)):
@@ -85,7 +95,11 @@ def _other_sizes(form: Form) -> Iterator[dict[str, Like]]:
 
 
 def _nearby(module: nn.Module, form: Form, binder: Binder) -> Iterator[Call]:
-    """Other sizes come only if the trace takes one of them, or each would need its own."""
+    """Dummy calls with batch sizes of 1 to 3, and with other heights and widths.
+
+    The latter are left out if the trace accepts none of them: the model then pins its size, and
+    each size would need a trace of its own.
+    """
 
     def calls(likes: Iterable[dict[str, Like]]) -> Iterator[Call]:
         return (example_of(module, form, each) for each in likes)
@@ -96,9 +110,9 @@ def _nearby(module: nn.Module, form: Form, binder: Binder) -> Iterator[Call]:
 
 
 def spares(module: nn.Module, setup: Setup, binder: Binder) -> list[Trace]:
-    """Traces of the calls that have missed, and of the branches that nearby sizes take.
+    """Extra traces, for the calls that no trace took and the branches that nearby sizes take.
 
-    They are for a file that is loaded without its architecture.
+    They run only if the file is loaded without its architecture.
     """
     form, found = setup.traces[0].form, list[Trace]()
     fixed = form.is_fixed

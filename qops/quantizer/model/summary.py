@@ -11,7 +11,7 @@ def _size(count: int) -> str:
 
 
 def _table(rows: list[tuple[str, ...]]) -> list[str]:
-    """The last column is aligned to the right."""
+    """Formats `rows` as lines of columns, the last of which is aligned to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [
         "  ".join([*map(str.ljust, row[:-1], widths), row[-1].rjust(widths[-1])]) for row in rows
@@ -22,14 +22,14 @@ def _layers(contents: Contents) -> list[str]:
     rows: list[tuple[str, ...]] = [("layer", "weight", "input", "size")]
     for name, layer in contents.layers.items():
         size = _size(layer.codes.nbytes + layer.scales.nbytes)
-        # A name comes from the file, and must not steer the terminal.
+        # A name comes from the file, so escape any terminal control characters in it.
         shown = name if name.isprintable() else repr(name)
         rows.append((shown.removesuffix(".weight"), layer.weight_type, layer.input_type, size))
     return _table(rows)
 
 
 def summary(data: bytes) -> str:
-    """The format version, the sizes, and each layer's shape and width."""
+    """Describes a file's format version and sizes, and each layer's shape and bit widths."""
     with reporting_damage():
         version, contents = read(data)
     layers = set(contents.layers.values())  # Tied weights count once.

@@ -1,1 +1,1 @@
-"""Holds a function that pickles of earlier releases name."""
+"""Keeps the import path `result.pickling.restore`, which pickles of formats 1 and 2 name."""

@@ -1,4 +1,4 @@
-"""Pickles of versions 1 and 2 name `restore` in this module."""
+"""Loads pickles of formats 1 and 2. They name `restore` by this path, so it must not move."""
 
 from typing import Any
 

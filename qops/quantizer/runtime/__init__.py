@@ -1,1 +1,1 @@
-"""Runs a call as a fused program, or layer by layer."""
+"""Runs a call of a quantized model: as a fused program if a trace fits, else layer by layer."""

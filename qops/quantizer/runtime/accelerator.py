@@ -24,13 +24,15 @@ from qops.quantizer.tracing.signature import is_channels_last
 from qops.quantizer.tracing.trace import Trace
 from qops.sources import source_hash
 
-# A test of flat inputs, and a function from those to flat results.
+# A program bound to its tensors: a check that it takes the given flat inputs, and the function from
+# those to its flat results.
 Bound = tuple[Callable[..., bool], Callable[..., Any]]
 
 _ROUNDING = (QUANTIZE_OPS[0], QUANTIZE_OPS[2], DEQUANTIZE_OPS[0], DEQUANTIZE_OPS[2])
 
 
 def _unrounded(graph: Graph) -> Graph:
+    """A copy of `graph` in which activations stay in float, and only weights are quantized."""
     graph = copy_graph(graph)
     for node in list(graph.nodes):
         if packet(node) in _ROUNDING and node.args[0].op != "get_attr":
@@ -40,7 +42,10 @@ def _unrounded(graph: Graph) -> Graph:
 
 
 class _ForOnnx(Interpreter):
-    """Without VNNI, ONNX Runtime's sums saturate with int8 weights, but not with uint8 ones."""
+    """Runs a graph for ONNX export, with its int8 weights shifted to uint8.
+
+    Without VNNI, ONNX Runtime's sums saturate with int8 weights, but not with uint8 ones.
+    """
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if target is DEQUANTIZE_OPS[1].default and args[6] == torch.int8:
@@ -51,11 +56,15 @@ class _ForOnnx(Interpreter):
 
 
 class Accelerator:
-    """The graph reads the tensors of `owner` by their names.
+    """Runs one trace, either as its q/dq graph or as the fused programs made from that.
 
     Attributes:
-        dtype: The precision of the module.
-        programs: Those for the CPU's kernels, by a digest of all that each was made from.
+        module: The q/dq graph as a `GraphModule`. It shares the parameters, buffers and submodules
+            of `owner`, the quantized module.
+        dtype: The float dtype of `owner`.
+        known: A cache of fused CPU programs, by a digest of all that each was made from. The
+            module's other traces share it, and a loaded file fills it.
+        programs: The entries of `known` that this trace uses, which are the ones to save.
     """
 
     def __init__(
@@ -85,16 +94,18 @@ class Accelerator:
         return attrgetter(name)(self.module)
 
     def held(self) -> dict[str, Any]:
+        """The tensors and subgraphs that the graph reads, by name."""
         return {n.target: self.fetch(n.target) for n in self.module.graph.find_nodes(op="get_attr")}
 
     def _digest(self, *variant: Any) -> str:
+        """The cache key of a program. It covers qops's source, but not the weights' values."""
         nodes = [(n.name, str(n.target), n.args, n.kwargs) for n in self.module.graph.nodes]
         held = [(t.dtype, t.shape, t.stride()) for t in self.held().values() if torch.is_tensor(t)]
         described = repr([nodes, held, self.form.conditions, self.device.type, variant])
         return hashlib.sha256(source_hash() + described.encode()).hexdigest()
 
     def _fuse(self, variants: list[Any], dtypes: Sequence[Any] | None = None) -> list[Program]:
-        with quiet():  # This imports Inductor.
+        with quiet():  # This imports Inductor, which gives deprecation warnings.
             from qops.quantizer.conversion import fusing
 
         edges = dtypes and fusing.Edges(dtypes, self.dtype, self.trace.dtypes, self.notes)
@@ -112,7 +123,7 @@ class Accelerator:
         return [self.known[each] for each in digests]
 
     def _dtypes(self, inputs: list[Any] | None) -> tuple[Any, ...]:
-        """Those of `inputs`, or else of a call in the module's own precision."""
+        """The dtypes of `inputs`, or without them those of a call in the module's precision."""
         if inputs is not None:
             return tuple(getattr(each, "dtype", None) for each in inputs)
         traced = (getattr(each, "dtype", None) for each in self.form.inputs.values())
@@ -120,9 +131,11 @@ class Accelerator:
         return tuple(self.dtype if each == torch.float32 and follows else each for each in traced)
 
     def prepare(self, inputs: list[Any] | None = None) -> list[Bound]:
-        """Makes the programs, unless that is done. The last is for channels-last images.
+        """Returns the fused programs, and builds them if need be.
 
-        The GPU's take their inputs in any precision, so those for another wait for a call.
+        The first is for contiguous inputs, and the last for channels-last images. A GPU program is
+        specialized on its input dtypes, so one for other dtypes than the module's is only built
+        when such `inputs` arrive.
         """
         if any(internals.version_of(codes) != version for codes, version in self._versions):
             self._bound, self._versions = {}, []
@@ -132,7 +145,7 @@ class Accelerator:
             made = self._for_the_cpu(variants) if dtypes is None else self._fuse(variants, dtypes)
             held = self.held()
             self._bound[dtypes] = [each.bind(held) for each in made]
-            if dtypes is not None:  # The GPU's programs hold copies of the codes.
+            if dtypes is not None:  # GPU programs copy the codes, so watch for writes to them.
                 codes = [t for t in held.values() if getattr(t, "dtype", None) == torch.int8]
                 self._versions = [
                     (t, internals.version_of(t)) for t in codes if not t.is_inference()
@@ -144,6 +157,7 @@ class Accelerator:
         inputs = inputs if uses_triton(self.device) else self.form.as_traced(inputs)
         given = [each.contiguous() if isinstance(each, Tensor) else each for each in inputs]
         copied = [old for old, new in zip(inputs, given, strict=True) if old is not new]
+        # As in eager mode, channels-last inputs make these results channels-last.
         follows = self.trace.channels_last if any(map(is_channels_last, copied)) else ()
         fits, function = self.prepare(given)[-1 if follows else 0]
         if (copied and self.form.writes_inputs) or not fits(*given):
@@ -155,7 +169,7 @@ class Accelerator:
         return results
 
     def run_spelled(self, inputs: list[Any]) -> Any:
-        """The result, from q, dq and float ops."""
+        """Runs the q/dq graph op by op, unfused. Tracers and `qops.unfused()` come this way."""
         inputs = self.form.as_traced(inputs)
         if torch.compiler.is_dynamo_compiling():
             with torch.fx.traceback.annotate(self.notes):
@@ -164,7 +178,8 @@ class Accelerator:
             flat = run_graph(_unrounded(self.module.graph), self.fetch, inputs)
             return pytree.tree_unflatten(flat, self.trace.outputs)
         if torch.compiler.is_compiling():
-            # As export runs a GraphModule, so that each op keeps the name of its layer.
+            # Interpret the graph, as export does with a GraphModule, so that each op keeps the name
+            # of its layer.
             with torch.fx.traceback.preserve_node_meta():
                 runner = _ForOnnx if torch.onnx.is_in_onnx_export() else Interpreter
                 return runner(self.module).run(*inputs)

@@ -1,7 +1,8 @@
-"""PyTorch's functions that read a rounded weight as a layer, with PyTorch's own arguments.
+"""Int8 versions of `F.linear`, `F.conv2d` and the like, to which a `QuantizedWeight` dispatches.
 
-A plain call runs the kernels. A call that is being traced spells q and dq, which the backend fuses.
-Dynamo traces this file, and does not dispatch on a weight again while it does.
+Each takes the arguments of the PyTorch function. An eager call runs the int8 kernels. A call that
+is being traced runs q, dq and float ops instead, which the backend then fuses. Dynamo traces this
+file, and does not dispatch on a weight's `__torch_function__` again while it does.
 """
 
 from collections.abc import Callable
@@ -33,7 +34,7 @@ def _now(op: Any, *args: Any) -> Any:
 
 
 def runs_kernels(*tensors: Any) -> bool:
-    """False where q and dq must be spelled out: for a tracer, or for the reference."""
+    """False where q and dq ops must run instead: under a tracer, or in `qops.unfused()`."""
     if torch.compiler.is_dynamo_compiling() or routes.IS_UNFUSED.get():
         return False
     for each in tensors:
@@ -43,6 +44,7 @@ def runs_kernels(*tensors: Any) -> bool:
 
 
 def _takes_kernel(x: Tensor, stored: Stored) -> bool:
+    """Whether an int8 kernel can run this layer on `x`. Raises if `x` is far out of range."""
     if not runs_kernels(x, stored.codes) or stored.input is None or stored.input.bits < 8:
         return False
     if not has_kernels(x.device):
@@ -58,7 +60,10 @@ def _float32(value: Any) -> Any:
 
 
 def _for_kernel(weight: Any, x: Any, bias: Any) -> tuple[Any, Any]:
-    """The GPU's kernels read the half precision of a model as it is, and then give it too."""
+    """`x` and `bias` in the dtype that the kernel reads, which is usually float32.
+
+    The GPU's kernels read and write a half-precision model's own dtype, with no cast.
+    """
     given = values_of(x), values_of(bias)
     is_own = weight.float_dtype in HALVES and given[0].dtype == weight.float_dtype
     return given if is_own and uses_triton(given[0].device) else (_float32(x), _float32(bias))
@@ -72,9 +77,11 @@ def _without_autocast(function: Callable[..., Tensor], x: Tensor, *args: Any) ->
     return function(x, *args)
 
 
-def _spelled(
+def _run_qdq(
     op: Any, x: Tensor, stored: Stored, is_flipped: bool, bias: Any, *window: Any
 ) -> Tensor:
+    """Runs a layer as q, dq and the float `op`. `window` is a convolution's other arguments."""
+
     def layer(values: Tensor, bias: Any) -> Tensor:
         return _without_autocast(op, values, stored.dequantized(is_flipped), bias, *window)
 
@@ -85,18 +92,23 @@ def _spelled(
     high = spelling.quantize(_now, x, stored.bytes[0])
     if len(stored.bytes) == 1:
         return layer(_now(*high), bias)
+    # A 16-bit input runs the layer on each of its two bytes, as in `conversion.wide`.
     rest = layer(_now(*spelling.quantize(_now, x - _now(*high), stored.bytes[1])), None)
     return layer(_now(*high), bias) + rest
 
 
 def _product(x: Tensor, weight: Any, bias: Any, axis: int, op: Any) -> Tensor:
-    """`op` is linear, or a matrix product, by whether the outputs are on `axis` 0 or 1."""
+    """A linear layer or a matrix product, whose `weight` has its outputs on `axis` 0 or 1.
+
+    `op` is the float equivalent. It runs on the dequantized weight if the scales are on the other
+    axis.
+    """
     stored, is_flipped = stored_in(weight)
     if stored is None or len(stored.shape) != 2 or (stored.axis != axis) != is_flipped:
         return op(values_of(x), values_of(weight), values_of(bias))
     given, bias = _for_kernel(weight, x, bias)
     if not (_takes_kernel(given, stored) and (bias is None or bias.dim() == 1)):
-        return _spelled(op, given, stored, is_flipped, bias).to(weight.float_dtype)
+        return _run_qdq(op, given, stored, is_flipped, bias).to(weight.float_dtype)
     return kernels.linear(given, stored, bias).to(weight.float_dtype)
 
 
@@ -119,6 +131,7 @@ def _addmm(input: Tensor, mat1: Tensor, mat2: Any, *, beta: Any = 1, alpha: Any 
 
 
 def _batched(function: Callable[..., Tensor], x: Tensor, rank: int, *rest: Any) -> Tensor:
+    """Calls `function`, which needs a batch dimension, on an `x` that may lack one."""
     return function(x, *rest) if x.dim() == rank else function(x[None], *rest)[0]
 
 
@@ -136,11 +149,11 @@ def _convolution(
     if stored is None or (stored.axis, stored.groups) != (0, 1):
         return op(values_of(input), values_of(weight), values_of(bias), *window)
     (x, bias), rank = _for_kernel(weight, input, bias), len(stored.shape)
-    # PyTorch words the error for an input that does not fit.
+    # Invalid arguments go to PyTorch's op, so that the user gets PyTorch's error message.
     fits = rank - 1 <= x.dim() <= rank and x.shape[1 - rank] == stored.shape[1] * groups
     fits = fits and (padding != "same" or set(per_axis(stride, 1)) == {1})
     if not (fits and _takes_kernel(x, stored)):
-        return _spelled(op, x, stored, False, bias, *window).to(weight.float_dtype)
+        return _run_qdq(op, x, stored, False, bias, *window).to(weight.float_dtype)
     return _batched(kernels.convolution, x, rank, stored, bias, *window).to(weight.float_dtype)
 
 
@@ -161,7 +174,7 @@ def _transposed(
     x, bias, rank = _float32(input), _float32(bias), len(stored.shape)
     fits = rank - 1 <= x.dim() <= rank and x.shape[1 - rank] == stored.shape[0]
     if not (fits and _takes_kernel(x, stored)):
-        return _spelled(op, x, stored, False, bias, *window).to(weight.float_dtype)
+        return _run_qdq(op, x, stored, False, bias, *window).to(weight.float_dtype)
     return _batched(kernels.transposed, x, rank, stored, bias, *window).to(weight.float_dtype)
 
 
@@ -185,7 +198,8 @@ def _lstm(x: Tensor, state: Any, parameters: Any, *rest: Any) -> Any:
         if isinstance(state, list | tuple)
         else [None]
     )
-    if any(each is None for each in matrices) or (rest[2] and rest[3]):  # Packed, or with dropout.
+    # Packed sequences, float weights and active dropout all need PyTorch's own LSTM.
+    if any(each is None for each in matrices) or (rest[2] and rest[3]):
         return torch.lstm(x, state, *values_of([parameters, *rest]))
     biases = [each.float() for each in parameters if each.dim() == 1]
     stored = [[getattr(each, role) for each in matrices] for role in ("codes", "scales", "zeros")]
@@ -194,14 +208,17 @@ def _lstm(x: Tensor, state: Any, parameters: Any, *rest: Any) -> Any:
 
 
 def _attention() -> Any:
-    """A copy of PyTorch's function that does not hand a rounded weight back to its class."""
+    """A copy of `F.multi_head_attention_forward` whose projections call our `linear`.
+
+    The copy skips the `__torch_function__` check, which would dispatch straight back here.
+    """
     function: Any = F.multi_head_attention_forward
     scope = internals.attention_with(linear)
     return FunctionType(function.__code__.replace(), scope, "attention", function.__defaults__)
 
 
-def _spellings(name: str) -> list[Any]:
-    """Of one op, as eager code and exported graphs call it."""
+def _aliases(name: str) -> list[Any]:
+    """The functions, methods and ATen overloads by which eager code or a graph calls one op."""
     op = getattr(aten, name)
     found = [getattr(home, name, None) for home in (torch, F, Tensor)]
     return [
@@ -219,8 +236,9 @@ _BY_NAME: dict[str, Any] = {
     },
     **{"linear": linear, "addmm": _addmm, "mm": _matmul, "matmul": _matmul, "lstm": _lstm},
 }
+# Maps each PyTorch function that can take an int8 weight to its replacement in this file.
 LAYERS: dict[Any, Callable[..., Any]] = {
-    **{each: function for name, function in _BY_NAME.items() for each in _spellings(name)},
+    **{each: function for name, function in _BY_NAME.items() for each in _aliases(name)},
     Tensor.__matmul__: _matmul,
     Tensor.__rmatmul__: lambda weight, x: _matmul(x, weight),
     F.embedding: _embedding,

@@ -1,4 +1,8 @@
-"""Runs one layer on the int8 kernels: it rounds true float values, and gives true float values."""
+"""Runs one layer on the int8 kernels, from a float input to a float result.
+
+This is the layer-by-layer route. Each function quantizes its own input, and the values between
+layers carry no gains.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -24,11 +28,11 @@ from qops.quantizer.runtime.stored import Stored
 from qops.quantizer.tracing.signature import is_channels_last
 from qops.spec.values import FLOAT, NO_EPILOGUE, Epilogue, QParams, QTensor, joined_bytes
 
-_MOST_BLOBS = 16  # For each layer.
+_MOST_BLOBS = 16  # How many native programs each layer caches.
 
 
 def wake(device: torch.device) -> None:
-    """Loads the CPU's kernels. An op's first call would too, but after a slow check in Python."""
+    """Loads the CPU kernels. An op's first call would too, but after a slow check in Python."""
     if not (library.is_serving or uses_triton(device)):
         library.serve()
 
@@ -42,7 +46,11 @@ def _now(op: Op, *arguments: Any) -> Tensor:
 
 
 def _bytes(x: Tensor, stored: Stored, layout: Any = None, run: Run = _now) -> list[QTensor]:
-    """The codes of `x`. On the GPU, wide ones have a second entry to take off the first."""
+    """Quantizes `x` as the layer's input, into one tensor of codes or two.
+
+    A 16-bit input is one int16 tensor on the CPU, where its scales allow. Otherwise it is two int8
+    ones: the high byte, and its excess over `x`, whose product the caller must subtract.
+    """
     factor, found = None if stored.gains is None else QTensor(stored.gains), list[QTensor]()
     roundings = [QParams(byte.scale, byte.zero_point) for byte in stored.bytes]
     if len(roundings) > 1 and not uses_triton(x.device) and (whole := joined_bytes(*roundings)):
@@ -54,12 +62,16 @@ def _bytes(x: Tensor, stored: Stored, layout: Any = None, run: Run = _now) -> li
 
 
 def _of_bytes(layer: Callable[[QTensor, Any], Tensor], codes: list[QTensor], bias: Any) -> Tensor:
+    """Runs `layer` on what `_bytes` returned, and subtracts the excess if there is one."""
     result = layer(codes[0], bias)
     return result.sub_(layer(codes[1], None)) if len(codes) > 1 else result
 
 
 def _blob(tensors: list[Tensor], steps: list[tuple[Op, Any, Tensor]]) -> Tensor:
-    """A program of `tensors`. Each step is an op, its arguments, and a result that it gave."""
+    """Serializes recorded calls as a native program (a blob) whose inputs are `tensors`.
+
+    Each step is an op, its arguments, and the tensor that it returned.
+    """
     writer = Writer()
     values = {id(each): writer.add("input", each.dtype) for each in tensors}
     for op, arguments, result in steps:
@@ -72,12 +84,20 @@ def _blob(tensors: list[Tensor], steps: list[tuple[Op, Any, Tensor]]) -> Tensor:
 def _round_and_multiply(
     op: Op, x: Tensor, stored: Stored, bias: Any, window: tuple[Any, ...], layouts: tuple[Any, Any]
 ) -> Tensor:
-    """On the CPU, calls after the first are one program, which runs a large image in bands."""
+    """Quantizes `x`, and runs the GEMM or convolution `op` on it.
+
+    On the CPU the first call is recorded, and later calls run as one native program, which works
+    through a large image in bands of rows.
+
+    Args:
+        window: The arguments of `op` that follow the bias, such as a convolution's stride.
+        layouts: The memory formats of the quantized input and of the result.
+    """
     codes, scales = stored.codes.T if stored.axis else stored.codes, stored.scales
     tensors = [t for t in (x, codes, scales, stored.gains, bias) if t is not None]
     is_native = x.is_cpu and library.is_serving and not direct.must_see_ops()
     if is_native and (blob := stored.blobs.get(key := (window, layouts, bias is None))) is not None:
-        with suppress(ValueError):  # The ops below then name the argument.
+        with suppress(ValueError):  # On a bad argument, the ops below give a clearer error.
             return direct.CALL(blob, tensors)
     steps: list[tuple[Op, Any, Tensor]] = []
 
@@ -106,7 +126,10 @@ def linear(x: Tensor, stored: Stored, bias: Any) -> Tensor:
 
 
 def _along_depth(x: QTensor, size: int, stride: int, sides: Sequence[int], gap: int) -> Tensor:
-    """[N, C, D, H, W] as images, one for each depth of the result, with its taps as channels."""
+    """Unfolds the depth axis of [N, C, D, H, W], so that a 2-D convolution can do a 3-D one.
+
+    The result has an image for each output depth, with the filter's depth taps as more channels.
+    """
     padded = F.pad(x.data, (0, 0, 0, 0, *sides), value=float(x.qparams.zero_point))
     taps = padded.unfold(2, (size - 1) * gap + 1, stride)[..., ::gap]
     return taps.permute(0, 2, 3, 4, 1, 5).flatten(4).flatten(0, 1).permute(0, 3, 1, 2)
@@ -115,7 +138,7 @@ def _along_depth(x: QTensor, size: int, stride: int, sides: Sequence[int], gap: 
 def convolution(
     x: Tensor, stored: Stored, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int
 ) -> Tensor:
-    """In one, two or three dimensions, of an input that has a batch."""
+    """A 1-D, 2-D or 3-D convolution of a batched input. All three run on the 2-D kernel."""
     rank, taps = x.dim() - 2, stored.shape[2:]
     stride, dilation = tuple(per_axis(stride, rank)), tuple(per_axis(dilation, rank))
     if padding == "same":
@@ -153,7 +176,11 @@ def transposed(
     groups: int,
     dilation: Any,
 ) -> Tensor:
-    """One product for all taps, which are then added at their places. The input has a batch."""
+    """A transposed convolution of a batched input. `extra` is PyTorch's `output_padding`.
+
+    One 1×1 convolution computes the products of all filter taps, and each tap's products are then
+    added at their offset in the result (col2im).
+    """
     weight = stored.codes.transpose(0, 1) if stored.axis else stored.codes
     (batch, _, *sizes), (outputs, inputs, *taps) = x.shape, weight.shape
     stride, padding, extra, dilation = (

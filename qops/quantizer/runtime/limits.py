@@ -1,6 +1,7 @@
-"""Notices an input that a rounding would turn into a plausible but wrong result.
+"""Detects inputs that quantization would turn into a plausible but wrong result.
 
-That is one with NaN, or with values far beyond the range of the first rounding that they reach.
+Such an input holds NaN, or values far outside the calibrated range of the first quantize op that it
+reaches.
 """
 
 import math
@@ -26,10 +27,13 @@ aten = torch.ops.aten
 
 Range = tuple[float, float]
 
-_MARGIN = 0.5  # Of the range's width, at each end. Less than that is an overshoot, and is clipped.
+# How far outside its range a value may lie, as a share of the range's width. Within this margin it
+# is simply clipped.
+_MARGIN = 0.5
 _QUANTIZE = ops.QUANTIZE_OPS[0].default
-# A piece of a tensor says nothing of the range of the rest.
+# The range of a slice says nothing about the rest of the tensor, so these ops are not followed.
 _PIECES = (aten.slice, aten.select, aten.narrow, aten.chunk, aten.split, aten.split_with_sizes)
+# The ops whose results have about the same range as their inputs.
 _KEEP_RANGE = {
     *(*ops.VIEWS, *ops.CASTS, *ops.CATS, *ops.NEAREST, *ops.BILINEAR, aten.upsample_bicubic2d),
     *(aten.pad, aten.constant_pad_nd, aten.pixel_unshuffle, aten.flip, aten.stack, aten.repeat),
@@ -43,6 +47,7 @@ _INVERSES: dict[Any, Any] = {
 
 
 def _is_a_crop(node: Node) -> bool:
+    """Whether `node` is a slice that keeps everything, or that only crops a spatial axis."""
     if packet(node) is not aten.slice:
         return False
     rank, whole = len(stored_shape(node)), node.args[2:] == (0, sys.maxsize)
@@ -52,7 +57,10 @@ def _is_a_crop(node: Node) -> bool:
 def _back_to_inputs(
     node: Node, ends: Range, fixed: set[Node], fetch: Callable[[str], Any]
 ) -> Iterator[tuple[Node, Range]]:
-    """The inputs that `node` only moves, scales or shifts, with the range that gives it `ends`."""
+    """Maps the range `ends` of `node` back to the graph's inputs, and yields each with its range.
+
+    It follows only ops that move values, or that scale or shift them by constants.
+    """
     sources: Any = []
     if node.op == "placeholder":
         yield node, ends
@@ -72,7 +80,7 @@ def _back_to_inputs(
 
 
 def _first_roundings(graph: Graph, fetch: Callable[[str], Any]) -> dict[Node, list[Any]]:
-    """For each q that has some, the pairs of an input and its range."""
+    """For each quantize op that leads back to graph inputs, the `(input, range)` pairs."""
     fixed, found = constants(graph), {}
     for node in graph.find_nodes(op="call_function", target=_QUANTIZE):
         if node not in fixed:
@@ -83,7 +91,11 @@ def _first_roundings(graph: Graph, fetch: Callable[[str], Any]) -> dict[Node, li
 
 
 class Limit:
-    """What one tensor may hold. With no `ranges` that is anything but NaN."""
+    """The values that one tensor may hold. With no `ranges`, that is anything but NaN.
+
+    Attributes:
+        fault: The message for a tensor that breaks the limit.
+    """
 
     def __init__(self, name: str, ranges: Sequence[Range]) -> None:
         self.low, self.high, self.fault = -math.inf, math.inf, f"{name} holds NaN"
@@ -97,7 +109,11 @@ class Limit:
         return not (self.low <= low and high <= self.high)
 
     def is_broken_by(self, x: Any) -> bool:
-        """On CUDA it is never: a later call warns, so that nothing waits for the device."""
+        """Whether `x` holds NaN or a value outside the limit.
+
+        On CUDA this is always False, so as not to wait for the device. The extremes are copied back
+        asynchronously, and a later call warns about them.
+        """
         if not isinstance(x, Tensor) or x.is_nested or x.is_sparse or not x.numel():
             return False
         if x.is_complex() or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
@@ -111,6 +127,7 @@ class Limit:
         return False
 
     def report_earlier_calls(self) -> None:
+        """Warns of earlier CUDA inputs whose extremes have arrived and break the limit."""
         for _ in range(len(self._pending)):
             try:
                 event, ends = self._pending.popleft()
@@ -124,10 +141,12 @@ class Limit:
 
 
 class Limits:
-    """Those of a module's arguments, by its q/dq graphs.
+    """The limits on a module's arguments, as worked out from its q/dq graphs.
 
     Attributes:
-        entrances: The names of the codes of the layers that read an argument.
+        limits: For each checked tensor, its argument's name, its index among that argument's
+            leaves, and its `Limit`.
+        entrances: The names of the codes buffers of the first layers, which read an argument.
     """
 
     def __init__(self, path: str, graphs: list[tuple[Form, Graph, Callable[[str], Any]]]) -> None:
@@ -145,7 +164,7 @@ class Limits:
                 if rounds and isinstance(like, Like) and like.dtype.is_floating_point:
                     ranges.setdefault(place, [])
             for quantize, pairs in _first_roundings(graph, fetch).items():
-                self.entrances.update(_weights_behind(quantize))
+                self.entrances.update(_weights_fed_by(quantize))
                 for node, ends in pairs:
                     ranges[place_of[node]].append(ends)
         inside = f" of {path!r}" * bool(path)
@@ -155,7 +174,7 @@ class Limits:
         ]
 
     def paired(self, named: dict[str, Any]) -> Iterator[tuple[Limit, Tensor]]:
-        """Each tensor of a call that has a limit."""
+        """Yields each limit with the tensor that it applies to, given a call's named arguments."""
         for name, index, limit in self.limits:
             value = named.get(name)
             leaves = [value] if isinstance(value, Tensor) else pytree.tree_leaves(value)
@@ -163,7 +182,8 @@ class Limits:
                 yield limit, leaves[index]
 
 
-def _weights_behind(quantize: Node) -> Iterator[str]:
+def _weights_fed_by(quantize: Node) -> Iterator[str]:
+    """The names of the codes buffers of the layers whose input comes from `quantize`."""
     for values in quantize.users:
         for layer in values.users:
             if packet(layer) in ops.LAYERS and input_of(layer) is values:

@@ -1,4 +1,4 @@
-"""Sends each call of a traced module to a trace that fits it, or else to the module's own code."""
+"""Routes each call of a traced module to a trace that fits it, or else to its own `forward`."""
 
 import inspect
 import itertools
@@ -36,24 +36,31 @@ from qops.spec.gpus import has_kernels
 
 PART = "qops_part"  # The attribute of a traced module that holds its `Part`.
 
+# How many entries `Setup.misses` may have.
 _MOST_MISSES = 32
 
-# Dynamo hands only constants to the functions that it runs for real, so parts go by a token.
+# The functions that Dynamo runs at compile time can only take constants, so they are given a string
+# token and look the part up here.
 _PARTS: weakref.WeakValueDictionary[str, "Part"] = weakref.WeakValueDictionary()
 _TOKENS = map(str, itertools.count())
 
 
 @dataclass
 class Setup:
-    """All that a `Part` is made from, beside its module and the layers in there.
+    """Everything that a `Part` is built from, apart from its module and that module's weights.
 
     Attributes:
-        stack: Where the module was in the model that was quantized.
-        signature: Of its `forward`, if the module's own code is not at hand.
-        outdated: Why the traces will never stand for the module again, if that is so.
-        is_incomplete: Its own code lacks tensors: see `Recipe.incomplete`.
-        misses: The forms of the latest calls that no trace took, which `save` traces.
-        digest: Of the attributes that the traces read, if the module lacks its architecture.
+        uses: The recipe's decision for each use of a value in the traces.
+        stack: The path and type of the module and of its ancestors, in the model that was
+            quantized.
+        programs: A cache of fused CPU programs: see `Accelerator.known`.
+        signature: The signature of `forward`. A part that is given one does not have the module's
+            own code.
+        outdated: The reason why the traces no longer match the module for good, or None.
+        is_incomplete: The module lacks tensors that its own code needs: see `Recipe.incomplete`.
+        misses: The forms of calls that no trace accepted, for `save` to trace.
+        digest: A hash of the attributes that the traces read, kept for a module that was loaded
+            without its architecture.
     """
 
     traces: list[Trace]
@@ -68,7 +75,7 @@ class Setup:
 
     @property
     def reads(self) -> Reads | None:
-        """Of all traces."""
+        """The module attributes that any trace read, or None if that is not known."""
         found: dict[str, set[str]] = {}
         for trace in self.traces:
             if trace.reads is None:
@@ -79,22 +86,30 @@ class Setup:
 
 
 class Part:
-    """A module that has traces: the whole model, or a piece of one that does not trace.
+    """The dispatcher of one traced module: the whole model, or a traceable submodule of it.
+
+    Its `forward` replaces the module's.
 
     Attributes:
-        own_code: The module's `forward`, or None if it was loaded without its architecture.
-        accelerators: One for each trace. The first is the one that `graph` and `code` show.
-        usable: Those that take calls.
-        is_one_layer: Its own code gives what its trace would, and with less overhead.
-        escapes: For each fault of an input, what takes a compiled call out of Dynamo, to float.
-        compiled_fault: That of the call which Dynamo is compiling.
-        derived: The tensors that the graphs read, and that the module holds only for them.
+        own_code: The module's original `forward`, or None if it was loaded without its
+            architecture.
+        accelerators: One for each trace. The module's `graph` and `code` show the first.
+        usable: The accelerators that may take calls. Spare traces are left out if the module's own
+            code can run.
+        is_one_layer: The module is a single layer, whose own code gives the same result as its
+            trace with less overhead.
+        escapes: For each message about an out-of-range input, a function that leaves Dynamo and
+            runs the call in float.
+        compiled_fault: That message for the call that Dynamo is compiling, or None.
+        derived: The computed tensors that the graphs read, such as folded biases. The module holds
+            them as extra buffers.
     """
 
     def __init__(self, module: nn.Module, setup: Setup) -> None:
         self.module, self.path = module, setup.stack[-1][0]
         self.own_code = None if setup.signature else module.forward
-        self.own_forward = vars(module).get("forward")  # One that the instance had before ours.
+        # An instance-level `forward` that ours replaces, kept so that it can be restored.
+        self.own_forward = vars(module).get("forward")
         self.binder = Binder(setup.signature or inspect.signature(module.forward))
         self.escapes: dict[str, Callable[[Call], Any]] = {}
         self.compiled_fault: str | None = None
@@ -118,7 +133,8 @@ class Part:
             apply(trace, self.uses_for(trace), layers, held, self.derived, self.device)
             for trace in setup.traces
         ]
-        # Dynamo refuses to look into a recurrent layer, so its tensors get a second name.
+        # Dynamo refuses to read from a recurrent layer, so the graphs reach its tensors through
+        # aliases on this module.
         for node in (node for graph in graphs for node in graph.find_nodes(op="get_attr")):
             if "." in node.target and isinstance(home_of(module, node.target)[0], nn.RNNBase):
                 alias = f"qops_{node.target.replace('.', '_')}"
@@ -142,7 +158,10 @@ class Part:
             self._limit_first_layers()
 
     def _limit_first_layers(self) -> None:
-        """A method such as `forward_features` reaches them without passing `forward`."""
+        """Makes the first layers check the range of their own inputs.
+
+        A method such as `forward_features` reaches them without the check in `forward`.
+        """
         for path, module in self.module.named_modules():
             for name, weight in weights_of(module).items():
                 if f"{joined(path, name)}_codes" in self.limits.entrances and (
@@ -153,11 +172,11 @@ class Part:
                     weight.stored.limit = Limit(f"the input of {path!r}", [ends])
 
     def uses_for(self, trace: Trace) -> Uses:
-        """A trace that calibration never saw rounds as the layers do alone."""
+        """The uses to apply. In an uncalibrated trace, only weights and layer inputs are int8."""
         return self.setup.uses if trace.is_calibrated else layers_only(self.setup.uses)
 
     def start_watching(self) -> None:
-        """Takes the module, as it is now, for the one that was traced."""
+        """Records the module's present state as the one that its traces are valid for."""
         live = {
             id(each) for accelerator in self.accelerators for each in accelerator.held().values()
         }
@@ -170,27 +189,29 @@ class Part:
                 each.prepare()
 
     def change(self) -> str | None:
+        """How the module has changed since it was traced, or None. Hooks do not count."""
         return self.setup.outdated or self.watch.change()
 
     def reason(self) -> str | None:
-        """Why no trace can take a call now, whatever its arguments."""
+        """Why no trace can take a call now, whatever its arguments, or None if one can."""
         return self.setup.outdated or self.watch.reason()
 
     def current(self) -> Setup:
-        """What makes this part again for a copy of the module, or after a change of its tensors."""
+        """A `Setup` to rebuild this part from, for a copy or after its tensors have changed."""
         programs = {k: p for each in self.accelerators for k, p in each.programs.items()}
         return replace(
             self.setup, programs=programs, outdated=self.change(), misses={**self.setup.misses}
         )
 
     def edited(self, graph: Graph) -> Setup:
-        """With the first q/dq graph, as the user has left it, for a trace that needs no recipe."""
+        """A `Setup` whose first trace is `graph`, a q/dq graph that the user has edited."""
         first, setup, graph = self.accelerators[0], self.current(), copy_graph(graph, [MODULES])
         constants = first.trace.constants | self.derived
         trace = replace(first.trace, graph=graph, constants=constants, is_rigid=True)
         return replace(setup, traces=[trace, *setup.traces[1:]])
 
     def find(self, call: Call) -> tuple[Accelerator, list[Any]] | None:
+        """The first accelerator whose trace accepts `call`, and the flat inputs for it."""
         named = self.binder.name(*call)
         for accelerator in self.usable:
             inputs = accelerator.form.served(self.binder, named)
@@ -239,6 +260,7 @@ class Part:
         return self.own_code(*args, **kwargs)  # type: ignore[misc]
 
     def _run(self, accelerator: Accelerator, inputs: list[Any]) -> tuple[Any] | None:
+        """Runs a trace. Returns its result in a 1-tuple, or None to fall back to `own_code`."""
         trace, flat = accelerator.trace, None
         if runs_kernels(*inputs) and has_kernels(self.device):
             flat = accelerator.run_fused(inputs)
@@ -267,13 +289,14 @@ class Part:
         return (pytree.tree_unflatten(flat, trace.outputs),)
 
     def fault(self, call: Call) -> str | None:
-        """Why rounding would make the result of `call` wrong."""
+        """The message for an argument of `call` that has NaN or is far out of range, or None."""
         for limit, value in self.limits.paired(self.binder.name(*call)):
             if runs_kernels(value) and limit.is_broken_by(value):
                 return limit.fault
         return None
 
     def _in_float(self, fault: str, call: Call) -> Any:
+        """Warns of `fault`, and runs the call with float activations and dequantized weights."""
         if (heard := routes.HEARD.get()) is not None:
             heard[routes.Route(self.path, fault)] = None
         note = f"{fault}, so this call runs in float, and slowly. Calibrate on inputs like it."
@@ -282,6 +305,7 @@ class Part:
             return self.forward(*call[0], **call[1])
 
     def _note_miss(self, reason: str | None, call: Call) -> None:
+        """Reports to `explain` that no trace took `call`, and notes its form for `save`."""
         if (heard := routes.HEARD.get()) is not None:
             heard[routes.Route(self.path, reason or self.misfit(call))] = None
         misses, leaves = self.setup.misses, pytree.tree_leaves(call)
@@ -292,7 +316,7 @@ class Part:
             misses[repr((form.names, form.inputs))] = form
 
     def as_method(self) -> Callable[..., Any]:
-        """`forward`, with the signature of the module's own."""
+        """`forward` as a bound method with the signature and docstring of the module's own."""
         # Dynamo keeps a few compiled versions for each code object, so no two parts may share one.
         function: Any = FunctionType(Part.forward.__code__.replace(), globals(), "forward")
         signature, this = (
@@ -307,11 +331,14 @@ class Part:
 
 
 def _is_one_layer(layers: dict[str, Layer], uses: Uses) -> bool:
+    """Whether a module's recipe quantizes nothing but one `weight` and that layer's input."""
     rounding = layers["weight"].input if layers.keys() == {"weight"} else None
     return rounding is not None and len(uses) <= 2 and {*uses.values()} - {rounding} == {"weight"}
 
 
 def _refuse(part: Part, reason: str | None, call: Call) -> None:
+    """Raises the error for a call that no trace takes, where the module's code cannot run."""
+    # Arguments that do not fit the signature get Python's usual TypeError.
     part.binder.signature.bind(*call[0], **call[1])
     reason = reason or part.misfit(call)
     if part.own_code is None:
@@ -326,7 +353,7 @@ def _refuse(part: Part, reason: str | None, call: Call) -> None:
 
 @internals.run_while_compiling
 def _reason_while_compiling(token: str) -> str | None:
-    """The compiled code is guarded by the same test as a plain call."""
+    """Returns `Part.reason()` at compile time, and guards the compiled code on that answer."""
     reference, then = weakref.ref(part := _PARTS[token]), part.reason()
 
     def still_holds() -> bool:
@@ -337,6 +364,11 @@ def _reason_while_compiling(token: str) -> str | None:
 
 
 def _look_while_compiling(context: Any) -> None:
+    """Checks the real arguments at compile time, and reports the call's route to `explain`.
+
+    A compile-time callback cannot return a value, so it leaves its finding in `Part.compiled_fault`
+    for `_fault_while_compiling`.
+    """
     token, call, guard = internals.shown(context)
     part = _PARTS[token]
     part.compiled_fault = None
@@ -358,4 +390,5 @@ def _fault_while_compiling(token: str) -> str | None:
 
 
 def parts_of(model: nn.Module) -> dict[str, Part]:
+    """The `Part` of each traced module in `model`, by the module's path."""
     return {path: vars(each)[PART] for path, each in model.named_modules() if PART in vars(each)}

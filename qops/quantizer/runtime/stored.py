@@ -1,4 +1,4 @@
-"""A layer's codes and scales, as buffers of the module whose weight they stand for."""
+"""Keeps a quantized weight's codes and scales as buffers of the module that owns the weight."""
 
 import math
 from typing import Any
@@ -18,9 +18,10 @@ def _now(op: Any, *args: Any) -> Any:
 
 
 class Stored:
-    """The buffers `<name>_codes`, `_scales`, `_zeros` and `_gains` of `home`.
+    """One quantized weight, as the buffers `<name>_codes`, `_scales`, `_zeros` and `_gains`.
 
-    They are looked up on each use, since moving a module and exporting it put others there.
+    The buffers are looked up in the module `home` on each use, since `.to()` and export replace
+    them. The other attributes mirror those of `Layer`.
     """
 
     def __init__(self, home: nn.Module, name: str, layer: Layer) -> None:
@@ -29,12 +30,15 @@ class Stored:
         self.put(layer)
 
     def put(self, layer: Layer) -> None:
+        """Replaces the buffers and the settings by those of `layer`."""
         self.axis, self.groups, self.bits = layer.axis, layer.groups, layer.bits
         self.input, self.has_gains = layer.input, layer.gains is not None
         self.bytes = layer.input.bytes if layer.input else ()
         self.shape, self.largest = layer.shape, layer.largest
+        # The length of the reduction: how many products are summed for each output.
         self.terms = math.prod(layer.codes.shape) // max(len(layer.scales), 1)
-        self.blobs: dict[Any, Tensor] = {}  # Its programs on the CPU, which hold its rounding.
+        # Cached native programs, which have the input's scale and zero point built in.
+        self.blobs: dict[Any, Tensor] = {}
         self.limit: Any = None  # A `Limit`, if the layer reads the model's input.
         self.buffers.pop(self.names[-1], None)
         zeros = torch.zeros_like(layer.scales, dtype=torch.int32)
@@ -44,7 +48,8 @@ class Stored:
         )
 
     def _buffer(self, role: int) -> Any:
-        if torch.compiler.is_dynamo_compiling():  # It freezes only what it reads from a module.
+        # Dynamo treats a tensor as a constant only if it is read as a module's attribute.
+        if torch.compiler.is_dynamo_compiling():
             return getattr(self.home, self.names[role])
         return self.buffers[self.names[role]]
 
@@ -68,17 +73,22 @@ class Stored:
         return Layer(self.codes, self.scales, self.axis, self.groups, self.bits, self.input)
 
     def dequantized(self, is_flipped: bool = False) -> Tensor:
-        """The weight divided by its gains, as dq gives it."""
+        """The result of dequantizing the codes, which is the weight divided by its gains."""
         codes, axis = (self.codes.T, 1 - self.axis) if is_flipped else (self.codes, self.axis)
         stored = codes, self.scales, self.zeros
         return spelling.weight(_now, stored, axis, self.largest, self.groups, self.shape)
 
     def values(self) -> Tensor:
+        """The float32 weight that the codes stand for, with the gains multiplied back in."""
         weight = self.dequantized()
         return (weight if self.gains is None else times_inputs(weight, self.gains)).contiguous()
 
     def assign(self, weight: Tensor) -> None:
-        """Rounds new values. The fitted codes stay if they are a rounding of those too."""
+        """Quantizes `weight` into the buffers.
+
+        If the present codes are within one step of it they stay, so that writing a weight back does
+        not undo the codes that calibration fitted.
+        """
         if tuple(weight.shape) != self.shape or not weight.isfinite().all():
             raise ValueError(
                 f"the rounded {self.name} takes finite values of shape {list(self.shape)}: assign "
@@ -90,14 +100,14 @@ class Stored:
 
 
 def stored_in(weight: Any) -> tuple[Stored | None, bool]:
-    """What stands behind a rounded weight, and whether it is the transpose of that."""
+    """The `Stored` of a quantized weight, or None, and whether `weight` is its transpose."""
     if isinstance(weight, RoundedTensor):
         return weight.stored, weight.is_flipped
     return None, False
 
 
 def values_of(value: Any) -> Any:
-    """`value` with float tensors in place of the rounded weights in it."""
+    """`value`, with each quantized weight in it replaced by its dequantized float tensor."""
     if isinstance(value, RoundedTensor):
         values = value.stored.values().to(value.float_dtype)
         return values.T if value.is_flipped else values
@@ -107,7 +117,7 @@ def values_of(value: Any) -> Any:
 
 
 class RoundedTensor(Tensor):
-    """The data of a `QuantizedWeight`, apart from what it does, which builds on `functions`."""
+    """The fields of `QuantizedWeight`, as a base class that avoids a cycle with `functions`."""
 
     stored: Stored
     is_flipped: bool

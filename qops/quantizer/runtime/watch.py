@@ -1,4 +1,4 @@
-"""Notices when a module is no longer as it was when it was traced."""
+"""Detects changes to a module that make its traces invalid."""
 
 from collections.abc import Container
 from typing import Any
@@ -10,12 +10,13 @@ from qops.quantizer import internals
 from qops.quantizer.runtime.weight import QuantizedWeight
 from qops.quantizer.tracing.snapshot import ABSENT, Reads, Snapshot, is_same
 
-_LARGEST_COMPARED = 2**13  # Of a larger tensor, about `_SAMPLES` values are.
+# Tensors up to this many elements are compared in full, and larger ones at about `_SAMPLES` places.
+_LARGEST_COMPARED = 2**13
 _SAMPLES = 128
 
 
 def _window(tensor: Tensor) -> Any:
-    """Some or all of the memory of `tensor`, as an array that no tracer sees being read."""
+    """A NumPy view of the bytes of `tensor`, or of a sample. Tracers do not see it being read."""
     span = 1 + sum(
         (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
     )
@@ -26,8 +27,10 @@ def _window(tensor: Tensor) -> Any:
 
 
 class _Contents:
-    """The values of tensors that a trace has folded into others. A write through `.data` raises no
-    version, so on the CPU their memory is compared.
+    """Detects writes to tensors whose values a trace has folded into its constants.
+
+    A write through `.data` does not bump the version counter, so on the CPU the memory itself is
+    compared too.
     """
 
     def __init__(self, tensors: dict[str, Tensor]) -> None:
@@ -44,6 +47,7 @@ class _Contents:
         self.joined = self._read()
 
     def _look(self) -> None:
+        """Records the tensors' addresses, and takes new views of their memory."""
         self.addresses = list(map(Tensor.data_ptr, self.tensors))
         self.windows = [_window(t) for _, t in self.on_cpu]
         self.dense = [window.data for window in self.windows if window.ndim == 1]
@@ -53,13 +57,14 @@ class _Contents:
         return b"".join([*self.dense, *(window.tobytes() for window in self.sparse)])
 
     def changed(self) -> str | None:
+        """The label of a tensor that has changed, or None."""
         if (addresses := list(map(Tensor.data_ptr, self.tensors))) != self.addresses:
             for label, tensor, new, old in zip(
                 self.labels, self.tensors, addresses, self.addresses, strict=True
             ):
                 if new != old and (label not in dict(self.on_cpu) or not tensor.is_cpu):
                     return label
-            self._look()  # As after `share_memory_`, which changes no value.
+            self._look()  # The memory may have moved with its values intact, as in `share_memory_`.
         for (label, tensor), version in zip(self.counted, self.versions, strict=True):
             if internals.version_of(tensor) != version:
                 return label
@@ -70,9 +75,10 @@ class _Contents:
 
 
 class Watch:
-    """Watches the attributes `reads` of `module`, and its submodules' hooks.
+    """Watches the attributes `reads` of `module` for changes, and its submodules for hooks.
 
-    `live` has the ids of the tensors whose contents the graphs read anew on each call.
+    `live` has the ids of the tensors that the graphs read on each call. Writing to those is
+    harmless.
     """
 
     def __init__(self, module: nn.Module, reads: Reads | None, live: Container[int]) -> None:
@@ -82,7 +88,7 @@ class Watch:
         self.hooks = [(path, hooks) for path, each in inner for hooks in internals.hooks_of(each)]
         self.hooks += [("every module", hooks) for hooks in internals.GLOBAL_HOOKS if inner]
         self.hook_tables = [hooks for _, hooks in self.hooks]
-        # A write to a rounded weight puts new codes into its module.
+        # A write to a quantized weight shows as a new codes tensor in its module.
         self.codes = {
             label: (leaf.stored, leaf.stored.codes)
             for label, leaf in snapshot.leaves.items()
@@ -99,12 +105,16 @@ class Watch:
         self._remember(snapshot, None)
 
     def _remember(self, snapshot: Snapshot, verdict: str | None) -> None:
-        """Until one of the containers changes, comparing them stands for a new snapshot."""
+        """Caches `verdict` with shallow copies of the module's dicts and lists.
+
+        While those compare equal the verdict holds, which is much cheaper than a new snapshot.
+        """
         filled = [each for each in snapshot.containers if each]
         empty = [each for each in snapshot.containers if not each]
         self.known = filled, [each.copy() for each in filled], empty, verdict
 
     def _changed_attribute(self) -> str | None:
+        """The label of an attribute that is not what it was when traced, or None."""
         filled, copies, empty, verdict = self.known
         # While export runs, comparing two tensors would add an op to its graph.
         is_tracing = torch.compiler.is_exporting()
@@ -132,12 +142,12 @@ class Watch:
         return verdict
 
     def change(self) -> str | None:
-        """What has changed, apart from hooks, as a sentence."""
+        """A sentence that says what has changed, or None. Hooks do not count."""
         label = self._changed_attribute() or self.contents.changed()
         return label and f"{label!r} has changed since it was traced"
 
     def reason(self) -> str | None:
-        """Why the traces do not stand for the module's code now, if they do not."""
+        """Why the traces cannot replace the module's code now (a hook or a change), or None."""
         if any(self.hook_tables):
             return next(f"{path!r} has a hook" for path, hooks in self.hooks if hooks)
         return self.change()

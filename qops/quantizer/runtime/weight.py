@@ -1,4 +1,4 @@
-"""The tensor that takes the place of a rounded weight, so that the model's own code runs int8."""
+"""The tensor subclass that replaces a quantized weight, so that the model's own code runs int8."""
 
 from typing import Any
 
@@ -12,7 +12,9 @@ from qops.quantizer.runtime.stored import RoundedTensor, Stored, values_of
 
 _T: Any = Tensor
 _TRANSPOSES = (_T.T.__get__, _T.mT.__get__, _T.t, torch.t, torch.ops.aten.t.default)
+# The properties that return values. Any other property only describes the tensor.
 _COMPUTED = (*_TRANSPOSES, _T.data.__get__, _T.H.__get__, _T.mH.__get__, _T.real.__get__)
+# The functions that touch only metadata, and so need no dequantized values.
 _DESCRIBING = (
     *(
         _T.size,
@@ -29,8 +31,10 @@ _DESCRIBING = (
     *(_T.requires_grad_, _T.requires_grad.__set__, _T.grad.__set__, torch.numel),
     *(torch.is_floating_point, torch.is_complex, *internals.DESCRIBING_METHODS),
 )
+# The functions that may return the quantized weight itself.
 _SAME = (_T.data.__get__, _T.detach, _T.contiguous, torch.detach)
 _CASTS = (_T.to, _T.float, _T.half, _T.bfloat16, _T.double, _T.type_as, _T.cpu, _T.cuda)
+# The in-place methods whose names do not end in a single underscore.
 _WRITING = (
     "__setitem__",
     "__iadd__",
@@ -55,7 +59,7 @@ def _in_float(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 class _View(Tensor):
-    """A view of a rounded weight's values. A write to it is rounded into the weight."""
+    """A view of a quantized weight's float values. A write to it requantizes the weight."""
 
     source: tuple[Stored, Tensor]
 
@@ -72,6 +76,7 @@ class _View(Tensor):
 
 
 def _as_view(result: Any, stored: Stored, values: Tensor) -> Any:
+    """Wraps each tensor in `result` that shares memory with `values` as a `_View`."""
     if type(result) in (list, tuple):
         return type(result)(_as_view(each, stored, values) for each in result)
     is_dense = type(result) is Tensor and result.layout == torch.strided
@@ -82,7 +87,7 @@ def _as_view(result: Any, stored: Stored, values: Tensor) -> Any:
 
 
 def _on_values(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Runs any other function on the float values, and rounds what it writes to them."""
+    """Runs `func` on the dequantized weight, and requantizes it if `func` writes to it."""
     target = _target(func, args, kwargs)
     weight = target if isinstance(target, QuantizedWeight) else args[0] if args else None
     if not isinstance(weight, QuantizedWeight) or not internals.holds_values(weight.stored.codes):
@@ -98,10 +103,14 @@ def _on_values(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 class QuantizedWeight(RoundedTensor):
-    """Has a float weight's shape, dtype and device, and reads as its rounded values.
+    """A stand-in with a float weight's shape, dtype and device, backed by int8 codes.
 
-    A convolution, a product, an embedding or an LSTM that is given it runs in int8. Its own memory
-    is one NaN, so code that goes around `__torch_function__` gives no plausible result.
+    A convolution, a matrix product, an embedding or an LSTM that is given it runs in int8. Any
+    other function sees the dequantized values. Its own storage is a single NaN, so code that
+    bypasses `__torch_function__` gets an obviously wrong result.
+
+    Attributes:
+        flipped: The stand-in for its transpose, if it is a matrix and not itself a transpose.
     """
 
     flipped: "QuantizedWeight | None"
@@ -116,7 +125,7 @@ class QuantizedWeight(RoundedTensor):
             return weight
 
         weight = blank(stored.shape, False)
-        # Made now, since Dynamo cannot follow the making of one.
+        # The transpose is made in advance, since Dynamo cannot trace the creation of one.
         weight.flipped = blank(stored.shape[::-1], True) if len(stored.shape) == 2 else None
         return weight
 
@@ -154,7 +163,7 @@ class QuantizedWeight(RoundedTensor):
         return repr(self.stored.codes) if self.is_meta else repr(values_of(self))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        """The modules that hold one copy it themselves. Alone, it is copied as its values."""
+        """Copies as a float tensor. A module's `__deepcopy__` keeps its weights quantized."""
         return values_of(self)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -162,6 +171,7 @@ class QuantizedWeight(RoundedTensor):
 
 
 def _changes_nothing(weight: Any, cast: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether `cast` would keep the weight's dtype and device, tried on an empty tensor."""
     probe = weight.stored.scales[:0].to(weight.float_dtype)
     result = cast(probe, *values_of(args), **kwargs)
     return bool(result.dtype == probe.dtype and result.device == probe.device)
@@ -173,12 +183,12 @@ def _assign(weight: QuantizedWeight, values: Tensor) -> None:
 
 
 def weights_of(module: nn.Module) -> dict[str, QuantizedWeight]:
-    """The module's own, by their names."""
+    """The quantized weights of `module` itself, without its submodules', by attribute name."""
     return {name: each for name, each in vars(module).items() if isinstance(each, QuantizedWeight)}
 
 
 def layers_of(model: nn.Module) -> dict[str, Layer]:
-    """By each of their paths. A tied weight is the same `Layer` under each."""
+    """All quantized weights in `model`, by path. A tied weight is one `Layer` under each path."""
     layers: dict[Stored, Layer] = {}
     return {
         f"{path}.{name}".lstrip("."): layers.setdefault(weight.stored, weight.stored.layer())

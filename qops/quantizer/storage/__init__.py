@@ -1,1 +1,1 @@
-"""Recipes, graphs and tensors as bytes."""
+"""Serializes recipes, graphs and tensors, for `.qops` files, pickles and state dicts."""

@@ -1,4 +1,7 @@
-"""What a graph from a file may call. Anything that is not listed here is refused."""
+"""The allowlist of ops and names for graphs that are loaded from a file.
+
+FX turns a graph into Python source and runs it, so anything not listed here is refused.
+"""
 
 import keyword
 import math
@@ -32,7 +35,7 @@ CALLS_SUBGRAPHS = {
     "wrap_with_set_grad_enabled": (1,),
     "wrap_with_autocast": (4,),
 }
-# The ATen ops that export records under a name that PyTorch's public functions lack.
+# The ATen ops that export emits, but that have no public PyTorch function of the same name.
 _INNER_ATEN = (
     "alias slice copy lift_fresh_copy matrix_H numpy_T nonzero_numpy unique_dim zero "
     "sym_size sym_numel sym_stride sym_storage_offset sym_is_contiguous _to_copy _unsafe_view "
@@ -44,7 +47,7 @@ _INNER_ATEN = (
     "_upsample_bilinear2d_aa _upsample_bicubic2d_aa _upsample_lanczos2d_aa _grouped_mm _int_mm "
     "__and__ __or__ __xor__ __lshift__ __rshift__ __iand__ __ior__ __ixor__"
 )
-# Text could name a file, so these are the only ATen ops that are given any.
+# A string argument could be a file path, so only these ATen ops may have one.
 _TAKES_TEXT = re.compile(
     r"pad(_sequence)?|gelu_?|div(ide)?_?|conv\dd|einsum|meshgrid|searchsorted|stft|(nan)?quantile"
     r"|_assert_\w+|(scatter|index|segment)(_reduce)?_?|(fft|linalg)_\w+"
@@ -52,11 +55,14 @@ _TAKES_TEXT = re.compile(
 
 
 class MissingOp(ValueError):
-    pass
+    """The file needs an op that no imported library has registered."""
 
 
 def name(text: Any, dotted: bool = False) -> str:
-    """The name of an input or a keyword, or with `dotted` the path of a tensor."""
+    """Returns `text` if it is safe as a name in generated code, and otherwise raises.
+
+    With `dotted` it is the path of a tensor, and without it the name of a node or a keyword.
+    """
     pattern = r"[\w.:/ -]+" if dotted else r"[A-Za-z_][A-Za-z0-9_]*"
     is_reserved = (keyword.iskeyword(text) or text == "self") and not dotted
     is_special = is_reserved or re.search(r"(^|\.)__\w+__(\.|$)", text)
@@ -66,7 +72,7 @@ def name(text: Any, dotted: bool = False) -> str:
 
 
 def _computes(op: Any) -> bool:
-    """Whether `op` works on tensors alone. A custom op is trusted, as the user has imported it."""
+    """Whether `op` only computes on tensors. A custom op is trusted, as the user imported it."""
     library, own = op.namespace, op.overloadpacket.__name__
     if library == "aten":
         is_public = not own.startswith("_") and any(
@@ -81,7 +87,7 @@ def _computes(op: Any) -> bool:
 
 
 def function(text: str) -> Any:
-    """What a node calls."""
+    """Resolves the stored name of a node's target, and raises if it is not allowed."""
     if text in FUNCTIONS:
         return FUNCTIONS[text]
     library, _, own = text.partition(".")

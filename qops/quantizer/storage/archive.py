@@ -15,7 +15,8 @@ from torch import Tensor
 from qops.quantizer.storage.encoding import Decoder, Encoder
 
 FORMAT = "qops model"
-# Graphs deflate about twentyfold, and tensors are stored as they are.
+# Against zip bombs, a file may unpack to `_MOST_INFLATION` times its size plus `_SMALL` bytes. Real
+# ones stay far below: graphs compress about twentyfold, and tensors are not compressed.
 _MOST_INFLATION, _SMALL = 100, 2**22
 
 Destination = str | os.PathLike[str] | IO[bytes]
@@ -23,11 +24,11 @@ Source = Destination | bytes
 
 
 class Newer(ValueError):
-    pass
+    """The file has a newer format version than this release reads."""
 
 
 def _replace(path: Path, data: memoryview) -> None:
-    """Writes beside `path` and then moves that file there, so that a failure keeps the old one."""
+    """Writes `path` atomically, through a temporary file, so that a failure keeps the old one."""
     draft = path.with_name(f".{uuid.uuid4().hex}.qops")
     try:
         with draft.open("xb") as stream:
@@ -42,6 +43,7 @@ def _replace(path: Path, data: memoryview) -> None:
 
 
 def require_binary(file: Any, method: str) -> None:
+    """Raises a TypeError unless `file` is valid for `method`, which is "read" or "write"."""
     is_stream = hasattr(file, method) and not isinstance(file, io.TextIOBase)
     is_data = method == "read" and isinstance(file, bytes | bytearray | memoryview)
     if not (is_stream or is_data or isinstance(file, str | os.PathLike)):
@@ -49,6 +51,7 @@ def require_binary(file: Any, method: str) -> None:
 
 
 def write(file: Destination, version: int, record: Any) -> None:
+    """Encodes `record` and writes it as an archive. Tensors keep their order in memory."""
     encoder = Encoder()
     body = encoder.value(record)
     orders = [sorted(range(t.ndim), key=t.stride, reverse=True) for t in encoder.tensors]
@@ -70,7 +73,7 @@ def write(file: Destination, version: int, record: Any) -> None:
 
 
 def _tensor(data: bytes, dtype: torch.dtype, shape: list[int], order: list[int]) -> Tensor:
-    """`order` lists the dimensions from the outermost in memory."""
+    """Rebuilds a tensor from its bytes. `order` lists its dimensions, outermost in memory first."""
     empty = torch.empty(0, dtype=dtype, device="cpu")
     flat = torch.frombuffer(bytearray(data), dtype=dtype) if data else empty
     stored = flat.view([shape[dim] for dim in order])
@@ -78,7 +81,7 @@ def _tensor(data: bytes, dtype: torch.dtype, shape: list[int], order: list[int])
 
 
 def contents(file: Source) -> bytes:
-    """A zip archive is read from its end, which a pipe does not allow."""
+    """All the bytes of `file`. They are read at once, as `zipfile` cannot seek in a pipe."""
     if isinstance(file, str | os.PathLike):
         return Path(file).read_bytes()
     if isinstance(file, bytes | bytearray | memoryview):
@@ -89,7 +92,10 @@ def contents(file: Source) -> bytes:
 
 
 def read(data: bytes, newest: int) -> tuple[int, Any, list[Tensor]]:
-    """The version, the encoded record and the tensors that it refers to."""
+    """Returns an archive's format version, its still encoded record, and its tensors.
+
+    It raises `Newer` if the version is above `newest`.
+    """
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         entries = archive.infolist()
         is_plain = all(

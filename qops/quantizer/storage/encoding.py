@@ -1,4 +1,4 @@
-"""Graphs and the values in them as JSON. Reading it runs no code that the text chooses."""
+"""Encodes FX graphs and Python values as JSON. Decoding runs no code of the file's choosing."""
 
 import math
 from collections import OrderedDict, namedtuple
@@ -18,7 +18,7 @@ _CONTAINERS: dict[str, Any] = {cls.__name__: cls for cls in (tuple, list, dict, 
 
 
 class Record(OrderedDict[str, Any]):
-    """Stands for a result whose class is not imported. Takes keys, attributes and positions."""
+    """Replaces a model's output class that is not imported. Index it by key, name or position."""
 
     def __getattr__(self, name: str) -> Any:
         if name not in self:
@@ -45,7 +45,13 @@ def _type_name(cls: Any) -> str:
 
 
 class Encoder:
-    """Collects tensors apart from the JSON, and in `objects` what it cannot spell."""
+    """Turns values into JSON data, with `{kind: content}` for the types that JSON lacks.
+
+    Attributes:
+        tensors: The tensors met so far. The JSON refers to them by index.
+        objects: Likewise the values that have no JSON form, for a pickle to store. If this is None,
+            such a value is an error.
+    """
 
     def __init__(self, objects: list[Any] | None = None) -> None:
         self.tensors: list[torch.Tensor] = []
@@ -95,6 +101,7 @@ class Encoder:
         return self._object(value)
 
     def _structure(self, spec: pytree.TreeSpec) -> Any:
+        """Encodes a pytree spec as its type's name, its context and its children."""
         if spec.is_leaf():
             return {"structure": None}
         kind, context = spec.type.__name__, spec.context
@@ -124,7 +131,14 @@ class Encoder:
 
 
 class Decoder:
-    """Only a pickle has `objects`. It is trusted, and its graphs may hold anything."""
+    """The inverse of `Encoder`, which also checks each graph against `allowed`.
+
+    Only a pickle has `objects`. A pickle is trusted anyway, so its graphs may hold anything.
+
+    Attributes:
+        functions: Further call targets that a subclass accepts, by their stored names.
+        kept_meta: The keys of each node's `meta` that are restored.
+    """
 
     functions: ClassVar[dict[str, Any]] = {}
     kept_meta: ClassVar[tuple[str, ...]] = KEPT_META
@@ -187,7 +201,7 @@ class Decoder:
 
 
 def _require_literal(value: Any) -> None:
-    """A graph's code spells its arguments by their `repr`, which must then be a literal."""
+    """Raises unless `value` has a safe `repr`, since FX writes that into the graph's code."""
     kinds = (Node, bool, int, float, complex, str, type(None), torch.device, *_CONSTANTS)
     if isinstance(value, slice):
         value = value.start, value.stop, value.step
@@ -199,7 +213,7 @@ def _require_literal(value: Any) -> None:
 
 
 def require_held(graph: Graph, held: dict[str, Any]) -> None:
-    """A graph reads only the tensors and subgraphs that came with it, and calls only those."""
+    """Raises unless `graph` reads only the tensors in `held`, and calls only its subgraphs."""
     for node in graph.nodes:
         if node.op == "get_attr" and not isinstance(
             held.get(node.target), torch.Tensor | GraphModule
@@ -223,6 +237,7 @@ def _subgraph(content: list[Any]) -> GraphModule:
 
 
 def _structure(content: list[Any] | None) -> pytree.TreeSpec:
+    """Decodes a pytree spec. A class that is not imported becomes a `Record` or a tuple."""
     if content is None:
         return pytree.tree_structure(0)
     kind, context, children = content

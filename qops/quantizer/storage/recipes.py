@@ -1,4 +1,4 @@
-"""The numbers of a recipe as JSON, which state dicts, files and pickles share."""
+"""The JSON form of a recipe's numbers, which state dicts, files and pickles share."""
 
 import base64
 from collections.abc import Mapping
@@ -10,12 +10,13 @@ from torch import Tensor
 
 from qops.quantizer.recipe import Gains, Layer, Rounding, Uses
 
-# Of state dicts, files and pickles. A new rule or op needs no new one, as a recipe only names uses.
+# The format version of state dicts, files and pickles. Adding a rule or an op does not change it,
+# since a recipe only lists uses of values by name.
 VERSION = 3
 
 
 class Packer:
-    """Lists each rounding and each set of gains once, and refers to them by their positions."""
+    """Encodes layers and uses, which refer by index to shared tables of roundings and gains."""
 
     def __init__(self) -> None:
         self._gains: dict[tuple[float, ...], int] = {}
@@ -27,7 +28,7 @@ class Packer:
         return self._roundings.setdefault(rounding, len(self._roundings))
 
     def layer(self, layer: Layer) -> dict[str, Any]:
-        """All but its codes and its scales."""
+        """The fields of `layer` other than its codes and scales, which are stored as tensors."""
         numbers = {"axis": layer.axis, "groups": layer.groups, "bits": layer.bits}
         return numbers | {"input": self._rounding(layer.input)}
 
@@ -35,7 +36,7 @@ class Packer:
         return {k: use if isinstance(use, str) else self._rounding(use) for k, use in uses.items()}
 
     def tables(self) -> dict[str, Any]:
-        """Gains are little-endian float32 in base64."""
+        """The roundings met so far, and their gains as little-endian float32 in base64."""
         rows = []
         for each in self._roundings:
             rows.append(
@@ -49,7 +50,7 @@ class Packer:
 
 
 class Unpacker:
-    """These numbers end up in a graph's code, so each is checked."""
+    """The inverse of `Packer`. It checks each number, since they end up in generated code."""
 
     def __init__(self, tables: Mapping[str, Any]) -> None:
         factors = [

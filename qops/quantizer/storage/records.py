@@ -1,4 +1,4 @@
-"""A quantized model as plain values, which files and pickles share."""
+"""Converts a quantized model's `Contents` to and from the record that files and pickles store."""
 
 import inspect
 from dataclasses import dataclass, field, replace
@@ -25,15 +25,18 @@ _FLAGS = ("is_calibrated", "is_spare", "is_rigid")
 
 @dataclass
 class Contents:
-    """All of a quantized model but its code. Names are paths from its root.
+    """Everything in a quantized model except its code. Names are paths from the model's root.
 
     Attributes:
-        dtypes: Of the float weight that each layer stands for.
-        tensors: The other parameters and buffers, of which `parameters` names the first kind.
-        loose: The tensors that its modules hold as plain attributes.
-        setups: Of each part. Each has a signature.
-        digests: Of the attributes that each part's traces read, where that is known.
-        attributes: The root's public plain values.
+        layers: The quantized weights.
+        dtypes: The dtype of the float weight that each of those replaces.
+        tensors: The other parameters and buffers.
+        parameters: The names in `tensors` that are parameters.
+        loose: The tensors that modules hold as plain attributes.
+        setups: The `Setup` of each traced module, always with its `signature`.
+        digests: For each traced module, a hash of the attributes that its traces read, if known.
+        attributes: The root module's public attributes that are plain values.
+        options: The options of `quantize`, if known.
     """
 
     layers: dict[str, Layer] = field(default_factory=dict)
@@ -48,14 +51,18 @@ class Contents:
 
 
 def is_plain(value: Any) -> bool:
+    """Whether `value` is a number, a string or None, or a nested list or tuple of those."""
     if type(value) in (list, tuple):
         return all(map(is_plain, value))
     return type(value) in PLAIN
 
 
 def signature_from(rows: list[Any]) -> inspect.Signature:
+    """Rebuilds the signature of a `forward` from its stored rows."""
+
     def parameter(name: str, kind: str, optional: bool, default: list[Any]) -> inspect.Parameter:
-        # A default that is no plain value was built into the graph, and is known only to exist.
+        # A default that is not a plain value is not stored. The graph has it built in, and `...`
+        # only marks the parameter as optional.
         value = default[0] if default else ... if optional else _Parameter.empty
         return _Parameter(name, _KINDS[kind], default=value)
 
@@ -63,6 +70,7 @@ def signature_from(rows: list[Any]) -> inspect.Signature:
 
 
 def form_from(record: dict[str, Any]) -> Form:
+    """Rebuilds the `Form` of a stored trace."""
     inputs = {n: Like(*v) if isinstance(v, tuple) else v for n, v in record["inputs"].items()}
     given = (record[key] for key in ("names", "positional", "structures"))
     return Form(*given, inputs, record["conditions"], record.get("writes_inputs", False))  # type: ignore[call-arg]
@@ -99,6 +107,7 @@ def _describe_part(setup: Setup, packer: Packer) -> dict[str, Any]:
 
 
 def describe(contents: Contents) -> dict[str, Any]:
+    """Turns `contents` into a record of values that `Encoder` takes. `read` is the inverse."""
     packer, options = Packer(), contents.options
     layers = {
         name: packer.layer(layer) | {"codes": layer.codes, "scales": layer.scales}
@@ -114,11 +123,13 @@ def describe(contents: Contents) -> dict[str, Any]:
 
 
 def _under(path: str, named: dict[str, Any]) -> dict[str, Any]:
+    """The entries of `named` inside the module at `path`, with names relative to that module."""
     prefix = f"{path}." if path else ""
     return {name.removeprefix(prefix): v for name, v in named.items() if name.startswith(prefix)}
 
 
 def read(record: dict[str, Any]) -> Contents:
+    """Rebuilds `Contents` from a decoded record, and checks the names that its graphs read."""
     unpacker, layers, made = Unpacker(record), {}, dict[int, Layer]()
     for name, row in record["layers"].items():
         layer = unpacker.layer(row, row["codes"], row["scales"])

@@ -1,4 +1,7 @@
-"""A recipe in a state dict. Each module has its own share, so any subtree's entries are whole."""
+"""Stores a recipe in a state dict.
+
+Each module writes its own share, so the state dict of any submodule is complete.
+"""
 
 import json
 from collections.abc import Iterable
@@ -14,14 +17,17 @@ RECIPE, VERSION_KEY = "qops_recipe", "qops_version"
 
 
 def entries(layers: dict[str, Layer], uses: Uses | None, is_incomplete: bool) -> dict[str, Tensor]:
-    """Of one module, with its own `layers`, and its `uses` if it is traced."""
+    """One module's state dict entries: its codes and scales, and its recipe as JSON bytes.
+
+    `uses` is None for a module that is not traced.
+    """
     packer, found = Packer(), dict[str, Tensor]()
     record: dict[str, Any] = {"version": VERSION}
     record["layers"] = {name: packer.layer(layer) for name, layer in layers.items()}
     if uses is not None:
         record |= {"uses": packer.uses(uses), "is_incomplete": is_incomplete}
     for name, layer in layers.items():
-        # safetensors takes no other layout.
+        # safetensors takes only contiguous tensors.
         found |= {f"{name}_codes": layer.codes.contiguous(), f"{name}_scales": layer.scales}
     text = json.dumps(record | packer.tables(), separators=(",", ":"))
     return found | {RECIPE: torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8).clone()}
@@ -33,7 +39,10 @@ def require_known(version: int) -> None:
 
 
 def take_recipe(state: dict[str, Any], prefix: str, paths: Iterable[str]) -> Recipe:
-    """Removes the entries of the modules at `paths` from `state`, or raises `KeyError`."""
+    """Pops the entries of the modules at `paths` from `state`, and returns their recipe.
+
+    It raises a `KeyError` if a layer's codes or scales are missing.
+    """
     recipe = Recipe()
     for path in paths:
         if (data := state.pop(prefix + joined(path, RECIPE), None)) is None:

@@ -1,4 +1,4 @@
-"""Recognizes attention that is written out: a product, a scale, addends, a softmax, a product."""
+"""Recognizes attention that is written as separate ops: matmul, scale, adds, softmax, matmul."""
 
 from dataclasses import dataclass, field
 from typing import Any

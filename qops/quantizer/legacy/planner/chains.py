@@ -1,4 +1,4 @@
-"""The runs of ops that the backend computes as one kernel, with no rounding inside."""
+"""Finds the runs of ops that fuse into one kernel, whose inner values are not quantized."""
 
 from collections.abc import Callable, Container
 

@@ -1,4 +1,4 @@
-"""Folds what is constant into the weights of a float graph, as versions 1 and 2 did."""
+"""Folds batch norms and other constants into a float graph's weights, as formats 1 and 2 need."""
 
 import operator
 from collections.abc import Container

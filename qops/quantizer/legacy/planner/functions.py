@@ -1,4 +1,4 @@
-"""Finds the elementwise ops that together are a function of one tensor, and so one table."""
+"""Finds groups of elementwise ops that are a function of one tensor, and so one lookup table."""
 
 from collections.abc import Collection, Iterable
 

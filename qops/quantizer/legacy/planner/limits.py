@@ -1,4 +1,4 @@
-"""What keeps an op of a known kind from running in int8. Each gives the reason, or None."""
+"""Checks whether an op can run in int8. Each check returns the reason why not, or None."""
 
 import math
 from typing import Any

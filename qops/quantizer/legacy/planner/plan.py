@@ -1,4 +1,4 @@
-"""Decides, for each use of each value, whether it is rounded."""
+"""Decides, for each use of each value in a graph, whether it is quantized."""
 
 import operator
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""Builds the q/dq graph that a state dict of version 1 or 2 was taken from, uncalibrated."""
+"""Rebuilds the q/dq graph that a state dict of format 1 or 2 came from, without its ranges."""
 
 import operator
 import warnings

@@ -1,4 +1,4 @@
-"""Which arguments of which ops versions 1 and 2 gave an observer."""
+"""The rules of formats 1 and 2 for which arguments of which ops get an observer."""
 
 import operator
 from collections.abc import Callable

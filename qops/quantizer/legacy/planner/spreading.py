@@ -1,4 +1,7 @@
-"""Finds the values to which version 2 gave gains, in a graph with torchao's observers."""
+"""Finds the values that have gains (per-channel equalization factors) in format 2.
+
+It works on a graph that holds torchao's observers.
+"""
 
 from dataclasses import dataclass, field
 

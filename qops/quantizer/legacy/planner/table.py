@@ -1,4 +1,4 @@
-"""The ATen ops that version 2 rounded for."""
+"""The ATen ops that format 2 quantizes, in families that share a rule."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
