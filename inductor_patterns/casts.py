@@ -1,4 +1,4 @@
-"""On the GPU, has fused ops read and write half precision in place of a cast beside them."""
+"""On the GPU, folds casts from and to half precision into the fused ops beside them."""
 
 import torch
 from torch.fx import Graph, Node
@@ -14,10 +14,12 @@ from qops.ops.schema import OPS
 from qops.spec.values import HALVES
 
 _OPS = {op.overload: op for op in OPS}
+# The arguments that a fused op can read in half precision.
 _OPERANDS = ("x", "factor", "residual", "addend")
 
 
 def _widens(node: Node, writes: Writes) -> bool:
+    """Whether `node` casts half precision to float32, with no later write to either tensor."""
     if node.target not in CASTS or value(node).dtype != torch.float32:
         return False
     source = node.all_input_nodes[0]
@@ -26,6 +28,7 @@ def _widens(node: Node, writes: Writes) -> bool:
 
 
 def _read_halves(node: Node, writes: Writes) -> None:
+    """Makes the fused op `node` read half-precision operands directly, skipping their casts."""
     for name, given in zip(_OPS[node.target].names, node.args, strict=False):
         takes_halves = name in _OPERANDS and (node.target, name) != (DYNAMIC_GEMM.overload, "x")
         if takes_halves and isinstance(given, Node) and _widens(given, writes):
@@ -34,6 +37,7 @@ def _read_halves(node: Node, writes: Writes) -> None:
 
 
 def _write_halves(node: Node) -> None:
+    """Makes the fused op `node` write half precision, if its only user is such a cast."""
     cast, *others = node.users
     if others or cast.target not in CASTS or value(node).dtype != torch.float32:
         return

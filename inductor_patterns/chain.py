@@ -1,4 +1,4 @@
-"""A run of nodes that becomes one qops op: the operands, the core op, then what follows it."""
+"""A chain is a run of nodes that becomes one qops op: operands, a core op and what follows it."""
 
 import operator
 from collections.abc import Callable, Collection, Sequence
@@ -28,17 +28,22 @@ from qops.spec import gpus
 from qops.spec.values import FLOAT, QParams, QTensor
 
 # Keys in a node's `meta`.
-FUSED = "qops_fused"
-DECLINED = "qops_declined"
-MULTIPLY_ADDS = "qops_multiply_adds"  # Of the op that it replaces, where they are not its own.
+FUSED = "qops_fused"  # On a fused op: its module, and the names of the ops that it replaces.
+DECLINED = "qops_declined"  # On a core op: the reason why it was not fused.
+# On a fused op: the multiply-adds of the op that it replaces, if the two counts differ.
+MULTIPLY_ADDS = "qops_multiply_adds"
 
 
-# Sees each op and its arguments, with fake tensors, before it is fused. It may raise `Declined`.
+# An ExecuTorch delegate's check of an op and its fake arguments, called before the op is fused. It
+# refuses by raising `Declined`.
 Accept = Callable[[Op, list[Any]], None]
 
 
 def follower(node: Node, targets: Collection[Any]) -> list[Node]:
-    """The copies of `node` and their one reader, if that is one of `targets`."""
+    """The path from `node` to its only user, if that user's target is one of `targets`.
+
+    The path holds any copies in between and ends with the user. It is empty if there is no match.
+    """
     path = []
     while (user := sole_user(node)) is not None:
         path.append(user)
@@ -49,14 +54,22 @@ def follower(node: Node, targets: Collection[Any]) -> list[Node]:
 
 
 def require_kernels(device: torch.device) -> None:
+    """Raises `Declined` if qops has no kernels for `device`."""
     require(gpus.has_kernels(device), str(gpus.why_no_kernels(device)))
 
 
 class Chain:
-    """Collects a match. Until `fuse` succeeds, the graph computes what it did before.
+    """Collects the nodes of a match. The graph's results are unchanged until `fuse` succeeds.
 
     Attributes:
-        is_compiled: Whether Inductor compiles what is left, and so can join float ops itself.
+        core: The node that the pattern matched, such as a convolution.
+        writes: The graph's in-place writes.
+        absorbed: The nodes that the fused op replaces. The last one gives the chain's result.
+        sources: The nodes that the fused op reads past, such as an operand's dq.
+        out: The quantization parameters of the result.
+        is_delegated: Whether the graph is being lowered to an ExecuTorch delegate.
+        is_compiled: Whether Inductor compiles the remaining nodes, and so can fuse float ops
+            itself.
     """
 
     def __init__(
@@ -68,7 +81,7 @@ class Chain:
         self.core = core
         self.writes = writes
         self.absorbed = [core]
-        self.sources: list[Node] = []  # Read through. They stay if something else reads them.
+        self.sources: list[Node] = []  # These stay in the graph if something else reads them.
         self.out = FLOAT
         self._added: list[Node] = []
 
@@ -81,18 +94,25 @@ class Chain:
         return is_float32(argument)
 
     def add(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Adds a node that prepares an argument. It is typed as the tensor it stands for."""
+        """Adds a helper node, such as a view of an argument, which `abandon` erases again.
+
+        The return type is `Any`, so that the node can be passed where a tensor is expected.
+        """
         self._added.append(insert(self.last, target, *args, **kwargs))
         self._added[-1].meta[PREPARES] = True
         return self._added[-1]
 
     def size(self, tensor: Any, dim: int) -> Any:
-        """A number, or else a node that holds it."""
+        """The size of `tensor` along `dim`: an int if it is static, or else a `sym_size` node."""
         size = value(tensor).shape[dim]
         return size if isinstance(size, int) else self.add(aten.sym_size.int, tensor, dim)
 
     def codes(self, node: Any, name: str, channel_axis: int | None = None) -> QTensor:
-        """The codes that `node` dequantizes, which may be per channel along `channel_axis`."""
+        """The codes that `node` dequantizes, with the views after the dq applied to them.
+
+        Per-channel parameters are accepted only along `channel_axis`, which is negative. `name` is
+        what the operand is called in the reason for declining.
+        """
         found = codes_behind(node, name)
         if found.axis is not None:
             require(channel_axis is not None, f"its {name} is quantized per channel")
@@ -109,7 +129,7 @@ class Chain:
         return QTensor(data, found.qparams)
 
     def operand(self, node: Any, name: str) -> QTensor:
-        """The codes behind `node` if qops can read them, or else its float values."""
+        """The codes that `node` dequantizes if qops can read them, or else its float values."""
         if dequantize_behind(node) is not None:
             try:
                 return self.codes(node, name)
@@ -119,6 +139,7 @@ class Chain:
         return QTensor(node)
 
     def absorb_quantize(self) -> QParams:
+        """Absorbs the q that follows the chain, if any, and returns the result's parameters."""
         path = follower(self.last, QUANTIZE)
         if path:
             self.out = result_qparams(path[-1])
@@ -126,7 +147,10 @@ class Chain:
         return self.out
 
     def check_writes(self) -> None:
-        """The fused op reads everything at once, where the last of its nodes stood."""
+        """Declines if an in-place op could change a tensor before the fused op reads it.
+
+        The fused op reads all its inputs at the position of the chain's last node.
+        """
         for node in (*self.sources, *self.absorbed):
             for tensor in (node, *node.all_input_nodes):
                 require(not self.writes.is_reshaped(tensor), "a tensor is reshaped in place")
@@ -134,7 +158,7 @@ class Chain:
                     raise Declined(f"{op_name(writer)} may write to a tensor that it still needs")
 
     def check_call(self, shape_function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-        """The fake result of the op that would replace the chain, or else `Declined`."""
+        """Checks that a call can replace the chain, and returns its fake result, or declines."""
         needs_gradient = internals.tree_leaves(value(self.last))[0].requires_grad
         require(not needs_gradient, "it needs a gradient; run under torch.no_grad()")
         self.check_writes()
@@ -147,7 +171,7 @@ class Chain:
             raise Declined(str(error)) from None
 
     def _call(self, op: Op, parameters: Sequence[Any], out: QParams) -> tuple[Any, Any]:
-        """The arguments of `op` and its fake result, or else `Declined`."""
+        """Returns the flattened arguments of `op` and its fake result, or raises `Declined`."""
         require_kernels(value(self.last).device)
         core = internals.tree_leaves(value(self.core))[0]
         require(
@@ -164,7 +188,7 @@ class Chain:
         return packed, own
 
     def step(self, op: Op, *parameters: Any, out: QParams) -> Any:
-        """Adds a call that prepares an argument of the one that replaces the chain."""
+        """Adds an intermediate qops call, for a chain that takes more than one op to replace."""
         packed, own = self._call(op, parameters, out)
         return self.add(op.overload, *packed, result=own)
 
@@ -181,6 +205,7 @@ class Chain:
         return node
 
     def insert_fused(self, target: Any, arguments: tuple[Any, ...], result: Any) -> Node:
+        """Inserts the fused call, and records for reports which ops it replaces."""
         node = insert(self.last, target, *arguments, result=result)
         steps = [n for n in sorted(self.absorbed) if n.target is not operator.getitem]
         names = [op_name(each) for each in steps if not is_copy(each)]
@@ -190,9 +215,11 @@ class Chain:
         return node
 
     def replace_with(self, node: Node) -> None:
+        """Redirects the chain's users to `node`, and erases the nodes that are left unused."""
         self.last.replace_all_uses_with(node)
         erase_unused([*self.absorbed, *self.sources, *self._added])
 
     def abandon(self, reason: str) -> None:
+        """Erases the helper nodes, and records on the core op why it was not fused."""
         erase_unused(self._added)
         self.core.meta[DECLINED] = reason

@@ -1,7 +1,7 @@
-"""Folds a batch norm, or a stored factor for each channel, into a layer's scales and bias.
+"""Folds a batch norm, or a stored per-channel factor, into a layer's weight scales and bias.
 
-The graph computes the new vectors from the live tensors, so new weights are still seen. No code of
-the weight changes. The kernels only multiply by a weight's scales, so those may have any sign.
+The graph computes the folded vectors on each call, so it sees updated parameters. The weight's
+codes never change. The kernels only multiply by a weight's scales, so those may have any sign.
 """
 
 from dataclasses import dataclass, replace
@@ -20,7 +20,7 @@ BATCH_NORMS = (aten.batch_norm.default,)
 
 @dataclass(frozen=True)
 class Affine:
-    """`value * factors + offsets`, where each is a vector with an element a channel, or None."""
+    """The map `value * factors + offsets`. Each field is a per-channel vector, or None."""
 
     factors: Any = None
     offsets: Any = None
@@ -34,7 +34,7 @@ class Affine:
         return replace(self, offsets=own)
 
     def scaled(self, chain: Chain, weight: QTensor) -> QTensor:
-        """`weight`, with the factors in its scales."""
+        """Returns `weight` with its scales multiplied by the factors."""
         if self.factors is None:
             return weight
         scale = chain.add(aten.mul.Tensor, self.factors, weight.qparams.scale)
@@ -42,6 +42,7 @@ class Affine:
 
 
 def _absorb_batch_norm(chain: Chain, affine: Affine) -> Affine:
+    """Absorbs a following eval-mode batch norm, if any, and composes it with `affine`."""
     path = follower(chain.last, BATCH_NORMS)
     if not path:
         return affine
@@ -62,7 +63,7 @@ def _absorb_batch_norm(chain: Chain, affine: Affine) -> Affine:
 
 
 def absorb_affine(chain: Chain, bias: Any, channel_dim: int = 1) -> Affine:
-    """The layer's `bias`, and then a batch norm and a stored factor, if they follow it."""
+    """Absorbs a following batch norm and per-channel factor, and combines them with `bias`."""
     affine = Affine(offsets=bias)
     if channel_dim == 1:
         affine = _absorb_batch_norm(chain, affine)
@@ -76,9 +77,11 @@ def absorb_affine(chain: Chain, bias: Any, channel_dim: int = 1) -> Affine:
 def absorb_leaky_factors(
     chain: Chain, affine: Affine, epilogue: Epilogue, channel_dim: int = 1, phases: int = 1
 ) -> tuple[Affine, Epilogue]:
-    """Moves a stored factor ahead of a leaky ReLU. A shuffle made a channel of each `phases`.
+    """Folds a per-channel factor that follows a leaky ReLU into `affine`, leaving a PReLU.
 
-    For a factor g < 0 and a slope a > 0, g·leaky(v, a) is leaky(g·a·v, 1/a).
+    A positive factor commutes with the activation. For a factor g < 0 and a slope a > 0, g·leaky(v,
+    a) is leaky(g·a·v, 1/a). If a pixel shuffle was absorbed, `phases` is the number of the layer's
+    channels that it merges into one.
     """
     slope = epilogue.alpha
     fits = epilogue.activation == "leaky_relu" and epilogue.residual is None and 1e-6 < slope < 1e6

@@ -1,4 +1,7 @@
-"""Has Inductor's code launch Triton's kernels itself, since the dispatcher doubles a call."""
+"""Makes Inductor's generated code launch our Triton kernels directly.
+
+Going through PyTorch's dispatcher would double the overhead of each call.
+"""
 
 import hashlib
 from collections.abc import Callable
@@ -20,6 +23,10 @@ def _is_symbolic(value: Any) -> bool:
 
 
 def _site(node: Any) -> str:
+    """The `.site(...)` suffix that selects the cached launcher for this call's arguments.
+
+    The site's name is a hash of all that is known at compile time. See `qops.ops.replay`.
+    """
     given = values(node.fx_node.args)
     # Inductor may have chosen other strides than those of the graph's example values.
     layouts, is_fixed = internals.input_layouts(node)
@@ -36,6 +43,7 @@ def _write_call(node: Any, write: Callable[[Any], None]) -> None:
 
 
 def register() -> None:
+    """Registers the qops ops with Inductor as opaque calls, and sets how they are emitted."""
     internals.lower_as_call(PROGRAM)
     for op in (WALK, *(each.overload for each in OPS)):
         internals.lower_as_call(op)

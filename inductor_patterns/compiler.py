@@ -1,6 +1,6 @@
 """The torch.compile backend: Inductor, with the rewrites as its pre-grad pass.
 
-Its last post-grad pass groups the CPU's ops into native programs.
+A final post-grad pass groups the CPU's fused ops into native programs.
 """
 
 import hashlib
@@ -24,14 +24,15 @@ from qops.sources import source_hash
 from qops.spec.tuning import autotuning
 
 _PASS, _LAST_PASS = "pre_grad_custom_pass", "post_grad_custom_post_pass"
-# PyTorch 2.11 never asks the first for its identity, but this setting is part of every cache key.
+# PyTorch 2.11 never asks a pre-grad pass for its `uuid`. This setting is part of every cache key,
+# so the pass's identity is stored in it too.
 _KEYS = "unsafe_marked_cacheable_functions"
 
 codegen.register()
 
 
 class _Pass(internals.CustomGraphPass):
-    """Runs the passes that were already set, then `own`."""
+    """An Inductor custom pass that runs any passes that were already set, and then `own`."""
 
     def __init__(self, earlier: Any, own: Callable[[Graph], None], identity: str) -> None:
         passes = earlier if isinstance(earlier, list | tuple) else [earlier]
@@ -45,7 +46,7 @@ class _Pass(internals.CustomGraphPass):
 
     def uuid(self) -> Any:
         earlier = [getattr(each, "uuid", lambda: None)() for each in self._earlier]
-        # With no identity, Inductor runs the pass first and looks its result up instead.
+        # Without a uuid, Inductor runs the pass first and keys its cache on the resulting graph.
         return None if None in earlier else (self._identity, *earlier)
 
 
@@ -62,7 +63,10 @@ def _rewrite(floats: bool, graph: Graph) -> None:
 
 
 def _rewrite_to_run(floats: bool, frozen: bool, graph: Graph) -> None:
-    """The GPU's private ops stand for the public ones, under names that users do not know."""
+    """`_rewrite`, followed by the GPU rewrites that only a graph about to run needs.
+
+    `explain` skips these, because they replace public ops with private ones that users do not know.
+    """
     _rewrite(floats, graph)
     fuse_walks(graph, frozen)
     absorb_casts(graph)
@@ -71,6 +75,7 @@ def _rewrite_to_run(floats: bool, frozen: bool, graph: Graph) -> None:
 
 
 def _hold_as_attribute(blob: torch.Tensor, before: Node) -> Node:
+    """Stores a native program's blob as a module buffer, and returns a `get_attr` node for it."""
     graph: Any = before.graph
     name = f"_qops_program{len(graph.find_nodes(op='get_attr'))}"
     graph.owning_module.register_buffer(name, blob)
@@ -82,8 +87,9 @@ def _hold_as_attribute(blob: torch.Tensor, before: Node) -> Node:
 
 
 def _group(frozen: bool, graph: Graph) -> None:
-    # PyTorch 2.11 loses the constants of an inner graph, and its C++ wrapper takes a list of one
-    # result for a tensor. Single ops serve there.
+    """The post-grad pass, which turns each region of CPU ops into one native program."""
+    # PyTorch 2.11 loses the constants of a subgraph, and its C++ wrapper mistakes a list of one
+    # result for a tensor. In both cases the ops stay ungrouped.
     misreads = internals.inductor_config.cpp_wrapper and torch.__version__ < "2.14"
     if internals.is_outermost(graph) and not misreads:
         regions.group(graph, _hold_as_attribute, frozen=frozen)
@@ -101,7 +107,7 @@ def _setting(settings: dict[str, Any], name: str) -> Any:
 def _schedule(
     graph_module: GraphModule, settings: dict[str, Any], own: Callable[[Graph], None], identity: str
 ) -> _Pass | None:
-    """The pre-grad pass that ends with `own`, or None if it had to run at once."""
+    """Returns the pre-grad pass that ends with `own`, or runs it at once and returns None."""
     modules = [each for each in graph_module.modules() if isinstance(each, GraphModule)]
     for module in modules:
         note_examples(module.graph)
@@ -117,7 +123,7 @@ def _schedule(
 
 
 def _copy(module: GraphModule) -> GraphModule:
-    """It shares the tensors and the example values, but none of the graphs."""
+    """Copies `module` and its subgraphs. The copy shares the tensors and the example values."""
     graph = Graph()
     graph.output(graph.graph_copy(module.graph, {}))
     duplicate = GraphModule(module, graph)
@@ -130,7 +136,7 @@ def _copy(module: GraphModule) -> GraphModule:
 def rewritten_graphs(
     graph_module: GraphModule, example_inputs: Sequence[Any], options: dict[str, Any] | None
 ) -> list[Graph]:
-    """Copies of the module's graphs, after every pre-grad pass that `backend` would run."""
+    """Copies of the module's graphs, after Inductor's pre-grad passes and `_rewrite`."""
     duplicate, settings = _copy(graph_module), _settings(None, options)
     own = partial(_rewrite, float_gemms.is_enabled(options))
     patches = {**settings, _PASS: _schedule(duplicate, settings, own, "")}
@@ -146,16 +152,29 @@ def backend(
     mode: str | None = None,
     options: dict[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    """What `torch.compile(model, backend="qops")` calls.
+    """The backend that `torch.compile(model, backend="qops")` calls.
 
-    `mode` and `options` are Inductor's, but for the option `qops.float_gemms`.
+    It replaces dequantize → op → quantize chains with qops ops, and compiles the rest of the graph
+    with Inductor. If qops is not installed as a package, pass this function as `backend`.
+
+    Args:
+        graph_module: The graph that Dynamo captured.
+        example_inputs: Example values for the graph's inputs.
+        mode: An Inductor mode, such as `"reduce-overhead"`. With `"max-autotune"`, qops tunes its
+            GPU kernels too.
+        options: Inductor's options, and one of qops's own: set `"qops.float_gemms"` to True to run
+            narrow float matrix products and 1×1 convolutions on qops's GPU kernels.
+
+    Returns:
+        The compiled function, which takes the graph's inputs.
     """
     floats, settings = float_gemms.is_enabled(options), _settings(mode, options)
     setting = partial(_setting, settings)
     frozen = setting("freezing")
-    # The rewrites treat the CPU as CUDA in Triton's interpreter.
+    # Under Triton's interpreter the rewrites treat the CPU as a GPU, so that is part of the key.
     identity = f"{source_hash().hex()} {floats} {frozen} {uses_triton(torch.device('cpu'))}"
-    # Inductor's own key ignores annotations, and the layers' names that a blob holds for profiles.
+    # Inductor's cache key ignores node annotations, which the rewrites read, and module names,
+    # which a native program stores for profiling.
     names = repr([(module_name(n), n.meta.get("custom")) for n in graph_module.graph.nodes])
     identity += hashlib.sha256(names.encode()).hexdigest()
     own = _schedule(graph_module, settings, partial(_rewrite_to_run, floats, frozen), identity)

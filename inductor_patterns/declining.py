@@ -19,7 +19,10 @@ def require(condition: object, reason: str) -> None:
 
 
 def constant(argument: Any, name: str) -> Any:
-    """A number or a list of numbers that is fixed when the graph is compiled."""
+    """Returns `argument` as a compile-time number or list of numbers, or raises `Declined`.
+
+    A symbolic integer is specialized to its traced value.
+    """
     if isinstance(argument, list | tuple):
         return [constant(element, name) for element in argument]
     if not isinstance(argument, Node):

@@ -1,4 +1,4 @@
-"""The rewrites for a graph that then runs as it is, with no compiler behind it."""
+"""The rewrites for a graph that runs eagerly, without Inductor."""
 
 from typing import Any
 
@@ -27,7 +27,8 @@ def _dequantize(chain: Chain, *_: Any) -> None:
     chain.fuse(POINTWISE, chain.codes(chain.core, "input"), None, NO_EPILOGUE)
 
 
-# The backend leaves these to Inductor. In eager PyTorch each would be several passes.
+# These patterns take every remaining q and dq. The backend leaves those to Inductor, but in eager
+# PyTorch each would make several passes over memory.
 _LEFTOVERS = [
     Pattern(Stage.BOUNDARY, QUANTIZE, _quantize),
     Pattern(Stage.BOUNDARY, DEQUANTIZE, _dequantize),
@@ -35,7 +36,10 @@ _LEFTOVERS = [
 
 
 def fuse_for_eager(graph: Graph) -> dict[str, Tensor]:
-    """Rewrites a graph that has example values. Gives the blobs that it then reads."""
+    """Rewrites `graph` in place. Its nodes must have example values.
+
+    Returns the blobs of its native programs, by the attribute names under which it reads them.
+    """
     blobs: dict[str, Tensor] = {}
 
     def hold(blob: Tensor, before: Node) -> Node:

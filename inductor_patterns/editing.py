@@ -1,4 +1,4 @@
-"""Adds and removes nodes, and keeps their example values and modules true."""
+"""Adds and removes nodes, and keeps their example values and module metadata correct."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -12,12 +12,12 @@ from qops.graphs.nodes import dim_order, has_format, value_key, values
 from qops.ops.layout import format_of
 
 # Keys in a node's `meta`.
-PREPARES = "qops_prepares"  # A rewrite added it to work out an argument, so it is no model's op.
-REARRANGED = "qops_rearranged"  # It holds elements of one of the graph's inputs.
+PREPARES = "qops_prepares"  # Marks a helper node of a rewrite, which is not an op of the model.
+REARRANGED = "qops_rearranged"  # Marks a node that only rearranges a stored tensor.
 
 
 def is_stored(node: Node) -> bool:
-    """Whether `node` is one of the graph's inputs, or was rearranged from one by a rewrite."""
+    """Whether `node` is a graph input or attribute, or a rewrite's rearrangement of one."""
     return node.op in ("placeholder", "get_attr") or REARRANGED in node.meta
 
 
@@ -30,7 +30,10 @@ def set_argument(node: Node, name: str, given: Any) -> None:
 def insert(
     before: Node, target: Callable[..., Any], *args: Any, result: Any = None, **kwargs: Any
 ) -> Node:
-    """Adds a call that belongs to the same module as `before`. `result` is its example value."""
+    """Inserts a call before the node `before`, and gives it that node's module and annotations.
+
+    `result` is the call's example value. By default it is computed from those of the arguments.
+    """
     if result is None:
         fakes = values((args, kwargs))
         with internals.fake_mode_of(fakes):
@@ -46,7 +49,10 @@ def insert(
 
 
 def with_strides_of(eager: torch.Tensor, node: Node, before: Node) -> Node:
-    """A copy of `node`. These are ATen ops, so that Inductor can fuse them into their reader."""
+    """Inserts a copy of `node` that has the strides of the tensor `eager`.
+
+    The copy is made of ATen ops, so that Inductor can fuse it into its reader.
+    """
     aten = torch.ops.aten
     if has_format(eager, format_of(eager)):
         return insert(before, aten.clone.default, node, memory_format=format_of(eager))
@@ -59,6 +65,7 @@ def with_strides_of(eager: torch.Tensor, node: Node, before: Node) -> Node:
 
 
 def erase_unused(nodes: Iterable[Node]) -> None:
+    """Erases those of `nodes` that have no users, last first, so that whole dead chains go."""
     for node in sorted(set(nodes), reverse=True):
         if not node.users and not internals.is_erased(node):
             node.graph.erase_node(node)

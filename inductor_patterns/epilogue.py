@@ -1,4 +1,8 @@
-"""Absorbs what follows a core op: a gain, a residual, an activation and its slope."""
+"""Absorbs the epilogue of a core op: a gain, a residual, an activation and its slope.
+
+The gain is one number. The slope is PReLU's, or a per-channel factor after another activation.
+Where nothing fits, an `absorb_` function leaves the chain and the epilogue as they were.
+"""
 
 import math
 from collections.abc import Callable
@@ -21,25 +25,29 @@ from qops.spec.values import Epilogue, Gained, QTensor
 
 
 def _epilogue_of(op: str, *given: Any) -> Epilogue:
-    """For the ATen op of this name, with its arguments after the first."""
+    """The epilogue for the ATen activation named `op`, given its arguments after the input."""
     spelled = ((row.name, row.aten_ops[op](*given)) for row in ROWS if op in row.aten_ops)
     return next(Epilogue(name, **fields) for name, fields in spelled if fields is not None)
 
 
 _clamp = partial(_epilogue_of, "hardtanh")
 
-# For each op, what gives its epilogue from the arguments after the first.
+# Maps each activation op to a function that builds its epilogue from the arguments after the input.
 ACTIVATIONS: dict[Any, Callable[..., Epilogue]] = {
     **{op: partial(_epilogue_of, op.overloadpacket.__name__) for op in ACTIVATION_OPS.targets},
     aten.clamp.default: _clamp,
 }
 ADDS = (aten.add.Tensor,)
 MULTIPLIES = (aten.mul.Tensor, aten.mul.Scalar)
+# The activations that can be written as a clamp with no upper bound.
 _LOWER_BOUNDS = {"none": None, "relu": 0.0}
 
 
 def activation_of(node: Node) -> Epilogue | None:
-    """The epilogue that is `node`, unless a bound or a slope is a run-time number."""
+    """The epilogue for the activation `node`, or None if its parameters do not allow one.
+
+    They must be compile-time numbers, and a clamp's lower bound must not exceed its upper one.
+    """
     epilogue = ACTIVATIONS[node.target](*arguments(node)[1:])
     if isinstance(epilogue.alpha, Node) or isinstance(epilogue.beta, Node):
         return None
@@ -49,7 +57,11 @@ def activation_of(node: Node) -> Epilogue | None:
 
 
 def other_operand(chain: Chain, path: list[Node]) -> Any:
-    """What the binary op at the end of `path` combines the chain's value with, if it fits."""
+    """The operand that the binary op at the end of `path` combines with the chain's result.
+
+    Returns None if the op changes that result's shape or dtype, scales by an `alpha`, or reads the
+    result twice.
+    """
     node, ours = path[-1], [chain.last, *path][-2]
     left, right, *alpha = arguments(node)
     keeps_shape = same_shape(value(ours), value(node))
@@ -59,6 +71,7 @@ def other_operand(chain: Chain, path: list[Node]) -> Any:
 
 
 def absorb_gain(chain: Chain, epilogue: Epilogue) -> Epilogue:
+    """Absorbs a multiplication by a finite number, if the epilogue is still empty."""
     path = follower(chain.last, MULTIPLIES)
     gain = other_operand(chain, path) if path and epilogue.is_identity else None
     if not isinstance(gain, int | float) or not math.isfinite(gain):
@@ -78,14 +91,14 @@ def is_channel_factor(product: Node, factor: Node, channel_dim: int) -> bool:
 
 
 def channel_factor(chain: Chain, product: Node, factor: Any, channel_dim: int) -> Any:
-    """Such a factor as a vector, or None."""
+    """Returns `factor` as a vector if it is a stored per-channel factor, or else None."""
     if chain.is_real(factor) and is_channel_factor(product, factor, channel_dim):
         return chain.add(aten.reshape.default, factor, [-1])
     return None
 
 
 def scaled_operand(chain: Chain, node: Any, name: str, channel_dim: int) -> QTensor:
-    """Like `Chain.operand`, but a factor for each channel behind the codes joins their scale."""
+    """Like `Chain.operand`, but also reads `dq(codes) * factors` as codes with channel gains."""
     source, factor = arguments(node) if node.target is aten.mul.Tensor else [None, None]
     if dequantize_behind(source) and channel_dim < value(node).dim():
         found = chain.operand(source, name)
@@ -101,7 +114,11 @@ def scaled_operand(chain: Chain, node: Any, name: str, channel_dim: int) -> QTen
 def absorb_residual(
     chain: Chain, epilogue: Epilogue, scaled_dim: int | None = None, broadcasts: bool = True
 ) -> Epilogue:
-    """The op may take a scale for each entry of the residual's dimension `scaled_dim`."""
+    """Absorbs a following add as the epilogue's residual.
+
+    `scaled_dim` is the dimension along which the fused op accepts per-channel scales for the
+    residual, if any. `broadcasts` says whether the op can broadcast a smaller residual.
+    """
     free = epilogue.residual is None and epilogue.activation == "none"
     path = follower(chain.last, ADDS) if free else []
     residual: Any = other_operand(chain, path) if path else None
@@ -131,7 +148,10 @@ def absorb_activation(chain: Chain, epilogue: Epilogue, channel_dim: int = 1) ->
 
 
 def absorb_factors(chain: Chain, channel_dim: int) -> Any:
-    """A stored factor for each channel, such as the quantizer's gains, or None."""
+    """Absorbs a multiplication by a stored per-channel factor, such as the quantizer's gains.
+
+    Returns the factors as a vector, or None if no such multiplication follows.
+    """
     path = follower(chain.last, MULTIPLIES) if channel_dim < value(chain.last).dim() else []
     factor = other_operand(chain, path) if path else None
     if (factors := channel_factor(chain, chain.last, factor, channel_dim)) is not None:
@@ -146,7 +166,11 @@ def precedes_quantize(chain: Chain) -> bool:
 
 
 def absorb_slope(chain: Chain, epilogue: Epilogue, channel_dim: int) -> Epilogue:
-    """A ReLU, or no activation, is spelled as a clamp here, whose slope may have any sign."""
+    """Absorbs a per-channel factor that follows the activation, as the epilogue's `slope`.
+
+    Only some activations take such a factor. A clamp does, with any sign, so before a q a ReLU or a
+    missing activation is rewritten as a clamp.
+    """
     if epilogue.activation in _LOWER_BOUNDS and precedes_quantize(chain):
         clamp = _clamp(_LOWER_BOUNDS[epilogue.activation], None)
         if (slope := absorb_factors(chain, channel_dim)) is not None:
@@ -162,6 +186,11 @@ def absorb_epilogue(
     scales_residual: bool = False,
     broadcasts: bool = True,
 ) -> Epilogue:
+    """Extends `epilogue` by the gain, residual, activation and slope that follow, in that order.
+
+    `scales_residual` says whether the fused op accepts per-channel scales for its residual, and
+    `broadcasts` whether it can broadcast the residual.
+    """
     epilogue = absorb_gain(chain, epilogue)
     epilogue = absorb_residual(
         chain, epilogue, channel_dim if scales_residual else None, broadcasts

@@ -1,8 +1,8 @@
-"""Keeps the nodes' example values true across the passes that run before the rewrites.
+"""Keeps the nodes' example values correct across the passes that run before the rewrites.
 
-The rewrites read shapes, types and aliases from those values, but other passes do not maintain
-them. torchao's moves a q above a view and leaves both their old values, and Inductor's own moves a
-ReLU into the parts of a cat and gives the new nodes none.
+The rewrites read shapes, dtypes and aliasing from those values, but other passes do not maintain
+them. torchao's pass moves a q above a view and leaves both with their old values, and one of
+Inductor's moves a ReLU into the parts of a cat and gives the new nodes no values.
 """
 
 from contextlib import suppress
@@ -20,7 +20,7 @@ _CALL = "qops_call"  # A key in a node's `meta`.
 
 
 def _call_of(node: Node) -> str:
-    """All that the example value of `node` follows from."""
+    """A fingerprint of everything that determines the example value of `node`."""
 
     def kind(held: Any) -> Any:
         if not isinstance(held, internals.FakeTensor):
@@ -39,13 +39,13 @@ def _calls(graph: Graph) -> list[Node]:
 
 
 def note_examples(graph: Graph) -> None:
-    """Records what each value was computed from, while all of them are still Dynamo's."""
+    """Records each call's fingerprint. Run it before any pass has changed Dynamo's graph."""
     for node in _calls(graph):
         node.meta[_CALL] = _call_of(node)
 
 
 def refresh_examples(graph: Graph) -> None:
-    """Computes the value of each node anew that is new since then, or has other arguments."""
+    """Recomputes the example values of the calls that are new or changed since `note_examples`."""
     tracks_gradients = torch.is_grad_enabled()
     for node in _calls(graph):
         if node.target is internals.SET_GRAD_ENABLED:
@@ -55,7 +55,7 @@ def refresh_examples(graph: Graph) -> None:
         args, kwargs = values((node.args, node.kwargs))
         if not internals.has_fakes((args, kwargs)):
             continue
-        # Any function may stand in a graph, and fail in its own way.
+        # A node may call any Python function, so any exception is possible.
         with suppress(Exception), internals.fake_mode_of((args, kwargs)):
             with torch.set_grad_enabled(tracks_gradients):
                 if isinstance(node.target, str):

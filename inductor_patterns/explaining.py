@@ -1,4 +1,4 @@
-"""Runs a model as the backend would see it, and accounts for all of its work."""
+"""`explain`: runs a model as the backend would see it, and accounts for all of its work."""
 
 import sys
 from collections import Counter
@@ -30,9 +30,10 @@ _OUTSIDE = "it runs outside the compiled graphs"
 
 
 def _multiply_adds(node: Node) -> int:
+    """Counts the multiply-adds of `node` by running it on fake tensors."""
     counts: list[int] = []
     args, kwargs = values((node.args, node.kwargs))
-    # The branches of control flow are graphs of their own.
+    # The branches of a control-flow op are separate graphs, which are counted on their own.
     runs = not isinstance(node.target, internals.HigherOrderOperator)
     if runs and not op_name(node).endswith("_") and internals.has_fakes((args, kwargs)):
         with internals.fake_mode_of((args, kwargs)), Work(lambda *each: counts.append(each[2])):
@@ -50,7 +51,14 @@ def _elements(result: Any) -> int:
 
 @dataclass
 class _Compiled:
-    """One of Dynamo's graphs. A loop around a graph break runs it many times."""
+    """The counts for one of Dynamo's graphs.
+
+    Attributes:
+        skipped: Each float op, with the number of elements in its result.
+        int8: The multiply-adds of one run that are done in int8.
+        total: All the multiply-adds of one run.
+        runs: How often the graph ran. A loop around a graph break runs it many times.
+    """
 
     skipped: list[tuple[Skipped, int]]
     int8: int = 0
@@ -59,10 +67,14 @@ class _Compiled:
 
 
 class _Ledger:
+    """Collects the work of one call, inside and outside Dynamo's graphs, into a `Report`."""
+
     def __init__(self, options: dict[str, Any] | None) -> None:
         self.options, self.report = options, Report()
         self.graphs: list[_Compiled] = []
+        # The Python code objects that Dynamo compiled.
         self.codes: set[Any] = set()
+        # The multiply-adds and the result elements of ops outside the graphs, by op name.
         self.outside, self.written = Counter[str](), Counter[str]()
         self.inside = self.quantized = False
 
@@ -82,6 +94,7 @@ class _Ledger:
             compiled.skipped.append((replace(entry, multiply_adds=count), _elements(values(node))))
 
     def backend(self, graph_module: GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+        """A Dynamo backend that counts the work of a rewritten copy, but runs the original."""
         self.codes.add(internals.code_being_compiled())
         self.graphs.append(compiled := _Compiled([]))
         for graph in rewritten_graphs(graph_module, examples, self.options):
@@ -98,11 +111,13 @@ class _Ledger:
         return run
 
     def record(self, op: Any, result: Any, count: int) -> None:
+        """Counts a float op that ran outside the graphs and did `count` multiply-adds."""
         if not self.inside and internals.computes_floats(op, result):
             self.outside[name := op.__name__.split(".")[0]] += count
             self.written[name] += _elements(result)
 
     def close(self) -> Report:
+        """Completes the report, with the costliest skipped ops first."""
         costs = [
             (replace(entry, multiply_adds=entry.multiply_adds * graph.runs), size * graph.runs)
             for graph in self.graphs
@@ -112,7 +127,7 @@ class _Ledger:
             (Skipped("", op, _OUTSIDE, (), n), self.written[op]) for op, n in self.outside.items()
         ]
         costs.sort(key=lambda pair: (-pair[0].multiply_adds, -pair[1]))
-        # In a float model, that it is one is the whole story.
+        # In a model with nothing quantized, these two reasons would only list every op.
         obvious = () if self.quantized else (NOT_QUANTIZED, _OUTSIDE)
         self.report.skipped = [entry for entry, _ in costs if entry.reason not in obvious]
         self.report.int8_multiply_adds = sum(graph.int8 * graph.runs for graph in self.graphs)
@@ -124,11 +139,21 @@ class _Ledger:
 def explain(
     model: Callable[..., Any], *inputs: Any, options: dict[str, Any] | None = None, **keywords: Any
 ) -> Report:
-    """Reports what `backend="qops"` does with `model(*inputs, **keywords)`, in the grad mode set.
+    """Reports which of a model's ops `backend="qops"` fuses, and why the others stay in float.
 
-    It runs the model once, unfused, and compiles no code. `options` are `torch.compile`'s.
+    It runs the model once, unfused and in the current grad mode, and generates no code. It drops
+    the model's compiled versions from Dynamo's cache, so call it before compiling.
+
+    Args:
+        model: A module or a function. A module that `torch.compile` has wrapped is unwrapped.
+        *inputs: The positional arguments to call the model with.
+        options: The `options` that you would pass to `torch.compile`.
+        **keywords: The keyword arguments to call the model with.
+
+    Returns:
+        A `Report`, which prints as a table.
     """
-    float_gemms.is_enabled(options)  # Dynamo would wrap its error about a bad value.
+    float_gemms.is_enabled(options)  # Validate here, since Dynamo would wrap the error.
     ledger = _Ledger(options)
     model = getattr(model, "_orig_mod", model)
     limits = {"recompile_limit": sys.maxsize, "accumulated_recompile_limit": sys.maxsize}
@@ -137,7 +162,7 @@ def explain(
             torch.compile(model, backend=ledger.backend, dynamic=False)(*inputs, **keywords)
         ledger.report.routes = list(heard)
     finally:
-        # Dynamo stops compiling a function after a few versions, and these must not count.
+        # Dynamo limits how often it recompiles a function. These compilations must not count.
         for code in ledger.codes:
             internals.reset_code(code)
     return ledger.close()

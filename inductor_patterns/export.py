@@ -1,4 +1,4 @@
-"""The rewrites on an exported program."""
+"""`fuse`: applies the rewrites to an exported program."""
 
 import copy
 from functools import partial
@@ -22,11 +22,12 @@ from qops.graphs.nodes import value
 
 
 def _snapshot(held: Any) -> Any:
+    """Detached aliases of the tensors in `held`, which a later in-place reshape leaves alone."""
     return internals.tree_map_only(torch.Tensor, torch.Tensor.detach, held)
 
 
 def _propagate(graph: Graph) -> None:
-    """Recomputes the example values: a loaded program's do not tell which of them share memory."""
+    """Recomputes the example values, since those of a loaded program do not show aliasing."""
     live: dict[Node, Any] = {node: value(node) for node in graph.nodes}
     with internals.fake_mode_of(list(live.values())):
         for node in graph.nodes:
@@ -44,7 +45,8 @@ def _propagate(graph: Graph) -> None:
 
 def copy_program(program: ExportedProgram) -> ExportedProgram:
     duplicate = copy.deepcopy(program)
-    # A copy renames a node that is called `input`, as `nn.Sequential`'s is, but not its signature.
+    # `deepcopy` renames a node called `input`, as `nn.Sequential`'s argument is, but leaves the old
+    # name in the signature.
     for node, original in zip(duplicate.graph.nodes, program.graph.nodes, strict=True):
         node.name = original.name
     return duplicate
@@ -53,7 +55,7 @@ def copy_program(program: ExportedProgram) -> ExportedProgram:
 def rewrite_program(
     program: ExportedProgram, patterns: list[Pattern] = PATTERNS, accept: Accept | None = None
 ) -> None:
-    """Rewrites `program` in place, keeping its signature and its example values true."""
+    """Rewrites `program` in place, keeping its signature and its example values correct."""
     for module in program.graph_module.modules():
         if isinstance(module, torch.fx.GraphModule):
             with internals.renaming_outputs(program, module):
@@ -72,6 +74,7 @@ def constant_inputs(program: ExportedProgram) -> dict[str, Tensor]:
 
 
 def _hold_as_constant(program: ExportedProgram, blob: Tensor, _: Node) -> Node:
+    """Adds a native program's blob to `program` as a constant, and returns its placeholder."""
     specs, graph = program.graph_signature.input_specs, program.graph
     place = next((i for i, s in enumerate(specs) if s.kind is InputKind.USER_INPUT), len(specs))
     with graph.inserting_before(list(graph.nodes)[place]):
@@ -83,6 +86,7 @@ def _hold_as_constant(program: ExportedProgram, blob: Tensor, _: Node) -> Node:
 
 
 def _freeze(program: ExportedProgram) -> None:
+    """Groups the CPU's ops into native programs, and drops the weights that only those need."""
     graph, specs = program.graph, program.graph_signature.input_specs
     writes, constants = Writes(graph), constant_inputs(program)
     inputs = [node for node in graph.find_nodes(op="placeholder") if node.users]
@@ -103,9 +107,19 @@ def _freeze(program: ExportedProgram) -> None:
 
 
 def fuse(program: ExportedProgram, *, freeze: bool = False) -> ExportedProgram:
-    """A copy of `program` for inference, in which qops ops stand for the chains that fit.
+    """Replaces an exported program's dequantize → op → quantize chains with qops ops.
 
-    With `freeze`, each region of them on the CPU becomes one native program that holds its weights.
+    Args:
+        program: The result of `torch.export.export` for a quantized model. It is not changed.
+        freeze: Whether to turn each connected region of qops ops on the CPU into one native program
+            that holds its weights. That is the fastest form, but those weights can no longer be
+            replaced or moved to another device.
+
+    Returns:
+        A new program, for inference only, with the same dynamic shapes.
+
+    Raises:
+        TypeError: If `program` is not an `ExportedProgram`.
     """
     if not isinstance(program, ExportedProgram):
         raise TypeError(f"program must come from torch.export, got {type(program).__name__}")

@@ -1,6 +1,6 @@
 """float linear, mm, addmm, bmm, matmul or 1×1 conv2d → bias → epilogue
 
-These run after the int8 rewrites, and only under the option `qops.float_gemms`.
+These patterns run after the int8 rewrites, and only under the option `qops.float_gemms`.
 """
 
 from typing import Any
@@ -25,7 +25,7 @@ from qops.spec.values import FLOAT, NO_EPILOGUE, Epilogue, QParams, QTensor
 
 OPTION = "qops.float_gemms"
 
-# A key in a node's `meta`.
+# The key in a node's `meta` for the reason why it did not become a float GEMM.
 DECLINED_FLOAT = "qops_declined_float"
 
 
@@ -37,7 +37,7 @@ def is_enabled(options: dict[str, Any] | None) -> bool:
 
 
 class _FloatChain(Chain):
-    """Lets the int8 GEMM's patterns match floats: an operand is the node itself."""
+    """A chain with float operands and no q or dq, so that the int8 GEMM patterns can be reused."""
 
     def is_real(self, argument: Any) -> bool:
         held = value(argument) if isinstance(argument, Node) else None
@@ -68,7 +68,7 @@ class _FloatChain(Chain):
         self.fuse_floats(x.data, weight.data, bias, epilogue, _residual(epilogue))
 
     def _cast(self, node: Any) -> Any:
-        """Does to an operand what autocast would have."""
+        """Casts an operand to the core op's dtype, as autocast would have."""
         if node is None or self.is_real(node):
             return node
         return self.add(aten._to_copy.default, node, dtype=value(self.core).dtype)
@@ -76,7 +76,10 @@ class _FloatChain(Chain):
     def fuse_floats(
         self, x: Any, weight: Any, bias: Any, epilogue: Epilogue, residual: Any, image: bool = False
     ) -> None:
-        """The result for an `image` comes as [N, H, W, C], and is permuted back."""
+        """Replaces the chain with `float_gemm`.
+
+        If `image` is set, the op's result is [N, H, W, C], and is permuted back to [N, C, H, W].
+        """
         require_kernels((result := value(self.last)).device)
         operands: list[Any] = [x, weight, bias, residual, epilogue.slope]
         require(
@@ -98,6 +101,7 @@ def _residual(epilogue: Epilogue) -> Any:
 
 
 def _as_pixels(chain: Chain, image: Any) -> Any:
+    """Views an image, or a tensor that broadcasts to one, as [N, H, W, C]."""
     while value(image).dim() < 4:
         image = chain.add(aten.unsqueeze.default, image, 0)
     return chain.add(aten.permute.default, image, [0, 2, 3, 1])

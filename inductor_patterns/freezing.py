@@ -1,6 +1,7 @@
-"""Under Inductor's `freezing`, moves the GPU's work on weights into nodes that it folds.
+"""Under Inductor's `freezing`, moves the GPU's weight preparation into foldable nodes.
 
-Where a weight turns out to be no constant, those nodes simply run on every call.
+Summing and packing a weight's codes become nodes of their own, which Inductor constant-folds. If a
+weight turns out not to be constant, those nodes simply run on every call.
 """
 
 from typing import Any
@@ -16,6 +17,7 @@ from qops.ops.prepared import pack_filters, sum_codes, taking_prepared
 from qops.ops.providers import uses_triton
 from qops.ops.schema import OPERAND
 
+# For each op, its private variant that takes the weight's sums and packed copy as arguments.
 _TWINS = {op.overload: taking_prepared(op) for op in (CONV2D, GEMM, DYNAMIC_GEMM)}
 
 
@@ -24,7 +26,7 @@ def _prepare(node: Node) -> None:
     place = twin.position("weight")
     weight: Any = node.args[place]
     codes, convolves = value(weight), node.target is CONV2D.overload
-    # A batch of matrices is an activation.
+    # A GEMM's batched "weight" is really an activation, so it is not prepared.
     if uses_triton(codes.device) and (convolves or codes.dim() == 2):
         packed = insert(node, pack_filters, weight) if convolves else None
         end = place + len(OPERAND.fields)

@@ -65,20 +65,23 @@ def inductor_settings(mode: str | None, options: dict[str, Any] | None) -> dict[
 
 
 def set_python_codegen(target: OpOverload, write_call: Callable[..., None]) -> None:
+    """Makes Inductor's Python wrapper emit each call of `target` through `write_call`."""
     entry = custom_codegen.CustomCodegen(python=write_call)
     custom_codegen.CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{target}"] = entry
 
 
 class _Unprinted(list[Any]):
+    """A list whose `repr` leaves out its elements. See `lower_as_call`."""
+
     def __repr__(self) -> str:
         return f"<{len(self)} inputs>"
 
 
 def lower_as_call(target: OpOverload) -> None:
-    """Has Inductor call `target` as it is, and keeps such a call from printing its inputs.
+    """Registers `target` as an Inductor fallback op whose IR node does not print its inputs.
 
-    PyTorch 2.11 prints the inputs of each op that it first meets, and theirs in turn. That takes
-    twice as long for every residual block.
+    PyTorch 2.11 prints the inputs of each op when it first meets it, and their inputs recursively.
+    The time for that doubles with every residual block.
     """
     lowering.make_fallback(target, warn=False)
     lower = lowering.lowerings[target]
@@ -94,12 +97,12 @@ def lower_as_call(target: OpOverload) -> None:
 
 
 def call_line(node: Any) -> Any:
-    """What Inductor writes for an op that it cannot look into."""
+    """The wrapper line that Inductor emits for a call of an opaque op."""
     return ExternKernelAllocLine(V.graph.wrapper_code, node)
 
 
 def input_layouts(node: Any) -> tuple[list[Any], bool]:
-    """The device, dtype, sizes and strides of a call's tensors, and whether all are numbers."""
+    """The device, dtype, sizes and strides of an IR node's inputs, and whether all are static."""
     shapes = [[*each.get_size(), *each.get_stride()] for each in node.inputs]
     kinds = [(each.get_device(), each.get_dtype()) for each in node.inputs]
     is_fixed = not any(getattr(n, "free_symbols", ()) for shape in shapes for n in shape)
@@ -107,7 +110,7 @@ def input_layouts(node: Any) -> tuple[list[Any], bool]:
 
 
 def reset_cuda_graphs() -> None:
-    """Frees Inductor's CUDA graphs. A process that has recorded none imports nothing for it."""
+    """Frees Inductor's CUDA graphs, without importing their module if it was never used."""
     if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
         trees.reset_cudagraph_trees()
 
@@ -127,7 +130,7 @@ def has_fakes(values: Any) -> bool:
 
 
 def computes_floats(op: Any, result: Any) -> bool:
-    """Whether an op that has run read a tensor and wrote real floats."""
+    """Whether `op` takes a tensor, is not a view, and gave floats that are not fake tensors."""
     floats = [t for t in tree_leaves(result) if torch.is_tensor(t) and t.is_floating_point()]
     if not (floats and isinstance(op, OpOverload)) or op.is_view or has_fakes(floats):
         return False
@@ -139,7 +142,7 @@ def is_erased(node: Node) -> bool:
 
 
 def depends_on_data(values: Any) -> bool:
-    """Whether a size or a number among `values` is known only once tensors have been read."""
+    """Whether a size or a number among `values` depends on tensor data (an unbacked symbol)."""
     symbolic = (torch.Tensor, torch.SymInt, torch.SymFloat)
     return has_free_unbacked_symbols([v for v in tree_leaves(values) if isinstance(v, symbolic)])
 
@@ -157,10 +160,12 @@ def symbol_ranges(sizes: list[Any]) -> dict[Any, tuple[int, int]]:
 
 
 def evaluate(size: int | torch.SymInt, symbols: dict[Any, int]) -> int:
+    """The value of `size` when its symbols have the values in `symbols`."""
     return size if isinstance(size, int) else int(size.node.expr.subs(symbols))
 
 
 def real_tensors() -> AbstractContextManager[Any]:
+    """A context that suspends fake mode, so that ops compute real values."""
     return unset_fake_temporarily()
 
 
@@ -176,17 +181,23 @@ def code_being_compiled() -> CodeType:
 
 
 def admit_constants() -> None:
-    """For this compilation, in which Inductor hands constants to shape functions as they are."""
+    """Lets this compilation's fake mode accept real tensors.
+
+    Inductor passes constants, such as a native program's blob, to shape functions as real tensors.
+    """
     V.fake_mode.allow_non_fake_inputs = True
 
 
 def is_outermost(graph: torch.fx.Graph) -> bool:
-    """Whether a post-grad graph is no branch or nested region. Only its results are described."""
+    """Whether a post-grad graph is the top-level one, rather than a branch or a nested region.
+
+    Only the top-level graph's output node has output descriptors.
+    """
     return "desc" in graph.output_node().meta
 
 
 def fake_like(tensor: torch.Tensor, graph: torch.fx.Graph) -> torch.Tensor:
-    """An example value for `graph`."""
+    """A fake tensor like `tensor`, in the fake mode of the example values of `graph`."""
     leaves = (leaf for node in graph.nodes for leaf in tree_leaves(node.meta.get("val")))
     mode = next(leaf.fake_mode for leaf in leaves if isinstance(leaf, FakeTensor))
     return mode.from_tensor(tensor, static_shapes=True)
@@ -194,8 +205,8 @@ def fake_like(tensor: torch.Tensor, graph: torch.fx.Graph) -> torch.Tensor:
 
 @contextmanager
 def fake_mode_of(values: Any) -> Iterator[None]:
-    """Lets ops run on a graph's example values, whose fake mode is not the backend's."""
+    """Enters the fake mode of the example values `values`, which is not the backend's own."""
     mode = next(leaf.fake_mode for leaf in tree_leaves(values) if isinstance(leaf, FakeTensor))
-    # The C++ shape functions would fix symbolic sizes.
+    # Without the Python dispatcher, C++ shape functions would specialize symbolic sizes.
     with tracing(None), mode, enable_python_dispatcher(), torch.no_grad():
         yield

@@ -1,7 +1,7 @@
 """Chooses each fused op's memory format.
 
-A connected region of fused ops that holds a convolution runs channels-last, and so do the float
-ops that lie between them. Whatever reads one from outside gets the strides of eager.
+A connected region of fused ops that contains a convolution runs channels-last, and so do the float
+ops between them. A reader outside the region gets the strides that eager PyTorch would give.
 """
 
 import operator
@@ -27,13 +27,15 @@ from qops.ops.norm import LAYER_NORM
 from qops.ops.pointwise import POINTWISE
 from qops.ops.pool import ADAPTIVE_POOLS, AVERAGE_POOLS, MAX_POOL, REDUCTIONS
 
-# A key in the `meta` of a float op whose readers take any strides.
+# A key in `meta`. It marks a float op inside such a region, whose result may have any strides.
 ANY_LAYOUT = "qops_any_layout"
 
+# The views through which a channels-last region extends.
 _KEEP_CHANNELS = (
     *(*SPLITS, operator.getitem, aten.slice.Tensor, aten.narrow.default),
     *(aten.squeeze.dim, aten.unsqueeze.default),
 )
+# The ops that always write a contiguous result.
 _ROWS = [op.overload for op in (GEMM, DYNAMIC_GEMM, LAYER_NORM, ATTENTION)]
 _ELEMENTWISE = (POINTWISE.overload, LOOKUP.overload)
 _FLOAT_OPS = (
@@ -43,19 +45,20 @@ _FLOAT_OPS = (
 
 
 def _is_lenient_view(node: Node) -> bool:
+    """Whether `node` is a view op that accepts any input strides, which `aten.view` does not."""
     return is_view(node) and node.target not in STRICT_VIEWS
 
 
 def _takes_any_layout(node: Node, writes: Writes) -> bool:
-    """Whether it is a float op on images that gives a new tensor, whatever its inputs' strides."""
-    # As an ATen op, that pool gives its indices too, so it is known by the name of its function.
+    """Whether `node` is a float op that makes a new image and accepts any input strides."""
+    # ATen's `adaptive_max_pool2d` also returns indices, so match the Python function by its name.
     is_known = node.target in _FLOAT_OPS or op_name(node) == "adaptive_max_pool2d"
     is_image = is_known and is_float32(node) and value(node).dim() == 4
     return is_image and not (value(node).requires_grad or writes.is_written(node))
 
 
 def _floats_between(graph: Graph, writes: Writes) -> set[Node]:
-    """The float ops on the paths that lead from one fused op to another through such ops alone."""
+    """The float ops that accept any layout and lie on a path of such ops between two fused ops."""
     behind, ahead = set[Node](), set[Node]()
     for node in graph.nodes:
         follows = any(is_fused(each) or each in behind for each in node.all_input_nodes)
@@ -68,17 +71,19 @@ def _floats_between(graph: Graph, writes: Writes) -> set[Node]:
 
 
 def _is_inside(node: Node, floats: Collection[Node]) -> bool:
-    """Whether it is a fused op, one of `floats`, or a view for those alone."""
+    """Whether `node` is a fused op, one of `floats`, or a view that only those read."""
     if is_fused(node) or node in floats:
         return True
     return _is_lenient_view(node) and not _outsiders(node, floats)
 
 
 def _outsiders(node: Node, floats: Collection[Node]) -> list[Node]:
+    """The users of `node` that must see the strides that eager PyTorch would give it."""
     return [user for user in layout_readers(node) if not _is_inside(user, floats)]
 
 
 def _convolutional_regions(graph: Graph, floats: Collection[Node]) -> set[Node]:
+    """The fused ops, float ops and views that are connected to a fused convolution."""
     pending = list(graph.find_nodes(op="call_function", target=CONV2D.overload))
     reached = set(pending)
     while pending:
@@ -100,6 +105,7 @@ def _is_lstm(node: Node) -> bool:
 
 
 def _restore_strides(node: Node, readers: list[Node]) -> None:
+    """Makes `readers` read a copy of `node` that has eager's strides."""
     if readers:
         restored = with_strides_of(value(node), node, node.next)
         for reader in readers:
@@ -107,7 +113,11 @@ def _restore_strides(node: Node, readers: list[Node]) -> None:
 
 
 def choose_layouts(graph: Graph, writes: Writes, is_delegated: bool = False) -> None:
-    """A delegate's float ops keep eager's layouts, since portable kernels run them."""
+    """Sets each fused op's `memory_format`, and adds copies for readers that need eager's strides.
+
+    With `is_delegated`, float ops keep eager's layouts, since ExecuTorch's portable kernels run
+    them.
+    """
     floats = set() if is_delegated else _floats_between(graph, writes)
     regions = _convolutional_regions(graph, floats)
     floats &= regions
@@ -117,11 +127,12 @@ def choose_layouts(graph: Graph, writes: Writes, is_delegated: bool = False) -> 
     for node in [node for node in graph.nodes if is_fused(node) and not _is_lstm(node)]:
         eager, is_written = value(node), writes.is_written(node)
         outsiders = _outsiders(node, floats)
-        # Inductor joins a change of layout with a dequantize for free. Floats are too dear to copy.
+        # Inductor fuses a layout change into a dq for free, but copying a float result costs too
+        # much.
         stays_inside = any(_is_inside(n, floats) or n.target in DEQUANTIZE for n in node.users)
         flexible = stays_inside and not (outsiders and eager.is_floating_point())
         if node.target in _ELEMENTWISE and eager.dim() != 4 and not (outsiders or is_written):
-            continue  # It follows its operands.
+            continue  # Its result takes the layout of its operands.
         if node.target in _ROWS:
             memory_format = torch.contiguous_format
         elif node in regions and eager.dim() == 4 and flexible and not is_written:

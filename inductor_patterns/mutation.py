@@ -1,6 +1,6 @@
-"""Finds the writes of Python functions, and removes in-place ops that no alias can observe.
+"""Finds in-place writes by Python functions, and removes in-place ops that no alias can observe.
 
-The pattern matcher's own barrier against mutation misses most spellings.
+Inductor's pattern matcher has its own guard against mutation, but it misses most ways to write one.
 """
 
 import torch
@@ -18,6 +18,7 @@ from qops.ops.layout import format_of
 
 
 def _written_inputs(node: Node) -> list[Node]:
+    """The inputs that `node` may write to: all of them, if the call cannot be traced."""
     if isinstance(node.target, OpOverload):
         return written(node)
     if node.op == "output" or op_name(node) in ("getitem", "getattr", "size", "item"):
@@ -31,6 +32,7 @@ def _written_inputs(node: Node) -> list[Node]:
 
 
 def _is_transparent(node: Node) -> bool:
+    """Whether a traced node hides no write: it has a schema, or is a known pure function."""
     if node.op != "call_function" or isinstance(node.target, OpOverload):
         return True
     return node.target.__module__ in ("_operator", "math", "torch")
@@ -70,7 +72,8 @@ class Writes(mutation.Writes):
         result = insert(node, functional, *node.args, result=value(node), **node.kwargs)
         self._holders[storage].append(result)
         if format_of(held) == torch.channels_last and has_format(held, torch.contiguous_format):
-            # A new tensor that fits both formats passes for contiguous, and its readers follow.
+            # A new tensor whose strides fit both formats counts as contiguous, and its readers
+            # would then write contiguous results. The clone keeps it channels-last.
             form = {"memory_format": torch.channels_last}
             result = insert(node, aten.clone.default, result, result=value(node), **form)
             self._holders[storage].append(result)

@@ -38,6 +38,7 @@ _REARRANGES = (*RESHAPES, *TRANSPOSES)
 
 
 def _round_trip(source: Node, qparams: QParams, before: Node) -> Node:
+    """Inserts q → dq of `source`, and returns the dq."""
     parameters = qparams.scale, qparams.zero_point, *qparams.bounds, qparams.dtype
     codes = insert(before, decomposed.quantize_per_tensor.default, source, *parameters)
     return insert(before, decomposed.dequantize_per_tensor.default, codes, *parameters)
@@ -60,12 +61,14 @@ def _inputs(node: Node) -> list[Any]:
 
 
 def _leads_back_to(node: Node, known: Collection[Any]) -> bool:
+    """Whether `node` is a `known` op's result, through single-use rearrangements or copies."""
     while sole_user(node) and (is_copy(node) or node.target in _REARRANGES):
         node = node.all_input_nodes[0]
     return sole_user(node) is not None and node.target in known
 
 
 def _slide_quantize_up(node: Node, known: Collection[Any]) -> None:
+    """If a q follows `node`, rounds the float inputs of `node` with the same parameters."""
     path = follower(node, QUANTIZE)
     if not path or (node.target in _REARRANGES and not _leads_back_to(node, known)):
         return
@@ -76,6 +79,7 @@ def _slide_quantize_up(node: Node, known: Collection[Any]) -> None:
 
 
 def _needs_codes(node: Node, known: Collection[Any]) -> bool:
+    """Whether `node` is, or is a view that leads to, a `known` op that wants a quantized input."""
     if is_copy(node) or is_view(node):
         return any(_needs_codes(user, known) for user in node.users)
     takes_floats = node.target in (*ELEMENTWISE, *JOINS, *QUANTIZE)
@@ -83,6 +87,7 @@ def _needs_codes(node: Node, known: Collection[Any]) -> bool:
 
 
 def _slide_dequantize_down(node: Node, known: Collection[Any], writes: Writes) -> None:
+    """If all inputs of `node` are dequantized alike, adds a matching q → dq after it."""
     if not any(_needs_codes(user, known) for user in node.users) or writes.is_written(node):
         return
     probe = Chain(node, writes)
@@ -99,7 +104,7 @@ def _slide_dequantize_down(node: Node, known: Collection[Any], writes: Writes) -
 
 
 def _read_sizes_from_codes(graph: Graph, writes: Writes) -> None:
-    """A dq that is read only for its size would otherwise stay, and run."""
+    """Reads sizes from a dq's input, so that no dq stays in the graph only for its size."""
     for size in graph.find_nodes(op="call_function", target=aten.sym_size.int):
         source = size.all_input_nodes[0]
         if source.target in DEQUANTIZE and not any(
@@ -109,6 +114,7 @@ def _read_sizes_from_codes(graph: Graph, writes: Writes) -> None:
 
 
 def normalise(graph: Graph, known: Collection[Any], writes: Writes) -> None:
+    """Adds the implied q → dq pairs. `known` holds the ops that the enabled patterns match."""
     _read_sizes_from_codes(graph, writes)
     candidates = [n for n in graph.nodes if n.target in (*MOVERS, *_REARRANGES) and is_float32(n)]
     candidates = [node for node in candidates if not (writes.is_reshaped(node) or is_copy(node))]

@@ -1,4 +1,4 @@
-"""Reads q and dq nodes, and finds the codes behind a float argument."""
+"""Reads the parameters of q and dq nodes, and finds the codes that a float argument came from."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -31,6 +31,7 @@ def _qparams(scale: Any, zero_point: Any, dtype: torch.dtype) -> QParams:
 
 
 def result_qparams(quantize: Node) -> QParams:
+    """The quantization parameters of the q node `quantize`. Declines if qops cannot write them."""
     source, scale, zero_point, qmin, qmax, dtype = arguments(quantize)
     require(is_float32(source), f"it computes in {value(source).dtype}; qops needs float32")
     qmin, qmax = constant([qmin, qmax], "range")
@@ -53,6 +54,7 @@ def skip_copies(node: Node) -> tuple[Node, list[Node]]:
 
 
 def dequantize_behind(node: Any) -> Node | None:
+    """The dq that produces `node`, looking through copies and views, or None."""
     while isinstance(node, Node) and (is_copy(node) or is_view(node)):
         node = node.all_input_nodes[0]
     return node if isinstance(node, Node) and node.target in DEQUANTIZE else None
@@ -60,17 +62,25 @@ def dequantize_behind(node: Any) -> Node | None:
 
 @dataclass(frozen=True)
 class Codes:
-    """A float value as `views` of dequantized `data`, where `path` is every node between."""
+    """A float value, described as views of dequantized codes.
+
+    Attributes:
+        data: The node that holds the codes.
+        qparams: The parameters of the dq.
+        axis: The axis of per-channel parameters after the views, or None if they are per tensor.
+        views: The views after the dq, in order.
+        path: Every node after `data`, up to and including the float value.
+    """
 
     data: Node
     qparams: QParams
-    axis: int | None  # Of per-channel parameters, after the views.
+    axis: int | None
     views: list[Node]
     path: list[Node]
 
 
 def permutation(view: Node) -> list[int]:
-    """Of one of `TRANSPOSES`."""
+    """The order of dimensions that `view`, one of `TRANSPOSES`, gives, as `permute` takes it."""
     rank = value(view).dim()
     _, *dims = arguments(view)
     order = list(range(rank))
@@ -85,6 +95,7 @@ def permutation(view: Node) -> list[int]:
 
 
 def codes_behind(node: Any, name: str) -> Codes:
+    """Describes `node` as dequantized codes, or declines with a reason that calls it `name`."""
     dequantize = dequantize_behind(node)
     if dequantize is None:
         raise Declined(f"its {name} is not quantized")

@@ -1,6 +1,6 @@
-"""On the CPU, spells the conversions of 8-bit pixels as the q and dq that they are.
+"""On the CPU, rewrites conversions between uint8 pixels and floats as q and dq nodes.
 
-The ops beside them then read and write the pixels themselves, and no float image is made.
+The neighbouring fused ops then read and write the pixels directly, and no float image is stored.
 """
 
 import math
@@ -33,6 +33,7 @@ _CLAMPS = (aten.clamp.default, aten.clip.default, aten.hardtanh.default)
 _DIVISIONS = (aten.div.Tensor, aten.div.Scalar)
 _FACTORS = (aten.mul.Tensor, aten.mul.Scalar, *_DIVISIONS)
 _VIEWS = (*TRANSPOSES, *SELECTIONS, aten.squeeze.dim, aten.squeeze.dims, aten.unsqueeze.default)
+# The ops that do not magnify an error in the last bit of their input.
 _SMOOTH = {
     *(target for each in FAMILIES for target in each.targets),
     *(*BATCH_NORMS, operator.getitem),
@@ -49,12 +50,13 @@ def _factor_of(node: Node) -> float | None:
 
 
 def _is_plain(nodes: list[Node], writes: Writes) -> bool:
+    """Whether all `nodes` are on the CPU, need no gradient and are never changed in place."""
     changes = any(writes.is_written(each) or writes.is_reshaped(each) for each in nodes)
     return not changes and all(is_native(value(n)) and not value(n).requires_grad for n in nodes)
 
 
 def _rearranged(codes: Node, path: list[Node]) -> Node:
-    """`codes` behind the views in `path`, with the strides of its last node."""
+    """Applies the views in `path` to `codes`, and gives the result the strides of `path[-1]`."""
     for view in path:
         if view.target in _VIEWS:
             target: Any = view.target
@@ -64,7 +66,10 @@ def _rearranged(codes: Node, path: list[Node]) -> Node:
 
 
 def _hides_last_bit(node: Node) -> bool:
-    """Whether nothing up to the next roundings, such as a `floor`, could show one bit of error."""
+    """Whether a last-bit error in `node` reaches each q or output without being magnified.
+
+    A `floor` on the way, for example, could turn it into a whole step.
+    """
     pending, seen = [node], {node}
     while pending:
         for user in set(layout_readers(pending.pop())) - seen:
@@ -78,7 +83,7 @@ def _hides_last_bit(node: Node) -> bool:
 
 
 def _read_pixels(cast: Node, writes: Writes) -> None:
-    """`pixels.float()`, with any views and one factor behind it."""
+    """Replaces `pixels.float()`, and any views and one constant factor after it, with a dq."""
     path, scale, pixels = [cast], None, cast.all_input_nodes[0]
     while scale is None and (user := sole_user(path[-1])) and is_float32(user):
         if user.target not in _VIEWS and (scale := _factor_of(user)) is None:
@@ -112,11 +117,11 @@ def _rounding(path: list[Node]) -> tuple[float, int, int] | None:
 
 
 def _write_pixels(cast: Node, writes: Writes) -> None:
-    """`(x.clamp(0, 1) * 255).round().byte()`, in any order that does the same."""
+    """Replaces `(x.clamp(0, 1) * 255).round().byte()`, in any equivalent order, with a q."""
     path, source = [cast], cast.all_input_nodes[0]
     steps = (*_VIEWS, *_CLAMPS, *_FACTORS, aten.round.default)
     while sole_user(source) and (source.target in steps or is_copy(source)):
-        # Once the codes are known, the ops before them are the model's own.
+        # Stop once the path is a whole conversion. Any earlier arithmetic belongs to the model.
         is_known = _rounding(path) and any(each.target in _FACTORS for each in path)
         if is_known and not (source.target in _VIEWS or is_copy(source)):
             break
@@ -131,7 +136,7 @@ def _write_pixels(cast: Node, writes: Writes) -> None:
 def spell_pixels(graph: Graph, writes: Writes) -> None:
     for node in list(graph.nodes):
         if node.target is aten.type_as.default:
-            # It would keep a float image alive just for its dtype.
+            # A `type_as` that changes nothing would keep a float image alive just for its dtype.
             given, like = map(value, node.args)
             if (given.dtype, given.device) == (like.dtype, like.device):
                 node.replace_all_uses_with(node.all_input_nodes[0])

@@ -13,7 +13,15 @@ _CALLS = 5
 
 @dataclass(frozen=True)
 class Layer:
-    """`kernel` says how a convolution or a GEMM was computed, for most of its time."""
+    """The time that one layer took in a profiled call.
+
+    Attributes:
+        module: The name of the module that the layer came from, or "" for the model itself.
+        op: The name of the qops op, such as `"conv2d"`.
+        seconds: The total time of this op in this module.
+        kernel: The algorithm in which a convolution or a GEMM spent most of its time, such as
+            `"winograd"`. It is "" for other ops.
+    """
 
     module: str
     op: str
@@ -23,7 +31,12 @@ class Layer:
 
 @dataclass(frozen=True)
 class Profile:
-    """`layers` are in the order in which they ran, and `seconds` is that of the whole call."""
+    """The times of one call, as `profile` returns them. It prints as a table.
+
+    Attributes:
+        layers: The layers that ran on qops's CPU kernels, in the order in which they first ran.
+        seconds: The time of the whole call, including the work outside those layers.
+    """
 
     layers: list[Layer]
     seconds: float
@@ -60,6 +73,18 @@ def _one_call(call: Callable[[], Any]) -> Profile:
 
 
 def profile(model: Callable[..., Any], *inputs: Any, **keywords: Any) -> Profile:
-    """Calls a compiled or exported model five times, and gives the times of its fastest call."""
+    """Times each layer of a model that runs on qops's CPU kernels.
+
+    It calls the model five times and keeps the fastest call.
+
+    Args:
+        model: A quantized model compiled with `backend="qops"`, or the `module()` of a program from
+            `fuse`.
+        *inputs: The positional arguments to call the model with.
+        **keywords: The keyword arguments to call the model with.
+
+    Returns:
+        The `Profile` of the fastest call.
+    """
     calls = [_one_call(lambda: model(*inputs, **keywords)) for _ in range(_CALLS)]
     return min(calls, key=lambda each: each.seconds)

@@ -1,7 +1,7 @@
-"""Brings the rounding of a layer's input to the op that writes that input.
+"""Moves the q of a layer's input up to the op that produces that input, so that the two fuse.
 
-A layer that stands alone spells `dq(q(x * factors))` for itself, whatever wrote `x` and whoever
-else reads it. No step here changes a value.
+A layer that is quantized on its own computes `dq(q(x * factors))` for itself, whatever produced `x`
+and whoever else reads it. No step here changes a value.
 """
 
 from typing import Any
@@ -25,19 +25,20 @@ _KEEP_CHANNELS = (*NEAREST.targets, *OTHER_NEAREST.targets)
 
 
 def _scales_by_stored(node: Node) -> bool:
+    """Whether `node` multiplies a float tensor by a stored tensor, and keeps its shape."""
     if node.target is not aten.mul.Tensor or not all(map(is_float32, arguments(node))):
         return False
     return is_stored(arguments(node)[1]) and same_shape(value(arguments(node)[0]), value(node))
 
 
 def _is_private(node: Node, writes: Writes) -> bool:
-    """Whether two of its kind may become one, with no caller and no write to tell."""
+    """Whether `node` can merge with a duplicate: only q and dq read it, and no op writes to it."""
     inner = (*QUANTIZE, *DEQUANTIZE)
     return all(user.target in inner for user in node.users) and not writes.is_written(node)
 
 
 def share_quantizes(graph: Graph, writes: Writes) -> None:
-    """Readers that round one value alike get the same codes, which its writer can then give."""
+    """Merges duplicate q nodes and their factors, so that the producer can absorb the one left."""
     firsts: dict[str, Node] = {}
     for node in list(graph.nodes):
         if (node.target in QUANTIZE or _scales_by_stored(node)) and _is_private(node, writes):
@@ -56,7 +57,7 @@ def _factors_before(mover: Node, factors: Node) -> list[Node] | None:
     """For each input of `mover`, the factors that do what `factors` do to its result."""
 
     def rearranged(target: Any, *args: Any) -> Node:
-        # As early as it can stand, since the writer that takes it may be far ahead of `mover`.
+        # Insert as early as possible: the producer that absorbs it may come long before `mover`.
         place = factors.next
         while place.op in ("placeholder", "get_attr"):
             place = place.next
@@ -84,19 +85,20 @@ def _factors_before(mover: Node, factors: Node) -> list[Node] | None:
 
 
 def _pads_pixels(node: Node) -> bool:
-    """Whether `node` pads behind the channels, with zeros or with copies."""
+    """Whether `node` pads only the spatial dimensions, with zeros or with copies of pixels."""
     if node.target not in PADS.targets or fill_of(node) not in (0, None):
         return False
     return len(arguments(node)[1]) <= 2 * (value(node).dim() - 2)
 
 
 def _lift(product: Node, writes: Writes) -> None:
+    """Rewrites `mover(x) * factors` as `mover(x * factors)`, and repeats that further up."""
     mover, factors = arguments(product)
     if mover.target not in MOVERS or not sole_user(mover) or value(mover).dim() < 3:
         return
     parts = arguments(mover)[0] if mover.target in JOINS else [arguments(mover)[0]]
     fits = is_channel_factor(product, factors, 1) and all(map(is_float32, parts))
-    # Codes are cheaper to move than their products.
+    # If all parts are codes already, moving those is cheaper than moving their float products.
     if not fits or all(map(dequantize_behind, parts)) or value(product).requires_grad:
         return
     if writes.is_written(factors) or writes.is_written(product):
@@ -142,9 +144,10 @@ def lift_activations(graph: Graph, writes: Writes) -> None:
 
 
 def lift_shuffles(graph: Graph, writes: Writes) -> None:
-    """Shuffles two convolutions' results before they are added, which their kernels do for free.
+    """Rewrites `pixel_shuffle(conv + conv)` to shuffle each term, which the kernels do for free.
 
-    Such a sum is a skip path, or how a layer reads 16 bits. An activation may follow it.
+    Such a sum is a skip connection, or a layer applied to both bytes of a 16-bit input. An
+    activation may stand between the sum and the shuffle.
     """
     for shuffle in graph.find_nodes(op="call_function", target=aten.pixel_shuffle.default):
         last, factor = arguments(shuffle)
@@ -169,9 +172,9 @@ def lift_shuffles(graph: Graph, writes: Writes) -> None:
 
 
 def lift_factors(graph: Graph, writes: Writes) -> None:
-    """Moves each channel's factor ahead of the ops that only move data, so that its q can follow.
+    """Moves per-channel factors above ops that only move data, so that their q can move up too.
 
-    A max pool is not among them, since a negative factor would turn it into a minimum.
+    A max pool is not such an op here, since a negative factor would turn it into a minimum.
     """
     for node in graph.find_nodes(op="call_function", target=aten.mul.Tensor):
         if _scales_by_stored(node) and follower(node, QUANTIZE):

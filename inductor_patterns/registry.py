@@ -18,7 +18,7 @@ Handler = TypeVar("Handler", bound=Callable[..., None])
 
 
 class Stage(enum.Enum):
-    """An earlier stage absorbs nodes that a later one would fuse on their own."""
+    """The order of matching. An earlier stage absorbs nodes that a later one would fuse alone."""
 
     ATTENTION = enum.auto()
     PRODUCT = enum.auto()
@@ -35,10 +35,21 @@ class Stage(enum.Enum):
 
 @dataclass(frozen=True)
 class Pattern:
+    """A handler, and the core ops that it is tried on.
+
+    Attributes:
+        stage: When the pattern is tried.
+        targets: The overloads that it matches as the core op.
+        handler: Called as `handler(chain, *arguments)`, to fuse the chain or raise `Declined`.
+        through: Other ops that the handler looks at, which must be respelled as ATen overloads too.
+        obstacle: Returns the reason why a node cannot be fused, or None. It runs before the
+            handler.
+    """
+
     stage: Stage
     targets: tuple[Any, ...]
     handler: Callable[..., None]
-    through: tuple[Any, ...] = ()  # Other ops that it looks at.
+    through: tuple[Any, ...] = ()
     obstacle: Callable[[Node], str | None] = lambda _: None
 
 
@@ -50,7 +61,7 @@ def pattern(
 ) -> Callable[[Handler], Handler]:
     """Registers `handler(chain, *arguments)`, which fuses the chain or raises `Declined`.
 
-    `kinds` are families of the table, or single ops.
+    Each of `kinds` is a `Family` from `qops.ops.families`, or a single overload.
     """
 
     def register(handler: Handler) -> Handler:
@@ -85,6 +96,7 @@ def apply_patterns(
     start: Callable[[Node], Chain],
     stages: Iterable[Stage] = Stage,
 ) -> None:
+    """Tries `patterns` on `graph`, stage by stage. `start` makes the chain for a core op."""
     for stage in stages:
         matcher = internals.PatternMatcherPass(f"qops_{stage.name.lower()}")
         for each in patterns:

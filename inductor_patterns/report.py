@@ -1,4 +1,4 @@
-"""Says what was fused, and why the rest was not."""
+"""The report of what was fused, and of why the rest was not."""
 
 import operator
 from dataclasses import dataclass, field, replace
@@ -21,14 +21,20 @@ from qops.routes import Route
 NOT_QUANTIZED = "its inputs are not quantized"
 
 _IN_PLACE = (operator.iadd, operator.isub, operator.imul, operator.itruediv)
-_IDLE = ("clone", "contiguous", "reshape", "flatten", "getitem", "getattr", "dropout")
+# The names of ops that do no arithmetic, and so are not listed as float work.
+_NO_ARITHMETIC = ("clone", "contiguous", "reshape", "flatten", "getitem", "getattr", "dropout")
 
 
 @dataclass(frozen=True)
 class Fused:
-    """The qops op `op` runs in place of the ATen ops `replaces`.
+    """A qops op that replaces one or more of the model's ops.
 
-    `bits` is 16 for a product whose input has that many, or is one byte of such an input.
+    Attributes:
+        module: The name of the module that the op came from, or "" for the model itself.
+        op: The name of the qops op, such as `"conv2d"`.
+        replaces: The names of the ops that it replaces, in graph order.
+        bits: 16 for a convolution or a GEMM that reads a 16-bit input, or one byte of such an
+            input. Otherwise 8.
     """
 
     module: str
@@ -39,7 +45,16 @@ class Fused:
 
 @dataclass(frozen=True)
 class Skipped:
-    """The op `op` runs in float, as do the ops `followers` between it and its quantize."""
+    """An op that stays in float.
+
+    Attributes:
+        module: The name of the module that the op came from. It is "" for the model itself, and for
+            ops that ran outside the compiled graphs.
+        op: The name of the op, such as `"softmax"`.
+        reason: Why it was not fused.
+        followers: The names of the activations and adds after it that stay in float with it.
+        multiply_adds: The multiply-adds that it did during the call of `explain`.
+    """
 
     module: str
     op: str
@@ -50,7 +65,19 @@ class Skipped:
 
 @dataclass
 class Report:
-    """`explain` also counts the multiply-adds of the model's convolutions and matrix products."""
+    """What was fused in a model and what stays in float. It prints as a table.
+
+    Multiply-adds are those of convolutions, matrix products, attention and recurrent layers. Only
+    `explain` fills in the counts and the routes.
+
+    Attributes:
+        fused: The qops ops, in graph order.
+        skipped: The ops that stay in float. `explain` lists the costliest first.
+        multiply_adds: All the multiply-adds of the call, inside and outside the compiled graphs.
+        int8_multiply_adds: Those of them that run in int8.
+        routes: For a model from `qops.quantize`, whether each traced module ran by its calibrated
+            trace or layer by layer, and why.
+    """
 
     fused: list[Fused] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
@@ -60,6 +87,7 @@ class Report:
 
     @property
     def int8_share(self) -> float:
+        """The fraction of the multiply-adds that run in int8, from 0 to 1."""
         return self.int8_multiply_adds / max(self.multiply_adds, 1)
 
     def _line(self, entry: Skipped) -> str:
@@ -69,7 +97,7 @@ class Report:
         return f"{entry.op}: {entry.reason}{then}{cost}"
 
     def _route_lines(self) -> list[str]:
-        """Modules that take one route for one reason are named together."""
+        """One line for each distinct route and reason, naming the modules that share it."""
         modules: dict[str | None, list[str]] = {}
         for route in self.routes:
             modules.setdefault(route.reason, []).append(route.module or "(model)")
@@ -114,14 +142,14 @@ def _reason(node: Node) -> str | None:
         return None
     if any(dequantize_behind(source) for source in node.all_input_nodes):
         return node.meta.get(DECLINED) or "qops has no int8 kernel for this op"
-    # What follows a float op is part of that op's story.
+    # An activation or an add after a float op is reported as a follower of that op instead.
     if node.target not in (*ACTIVATIONS, *ADDS) and follower(node, QUANTIZE):
         return node.meta.get(DECLINED)
     return node.meta.get(float_gemms.DECLINED_FLOAT)
 
 
 def _computes_floats(node: Node) -> bool:
-    """False for views, copies and new blank tensors, however they are spelled."""
+    """Whether `node` computes on floats. Views, copies and ops with no tensor input do not."""
     inputs = _tensors([value(source) for source in node.all_input_nodes])
     floats = [t for t in _tensors(value(node)) if t.is_floating_point() or t.is_complex()]
     held = set(map(storage_id, inputs))
@@ -132,12 +160,15 @@ def _computes_floats(node: Node) -> bool:
         bool(inputs and (writes or reduces))
         and namespace(node.target) != "quantized_decomposed"
         and not isinstance(node.target, internals.HigherOrderOperator)
-        and not (is_copy(node) or is_view(node) or op_name(node) in _IDLE)
+        and not (is_copy(node) or is_view(node) or op_name(node) in _NO_ARITHMETIC)
     )
 
 
 def _high_byte_of(codes: Node) -> Node | None:
-    """If `codes` round what other codes leave over, in steps that are 256 times as fine."""
+    """If `codes` is the low byte of a 16-bit input, the node of its high byte, or else None.
+
+    The low byte quantizes `x - dq(high)`, with a scale that is 2 to 256 times as fine.
+    """
     if codes.target is not POINTWISE.overload:
         return None
     named: Any = dict(zip(POINTWISE.names, codes.args, strict=False))
@@ -148,6 +179,7 @@ def _high_byte_of(codes: Node) -> Node | None:
 
 
 def _input_of(product: Node) -> Node | None:
+    """The input of a fused convolution or GEMM, before any views. It is None for other ops."""
     x: Any = product.args[0] if op_name(product).endswith(("conv2d", "gemm")) else None
     while x is not None and (is_view(x) or is_copy(x)):
         x = x.all_input_nodes[0]
@@ -155,7 +187,7 @@ def _input_of(product: Node) -> Node | None:
 
 
 def reads_a_low_byte(node: Node) -> bool:
-    """Whether it is the second product of a layer whose input has 16 bits."""
+    """Whether `node` is the low-byte product of a layer whose input has 16 bits."""
     return bool((x := _input_of(node)) and _high_byte_of(x))
 
 
@@ -167,16 +199,18 @@ def _bits(node: Node) -> int:
 
 
 def fused_entry(node: Node) -> Fused | None:
+    """The report's entry for `node`, or None if it is not a fused op."""
     if FUSED in node.meta:
         module, replaces = node.meta[FUSED]
         return Fused(module, op_name(node), tuple(replaces), _bits(node))
-    # The quantizer has put it there.
+    # `qops.quantize` emits the LSTM op itself, so no pattern has marked it.
     return Fused(module_name(node), "lstm", ("lstm",)) if node.target == LSTM else None
 
 
 def skipped_entries(graph: Graph, every: bool = False) -> dict[Node, Skipped]:
-    """The float ops that touch int8 data in a rewritten graph, or else `every` float op."""
+    """The float ops that touch int8 data in a rewritten graph, or all float ops if `every`."""
     entries: dict[Node, Skipped] = {}
+    # Maps a declined op, and each of its followers, to the node whose entry covers it.
     leaders: dict[Node, Node] = {}
     for node in graph.nodes:
         if not node.op.startswith("call") or is_fused(node):
@@ -195,6 +229,6 @@ def skipped_entries(graph: Graph, every: bool = False) -> dict[Node, Skipped]:
 
 
 def add_to_report(report: Report, graph: Graph) -> None:
-    """Reads a graph that has been rewritten."""
+    """Adds the fused and the skipped ops of a rewritten graph to `report`."""
     report.fused += filter(None, map(fused_entry, graph.nodes))
     report.skipped += skipped_entries(graph).values()

@@ -1,6 +1,8 @@
-"""Spells the nodes around q and dq as ATen overloads, however the user wrote them.
+"""Rewrites ("respells") the Python-level calls around q and dq as ATen overloads.
 
-Nodes are traced one at a time, because retracing a whole graph loses custom gradients.
+Dynamo's graph may hold `x.relu()`, `F.relu(x)` or `torch.relu(x)`, and the patterns match only
+`aten.relu.default`. Nodes are traced one at a time, because retracing a whole graph loses custom
+gradients.
 """
 
 import functools
@@ -33,10 +35,10 @@ def _flat_inputs(node: Node) -> list[tuple[Node, int | None]]:
 
 
 def trace(node: Node) -> Graph | None:
-    """What `node` does, as ATen calls on its flat inputs, or None if that cannot be told."""
+    """Traces `node` into ATen calls on its `_flat_inputs`, or returns None if that fails."""
     inputs = _flat_inputs(node)
     fakes = [value(source) if index is None else value(source)[index] for source, index in inputs]
-    # Tracing would fix a symbolic float's value, and an exotic input could have real effects.
+    # Tracing would specialize a symbolic float, and other kinds of input could have side effects.
     traceable = all(isinstance(fake, FakeTensor | int | torch.SymInt) for fake in fakes)
     if node.op not in ("call_function", "call_method") or not traceable:
         return None
@@ -53,10 +55,10 @@ def trace(node: Node) -> Graph | None:
 
     try:
         with internals.fake_mode_of(fakes):
-            # Stand-ins, since the call may change its arguments' shapes.
+            # Trace on detached aliases, since the call may reshape its arguments in place.
             stand_ins = [fake.detach() if isinstance(fake, FakeTensor) else fake for fake in fakes]
             return make_fx(call, pre_dispatch=True)(*stand_ins).graph
-    except Exception:  # Any function may stand in a graph, and fail in its own way.
+    except Exception:  # A node may call any Python function, so any exception is possible.
         return None
 
 
@@ -65,7 +67,8 @@ def _is_known(node: Node, known: Collection[Any]) -> bool:
 
 
 def _resolve_overload(node: Node) -> None:
-    # By hand, since the scale may be a symbolic float.
+    """Replaces the overload packet of a `quantized_decomposed` call with the right overload."""
+    # `trace` cannot do this, since the scale may be a symbolic float.
     if isinstance(node.target, OpOverloadPacket):
         given = values([*node.args, *node.kwargs.values()])
         tensors = sum(isinstance(each, torch.Tensor) for each in given)
@@ -88,6 +91,7 @@ def _sole_call(traced: Graph) -> Node | None:
 
 
 def _respelled(node: Node, known: Collection[Any]) -> Node:
+    """Replaces `node` with the one known ATen call that it traces to, or returns it unchanged."""
     held = value(node)
     if isinstance(node.target, OpOverload) or not isinstance(held, FakeTensor | tuple | list):
         return node
@@ -102,7 +106,7 @@ def _respelled(node: Node, known: Collection[Any]) -> Node:
         if held is not value(source) or op_name(node) not in ("contiguous", "float", "to"):
             return node
         if op_name(node) == "contiguous" and len(node.args) == 1:
-            # The example's strides may yet be corrected.
+            # Keep the call, since `correct_strides` may find that its input is not contiguous.
             same = insert(node, aten.contiguous.default, source, result=held, **node.kwargs)
             return _replace(node, same)
         return _replace(node, insert(node, aten.alias.default, source, result=held))
@@ -130,7 +134,10 @@ def _replace(old: Node, new: Node) -> Node:
 
 
 def respell(graph: Graph, known: Collection[Any]) -> list[Node]:
-    """Spreads out from q and dq through the `known` ops, and returns those reached, in order."""
+    """Respells outwards from each q and dq, passing through views, copies and the `known` ops.
+
+    Returns the nodes that it reached, in graph order.
+    """
     pending = [node for node in graph.nodes if namespace(node.target) == "quantized_decomposed"]
     for node in pending:
         _resolve_overload(node)

@@ -22,7 +22,7 @@ from inductor_patterns.windows import absorb_windows
 
 
 def _hoist_attributes(graph: Graph) -> None:
-    """Frozen weights are fetched at their first use. A fused op may need them earlier."""
+    """Moves `get_attr` nodes to the top, since a fused op may need one before its first use."""
     first = next(node for node in graph.nodes if node.op not in ("placeholder", "get_attr"))
     for node in list(graph.nodes):
         if node.op == "get_attr" and node > first:
@@ -35,9 +35,13 @@ def rewrite(
     accept: Accept | None = None,
     is_eager: bool = False,
 ) -> None:
-    """Fuses what fits. A graph with no q or dq in it is left as it is.
+    """Replaces the chains that fit with qops ops. A graph with no q or dq is left as it is.
 
-    `accept` is a delegate's. `is_eager` says that the graph will run as it is, with no compiler.
+    Args:
+        graph: The graph to change in place. Its nodes must have example values.
+        patterns: The patterns to try.
+        accept: An ExecuTorch delegate's check of each op, if the graph is lowered for one.
+        is_eager: Whether the graph will run eagerly, without Inductor.
     """
     known = {target for pattern in patterns for target in pattern.targets}
     # An epilogue is absorbed even when its own pattern is not among `patterns`.

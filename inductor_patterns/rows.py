@@ -1,7 +1,8 @@
-"""Moves whole rows before a layer, where the graph moves them behind it.
+"""Moves ops that only reorder whole rows from a linear layer's result to its input.
 
-Windows are put back into an image between a projection and its residual add. On the projection's
-codes that moves a quarter of the bytes, and the add joins its epilogue.
+Windowed attention puts its windows back into an image between the output projection and the
+residual add. Reordering the projection's input codes instead moves a quarter of the bytes, and lets
+the add join the projection's epilogue.
 """
 
 from collections import Counter
@@ -21,7 +22,7 @@ _RESHAPES = (aten.view.default, aten.reshape.default)
 
 
 def roll_amounts(roll: Node) -> list[int]:
-    """Those of the circular `pad` that does the same."""
+    """The padding amounts with which a circular `pad` does the same as the node `roll`."""
     x, shifts, dims = arguments(roll)
     shape, totals, amounts = value(x).shape, Counter[int](), []
     for dim, shift in zip(per_axis(dims, 1), per_axis(shifts, 1), strict=True):
@@ -35,6 +36,7 @@ def roll_amounts(roll: Node) -> list[int]:
 
 
 def _keeps_rows(node: Node, source: Node) -> bool:
+    """Whether `node` only moves whole rows of `source`, leaving its last dimension intact."""
     last = value(source).dim() - 1
     if node.target in _RESHAPES:
         return same_sizes(value(node).shape[-1:], value(source).shape[-1:])
@@ -48,7 +50,7 @@ def _keeps_rows(node: Node, source: Node) -> bool:
 
 
 def move_rows_first(chain: Chain, x: QTensor) -> QTensor:
-    """Absorbs such moves if an add follows them, and gives `x` with its rows moved."""
+    """Absorbs the row moves between the chain and an add, and returns `x` with them applied."""
     path = [chain.last]
     while (user := sole_user(path[-1])) is not None and _keeps_rows(user, path[-1]):
         path.append(user)

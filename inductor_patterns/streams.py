@@ -1,7 +1,7 @@
-"""On the CPU, runs the float arithmetic between two fused ops as `pointwise`.
+"""On the CPU, runs the float arithmetic between two fused ops as qops's `pointwise` and `cat`.
 
-Inductor's kernel would end the native program there, and each float image would then go through
-memory whole, in place of a band at a time.
+An Inductor kernel there would split the native program in two. Each float image would then go
+through memory whole, instead of one band of rows at a time.
 """
 
 from collections.abc import Callable
@@ -33,7 +33,7 @@ _SUMS = (*ADDS, aten.sub.Tensor)
 
 
 def _is_arithmetic(node: Node) -> bool:
-    """Whether it is float arithmetic on images that the CPU's `pointwise` can do, or a cat."""
+    """Whether `node` is a cat of float images, or arithmetic on them that `pointwise` can do."""
     if node.target not in (*ACTIVATIONS, *MULTIPLIES, *_SUMS, *CATS.targets) or not is_float32(
         node
     ):
@@ -47,16 +47,18 @@ def _is_arithmetic(node: Node) -> bool:
 
 
 def _is_an_end(node: Node) -> bool:
+    """Whether `node` is a fused op, or a q that feeds one."""
     return is_fused(node) or (node.target in QUANTIZE and feeds_fused_op(node))
 
 
 def _streams(graph: Graph, is_eager: bool) -> list[Node]:
-    """The groups of such ops that fused ops surround. Inductor gets any other group whole.
+    """The float ops to fuse: the connected groups of them that have fused ops on every side.
 
-    With no Inductor to give them to, all that follow a fused op or lead to one are taken.
+    Any other group is left whole to Inductor. With `is_eager` there is no Inductor, so every such
+    op that follows a fused op or leads to one is taken.
     """
     found: set[Node] = set()
-    late: set[Node] = set()  # The nodes that must wait for a fused op.
+    late: set[Node] = set()  # The fused ops, and the nodes that depend on one.
     for node in graph.nodes:
         if is_fused(node) or not late.isdisjoint(node.all_input_nodes):
             late.add(node)
@@ -84,7 +86,7 @@ def _streams(graph: Graph, is_eager: bool) -> list[Node]:
 
 
 def _as_tensor(chain: Chain, number: float) -> QTensor:
-    """The op can add only a tensor."""
+    """Wraps `number` in a one-element tensor, since `pointwise` can only add tensors."""
     with internals.fake_mode_of(value(chain.core)):
         held = value(chain.core).new_empty([1])
     kind = {"dtype": torch.float32, "device": held.device}

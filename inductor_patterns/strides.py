@@ -1,4 +1,4 @@
-"""Corrects example values where PyTorch's shape functions miss the layout that eager gives."""
+"""Corrects example values whose strides, from PyTorch's shape functions, differ from eager's."""
 
 from contextlib import suppress
 from typing import Any
@@ -12,11 +12,12 @@ from qops.graphs.mutation import storage_id
 from qops.graphs.nodes import same_strides, value, value_key, values
 from qops.ops.layout import format_of
 
-# On the CPU these keep a channels-last input's layout.
+# In eager on the CPU these ops keep a channels-last input's layout, unlike their shape functions.
 _MISJUDGED = (aten.roll.default, aten.channel_shuffle.default, aten.group_norm.default)
 
 
 def _eager(node: Node, changed: set[Node]) -> Any:
+    """The example value of `node` with eager's strides. `changed` holds the nodes fixed so far."""
     args, kwargs = values((node.args, node.kwargs))
     with internals.fake_mode_of(value(node)):
         if node.target in _MISJUDGED and args[0].device.type == "cpu":
@@ -29,7 +30,7 @@ def _eager(node: Node, changed: set[Node]) -> Any:
 
 
 def correct_strides(graph: Graph) -> None:
-    """Each value keeps its storage, by which writes to it are found."""
+    """Corrects the example values in place. Each keeps its storage, which `Writes` tracks."""
     changed: set[Node] = set()
     for node in graph.nodes:
         old = value(node)

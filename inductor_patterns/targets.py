@@ -37,7 +37,8 @@ TRANSPOSES = (
     aten.numpy_T.default,
     aten.mT.default,
 )
-STRICT_VIEWS = (aten.view.default, aten._unsafe_view.default)  # They fail on other strides.
+# These fail if the input's strides do not allow a view, whereas `reshape` copies.
+STRICT_VIEWS = (aten.view.default, aten._unsafe_view.default)
 RESHAPES = (
     aten.view.default,
     aten.view_copy.default,
@@ -55,6 +56,7 @@ VIEWS = (*TRANSPOSES, *RESHAPES, *SELECTIONS, *SPLITS)
 
 
 def _mode(target: Any) -> str:
+    """The `interpolate` mode of an upsampling op, read from its name."""
     words = {"exact": "nearest-exact", "nearest": "nearest", "cubic": "bicubic", "": "bilinear"}
     return next(mode for word, mode in words.items() if word in str(target))
 
@@ -109,7 +111,7 @@ def is_view(node: Node) -> bool:
 
 
 def is_native(tensor: torch.Tensor) -> bool:
-    """Whether the CPU's library runs the ops on it."""
+    """Whether qops's native CPU library, rather than Triton, runs the ops on `tensor`."""
     return tensor.device.type == "cpu" and not uses_triton(tensor.device)
 
 
@@ -119,6 +121,7 @@ def namespace(target: Any) -> str:
 
 
 def is_fused(node: Node) -> bool:
+    """Whether `node` calls a qops op."""
     return namespace(node.target) == "qops"
 
 
@@ -133,7 +136,7 @@ def comes_from_fused_op(node: Any) -> bool:
 
 
 def fill_of(node: Node) -> Any:
-    """What `node` pads with, if it pads with a constant."""
+    """The constant that `node` pads with, or None if it is not a constant pad."""
     if node.target not in PADS.targets:
         return None
     *mode, fill = arguments(node)[2:]

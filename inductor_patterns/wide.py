@@ -1,7 +1,7 @@
-"""On the CPU, joins the two bytes of a wide input: `layer(high) + layer(low)` is one layer again.
+"""On the CPU, joins the two bytes of a 16-bit input: `layer(high) + layer(low)` becomes one layer.
 
-The quantizer spells such an input as two int8 roundings, which every runtime takes. The CPU's
-kernels read int16, and mostly need one product for it.
+The quantizer writes such an input as two int8 tensors, `high = q(x)` and `low = q(x - dq(high))`,
+which every runtime accepts. The CPU's kernels read int16, and mostly need only one product for it.
 """
 
 from typing import Any
@@ -21,7 +21,7 @@ _LAYERS = (*targets_of("conv2d"), *targets_of("gemm"))
 
 
 def _rounding(node: Any, target: Any) -> QParams | None:
-    """That of a q or a dq to all of int8, if its parameters are numbers."""
+    """The parameters of `node`, if it calls `target` with constants and the full int8 range."""
     if not isinstance(node, Node) or node.target is not target:
         return None
     scale, zero_point, *codes = arguments(node)[1:6]
@@ -30,7 +30,7 @@ def _rounding(node: Any, target: Any) -> QParams | None:
 
 
 def _values_of(codes: Node) -> list[Node]:
-    """The dq nodes that read `codes` as they were rounded."""
+    """The dq nodes that read the q node `codes` with that node's own parameters."""
     own = _rounding(codes, QUANTIZE[0])
     return [n for n in codes.users if _rounding(n, DEQUANTIZE[0]) == own and is_float32(n)]
 
@@ -55,7 +55,7 @@ def _parts(layer: Node) -> tuple[Any, Any, list[Any]]:
 
 
 def _high_term(low_term: Node, low: Node, highs: list[Node]) -> Node | None:
-    """The layer of the high byte, if `low_term` is that of the low one and is added to it."""
+    """If `low_term` is the low byte's layer, the matching high byte's layer that it is added to."""
     total = sole_user(low_term)
     if low_term.target not in _LAYERS or total is None or total.target not in ADDS:
         return None
@@ -71,6 +71,7 @@ def _high_term(low_term: Node, low: Node, highs: list[Node]) -> Node | None:
 
 
 def _join(low_codes: Node, writes: Writes) -> None:
+    """If the q node `low_codes` is a low byte, makes the readers of both bytes read int16 codes."""
     fine, rest = _rounding(low_codes, QUANTIZE[0]), arguments(low_codes)[0]
     if fine is None or rest.target is not aten.sub.Tensor or arguments(rest)[2] != 1:
         return
@@ -97,14 +98,14 @@ def _join(low_codes: Node, writes: Writes) -> None:
                 joined = insert(layer, DEQUANTIZE[0], codes, *parameters)
                 layer.replace_input_with(_parts(layer)[0], joined)
                 (total := next(iter(term.users))).replace_all_uses_with(layer)
-                nodes += [total, term, *_behind(_parts(term)[2][0])]
+                nodes += [total, term, *_path_to_dequantize(_parts(term)[2][0])]
     erase_unused([*nodes[1:], codes])
 
 
-def _behind(weight: Node) -> list[Node]:
-    """A weight's dq, and the views that follow it."""
+def _path_to_dequantize(weight: Node) -> list[Node]:
+    """The views that lead from a weight's dq to `weight`, and that dq."""
     if is_view(weight):
-        return [weight, *_behind(weight.all_input_nodes[0])]
+        return [weight, *_path_to_dequantize(weight.all_input_nodes[0])]
     return [weight] if weight.target in DEQUANTIZE else []
 
 

@@ -1,4 +1,8 @@
-"""Has a norm store its rows in windows, and attention in an image, where copies would follow."""
+"""Folds the window partitioning of Swin-style attention into the fused op before it.
+
+A layer norm can store its rows already rolled and split into windows, and attention can store its
+rows merged back into an image, which saves the copies. `qops.spec.windows` defines the order.
+"""
 
 import math
 from contextlib import suppress
@@ -21,8 +25,8 @@ _RESHAPES = (aten.view.default, aten.reshape.default, aten.flatten.using_ints)
 _NO_WINDOWS = "its result is not split into windows"
 
 
-def _undone(node: Node) -> list[Node]:
-    """Two transposes that cancel, as those of attention's result and of its reader may."""
+def _cancelling_transposes(node: Node) -> list[Node]:
+    """The two transposes after `node` if they cancel, as they may after attention, or else []."""
     first = sole_user(node)
     second = first and sole_user(first)
     if not (first and second and first.target in TRANSPOSES and second.target in TRANSPOSES):
@@ -39,7 +43,10 @@ def _reshaped(path: list[Node]) -> Any:
 
 
 def _rolled(path: list[Node]) -> tuple[list[Any], list[int]] | None:
-    """Extends `path` by a roll of [B, H, W, C], and gives its H and W and their shifts."""
+    """Extends `path` by a following roll of [B, H, W, C], if there is one.
+
+    Returns [H, W, C] and the shifts along H and W, or None.
+    """
     longer = list(path)
     roll = _reshaped(longer)
     if roll is None or roll.target is not PAD.overload or value(roll).dim() != 4:
@@ -57,7 +64,7 @@ def _rolled(path: list[Node]) -> tuple[list[Any], list[int]] | None:
 
 
 def _sizes(view: Node) -> list[Any]:
-    """Its shape, as numbers or as the nodes that it was given."""
+    """The shape of `view`, with its own argument in place of each symbolic size."""
     require(view.target in _RESHAPES[:2], _NO_WINDOWS)
     pairs = zip(value(view).shape, arguments(view)[1], strict=True)
     return [size if isinstance(size, int) else given for size, given in pairs]
@@ -70,7 +77,11 @@ def _only_fused_ops_read(node: Node) -> bool:
 
 
 def _absorb(node: Node, width: Any, writes: Writes) -> None:
-    path = [node, *_undone(node)]
+    """Folds the rolls and the 6-D transpose after `node` into its `windows` argument.
+
+    `width` is the number of elements in one row of the result.
+    """
+    path = [node, *_cancelling_transposes(node)]
     before, swap = _rolled(path), _reshaped(path)
     require(
         swap and swap.target in TRANSPOSES and permutation(swap) == [0, 1, 3, 2, 4, 5], _NO_WINDOWS

@@ -1,6 +1,7 @@
 """One file for each kind of op. Importing a file registers its patterns.
 
-Of two patterns for one op and stage the earlier goes first, as `dynamic` must before `gemm`.
+Files are imported in alphabetical order, and within a stage the pattern that was registered first
+is tried first. `dynamic` relies on that to see a `linear` before `gemm` does.
 """
 
 import importlib

@@ -23,21 +23,27 @@ _RESHAPES = (aten.view.default, aten.reshape.default, aten.flatten.using_ints)
 
 
 def _with_heads(chain: Chain, data: Any) -> Any:
-    """Attention in three dimensions has one head. Beyond four, an addend has only sizes of 1."""
+    """Brings an operand or an addend to the four dimensions that the fused op takes.
+
+    3-D attention gets an axis for its one head, and a 5-D addend loses its leading axis of size 1.
+    """
     if value(chain.core).dim() == value(data).dim() == 3:
         return chain.add(aten.unsqueeze.default, data, 1)
     return chain.add(aten.squeeze.dim, data, 0) if value(data).dim() == 5 else data
 
 
 def _changes_nothing(node: Node) -> bool:
-    """Transformers reshapes the result of its attention to the shape that it has."""
+    """Whether `node` is a copy, or a reshape to the same shape, as `transformers` emits."""
     if node.target in _RESHAPES:
         return same_shape(value(node), value(node.args[0]))
     return is_copy(node)
 
 
 def _absorb_merging(chain: Chain) -> Node | None:
-    """Takes the views from [B, H, L, E] to [B, L, H·E], which is how the op writes its result."""
+    """Absorbs the views that merge the heads, [B, H, L, E] to [B, L, H·E], and returns the last.
+
+    The fused op writes its result in that order anyway. Returns None if no such views follow.
+    """
     path, (_, heads, _, width) = [chain.last], value(chain.last).shape
     for fits in (
         lambda node: node.target in TRANSPOSES and permutation(node) == [0, 2, 1, 3],
@@ -71,6 +77,7 @@ def _fuse(chain: Chain, operands: list[QTensor], scoring: Scoring) -> None:
 
 @pattern(Stage.ATTENTION, SCALED_DOT_PRODUCT)
 def attention(chain: Chain, query: Any, key: Any, mixed: Any, mask: Any, *options: Any) -> None:
+    """Fuses `scaled_dot_product_attention`. `mixed` is its value operand."""
     _, is_causal, scale, _ = options
     operands = [chain.codes(query, "query"), chain.codes(key, "key"), chain.codes(mixed, "value")]
     if mask is not None and value(mask).dtype == torch.bool:
@@ -85,6 +92,7 @@ def attention(chain: Chain, query: Any, key: Any, mixed: Any, mask: Any, *option
     Stage.ATTENTION, *written_out.PRODUCTS, through=written_out.SOFTMAXES + written_out.MASKINGS
 )
 def written_attention(chain: Chain, _: Any, mixed: Any) -> None:
+    """Fuses attention written as matmul → softmax → matmul. The core op is the second matmul."""
     if (found := written_out.ending_in(chain.core)) is None:
         raise Declined("it is no attention")
     query, key = arguments(found.scores)

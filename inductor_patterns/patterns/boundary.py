@@ -1,4 +1,4 @@
-"""A q or a dq that no other pattern took: between two scales, or at a region's edge"""
+"""A q or a dq that no other pattern took: a requantization, or the edge of a fused region."""
 
 from typing import Any
 
@@ -37,12 +37,13 @@ def _is_only_read(node: Any, same_strides: bool) -> bool:
 
 
 def _is_in_memory(chain: Chain, node: Any) -> bool:
-    """Whether `node` is stored in any case, so that Inductor cannot multiply it on the way."""
+    """Whether `node` goes to memory anyway, so that Inductor cannot fuse a multiply into it."""
     return comes_from_fused_op(node) or (len(node.users) > 1 and chain.is_compiled)
 
 
 @pattern(Stage.REQUANTIZE, *QUANTIZE)
 def requantize(chain: Chain, x: Any, *_: Any) -> None:
+    """Removes a dq → q that changes no code where that is safe, and otherwise fuses the pair."""
     codes, chain.out = chain.codes(x, "input"), result_qparams(chain.core)
     data: Any = codes.data
     unwritten = not chain.writes.is_written(data, after=chain.core)
@@ -61,7 +62,7 @@ def quantize(chain: Chain, x: Any, *_: Any) -> None:
     chain.out = result_qparams(chain.core)
     factor = None
     scales = x.target is aten.mul.Tensor and len(x.users) == 1 and all(map(is_float32, x.args))
-    # Inductor would run the quantizer's gains as a pass of their own.
+    # Absorb the quantizer's per-channel gains, which Inductor would run as a separate kernel.
     if scales and is_stored(x.args[1]) and _is_in_memory(chain, x.args[0]):
         chain.absorbed.insert(0, x)
         x, factor = x.args[0], QTensor(x.args[1])
@@ -70,6 +71,6 @@ def quantize(chain: Chain, x: Any, *_: Any) -> None:
 
 @pattern(Stage.BOUNDARY, *DEQUANTIZE)
 def dequantize(chain: Chain, x: Any, *_: Any) -> None:
-    # Any other reader is Inductor's, which dequantizes as it loads.
+    # Only a graph output needs this. For other readers, Inductor fuses the dq into their loads.
     require(is_fused(x) and any(user.op == "output" for user in chain.core.users), "no output")
     chain.fuse(POINTWISE, chain.codes(chain.core, "input"), None, NO_EPILOGUE)

@@ -47,6 +47,7 @@ def _path_from_resize(chain: Chain, part: Node) -> list[Node]:
 
 
 def _part(chain: Chain, part: Node) -> tuple[QTensor, Resize | None]:
+    """One input of the cat, with the interpolation that the fused op applies to it, if any."""
     try:
         require(value(part).dim() == 4 and chain.core.target in CATS.targets, "it is no image")
         path = _path_from_resize(chain, part)

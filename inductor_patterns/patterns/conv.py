@@ -1,6 +1,7 @@
 """dq, dq → convolution → optional batch norm → epilogue → optional q
 
-It absorbs zero padding before it, and in two dimensions a pixel shuffle anywhere that it commutes.
+The pattern also absorbs zero padding before the convolution. In 2-D it absorbs a pixel shuffle
+after it, wherever the shuffle commutes with the rest of the chain.
 """
 
 from contextlib import suppress
@@ -31,7 +32,7 @@ _SHUFFLE = (aten.pixel_shuffle.default,)
 
 @dataclass(frozen=True)
 class Geometry:
-    """With one entry for each spatial axis. `padding` has all the starts, and then all the ends."""
+    """A convolution's parameters, by spatial axis. `padding` lists all starts, then all ends."""
 
     stride: list[int]
     padding: list[int]
@@ -40,7 +41,10 @@ class Geometry:
 
 
 def in_planes(chain: Chain, x: QTensor, weight: QTensor, geometry: Geometry) -> list[Any]:
-    """`x`, `weight` and the geometry, for `CONV2D`. The taps along a depth become channels."""
+    """Returns `x`, `weight`, stride, padding, dilation and groups for an equivalent `CONV2D`.
+
+    A 1-D convolution gets a height of 1. In 3-D, the taps along the depth become input channels.
+    """
     stride, padding, dilation, groups = vars(geometry).values()
     if len(stride) == 1:
         images = [each.with_data(to_planes(chain, each.data)) for each in (x, weight)]
@@ -59,7 +63,7 @@ def in_planes(chain: Chain, x: QTensor, weight: QTensor, geometry: Geometry) -> 
 
 
 def _unpadded(chain: Chain, x: Any, padding: list[int]) -> tuple[QTensor, list[int]]:
-    """The codes behind `x`, from before any zero padding that `padding` can take over."""
+    """The input's codes and the total padding, with a preceding zero pad folded into `padding`."""
     with suppress(Declined):
         outer = codes_behind(x, "input")
         require(outer.data.target in QUANTIZE and not outer.views, "no padding")
@@ -79,6 +83,7 @@ def _unpadded(chain: Chain, x: Any, padding: list[int]) -> tuple[QTensor, list[i
 
 
 def _absorb_float_shuffle(chain: Chain, epilogue: Epilogue) -> tuple[int, Epilogue]:
+    """Absorbs a pixel shuffle and the epilogue after it. With no shuffle, the factor is 1."""
     path = follower(chain.last, _SHUFFLE)
     if not path:
         return 1, epilogue
@@ -92,7 +97,7 @@ def _absorb_float_shuffle(chain: Chain, epilogue: Epilogue) -> tuple[int, Epilog
 
 
 def _absorb_quantized_shuffle(chain: Chain) -> int:
-    """dq → shuffle → q, where neither changes a code."""
+    """Absorbs dq → pixel shuffle → q if that changes no code. Returns the factor, or else 1."""
     path = follower(chain.last, DEQUANTIZE)
     shuffle = path and follower(path[-1], _SHUFFLE)
     quantize = shuffle and follower(shuffle[-1], QUANTIZE)
@@ -133,7 +138,8 @@ def convolution(
 
     shuffle, affine = 1, absorb_affine(chain, bias)
     epilogue = absorb_epilogue(chain, NO_EPILOGUE, scales_residual=True, broadcasts=rank == 2)
-    # The op adds its residual after the shuffle, so one from before it keeps them apart.
+    # The fused op adds its residual after the shuffle, so it cannot take a shuffle that follows
+    # one.
     can_shuffle = epilogue.residual is None and rank == 2
     if can_shuffle:
         shuffle, epilogue = _absorb_float_shuffle(chain, epilogue)

@@ -1,6 +1,7 @@
 """choose_qparams → q → dq, for the tensor or for each token, dq → linear → epilogue → optional q
 
-What this declines may still become a GEMM that reads the parameters from tensors.
+This is dynamic quantization. A chain that is declined here may still become an ordinary GEMM that
+reads its scale and zero point from tensors.
 """
 
 import operator
@@ -27,6 +28,7 @@ _NOT_DYNAMIC = "its input is not rounded to its own range"
 
 
 def _chooser(parameter: Any, index: int, choices: tuple[Any, ...] = _CHOICES) -> Node:
+    """The `choose_qparams` node whose result number `index` is `parameter`, or else declines."""
     require(isinstance(parameter, Node) and parameter.target is operator.getitem, _NOT_DYNAMIC)
     source, position = parameter.args
     require(source.target in choices and position == index, _NOT_DYNAMIC)
@@ -34,7 +36,7 @@ def _chooser(parameter: Any, index: int, choices: tuple[Any, ...] = _CHOICES) ->
 
 
 def _unrounded(chain: Chain, rounded: Any) -> tuple[Node, Rounding]:
-    """The float tensor behind `rounded`, and how its range gave the parameters."""
+    """The float tensor that `rounded` quantizes dynamically, and how its parameters are chosen."""
     codes = codes_behind(rounded, "input")
     quantize = codes.data
     require(quantize.target in QUANTIZE and not codes.views, _NOT_DYNAMIC)
@@ -51,6 +53,7 @@ def _unrounded(chain: Chain, rounded: Any) -> tuple[Node, Rounding]:
 
 
 def _unrounded_tokens(chain: Chain, dequantize: Node) -> tuple[Node, Rounding]:
+    """Like `_unrounded`, for per-token quantization."""
     quantize, *given, _ = arguments(dequantize)
     require(quantize.target is decomposed.quantize_per_token.default, _NOT_DYNAMIC)
     x, *used = arguments(quantize)

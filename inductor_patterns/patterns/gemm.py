@@ -23,7 +23,7 @@ def _is_bias(chain: Chain, addend: Any) -> bool:
 
 
 def _absorb_transpose(chain: Chain) -> list[int] | None:
-    """One that lies between the product and a residual add. Gives its order."""
+    """Absorbs a transpose between the product and a residual add, and returns its permutation."""
     path = follower(chain.last, TRANSPOSES)
     add = path and follower(path[-1], ADDS)
     terms = arguments(add[-1])[:2] if add else [None]
@@ -34,6 +34,7 @@ def _absorb_transpose(chain: Chain) -> list[int] | None:
 
 
 def _fuse(chain: Chain, x: Any, weight: QTensor, addend: Any) -> None:
+    """Fuses `x @ weight.mT + addend`. An addend that is not a bias vector becomes the residual."""
     codes, bias, epilogue = chain.codes(x, "input"), None, NO_EPILOGUE
     if addend is None:
         path = follower(chain.last, ADDS)

@@ -1,6 +1,7 @@
 """dq → any elementwise ops with that one tensor as their source → q
 
-Eager PyTorch runs them on all 256 codes while the graph is compiled, so the table is exact.
+The ops become a lookup table. Eager PyTorch runs them on all 256 codes at compile time, so the
+table is exact.
 """
 
 from typing import Any
@@ -23,6 +24,7 @@ from qops.spec.values import BYTES, CODE_RANGES, QParams
 
 
 def _steps_and_leaves(last: Node) -> tuple[list[Node], list[Node]]:
+    """The elementwise ops that compute `last`, and the dequantized values that they start from."""
     steps, leaves, pending = {last}, set(), [last]
     while pending:
         for source in pending.pop().all_input_nodes:
@@ -39,13 +41,13 @@ def _steps_and_leaves(last: Node) -> tuple[list[Node], list[Node]]:
 
 
 def _identity(leaf: Node) -> Any:
-    """Equal for the leaves that hold the same values."""
+    """A key that is equal for leaves that hold the same values."""
     codes = codes_behind(leaf, "input")
     return skip_copies(leaf)[0] if codes.views else (codes.data, codes.qparams)
 
 
 def _is_an_epilogue(steps: list[Node]) -> bool:
-    """The kernel for those needs no table, and may take scales that are tensors."""
+    """Whether `pointwise` can compute `steps`. It needs no table, and accepts tensor scales."""
     first, *later = (step for step in steps if not is_copy(step))
     is_binary = first.target in ARITHMETIC.targets and isinstance(first.args[1], Node)
     rest = [
@@ -55,6 +57,7 @@ def _is_an_epilogue(steps: list[Node]) -> bool:
 
 
 def _table(steps: list[Node], x: QParams, out: QParams) -> list[int]:
+    """The output code for each input code, from the lowest input code up."""
     with internals.real_tensors(), torch.autocast("cpu", enabled=False):
         low, high = CODE_RANGES[x.dtype]
         codes = torch.arange(low, high + 1, dtype=x.dtype, device="cpu")

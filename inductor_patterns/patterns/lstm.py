@@ -1,4 +1,7 @@
-"""dq of each weight → lstm, as torchao's `convert_pt2e` leaves it. `qops.quantize` emits the op."""
+"""dq of each weight → lstm
+
+torchao's `convert_pt2e` leaves this form. `qops.quantize` emits the fused op directly.
+"""
 
 from typing import Any
 

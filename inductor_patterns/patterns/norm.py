@@ -24,7 +24,7 @@ from qops.spec.values import NO_EPILOGUE, Epilogue, QTensor
 
 
 def _terms(chain: Chain, x: Node, channel_dim: int) -> tuple[QTensor, QTensor | None]:
-    """The input, as two terms if it is a sum that only the norm reads."""
+    """The norm's input and None, or the two terms of a sum that only the norm reads."""
     *terms, alpha = arguments(x) if x.target in ADDS and sole_user(x) else [None]
     if alpha == 1 and all(chain.is_real(t) and same_shape(value(t), value(x)) for t in terms):
         chain.absorbed.insert(0, x)
@@ -33,7 +33,11 @@ def _terms(chain: Chain, x: Node, channel_dim: int) -> tuple[QTensor, QTensor | 
 
 
 def _finish(chain: Chain, terms: tuple[QTensor, QTensor | None], epilogue: Epilogue) -> None:
-    """A norm of floats is taken too where that keeps the ops around it in one program."""
+    """Absorbs the q, and declines a norm that is all float and has no fused op beside it.
+
+    Beside a fused op, a float norm is worth taking because it keeps the native program in one
+    piece.
+    """
     out = chain.absorb_quantize()
     operands = [each for each in (*terms, epilogue.residual) if each is not None]
     require(
@@ -74,7 +78,8 @@ def group_norm(chain: Chain, x: Any, *rest: Any) -> None:
         groups, (weight, bias), eps = int(value(x).shape[1]), rest[:2], rest[6]
     else:
         groups, weight, bias, eps = constant(rest[0], "number of groups"), *rest[1:4]
-    # As an image, a sequence can lie with its channels last, like the convolutions around it.
+    # A sequence is viewed as an image, so that it can be channels-last like the convolutions
+    # nearby.
     terms, is_line = _terms(chain, x, 1), value(x).dim() == 3
     norm = Norm(weight, bias, absorb_factors(chain, 1), float(constant(eps, "eps")))
     epilogue = absorb_epilogue(chain, NO_EPILOGUE, broadcasts=not is_line)

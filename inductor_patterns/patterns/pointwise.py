@@ -1,6 +1,6 @@
 """dq → multiply, add, subtract or an activation → epilogue → q
 
-With a float result these are left to Inductor, which can join them with the ops that follow.
+When compiling, a chain with a float result is left to Inductor, which can fuse it with later ops.
 """
 
 from typing import Any

@@ -37,23 +37,25 @@ from qops.ops.schema import Op
 from qops.spec.values import QTensor
 
 Window = list[list[int]]  # The size, the stride, the padding and the dilation.
-_IDLE = (1, 1, 0, 1)
+_UNPOOLED = (1, 1, 0, 1)  # The same four, for an axis that is not pooled.
 
 
 def _codes(chain: Chain, x: Any) -> QTensor:
+    """Returns the input's codes, and absorbs the q after the pool."""
     codes = chain.codes(x, "input")
     chain.absorb_quantize()
     return codes
 
 
 def _window(x: Any, size: Any, stride: Any, padding: Any, dilation: Any) -> Window:
-    """One axis gets a height before it."""
+    """The pool's window, for each spatial axis. A 1-D pool gets a leading height axis of 1."""
     rank, given = value(x).dim() - 2, (size, stride or size, padding, dilation)
     found = [along_axes(each, rank, "window") for each in given]
-    return [[idle] * (rank == 1) + each for idle, each in zip(_IDLE, found, strict=True)]
+    return [[unit] * (rank == 1) + each for unit, each in zip(_UNPOOLED, found, strict=True)]
 
 
 def _fuse(chain: Chain, op: Op, x: QTensor, planes: Any, *parameters: Any) -> None:
+    """Fuses `op` on `planes`, which is `x` in 2-D form, and restores the rank of its result."""
     then = None if planes is x.data else lambda result: from_planes(chain, result, x.data)
     chain.fuse(op, x.with_data(planes), *parameters, then=then)
 
@@ -64,10 +66,11 @@ def max_pool(chain: Chain, x: Any, *arguments: Any) -> None:
     planes, across = to_planes(chain, codes.data), [each[-2:] for each in window]
     if len(window[0]) == 2:
         return _fuse(chain, POOL2D, codes, planes, "max", *across, ceil_mode)
+    # A 3-D max pool is separable: pool the height and the width, and then the depth.
     image = codes.with_data(planes)
     planes = chain.step(POOL2D, image, "max", *across, ceil_mode, out=codes.qparams)
     columns, sides = along_depth(chain, planes, codes.data)
-    down = [[each[0], idle] for idle, each in zip(_IDLE, window, strict=True)]
+    down = [[each[0], unit] for unit, each in zip(_UNPOOLED, window, strict=True)]
 
     def unflattened(result: Node) -> Node:
         return chain.add(aten.unflatten.int, result, 3, sides)
@@ -111,7 +114,7 @@ def adaptive_avg_pool(chain: Chain, x: Any, size: Any) -> None:
 
 @pattern(Stage.MOVEMENT, ADAPTIVE_MAX_POOL)
 def adaptive_max_pool(chain: Chain, x: Any, size: Any) -> None:
-    """It also takes floats, so that it ends no program."""
+    """Also accepts a fused op's float result, so that the pool does not split a native program."""
     readers = [each for each in chain.core.users if each.users]
     takes_values = [each.target is operator.getitem and each.args[1] == 0 for each in readers]
     require(takes_values == [True], "its indices are read")
@@ -125,6 +128,7 @@ def adaptive_max_pool(chain: Chain, x: Any, size: Any) -> None:
 
 @pattern(Stage.MOVEMENT, REDUCTIONS)
 def reduction(chain: Chain, x: Any, dims: Any, keepdim: bool, _: Any) -> None:
+    """Fuses a mean or a sum as a global average pool. A sum scales the input by the count."""
     codes, shape = _codes(chain, x), value(x).shape
     over = sorted(dim % len(shape) for dim in constant(dims, "dim"))
     kept = [dim for dim in range(len(shape)) if dim not in over]
@@ -141,7 +145,7 @@ def reduction(chain: Chain, x: Any, dims: Any, keepdim: bool, _: Any) -> None:
 
         chain.fuse(ADAPTIVE_AVG_POOL2D, codes, [1, 1], then=None if keepdim else flattened)
         return
-    # The last dimension that is kept stands for the channels.
+    # Reshape to [N, C, 1, L], where C is the last kept dimension and L is all the reduced ones.
     data = chain.add(aten.permute.default, codes.data, [*kept, *over])
     data = chain.add(aten.flatten.using_ints, data, len(kept), -1)
     for _ in range(2 - len(kept)):

@@ -23,7 +23,10 @@ def shuffle(chain: Chain, x: Any, factor: Any) -> None:
 
 @pattern(Stage.MOVEMENT, CHANNEL_SHUFFLE)
 def channel_shuffle(chain: Chain, x: Any, groups: Any) -> None:
-    """A copy of a view, with the channels last as a convolution would have them."""
+    """Fuses a channel shuffle as a one-part `cat`, which copies a permuted view of the codes.
+
+    The copy is channels-last, as the convolutions around it want.
+    """
     codes, rank = chain.codes(x, "input"), value(x).dim()
     data = chain.add(aten.unflatten.int, codes.data, 1, [constant(groups, "groups"), -1])
     data = chain.add(aten.permute.default, data, [0, *range(3, rank + 1), 2, 1])

@@ -1,7 +1,8 @@
 """dq, dq → transposed convolution → epilogue → optional q
 
-Each phase of the stride is an ordinary convolution with some of the taps, and a shuffle puts the
-phases in their places.
+The outputs at one offset modulo the stride form a "phase". Each phase is an ordinary convolution
+with a subset of the kernel's taps. One convolution computes all phases as extra channels, and a
+pixel shuffle interleaves them.
 """
 
 import math
@@ -34,9 +35,11 @@ class _Axis:
     """One spatial axis, as a convolution with `taps` taps for each of `stride` phases.
 
     Attributes:
-        spread: The gap between the given taps. With a stride of 1 it is the `dilation` instead.
-        lead: The zeros that are put before the given taps.
-        crop: What the shuffled result has too much, at its start and at its end.
+        spread: The original dilation, applied by putting zeros between the kernel's taps. With a
+            stride of 1 this is 1, and `dilation` holds it instead.
+        lead: The number of zeros that are put before the kernel's taps.
+        padding: The ordinary convolution's padding, at the start and at the end.
+        crop: The elements to drop from the shuffled result, at the start and at the end.
     """
 
     stride: int
@@ -49,9 +52,11 @@ class _Axis:
 
 
 def _axis(size: int, stride: int, padding: int, extra: int, gap: int) -> _Axis:
+    """Plans one axis from its kernel size, stride, padding, output padding and dilation."""
     span = (size - 1) * gap + 1
     reach = -(-span // stride)
-    # Leading zeros spare the crop, but must not cost a tap.
+    # Leading zeros round the padding up to a multiple of the stride, which avoids cropping the
+    # start. They are added only if that takes no extra tap.
     lead = -padding % stride if span + -padding % stride <= reach * stride else 0
     before = max(reach - 1 - (padding + lead) // stride, 0)
     start = padding + lead - stride * (reach - 1 - before)
@@ -64,7 +69,10 @@ def _axis(size: int, stride: int, padding: int, extra: int, gap: int) -> _Axis:
 
 
 def _repeated(chain: Chain, vector: Any, times: int, inner: bool = True) -> Any:
-    """Each element so many times in a row, or else the whole vector. A number stays as it is."""
+    """Repeats each element of `vector`, or tiles the whole vector if `inner` is False.
+
+    Numbers, None and one-element tensors are returned as they are.
+    """
     if not isinstance(vector, Node) or value(vector).numel() == 1 or times == 1:
         return vector
     column = chain.add(aten.unsqueeze.default, vector, int(inner))
@@ -73,12 +81,16 @@ def _repeated(chain: Chain, vector: Any, times: int, inner: bool = True) -> Any:
 
 
 def _with_channels(chain: Chain, qparams: QParams, times: int, inner: bool = True) -> QParams:
+    """Repeats per-channel scales and zero points, for a weight with `times` as many filters."""
     scale, zero = (_repeated(chain, v, times, inner) for v in (qparams.scale, qparams.zero_point))
     return replace(qparams, scale=scale, zero_point=zero)
 
 
 def _stored_by_output(weight: Node, groups: int) -> Node | None:
-    """The quantizer keeps a grouped weight as [out, in / groups, ...], for a scale each."""
+    """The [out, in / groups, ...] tensor that `weight` is a view of, or None.
+
+    The quantizer stores a grouped weight that way, so that each output channel has its own scale.
+    """
     inputs, outputs, *kernel = value(weight).shape
     if (inputs, outputs) == (groups, 1):
         is_first = codes_behind(weight, "weight").axis == 0
@@ -95,7 +107,7 @@ def _stored_by_output(weight: Node, groups: int) -> Node | None:
 
 
 def _by_output(chain: Chain, weight: Node, groups: int) -> QTensor:
-    """The codes as [out, in / groups, ...]."""
+    """The weight's codes in an ordinary convolution's layout, [out, in / groups, ...]."""
     rank = value(weight).dim()
     if (stored := _stored_by_output(weight, groups)) is not None:
         while weight is not stored:
@@ -109,7 +121,7 @@ def _by_output(chain: Chain, weight: Node, groups: int) -> QTensor:
 
 
 def _by_phase(chain: Chain, weight: QTensor, axes: list[_Axis]) -> QTensor:
-    """[out, in, taps...] as the filters [out × phases, in, taps...]."""
+    """Splits a weight [out, in, taps...] into one filter per phase: [out × phases, in, taps...]."""
     data: Any = weight.data
     zero: Any = weight.qparams.zero_point
     sizes = list(map(int, value(data).shape[2:]))
@@ -117,7 +129,8 @@ def _by_phase(chain: Chain, weight: QTensor, axes: list[_Axis]) -> QTensor:
     if has_gaps and isinstance(zero, Node):
         zero = chain.add(aten.to.dtype, zero, weight.qparams.dtype)
         zero = chain.add(aten.reshape.default, zero, [-1] + [1] * (len(axes) + 1))
-    # Bytes wrap around, so this fills the gaps with the zero point and changes no other code.
+    # The gaps must hold the zero point, so subtract it, pad with zeros and add it back. Byte
+    # arithmetic wraps around, so the other codes come back unchanged.
     if centres := has_gaps and zero != 0:
         data = chain.add(aten.sub.Tensor, data, zero)
     for i, (axis, size) in enumerate(zip(axes, sizes, strict=True)):
@@ -141,7 +154,7 @@ def _by_phase(chain: Chain, weight: QTensor, axes: list[_Axis]) -> QTensor:
 
 
 def _shuffled(chain: Chain, phases: Any, strides: list[int]) -> Any:
-    """For the strides that the kernel's own shuffle lacks."""
+    """Interleaves the phases with reshapes, for strides that the kernel's 2-D shuffle cannot do."""
     rank = len(strides)
     data = chain.add(aten.unflatten.int, phases, 1, [-1, *strides])
     pairs = [dim for i in range(rank) for dim in (2 + rank + i, 2 + i)]
@@ -190,7 +203,7 @@ def transposed(chain: Chain, x: Any, weight: Any, bias: Any, *window: Any) -> No
     ending = shuffle, residual_in_planes(chain, epilogue)
     then = None if rank == 2 and is_shuffled and not crops else finish
     node = chain.fuse(CONV2D, image, filters, bias, *sliding, *ending, then=then)
-    # The zeros among the taps are no work of the model's.
+    # Report the original op's multiply-adds, which exclude the zeros added to the filters.
     node.meta[MULTIPLY_ADDS] = example(value(x).numel()) * example(value(weight).shape[1:].numel())
 
 

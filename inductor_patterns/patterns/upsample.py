@@ -26,7 +26,7 @@ from qops.spec.values import BLENDING_MODES, FLOAT, NO_EPILOGUE, QTensor, Resize
 
 
 def _resize_of(node: Node) -> Resize:
-    """With an entry for each of its axes."""
+    """The parameters of the interpolation `node`, with an entry for each spatial axis."""
     if obstacle := resize_obstacle(node):
         raise Declined(obstacle)
     mode = RESIZES[node.target]
@@ -37,7 +37,7 @@ def _resize_of(node: Node) -> Resize:
 
 
 def _rearranged(resize: Resize, axes: tuple[int | None, int | None], kept_size: Any = 1) -> Resize:
-    """For two of its axes. None stands for one that keeps its size."""
+    """A 2-D resize made of two `axes` of `resize`. None is an axis that stays at `kept_size`."""
 
     def pick(given: Any, idle: Any) -> Any:
         return given and tuple(idle if axis is None else given[axis] for axis in axes)
@@ -48,7 +48,10 @@ def _rearranged(resize: Resize, axes: tuple[int | None, int | None], kept_size: 
 
 
 def _layout_picks_pixels(node: Node, resize: Resize) -> bool:
-    """Eager's CPU kernels disagree where a fractional factor happens to keep or double a size."""
+    """Whether the pixels that eager's nearest resize picks may depend on the input's layout.
+
+    Its CPU kernels disagree where a fractional scale factor happens to keep or double a size.
+    """
     before, after = value(arguments(node)[0]), value(node)
     if resize.mode != "nearest" or resize.scale_factors is None or before.device.type != "cpu":
         return False
@@ -87,7 +90,8 @@ def upsample(chain: Chain, source: Any, *_: Any) -> None:
     elif rank == 2:
         chain.fuse(UPSAMPLE, x, resize, epilogue)
     else:
-        # Height and width first. A blend is not rounded in between.
+        # Resize the height and the width, then the depth. Interpolated values stay float in
+        # between.
         between = FLOAT if resize.mode in BLENDING_MODES else x.qparams
         first = chain.step(UPSAMPLE, planes, _rearranged(resize, (1, 2)), NO_EPILOGUE, out=between)
         columns, sides = along_depth(chain, first, x.data)

@@ -1,4 +1,7 @@
-"""Puts decomposed shuffles and interpolations back together, where they border on q or dq."""
+"""Turns decomposed pixel shuffles and interpolations back into single ATen ops.
+
+Only those after a dq or an op that a pattern knows, or before a q, are recomposed.
+"""
 
 from collections.abc import Collection
 from contextlib import suppress
@@ -30,6 +33,7 @@ def recompose(graph: Graph, known: Collection[Any], writes: Writes) -> None:
         chain.sources += steps
         with suppress(Declined):
             chain.check_writes()
-            # A view may share its input's memory, and the whole op never does.
+            # The decomposed form may alias its input and the single op never does, which a later
+            # write could reveal.
             if not writes.is_written(node):
                 chain.replace_with(insert(node, target, source, *parameters, result=value(node)))

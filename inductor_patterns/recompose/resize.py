@@ -28,7 +28,8 @@ _INDEX_ARITHMETIC = {
 }
 # Bilinear decomposes into 13 nodes that touch the image.
 _MAX_IMAGE_NODES = 20
-# Added to each symbolic size. The large ones would show a clamp to a fixed size.
+# Offsets from the traced sizes, at which a candidate is tested under dynamic shapes. The large ones
+# would expose a clamp to a fixed size.
 _SIZE_OFFSETS = ((0, 0), (1, 2), (2, 5), (3, 1), (7, 4), (1021, 3), (5, 1021))
 
 
@@ -41,6 +42,7 @@ class _Subgraph:
     source: Node | None = None
 
     def add_sizes(self, node: Node) -> bool:
+        """Collects `node` and its inputs as index arithmetic, and returns whether they all fit."""
         held = value(node)
         if isinstance(held, Tensor):
             if node.op != "call_function" or op_name(node) not in _INDEX_ARITHMETIC:
@@ -54,6 +56,7 @@ class _Subgraph:
         return True
 
     def add_image(self, node: Any) -> bool:
+        """Collects `node` and its inputs back to the gathers, and returns whether they all fit."""
         if not isinstance(node, Node) or len(self.image_nodes) > _MAX_IMAGE_NODES:
             return False
         if node in self.image_nodes:
@@ -74,6 +77,7 @@ class _Subgraph:
         return is_copy(node) and self.add_image(node.args[0])
 
     def run(self, image: Tensor, sizes: dict[Any, int]) -> dict[Node, Any]:
+        """Evaluates every node on `image`, with the values in `sizes` for the symbols."""
         assert self.source is not None
         results: dict[Node, Any] = {self.source: image}
         for node in sorted(self.image_nodes | self.size_nodes):
@@ -88,7 +92,7 @@ class _Subgraph:
 
 
 def _probes(subgraph: _Subgraph, last: Node) -> Iterator[tuple[Tensor, Tensor]]:
-    """Random images, each with what the subgraph makes of it."""
+    """Yields random images, each with the subgraph's result for it."""
     assert subgraph.source is not None
     height, width = value(subgraph.source).shape[2:]
     ranges = internals.symbol_ranges([height, width, *map(value, subgraph.size_nodes)])
@@ -122,6 +126,7 @@ def _geometries(subgraph: _Subgraph, last: Node, probe: tuple[Tensor, Tensor]) -
 
 
 def _reproduces(target: Any, flags: list[bool], geometry: Any, probes: list[Any]) -> bool:
+    """Whether the interpolation `target` gives the expected result for every probe."""
     size, factors = geometry
     for image, expected in probes:
         result = target(image, size and expected.shape[2:], *flags, factors)
@@ -133,6 +138,7 @@ def _reproduces(target: Any, flags: list[bool], geometry: Any, probes: list[Any]
 
 
 def find_resize(last: Node) -> Found | None:
+    """The interpolation that the nodes ending in `last` compute, or None."""
     subgraph = _Subgraph(set(), set())
     if last.target not in (*_GATHERS, *_SUMS) or not subgraph.add_image(last):
         return None

@@ -10,7 +10,7 @@ from inductor_patterns.operands import skip_copies
 from inductor_patterns.targets import PERMUTES, RESHAPES, aten
 from qops.graphs.nodes import arguments, value
 
-# The op, its arguments, and the nodes that it replaces.
+# A match: the single op, its arguments, and the nodes that it replaces.
 Found = tuple[Any, list[Any], list[Node]]
 
 
@@ -20,6 +20,7 @@ def _equal(shape: Sequence[Any], expected: Sequence[Any]) -> bool:
 
 
 def find_shuffle(last: Node) -> Found | None:
+    """The pixel shuffle or unshuffle that the nodes ending in `last` compute, or None."""
     if last.target not in RESHAPES:
         return None
     permute, after = skip_copies(arguments(last)[0])

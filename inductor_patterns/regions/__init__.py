@@ -1,4 +1,9 @@
-"""The last step on the CPU: each region of fused ops becomes one call of a native program."""
+"""The last step on the CPU: each region of fused ops becomes one call of a native program.
+
+A native program is a list of ops that the C++ library runs in one call. It is serialized into a
+byte tensor, its "blob". Its "layers" are the fused ops, and its "links" the views and copies
+between them.
+"""
 
 import operator
 from collections.abc import Callable
@@ -16,13 +21,15 @@ from qops.graphs.nodes import dim_order, value
 from qops.native.blob import as_tensor
 from qops.ops.program import PROGRAM, layout_of
 
-# Gives a node that holds the blob, at the latest before the node that it is given.
+# Stores a blob, and returns a node that reads it, placed somewhere before the given node.
 Hold = Callable[[Tensor, Node], Node]
 
 
 def _replace(region: Region, encoder: Encoder, sizes: Sizes, hold: Hold, frozen: bool) -> None:
+    """Encodes `region` as a blob, and replaces its nodes with one call of that program."""
     inside = {*region.layers, *region.links}
-    # A view is never a result. Where something outside reads it, it stays and views the result.
+    # A program never returns a view. A view that is read outside stays in the graph, and the
+    # program returns its base.
     kept: set[Node] = set()
     for link in reversed(region.links):
         if any(user in kept or user not in inside for user in link.users):
@@ -60,7 +67,14 @@ def _replace(region: Region, encoder: Encoder, sizes: Sizes, hold: Hold, frozen:
 def group(
     graph: Graph, hold: Hold, constants: dict[str, Tensor] | None = None, frozen: bool = False
 ) -> None:
-    """The blobs hold the placeholders named in `constants`. If `frozen`, no attribute changes."""
+    """Replaces each region of the CPU's fused ops in `graph` with a call of a native program.
+
+    Args:
+        graph: The graph to change in place.
+        hold: Stores each program's blob.
+        constants: The values of the placeholders that are to be embedded in the blobs, by name.
+        frozen: Whether the programs may assume that `get_attr` tensors never change.
+    """
     if not any(map(is_layer, graph.nodes)):
         return
     sizes = Sizes(graph)

@@ -1,4 +1,4 @@
-"""Finds regions of fused ops that no path leaves and enters again."""
+"""Finds convex regions of fused ops: those that no path leaves and then enters again."""
 
 import operator
 from collections.abc import Callable
@@ -21,15 +21,15 @@ _LAYERS = {LSTM, *(op.overload for op in OPS if op.is_native)}
 
 @dataclass
 class Region:
-    """Each list is in the graph's order."""
+    """The nodes that become one native program. Each list is in graph order."""
 
     layers: list[Node] = field(default_factory=list)
     links: list[Node] = field(default_factory=list)  # The views and copies between its layers.
-    readers: list[Node] = field(default_factory=list)  # Other nodes that must follow it.
+    readers: list[Node] = field(default_factory=list)  # Non-layers that depend on its layers.
 
 
 def is_layer(node: Node) -> bool:
-    """Whether the native library runs `node`. Each result of an LSTM goes with it."""
+    """Whether the native library can run `node`. The `getitem`s of an LSTM count with the LSTM."""
     if node.target is operator.getitem:
         return node.all_input_nodes[0].target is LSTM and is_layer(node.all_input_nodes[0])
     if not is_fused(node) or node.target not in _LAYERS:
@@ -45,7 +45,7 @@ def is_layer(node: Node) -> bool:
 
 
 def _stays_in_place(node: Node) -> bool:
-    """Whether it may write to a tensor or draw random numbers, so that no op can pass it."""
+    """Whether `node` may write to a tensor or draw random numbers, so no op may move past it."""
     if isinstance(node.target, internals.OpOverload):
         is_random = torch.Tag.nondeterministic_seeded in node.target.tags
         return is_random or internals.schema_of(node.target).is_mutable
@@ -55,10 +55,14 @@ def _stays_in_place(node: Node) -> bool:
 
 
 def find_regions(graph: Graph, takes: Callable[[Node], bool]) -> list[Region]:
-    """A region goes on until a layer needs a value that something else has made from its own."""
+    """Groups the nodes that `takes` accepts into regions, greedily and in graph order.
+
+    A region ends at a node with side effects, or at a layer whose input an outside op computed from
+    the region's own results.
+    """
     regions = [Region()]
-    inside: set[Node] = set()  # With the views of its values.
-    after: set[Node] = set()
+    inside: set[Node] = set()  # The current region's layers, and views and copies of them.
+    after: set[Node] = set()  # The outside nodes that depend on the current region.
     for node in graph.nodes:
         sources, taken = node.all_input_nodes, takes(node)
         waits = not after.isdisjoint(sources)

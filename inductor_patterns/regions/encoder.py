@@ -1,4 +1,4 @@
-"""Writes graph nodes as the nodes of a program."""
+"""Serializes FX nodes into the blob of a native program."""
 
 import operator
 from collections.abc import Collection
@@ -33,11 +33,16 @@ def is_constant(node: Node, constants: Collection[str]) -> bool:
 
 
 def layer_name(node: Node) -> str:
-    """The module that a profile shows it under. Of a node's keys, "custom" survives longest."""
+    """The module name under which a profile shows `node`.
+
+    The partitioner saves it in `meta["custom"]`, the only key that survives decomposition.
+    """
     return node.meta.get("custom", {}).get(FUSED, [module_name(node)])[0]
 
 
 class Encoder:
+    """Writes one program. What depends only on `constants` is evaluated and stored in the blob."""
+
     def __init__(self, constants: dict[str, Tensor]) -> None:
         self._constants = constants
         self._writer = Writer()
@@ -48,7 +53,7 @@ class Encoder:
         return is_constant(node, self._constants)
 
     def add_input(self, node: Node, *checks: Any) -> None:
-        """`checks` are the input's further arguments: whether it is frozen, its sizes and order."""
+        """Declares `node` as an input. A tensor's `checks` are `frozen`, `sizes`, `dim_order`."""
         held = value(node)
         if isinstance(held, Tensor) and held.dtype in NATIVE_DTYPES:
             self._values[node] = self._writer.add("input", held.dtype, *checks)
@@ -56,10 +61,14 @@ class Encoder:
             self._values[node] = self._writer.add("number")
 
     def add_output(self, node: Node, *checks: Any) -> None:
+        """Declares `node` as an output. Its `checks` are `dim_order` and `sizes`."""
         self._writer.add("output", self.add(node), *checks, results=0)
 
     def add(self, node: Node) -> Any:
-        """The value of `node`, after writing it if need be. It raises `Declined` for other ops."""
+        """Returns the program's value for `node`, writing the node and its inputs on first use.
+
+        Raises `Declined` for an op that a program cannot hold.
+        """
         if node not in self._values:
             self._values[node] = self._write(node)
         return self._values[node]

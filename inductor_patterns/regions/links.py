@@ -1,4 +1,4 @@
-"""Spells ATen's views and copies in the few that a program has."""
+"""Translates ATen's views and copies into a native program's few view ops, its "links"."""
 
 import operator
 from typing import Any
@@ -30,7 +30,7 @@ _RESHAPES = (
     *(aten.squeeze_copy.dim, aten.squeeze_copy.dims),
 )
 
-# An op of a program, and its arguments after the tensor.
+# The name of a program's op, followed by its arguments other than the input tensor.
 Link = tuple[Any, ...]
 
 
@@ -45,7 +45,10 @@ def _number(size: Any, node: Node) -> Any:
 
 
 def _shape(node: Node, before: Any) -> list[Any]:
-    """-1 is the size that is left over, and -2 - d is that of dimension d before the view."""
+    """Encodes the shape of `node` for a program's `view` or `expand`, given its input's shape.
+
+    -1 is a size to infer, and -2 - d stands for the size of the input's dimension d.
+    """
     shape: list[Any] = []
     for size in value(node).shape:
         same = [d for d, old in enumerate(before) if statically_known_true(old == size)]
@@ -65,17 +68,19 @@ def _start(index: Any, size: Any) -> int:
 
 
 def _picking(node: Node, before: Any, dim: int, index: Any) -> list[Link]:
+    """The links that select `index` along `dim`: a slice of length 1, then a view without `dim`."""
     one = [*before[:dim], 1, *before[dim + 1 :]]
     return [("slice", dim, index, 1, 1), ("view", _shape(node, one))]
 
 
 def source_of(link: Node) -> Node:
+    """The tensor that `link` views or copies. For a piece of a split, that is the split's input."""
     source = link.all_input_nodes[0]
     return source.all_input_nodes[0] if source.target in _SPLITS else source
 
 
 def spell(node: Node) -> list[Link]:
-    """What makes `node` from its source, or else `Declined`."""
+    """The links that compute `node` from `source_of(node)`. Raises `Declined` if there are none."""
     require(node.op == "call_function" and node.all_input_nodes, "it is no view")
     first, after = node.all_input_nodes[0], value(node)
     if node.target is operator.getitem:
@@ -103,6 +108,7 @@ def spell(node: Node) -> list[Link]:
             return []
         cropped = before.shape[dim] - after.shape[dim]
         if not isinstance(after.shape[dim], int) and isinstance(cropped, int):
+            # A program adds a negative length to the size of the dimension.
             return [("slice", dim, start, -cropped, step)]
         return [("slice", dim, start, _number(after.shape[dim], node), step)]
     require(is_copy(node), "it is no view")
@@ -114,6 +120,7 @@ def spell(node: Node) -> list[Link]:
 
 
 def is_link(node: Node) -> bool:
+    """Whether `node` is a view or a copy that a native program can hold."""
     try:
         require(internals.has_fakes(value(node)), "it gives no tensor")
         for each in node.users if node.target in _SPLITS else [node]:

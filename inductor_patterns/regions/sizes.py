@@ -1,4 +1,7 @@
-"""Works symbolic sizes out from a graph's inputs, so that none waits for a value in a region."""
+"""Computes symbolic sizes from a graph's inputs, so that no size depends on a region's results.
+
+A program's call takes the sizes of its results as arguments, so they must be known before it runs.
+"""
 
 import functools
 import math
@@ -12,7 +15,7 @@ from inductor_patterns import internals
 from inductor_patterns.targets import aten
 from qops.graphs.nodes import value, values
 
-# By the names of SymPy's and PyTorch's classes of expressions.
+# The function for each kind of symbolic expression, by its class name in SymPy or PyTorch.
 _FUNCTIONS: dict[str, Any] = {
     **{"Add": operator.add, "Mul": operator.mul, "Max": torch.sym_max, "Min": torch.sym_min},
     **dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv),
@@ -24,11 +27,14 @@ _FUNCTIONS: dict[str, Any] = {
 
 
 class Sizes:
+    """Builds the nodes that compute symbolic sizes, at the start of a graph."""
+
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._nodes: dict[Any, Any] = {}
         self._last: Node | None = None
-        # A size of an input is `step * symbol + offset`.
+        # Maps each symbol to (input, dim, step, offset), where that size of the input is `step *
+        # symbol + offset`. `dim` is None if the input is itself the size.
         self._roots: dict[Any, tuple[Node, int | None, int, int]] = {}
         for node in graph.find_nodes(op="placeholder"):
             held = value(node)
@@ -40,7 +46,7 @@ class Sizes:
                     self._roots.setdefault(symbol, (node, dim, int(step), int(offset)))
 
     def knows(self, held: Any) -> bool:
-        """Whether `node` can give every size and stride in `held`."""
+        """Whether every size and stride in `held` can be computed from the graph's inputs."""
         leaves = internals.tree_leaves(held)
         sizes = [
             n for t in leaves for n in ((*t.shape, *t.stride()) if torch.is_tensor(t) else [t])
@@ -80,6 +86,7 @@ class Sizes:
         return self._nodes.setdefault(term, node)
 
     def read_from_inputs(self) -> None:
+        """Recomputes the `sym_size` nodes of intermediate tensors from the graph's inputs."""
         for node in self._graph.find_nodes(op="call_function", target=aten.sym_size.int):
             is_output = any(user.op == "output" for user in node.users)
             is_late = node.all_input_nodes[0].op != "placeholder" and not is_output

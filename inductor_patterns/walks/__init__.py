@@ -1,7 +1,8 @@
-"""The last rewrite on the GPU: narrow convolutions and the arithmetic around them become walks.
+"""On the GPU, fuses narrow convolutions and the arithmetic around them into "walks".
 
-Such layers are bound by memory, so what counts is that a value in float is never stored only to
-be rounded or added by the next launch.
+A walk is one kernel launch that takes each pixel through several ops, and keeps the values between
+them in registers (see `qops.spec.walk`). Narrow layers are memory-bound, so the aim is never to
+store a float tensor only for the next launch to quantize it or add to it.
 """
 
 import functools
@@ -28,8 +29,11 @@ from qops.spec.values import whole_words
 from qops.spec.walk import RUN, Result
 
 
-def _spare_idle_readers(graph: Graph) -> None:
-    """A reader that only asks for a size or a dtype would end a walk, and have its value stored."""
+def _bypass_metadata_readers(graph: Graph) -> None:
+    """Removes or redirects the users that only ask for a tensor's size or dtype.
+
+    Such a user would end a walk, and force the tensor to be stored.
+    """
     for node in graph.find_nodes(op="call_function", target=aten.type_as.default):
         x, like = (value(each) for each in node.args)
         if (x.dtype, x.device) == (like.dtype, like.device):
@@ -48,13 +52,20 @@ def _has_shape_of(node: Node, other: Node) -> bool:
 
 
 def _is_worth_a_launch(group: Group, multiplied: set[Node], is_eager: bool) -> bool:
-    """Inductor does as well with arithmetic alone, but would not pad it for the next walk."""
+    """Whether `group` should become a walk. `multiplied` holds the inputs of walks' convolutions.
+
+    Inductor does as well on arithmetic alone, but would not pad the channels for the next walk's
+    convolution. Without Inductor, fusing any two ops saves a launch.
+    """
     is_layer = bool(group.weights) or not multiplied.isdisjoint(group.frames)
     return is_layer or (is_eager and len(group.frames) > 1)
 
 
 def _result(node: Node, group: Group, walked: set[Node]) -> tuple[Result, int]:
-    """How `node` is stored, and with how many channels."""
+    """How a walk stores `node`, and with how many channels. `walked` holds all walks' nodes.
+
+    A result that a walk reads, and no op outside qops, is channels-last with padded channels.
+    """
     dtype, channels = value(node).dtype, value(node).shape[1]
     readers = [each for each in layout_readers(node) if each not in group.frames]
     if not walked.isdisjoint(readers) and all(n in walked or is_fused(n) for n in readers):
@@ -72,18 +83,20 @@ def _result(node: Node, group: Group, walked: set[Node]) -> tuple[Result, int]:
 def _replace(
     group: Group, walked: set[Node], padded: dict[Node, Node], prepare: Prepare | None
 ) -> None:
+    """Replaces the nodes of `group` with one walk, and adds its padded results to `padded`."""
     nodes, steps = sorted(group.frames), Steps(group.frames, padded, prepare)
     stored = {n: _result(n, group, walked) for n in nodes if n.users.keys() - group.frames.keys()}
     for node, (_, channels) in stored.items():
         steps.store(node, channels)
     if stored:
-        # Only a convolution that shuffles its own result is free to reorder its filters.
+        # A channels-last shuffled result is best stored with its colours last. That reorders the
+        # filters, which works only if the convolution does the shuffle itself.
         reorders = not any(each.target in SHUFFLES for each in nodes) and any(
             result.channels_last and group.frames[n].shuffle > 1
             for n, (result, _) in stored.items()
         )
         plan = steps.finish([result for result, _ in stored.values()], reorders)
-        # Before its last member, whose module and annotations it then has.
+        # Inserted at the last member, the call inherits that node's module and annotations.
         call = insert(nodes[-1], WALK, steps.tensors, steps.numbers, plan.dump())
         for i, (node, (_, channels)) in enumerate(stored.items()):
             result = whole = insert(nodes[-1], operator.getitem, call, i, result=value(call)[i])
@@ -95,14 +108,18 @@ def _replace(
 
 
 def fuse_walks(graph: Graph, is_frozen: bool = False, is_eager: bool = False) -> None:
-    """If `is_frozen`, the nodes that prepare weights will be worked out only once."""
+    """Replaces the GPU's narrow convolutions, and the arithmetic around them, with walks.
+
+    With `is_frozen`, weights are packed and summed by separate nodes, which can be constant-folded.
+    `is_eager` says that the graph will run without Inductor.
+    """
     layers = graph.find_nodes(op="call_function", target=CONV2D.overload)
     if not (layers := [each for each in layers if uses_triton(value(each).device)]):
         return
     reached, writes = spread(layers, TARGETS), Writes(graph)
     for node in reached:
         writes.make_out_of_place(node)
-    _spare_idle_readers(graph)
+    _bypass_metadata_readers(graph)
     groups = find_groups(graph, writes)
     multiplied = {named(n).x for each in groups for n in each.frames if n.target is CONV2D.overload}
     groups = [each for each in groups if _is_worth_a_launch(each, multiplied, is_eager)]

@@ -1,4 +1,4 @@
-"""Divides a graph's nodes among walks."""
+"""Partitions a graph's nodes into groups, each of which can become one walk."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -13,12 +13,21 @@ from qops.ops.conv import CONV2D
 from qops.spec.walk import Frame
 
 _MOST_MEMBERS = 48
-_MOST_WEIGHT_BYTES = 48 * 1024  # So that two programs fit the least shared memory of any GPU.
-_MOST_FACTORS = 448  # A thread holds a quarter of them.
+# Two thread blocks' weights must fit the smallest shared memory of any supported GPU.
+_MOST_WEIGHT_BYTES = 48 * 1024
+_MOST_FACTORS = 448  # Per-channel scales, biases and slopes. Each thread holds a quarter of them.
 
 
 @dataclass(eq=False)
 class Group:
+    """The nodes of one walk, and the resources that they need.
+
+    Attributes:
+        frames: The member nodes, each with the tile layout of its result.
+        factors: The number of per-channel values held, by the node that they belong to.
+        weights: The bytes of shared memory used, by weight node.
+    """
+
     frames: dict[Node, Frame] = field(default_factory=dict)
     factors: dict[Node, int] = field(default_factory=dict)
     weights: dict[Node, int] = field(default_factory=dict)
@@ -35,7 +44,7 @@ class Group:
 
 
 def _frame(node: Node, member: Member, inner: dict[Node, Frame]) -> Frame:
-    """`inner` has the frames of the operands that come in registers."""
+    """The tile layout of the result of `node`. `inner` has those of its operands in registers."""
     if node.target in JOINS:
         return Frame.joined([inner.get(n, Frame.of(value(n).shape[1])) for n in member.operands])
     if node.target in SHUFFLES:
@@ -45,7 +54,7 @@ def _frame(node: Node, member: Member, inner: dict[Node, Frame]) -> Frame:
 
 
 def _misfits(node: Node, frame: Frame, inner: dict[Node, Frame]) -> list[Node]:
-    """Those of `inner` that do not lie as `node` needs them."""
+    """The operands in `inner` that `node` cannot take from registers in their tile layout."""
     if node.target in JOINS:
         return [each for each in inner if inner[each].shuffle > 1]
     if node.target in SHUFFLES:
@@ -60,10 +69,10 @@ def _misfits(node: Node, frame: Frame, inner: dict[Node, Frame]) -> list[Node]:
 
 
 def find_groups(graph: Graph, writes: Writes) -> list[Group]:
-    """In the order of their last nodes, where each will run.
+    """Returns the groups in the order of their last nodes, which is where each walk will run.
 
-    A group takes nodes until something else reads one of its values. So no node has to move past
-    one that needs it.
+    A group grows until a node outside it reads one of its values, so no node has to move past one
+    of its users.
     """
     closed: list[Group] = []
     growing: dict[Node, Group] = {}
@@ -75,7 +84,7 @@ def find_groups(graph: Graph, writes: Writes) -> list[Group]:
                 del growing[each]
 
     def join(node: Node, member: Member) -> None:
-        """Closes the groups of operands, the oldest first, until the rest fit."""
+        """Adds `node` to its operands' groups. Those that do not fit are closed first."""
         inner = {each: growing[each].frames[each] for each in member.operands if each in growing}
         if not inner and (is_copy(node) or node.target in SHUFFLES):
             return
@@ -84,6 +93,7 @@ def find_groups(graph: Graph, writes: Writes) -> list[Group]:
         group = Group({node: frame}, factors, member.weights)
         for other in dict.fromkeys(map(growing.__getitem__, inner)):
             group |= other
+        # If the layouts agree but the merged group is too large, close the oldest operand's group.
         if misfits := _misfits(node, frame, inner) or sorted(inner)[: not group.fits]:
             close(misfits)
             join(node, member)

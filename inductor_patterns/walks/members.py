@@ -1,4 +1,4 @@
-"""The nodes that a walk can take, and what each asks of it."""
+"""Decides which nodes can be members of a walk, and what resources each needs."""
 
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -44,16 +44,20 @@ JOINS = (*CATS.targets, CAT.overload)
 SHUFFLES = (aten.pixel_shuffle.default, PIXEL_SHUFFLE.overload)
 
 _MOST_CHANNELS = 128
-_MOST_CHUNKS = 18  # Of a window, whose codes take four registers each: 3×3 over 64 channels.
+# The most tensor-core steps ("chunks") in a convolution's window. Each chunk's codes take four
+# registers, and 18 chunks hold 3×3 over 64 channels.
+_MOST_CHUNKS = 18
 
 
 @dataclass
 class Member:
-    """`operands` may come in registers. A `frame` of None is that of its operands.
+    """What a node needs from the walk that it joins.
 
     Attributes:
-        vectors: How many factors it holds for each channel, by the node that they belong to.
-        weights: The bytes that it holds in shared memory, likewise.
+        operands: The inputs that it can take from registers.
+        frame: The tile layout of its result, or None if that follows from its operands.
+        vectors: How many values it holds for each channel, by the node that they belong to.
+        weights: The bytes of shared memory that it needs, by weight node.
     """
 
     operands: list[Node]
@@ -63,11 +67,12 @@ class Member:
 
 
 def is_noted(node: Node, note: str) -> bool:
+    """Whether the quantizer annotated `node` with `note`, one of the keys in `qops.routes`."""
     return bool(node.meta.get("custom", {}).get(note))
 
 
 def named(node: Node) -> Any:
-    """The arguments of one of qops's ops."""
+    """The arguments of the fused op `node`, as attributes with the names in its schema."""
     op = _OPS[node.target]
     given = dict(zip(op.names, arguments(node), strict=True))
     if op is CONV2D and is_noted(node, SYMMETRIC):
@@ -76,18 +81,20 @@ def named(node: Node) -> Any:
 
 
 def is_vector(node: Node) -> bool:
-    """Whether it broadcasts along everything but an image's channels."""
+    """Whether `node` has size 1 in every dimension but an image's channels."""
     sizes = list(value(node).shape)
     others = [size for dim, size in enumerate(sizes) if dim != len(sizes) - 3]
     return all(statically_known_true(size == 1) for size in others)
 
 
 def is_one_pixel(given: Any) -> bool:
+    """Whether a convolution with the `named` arguments `given` is 1×1, unstrided and unpadded."""
     taps = value(given.weight).shape[2:]
     return max(*taps, *given.stride) == 1 and not any(given.padding)
 
 
 def product_of(given: Any, source: Frame | None = None, zero_points: int = -1) -> Product:
+    """Describes a convolution's integer product for the plan, from its `named` arguments."""
     codes = value(given.weight)
     pairs: Any = map(tuple, (codes.shape[2:], given.stride, given.padding[:2], given.dilation))
     middle = 0 if codes.dtype.is_signed else 128
@@ -97,6 +104,7 @@ def product_of(given: Any, source: Frame | None = None, zero_points: int = -1) -
 
 
 def eager_format(node: Node) -> torch.memory_format | None:
+    """The memory format of the example value of `node`, or None if its strides fit none."""
     formats = format_of(value(node)), torch.channels_last, torch.contiguous_format
     return next((each for each in formats if has_format(value(node), each)), None)
 
@@ -109,7 +117,7 @@ def _elementwise(node: Node, *given: Any) -> Member:
 
 
 def _given_as_tensors(given: Any) -> set[str]:
-    """The names of the scales and zero points that are no numbers."""
+    """The names of the scales and zero points that are given as tensors, not as numbers."""
     return {name for name, each in vars(given).items() if name.endswith("_tensor") and each}
 
 
@@ -141,6 +149,7 @@ def _convolution(node: Node) -> Member:
 
 
 def _describe(node: Node) -> Member:
+    """What `node` needs from a walk. Raises `Declined` if no walk can compute it."""
     first, *rest = arguments(node)
     dtypes = {value(each).dtype for each in (node, *node.all_input_nodes)}
     if node.target is CONV2D.overload:
@@ -183,6 +192,7 @@ def _describe(node: Node) -> Member:
 
 
 def member_of(node: Node, writes: Writes) -> Member | None:
+    """What `node` needs from a walk, or None if it cannot join one."""
     if not (isinstance(node.target, OpOverload) and (node.target in TARGETS or is_copy(node))):
         return None
     result, nodes = value(node), [node, *node.all_input_nodes]
@@ -195,7 +205,7 @@ def member_of(node: Node, writes: Writes) -> Member | None:
         return None
     if result.requires_grad or internals.depends_on_data(held) or eager_format(node) is None:
         return None
-    # A walk reads and writes everything at once, later than its first members stood.
+    # A walk runs at its last member's position, so an in-place write could change what it reads.
     if any(writes.is_written(each) or writes.is_reshaped(each) for each in nodes):
         return None
     try:

@@ -1,4 +1,4 @@
-"""Spells a group's nodes as the steps of a walk."""
+"""Translates a group's nodes into the steps of a walk's `Plan`."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -26,11 +26,13 @@ from qops.ops.shuffle import PIXEL_SHUFFLE
 from qops.spec.values import CODE_RANGES, HALVES, Epilogue
 from qops.spec.walk import Frame, Plan, Result, Step
 
-# Gives the nodes of a weight's packed filters and of their sums.
+# Given a weight, returns the nodes of its packed filters and of each filter's sum of codes.
 Prepare = Callable[[Node], tuple[Node, Node]]
 
+# The ops whose value is the same for every pixel.
 _FIXED = ("number", "vector", "filters", "table")
-_WHOLE = 1.5 * 2**23  # Around this number float32 counts in ones, so adding it rounds.
+# Near this number float32 values are 1 apart, so adding it rounds to an integer.
+_MAGIC = 1.5 * 2**23
 _NO_FRAME = Frame(())
 # The arguments in which the convolutions of a high and a low byte agree.
 _LAYER = (
@@ -48,12 +50,15 @@ def _rounding(given: Any) -> tuple[Any, ...]:
 
 
 class Steps:
-    """A value is the index of its step. Nodes are spelled when something asks for them.
+    """Builds a walk's plan. A value is the index of its step, and nodes are translated on demand.
 
     Attributes:
-        frames: Of the group's nodes.
-        prepare: Without it, each call prepares its weights.
-        padded: For the result of an earlier walk, the tensor that holds it with its padding.
+        frames: The group's nodes, each with the tile layout of its result.
+        padded: Maps an earlier walk's result to the tensor that holds it with padded channels.
+        prepare: Gives a weight's prepared forms. If it is None, each call prepares the weights.
+        steps: The steps so far.
+        tensors: The walk's tensor arguments, which steps refer to by slot.
+        numbers: The walk's scalar arguments, likewise.
     """
 
     def __init__(
@@ -64,16 +69,17 @@ class Steps:
         self.tensors: list[Node] = []
         self.numbers: list[float] = []
         self._known: dict[Any, int] = {}
-        self._fixed: set[int] = set()
-        self._behind_product: set[int] = set()
-        self._measures: list[int] = []
+        self._fixed: set[int] = set()  # The steps that do not depend on the pixel.
+        # The steps that depend on a convolution's sums and have not been rounded to codes since.
+        self._after_product: set[int] = set()
+        self._measures: list[int] = []  # The steps from which the walk's image size can be read.
 
     def _add(self, op: str, frame: Frame, *reads: int, **more: Any) -> int:
         index = len(self.steps)
         if op in _FIXED or (reads and op != "product" and self._fixed.issuperset(reads)):
             self._fixed.add(index)
-        if op == "product" or (op != "saturate" and not self._behind_product.isdisjoint(reads)):
-            self._behind_product.add(index)
+        if op == "product" or (op != "saturate" and not self._after_product.isdisjoint(reads)):
+            self._after_product.add(index)
         self.steps.append(Step(op, frame, reads, **more))
         return index
 
@@ -91,6 +97,7 @@ class Steps:
         return self._add("number", _NO_FRAME, slot=len(self.numbers) - 1)
 
     def _vector(self, node: Node, frame: Frame, size: int = 1) -> int:
+        """The step that loads a per-channel vector. Each element serves `size` channels."""
         return self._once(
             (node, frame, size),
             lambda: self._add("vector", frame, slot=self._slot(node), size=size),
@@ -103,7 +110,11 @@ class Steps:
         return self._add("load", frame, slot=self._slot(node), size=size)
 
     def of(self, given: Any, frame: Frame, whole: Node | None = None) -> int:
-        """A node's floats or codes, or a number. It may have the pixels of the node `whole`."""
+        """The step that gives `given`, which is a number or a node of floats or codes.
+
+        An outside tensor with the shape of the node `whole` is loaded as an image, even if it could
+        pass for a per-channel vector.
+        """
         if not isinstance(given, Node):
             return self._number(given)
         if given in self.frames:
@@ -119,6 +130,7 @@ class Steps:
         return loaded
 
     def _real(self, given: Any, node: Node) -> int:
+        """The step that gives the operand `given` of `node` as floats."""
         found = self.of(given, frame := self.frames[node], node)
         if isinstance(given, Node) and not value(given).is_floating_point():
             return self._add("cast", frame, found, name="float32")
@@ -142,17 +154,18 @@ class Steps:
         if dtype.is_floating_point:
             return self._add("cast", frame, x, name=dtype_name(dtype)) if dtype in HALVES else x
         inverse = self._number(1 / scale)
-        if x in self._behind_product:  # Its ties may fall either way.
+        if x in self._after_product:  # Ties may round either way here, so one fma will do.
             x = self._add("fma", frame, x, inverse, self._number(zero_point))
         else:
-            x = self._add("add", frame, self._add("mul", frame, x, inverse), self._number(_WHOLE))
-            x = self._add("add", frame, x, self._number(zero_point - _WHOLE))
+            # Round before adding the zero point, so that ties fall as they do in eager.
+            x = self._add("add", frame, self._add("mul", frame, x, inverse), self._number(_MAGIC))
+            x = self._add("add", frame, x, self._number(zero_point - _MAGIC))
         if tuple(bounds) != CODE_RANGES[dtype]:
             x = self._activated(x, frame, Epilogue("hardtanh", alpha=bounds[0], beta=bounds[1]), 1)
         return self._add("saturate", frame, x, name=dtype_name(dtype))
 
     def _activated(self, x: int, frame: Frame, given: Any, size: int) -> int:
-        """Each element of a slope serves `size` channels."""
+        """Applies the activation in `given`. Each element of its slope serves `size` channels."""
         slope = given.slope and self._vector(given.slope, frame, size)
         name, ends = given.activation, (given.alpha, given.beta)
         if name == "prelu":
@@ -162,6 +175,7 @@ class Steps:
         return x if slope is None else self._add("mul", frame, x, slope)
 
     def _finished(self, x: int, node: Node, given: Any, size: int) -> int:
+        """Applies a fused op's residual, activation and output quantization to `x`."""
         frame = self.frames[node]
         if given.residual:
             affine = given.residual_scale, given.residual_zero_point
@@ -172,7 +186,7 @@ class Steps:
         return self._quantized(self._activated(x, frame, given, size), frame, *_rounding(given))
 
     def _sums(self, given: Any, frame: Frame, shift: float) -> int:
-        """Of the products of the input's signed codes, whose zero point is `shift`."""
+        """The step for a convolution's integer sums. `shift` is its signed input's zero point."""
         zero_points = given.weight_zero_point_tensor
         slot = self.steps[self._vector(zero_points, frame)].slot if zero_points else -1
         product = product_of(given, self.frames.get(given.x), slot)
@@ -189,7 +203,10 @@ class Steps:
         return sums
 
     def _low_byte(self, given: Any) -> Any:
-        """The arguments of the residual, if it is the same layer on other codes, and no more."""
+        """The residual's arguments, if it is this same layer on other codes, with no epilogue.
+
+        That is the low byte of a 16-bit input. Its sums can be added before the scale is applied.
+        """
         low = given.residual
         if low not in self.frames or low.target is not CONV2D.overload or len(low.users) > 1:
             return None
@@ -215,7 +232,8 @@ class Steps:
         else:
             scale = self._number(factor * given.weight_scale)
         bias = self._vector(given.bias, frame) if given.bias else self._number(0)
-        # The input's zero point comes off with the bias, times the sum of each centred filter.
+        # Fold the input's zero point into the bias: subtract it times each filter's sum of codes,
+        # where the weight's own zero point is taken off each code.
         zero_points, count = given.weight_zero_point_tensor, value(given.weight)[0].numel()
         middle = self._vector(zero_points, frame) if zero_points else None
         middle = self._number(given.weight_zero_point) if middle is None else middle
@@ -235,7 +253,7 @@ class Steps:
         return self._finished(self._times(x, given.gain, frame), node, given, frame.shuffle**2)
 
     def _moved(self, x: Node, scale: float, zero_point: int, given: Any) -> int:
-        """A part of a cat, or the input of a shuffle, with the result's scale and zero point."""
+        """Requantizes a part of a cat, or a shuffle's input, to the result's parameters."""
         frame, dtype = self.frames.get(x, Frame.of(value(x).shape[1])), value(x).dtype
         if (scale, zero_point, *CODE_RANGES.get(dtype, (0, 0)), dtype) == _rounding(given):
             return self.of(x, frame, x)
@@ -243,6 +261,7 @@ class Steps:
         return self._quantized(values, frame, *_rounding(given))
 
     def _looked_up(self, node: Node, frame: Frame) -> int:
+        """Adds a table lookup. Two byte entries are packed into each of the table's numbers."""
         given = named(node)
         table = self._add("table", _NO_FRAME, slot=len(self.numbers))
         pairs = zip(given.table[::2], given.table[1::2], strict=True)
@@ -251,6 +270,7 @@ class Steps:
         return self._add("lookup", frame, codes, table, name=dtype_name(given.out_dtype))
 
     def _spell(self, node: Node, frame: Frame) -> int:
+        """Adds the steps that compute the member `node`, and returns the one with its value."""
         x, *rest = arguments(node)
         if node.target is CONV2D.overload:
             return self._convolution(node, frame)
@@ -290,7 +310,10 @@ class Steps:
         self._add("store", frame, self.of(node, frame), size=channels)
 
     def finish(self, results: list[Result], colours_last: bool) -> Plan:
-        """Loads come as early as they can, since none could be moved past a store."""
+        """Returns the plan, ordered as pixel-independent steps, then loads, then the rest.
+
+        Loads go early because the compiler could not move one above a store.
+        """
 
         def rank(index: int) -> int:
             return 0 if index in self._fixed else 1 if self.steps[index].op == "load" else 2
