@@ -1,4 +1,17 @@
-"""Turns a float model into an int8 one. `flow.py` lists the stages."""
+"""Turns a float model into an int8 one. `flow.py` lists the stages.
+
+These terms are used throughout the package:
+
+- To *round* a value is to quantize it. Its *codes* are the integers that result, and q and dq are
+  the quantize and dequantize ops.
+- A *layer* is an op with a weight, such as a convolution or a matrix product.
+- *Gains* are per-channel equalization factors, which multiply a value before it is rounded.
+- A *use* is one op's reading of one value, that is, an edge of the graph. Each is rounded or not.
+- A *trace* is an exported float graph of a module, and a *part* is a module that has traces.
+- The *recipe* holds all that calibration decides: int8 weights, scales, zero points and gains.
+- To *repair* a model is to quantize only its layers' inputs, the noisiest with more than 8 bits.
+- `trailing` locates a channel axis by the number of dimensions after it: 2 for NCHW.
+"""
 
 import importlib
 import sys
@@ -28,7 +41,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    # Some need torchao or export, which are slow to import and which the ops do without.
+    # Import on first use: torchao and torch.export are slow to import, and the ops need neither.
     if name == "QopsQuantizer" and "torchao" not in sys.modules:
         with quiet():
             import torchao.quantization.pt2e  # noqa: F401

@@ -1,4 +1,4 @@
-"""How far a model's results are from the float model's."""
+"""Measures how far a model's results are from the float model's, mostly as SQNR in dB."""
 
 import dataclasses
 import math
@@ -7,12 +7,16 @@ from typing import Any
 
 import torch
 
-FAR_OFF = 15.0  # In dB, for a whole result.
+FAR_OFF = 15.0  # A result whose SQNR in dB is below this is reported as a fault.
+# The same limit for a single channel of a result.
 CHANNEL_FAR_OFF = 6.0
 MASKED = 1e30  # A score that is this far from zero has been masked.
-_FEWEST_VALUES = 16  # A channel with fewer may be near zero by chance.
-_FEW_CHANNELS = 128  # Among more, as in a feature map, a few faint ones are usual.
+_FEWEST_VALUES = 16  # A channel with fewer values may be near zero by chance, so it is not judged.
+# Among more channels than this, as in a feature map, one in twenty may be noisy.
+_FEW_CHANNELS = 128
+# The share of an integer result's values that must equal the float model's.
 _AGREEMENT = 0.8
+# A uint8 result also passes if its SQNR reaches this.
 _CLOSE_PIXELS = 25.0  # In dB.
 
 
@@ -39,7 +43,7 @@ def results(value: Any, name: str = "output") -> Iterator[tuple[str, torch.Tenso
 
 
 def energies(truth: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-    """Signal and noise, stacked. Masked scores are -inf or nearly so in both, and count as 0."""
+    """The squares of `truth` and of the error, stacked. Masked scores, such as -inf, count as 0."""
     truth, value = truth.cpu().double(), value.cpu().double()
     counted = truth.abs() < MASKED
     error = (truth - value).nan_to_num(math.inf, math.inf, math.inf)
@@ -47,7 +51,7 @@ def energies(truth: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
 
 
 def _ranked(truth: torch.Tensor, value: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Lists such as detections, in which a small error changes the order and the length."""
+    """Sorts two lists of detections and cuts them to one length, since noise changes both."""
     count = min(len(truth), len(value))
     return truth[:count].sort(0).values, value[:count].sort(0).values
 
@@ -61,8 +65,9 @@ def sqnr(pairs: Pairs) -> float:
 
 
 def _faint_channels(pairs: Pairs, least: float) -> str | None:
+    """Describes the channels whose SQNR is below `least`, or returns None if too few are."""
     first = pairs[0][0]
-    # The last axis of an image counts columns, but that of a grid of anchors counts channels.
+    # Channels are axis 1 of an image. Other results, such as a grid of anchors, may have them last.
     axes = [1] if first.ndim == 4 else [first.ndim - 1, 1][: max(first.ndim - 1, 0)]
     for axis in axes:
         count = first.shape[axis]
@@ -78,7 +83,7 @@ def _faint_channels(pairs: Pairs, least: float) -> str | None:
 
 
 def paired(expected: list[Any], found: list[Any]) -> dict[str, Pairs]:
-    """The float model's and the other's tensors over all batches, by name."""
+    """Pairs each of the float model's result tensors with the other model's, by name and batch."""
     pairs: dict[str, Pairs] = {}
     ranked = is_ranked(expected[0])
     for truth, value in zip(expected, found, strict=True):
@@ -93,7 +98,7 @@ def paired(expected: list[Any], found: list[Any]) -> dict[str, Pairs]:
 
 
 def energies_by_name(expected: Iterable[Any], found: Iterable[Any]) -> dict[str, list[float]]:
-    """Signal and noise, for each float result."""
+    """The signal and noise energy of each float result, summed over the batches."""
     totals: dict[str, Any] = {}
     for truth, value in zip(expected, found, strict=True):
         for name, ((a, b),) in paired([truth], [value]).items():
@@ -103,13 +108,13 @@ def energies_by_name(expected: Iterable[Any], found: Iterable[Any]) -> dict[str,
 
 
 def float_energies(expected: Iterable[Any], found: Iterable[Any]) -> list[float]:
-    """Signal and noise, over all float results."""
+    """The signal and noise energy, summed over all float results and batches."""
     totals = energies_by_name(expected, found).values()
     return [sum(total[i] for total in totals) for i in range(2)]
 
 
 def is_ranked(result: Any) -> bool:
-    """Whether a result holds detections: a list with an entry for each image."""
+    """Whether a result holds detections, which we recognize by a "scores" key."""
     return any(name.endswith("['scores']") for name, _ in results(result))
 
 
@@ -131,7 +136,7 @@ def faults(
                     f"{name} agrees with the float model's in {same:.0%} of its values"
                 )
         elif ranked and pairs[0][0].ndim > 2:
-            continue  # Masks and keypoints are in the order of their boxes.
+            continue  # Masks and keypoints follow the order of the boxes, which may differ.
         elif (ratio := sqnr(pairs)) < whole:
             sentences.append(f"{name} is far from the float model's, at {ratio:.1f} dB")
         elif channels := _faint_channels(pairs, channel):

@@ -1,4 +1,4 @@
-"""Copies of the user's model, which is itself never run or changed."""
+"""Copies and inspects models. The quantizer never runs or changes the user's own instance."""
 
 import copy
 from collections.abc import Iterator
@@ -37,13 +37,14 @@ def duplicate(model: nn.Module, swaps: dict[int, Any] | None = None) -> nn.Modul
 
 
 def sharing_weights(model: nn.Module) -> nn.Module:
-    """A copy that has the very parameters of `model`, for a use that writes to none."""
+    """A copy that shares the parameters of `model`, for callers that do not write to them."""
     return duplicate(model, {id(each): each for each in model.parameters()})
 
 
 def eval_copy(model: nn.Module) -> nn.Module:
+    """A copy in eval mode, with frozen parameters and without compile or data-parallel wrappers."""
     twin = duplicate(unwrapped(model))
-    # Models merge weights and clear caches in eval(). Exported ones refuse the call.
+    # Some models merge weights or clear caches in eval(). Exported models refuse the call.
     with suppress(NotImplementedError):
         twin.eval()
     for module in twin.modules():
@@ -53,13 +54,16 @@ def eval_copy(model: nn.Module) -> nn.Module:
             if child is not None and internals.compiled_original(child) is not None:
                 children[name] = unwrapped(child)
     for parameter in twin.parameters():
-        # A copy of TorchScript has parameters that are no leaves.
+        # The parameters of a copied TorchScript module are not leaf tensors.
         parameter.requires_grad_(False) if parameter.is_leaf else parameter.detach_()
     return twin
 
 
 def store_computed_weights(model: nn.Module) -> set[str]:
-    """Makes parameters of the weights of parametrizations, norms and pruning, and names them."""
+    """Bakes parametrizations, weight norm, spectral norm and pruning into plain parameters.
+
+    Returns the names of those parameters.
+    """
     found = set()
     for path, module in list(model.named_modules()):
         names = []
@@ -102,12 +106,13 @@ def device_of_model(model: nn.Module) -> torch.device:
 
 
 def precision(model: nn.Module) -> torch.dtype:
+    """The dtype of the model's first float tensor, or float32 if it has none."""
     found = (t.dtype for t in chain(model.parameters(), model.buffers()) if t.is_floating_point())
     return next(found, torch.float32)
 
 
 def checksums(model: nn.Module) -> dict[str, float]:
-    """A number for each parameter, which changes when its values do."""
+    """The sum of each parameter, as a cheap way to notice that its values have changed."""
     return {name: float(t.float().sum().nan_to_num()) for name, t in model.named_parameters()}
 
 
@@ -117,8 +122,8 @@ def cloned(value: Any) -> Any:
 
 @contextmanager
 def unseen(model: nn.Module) -> Iterator[None]:
-    """Puts back the model's buffers and the random state, so that calls leave no mark."""
-    # Codes are the bulk of a quantized model, and nothing writes to them.
+    """Runs a block without gradients, then restores the model's buffers and the random state."""
+    # Do not copy int8 weights: they are the bulk of a quantized model, and no call writes to them.
     saved = [(t, t.clone()) for t in model.buffers() if t.dtype != torch.int8]
     devices = {t.device for t in tensors(model).values() if t.is_cuda}
     try:

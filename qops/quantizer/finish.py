@@ -1,4 +1,7 @@
-"""The first release's pickles are plain graph modules, and name these two as their hooks."""
+"""State dict hooks for pickled models of format version 1, which are plain graph modules.
+
+Those pickles refer to this file and to these two functions by name, so the names must stay.
+"""
 
 from typing import Any
 

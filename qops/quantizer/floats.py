@@ -1,4 +1,4 @@
-"""Keeps the GPU's float results true while they serve as a reference."""
+"""Turns TF32 off on the GPU while a float model serves as the accuracy reference."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -12,7 +12,10 @@ from qops.quantizer.copies import tensors
 
 @contextmanager
 def without_tf32() -> Iterator[None]:
-    """PyTorch has older and newer settings for this, and refuses to run if they disagree."""
+    """Runs float32 convolutions, RNNs and matrix products at full precision.
+
+    PyTorch has an older and a newer API for this and raises if they disagree, so both are set.
+    """
     backends: Any = torch.backends
     settings = backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul, backends.mkldnn.matmul
     conv, _, matmul, on_cpu = before = [each.fp32_precision for each in settings]
@@ -31,5 +34,8 @@ def without_tf32() -> Iterator[None]:
 
 
 def true_floats(model: nn.Module) -> Any:
-    """By default cuDNN rounds float32 to 11 bits, and would be judged against 16-bit layers."""
+    """A context that turns TF32 off if `model` is on CUDA.
+
+    By default cuDNN rounds float32 operands to 11 bits, too few to judge 16-bit layers against.
+    """
     return without_tf32() if any(t.is_cuda for t in tensors(model).values()) else nullcontext()

@@ -1,11 +1,11 @@
-"""From a float model to a quantized one in one call.
+"""`quantize`, which takes a float model through all the stages.
 
 1. `calibration.parts` runs the float model, and finds the largest modules that `tracing` can trace.
-2. `planning` decides which of their values are rounded.
-3. `calibration` observes those, and fits ranges, gains and codes: the recipe.
+2. `planning` decides which of their values are quantized.
+3. `calibration` observes those values, and fits ranges, gains and int8 weights: the recipe.
 4. `model.assembly` puts the recipe into a copy of the model, and `conversion` into its traces.
-5. `evaluation` widens layers until each result is good for its kind, keeps layers in float until
-   a budget is met, and checks the result.
+5. `evaluation` gives layers' inputs more bits until each output is accurate enough, keeps layers in
+   float until the user's accuracy budget is met, and checks the final model.
 """
 
 import warnings
@@ -40,6 +40,7 @@ from qops.quantizer.runtime.part import Setup
 from qops.quantizer.warning import QuantizationWarning
 from qops.quantizer.watching import Visit
 
+# The quantized model is scored against the float one on this many of the first batches.
 _JUDGED_BATCHES = 4
 
 
@@ -51,6 +52,7 @@ def _with_progress(data: Any, given: Iterable[Visit]) -> Iterator[Visit]:
 
 
 def _data(model: nn.Module, calibration: Any, dynamic: bool) -> Data:
+    """The `calibration` argument as calls of the model, or unchanged if it is a function."""
     is_data = isinstance(calibration, Iterable | nn.Module) or hasattr(calibration, "__getitem__")
     if callable(calibration) and not is_data:
         return calibration
@@ -67,7 +69,10 @@ def _build(
     budget: Budget,
     may_widen: bool,
 ) -> tuple[nn.Module, list[Any], list[Any]]:
-    """The quantized model, and the results for `visits` of the float model and of that one."""
+    """Builds the quantized model from calibration's findings, and repairs it if `may_widen`.
+
+    Returns that model, the float model's results for `visits`, and the quantized model's.
+    """
     for name, value in found.settled.items():
         model.get_parameter(name).data = value.to(model.get_parameter(name).dtype)
     origin = Origin(origin.options, found.examples, origin.computed.union(found.settled))
@@ -111,32 +116,55 @@ def quantize(
     weight_bits: int = 8,
     precision: Literal["auto", "int8"] = "auto",
 ) -> torch.nn.Module:
-    """Returns a copy of `model` in eval mode, whose layers run in int8.
+    """Quantizes a float model to int8 by post-training calibration.
 
-    Warns with a `QuantizationWarning` if the copy is far from `model` on the first batches, or
-    if parts of it stay in float.
+    Activations get an asymmetric scale per tensor, and weights a symmetric scale per output
+    channel. A model that `torch.export` cannot trace whole is quantized in the largest submodules
+    that it can trace.
 
     Args:
         model: The float model, on any device and in any precision. It is not changed.
-        calibration: An iterable of typical batches, read once. A batch is a tensor, a tuple or
-            list of arguments, or a dict of keyword arguments. Items that `forward` has no
-            parameter for, such as labels, are left out. Or a function that is given a copy of the
-            model and runs it, as in `lambda m: m.generate(ids)`. It is called once.
-        skip: Module names, globs or module types to keep in float.
-        rules: Maps an op to the `Rule` that replaces ours, or to None to keep it in float.
-        observer: How an activation's range is chosen, "minmax" or "histogram".
-        dynamic: Quantize only Linear, LSTM and Embedding, with each token's range found at run
-            time. `calibration` is then one example, used for tracing.
-        dynamic_shapes: Which sizes a trace leaves free, as for `torch.export.export`. None
-            frees all that the model allows, and False fixes all.
-        min_sqnr: Widens layers, and then keeps some in float, until the results reach this many
-            dB on `calibration`. The result's `qops_float_layers` lists those in float, each
-            with its share of the work.
-        metric: Scores a model, higher being better. It is called about 40 times at most.
-        max_drop: Does the same until `metric` is at most this far below `model`'s.
+        calibration: An iterable of typical batches, which is read once. A batch is a tensor, a
+            tuple or list of arguments, or a dict of keyword arguments. Items that `forward` has no
+            parameter for, such as labels, are left out. You may instead pass a function that runs
+            the model, such as `lambda m: m.generate(ids)`. It is called once, on a copy.
+        skip: What to keep in float: module names, globs, module types, or names of single ops such
+            as "block:add". An entry that matches nothing is an error.
+        rules: Maps an op, such as `torch.ops.aten.bilinear`, to a `Rule` that replaces the built-in
+            one, or to None to keep the op in float.
+        observer: How an activation's range is chosen. "minmax" covers every value seen, and
+            "histogram" clips rare outliers to gain resolution.
+        dynamic: Use dynamic quantization: only Linear, LSTM and large Embedding layers are
+            quantized, and each token's range is found at run time. `calibration` then needs only
+            one example, for tracing.
+        dynamic_shapes: Which input sizes the traced graph leaves dynamic, as for
+            `torch.export.export`. None makes all dynamic that the model allows, and False none.
+        min_sqnr: An accuracy target: the signal-to-quantization-noise ratio, in dB, that each float
+            output must reach on `calibration`. To meet it, layers get 16-bit inputs where
+            `precision` allows, and then some stay in float. The returned model lists the latter in
+            `qops_float_layers`, each with its share of the multiply-adds.
+        metric: A function that scores a model, higher being better, for use with `max_drop`. It is
+            called about 40 times at most.
+        max_drop: An accuracy target, met in the same way as `min_sqnr`: how far `metric` may fall
+            below the float model's score.
         weight_bits: 8, or 7 for more speed on x86 processors without VNNI.
-        precision: "auto" rounds fewer values, some in 16 bits and some layers not at all, if 8
-            bits would spoil a result. "int8" never does, and is as fast as the model can be.
+        precision: With "auto", if plain int8 makes an output too noisy, only the layers' inputs and
+            weights are quantized, the noisiest inputs get 16 bits, and a few layers may stay in
+            float. "int8" never does this, and gives the fastest model. `rules`, `dynamic=True` and
+            `observer="histogram"` also turn it off.
+
+    Returns:
+        A copy of `model` in eval mode, whose layers run in int8. It is called just like `model`.
+
+    Raises:
+        TypeError: `model` is not a `torch.nn.Module` or is TorchScript, or a batch does not fit its
+            `forward`.
+        ValueError: `model` is quantized already, no part of it can be traced, an option is invalid,
+            or `calibration` is empty or gives NaN.
+
+    Warns:
+        QuantizationWarning: The copy is far from `model` on the first batches, much of it stays in
+            float, or an accuracy target is missed.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
@@ -172,7 +200,7 @@ def quantize(
         found = calibrate(model, _data(model, calibration, dynamic), options, see, kept)
         quantized, expected, results = _build(model, found, origin, kept, budget, may_widen)
         notes = found.notes
-        del found  # Its statistics can be as large as the model.
+        del found  # The calibration statistics can be as large as the model.
         if budget.is_set:
             quantized, unmet = budget.meet(model, quantized, again)
             notes, results = notes + unmet, selfcheck.results(duplicate(quantized), kept)

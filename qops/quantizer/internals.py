@@ -30,13 +30,14 @@ aten = torch.ops.aten
 ASSERT_METADATA = aten._assert_tensor_metadata.default
 TO_COPY = aten._to_copy
 PACK_SEQUENCE = torch._pack_padded_sequence
+# The namespaces that hold the public Python functions for ATen ops.
 PUBLIC_FUNCTIONS = (torch, Tensor, *attrgetter("_nn", "_linalg", "_fft", "_special")(torch._C))
 
 schema_of: Callable[[Any], torch.FunctionSchema] = attrgetter("_schema")
 
 
 def op_behind(definition: Any) -> Any:
-    """The op of a `torch.library.custom_op`. Anything else is left as it is."""
+    """The `OpOverload` of a `torch.library.custom_op`. Anything else is returned unchanged."""
     is_custom = isinstance(definition, torch.library.CustomOpDef)
     return definition._opoverload if is_custom else definition
 
@@ -56,7 +57,7 @@ GLOBAL_HOOKS = (
     nn.modules.module._global_forward_pre_hooks,
     nn.modules.module._global_forward_hooks,
 )
-# What `nn.Module` itself keeps in each instance, and reads on a call.
+# The attributes that `nn.Module` keeps in each instance for its own use.
 BOOKKEEPING = frozenset({*vars(nn.Module()), "_compiled_call_impl", "_call_impl"} - {"training"})
 # The methods behind `.to()`, `DataParallel`'s copies and state dicts.
 CONVERT, REPLICATE = "_apply", "_replicate_for_data_parallel"
@@ -69,7 +70,7 @@ unsaved_buffers_of: Callable[[nn.Module], set[str]] = attrgetter("_non_persisten
 
 
 def hooks_of(module: nn.Module) -> list[dict[int, Any]]:
-    """Those that run before a call, and those that run after it."""
+    """The module's own dicts of forward pre-hooks and of forward hooks, in that order."""
     return [vars(module).get(name, {}) for name in CALL_HOOKS]
 
 
@@ -80,18 +81,18 @@ def compiled_original(module: nn.Module) -> nn.Module | None:
 
 
 def undo_compile(module: nn.Module) -> None:
-    """Takes back `module.compile()`."""
+    """Undoes `module.compile()`."""
     vars(module).pop("_compiled_call_impl", None)
 
 
 def relist_weights(module: nn.Module) -> None:
-    """A recurrent layer keeps a list of its weights, beside the attributes."""
+    """Refreshes the list of weights that a recurrent layer keeps beside its attributes."""
     if isinstance(module, nn.RNNBase):
         module._init_flat_weights()
 
 
 def drop_hooks_of_norms(module: nn.Module) -> None:
-    """Those with which `weight_norm` and `spectral_norm` read their older state dicts."""
+    """Removes the state dict hooks that `weight_norm` and `spectral_norm` leave on a module."""
     for table in STATE_HOOKS:
         for key, hook in list((hooks := vars(module)[table]).items()):
             if getattr(hook, "hook", hook).__module__.startswith("torch.nn.utils"):
@@ -103,7 +104,11 @@ def pruned_name(hook: Any) -> str:
 
 
 def attention_with(linear: Callable[..., Tensor]) -> dict[str, Any]:
-    """The globals in which `multi_head_attention_forward` takes its products from `linear`."""
+    """Globals for a copy of `multi_head_attention_forward` that projects through `linear`.
+
+    A packed projection weight is passed whole and the result is split, so that a quantized weight
+    is never sliced.
+    """
 
     def packed(q: Tensor, k: Tensor, v: Tensor, weight: Tensor, bias: Any = None) -> list[Tensor]:
         queries = linear(q, weight, bias)
@@ -129,7 +134,7 @@ _PLAIN_DISPATCH = Tensor.__torch_dispatch__
 
 @contextmanager
 def outside_modes() -> Iterator[None]:
-    """Sets aside this thread's torch function modes, and lets export compile again."""
+    """Suspends this thread's torch function modes and compiler stance, so that export can run."""
     with ExitStack() as stack:
         for _ in range(torch._C._len_torch_function_stack()):
             stack.enter_context(torch.overrides._pop_mode_temporarily())
@@ -138,7 +143,7 @@ def outside_modes() -> Iterator[None]:
 
 
 def holds_values(tensor: Tensor) -> bool:
-    """False for the tensors of a tracer, of a `torch.func` transform and of the meta device."""
+    """False for meta tensors, and for those of a tracer or a `torch.func` transform."""
     return type(tensor).__torch_dispatch__ is _PLAIN_DISPATCH and not (
         tensor.is_meta or torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
     )
@@ -158,7 +163,7 @@ def is_fake_of(value: Any, real: Any) -> bool:
 
 
 def take_inputs_flat(graph: Graph, outputs: Any) -> None:
-    """Makes the graph's code take one argument for each input, and return `outputs`."""
+    """Makes the graph's code take flat arguments, and return the pytree structure `outputs`."""
     inputs = graph.find_nodes(op="placeholder")
     for node in inputs:
         node.target, node.args = node.name, ()
@@ -173,19 +178,19 @@ def outputs_of(module: GraphModule) -> Any:
 
 
 def structures_of(module: GraphModule) -> dict[str, Any]:
-    """The attributes that the code of `module` reads, beside its tensors."""
+    """The input and output pytree specs, which the generated code of `module` reads."""
     return {"_in_spec": module._in_spec, "_out_spec": module._out_spec}
 
 
 def size_oblivious() -> AbstractContextManager[Any]:
-    """While this holds, tracing does not take a size of 1 for a special case."""
+    """A context in which tracing does not specialize on a size being 0 or 1."""
     from torch.fx.experimental import _config
 
     return _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
 
 
 def python_printer() -> Any:
-    """The class that spells SymPy's expressions of sizes in Python."""
+    """The printer class that turns SymPy expressions of sizes into Python source."""
     from torch.utils._sympy.printers import PythonPrinter
 
     return PythonPrinter
@@ -199,19 +204,19 @@ def new_fake_mode() -> Any:
 
 
 def python_shape_functions() -> AbstractContextManager[Any]:
-    """The C++ shape functions would fix symbolic sizes."""
+    """A context that uses Python's meta kernels, since the C++ ones specialize symbolic sizes."""
     from torch._dispatch.python import enable_python_dispatcher
 
     return enable_python_dispatcher()
 
 
 def blank_like(fake: Any, dtype: torch.dtype | None = None) -> Tensor:
-    """A fake tensor with the sizes and strides of a dense one. No shape function runs for it."""
+    """A fake tensor with the sizes and strides of the dense `fake`, made without a meta kernel."""
     return fake.new_empty_strided(fake.shape, fake.stride(), dtype=dtype)
 
 
 def is_plainly_contiguous(fake: Tensor) -> bool:
-    """Whether the expressions of its strides show that, so that no guard is needed."""
+    """Whether the symbolic strides of `fake` are contiguous as written. This adds no guard."""
     step: Any = 1
     for size, stride in zip(fake.shape[::-1], fake.stride()[::-1], strict=True):
         if getattr(getattr(stride, "node", None), "expr", stride) != step:
@@ -227,6 +232,7 @@ def depends_on_data(fake: Tensor) -> bool:
 
 
 def free_size(mode: Any, name: str, example: int) -> torch.SymInt:
+    """A new symbolic size in the fake tensor `mode`, with `example` as its hint."""
     from torch._dynamo.source import ConstantSource
     from torch.fx.experimental.symbolic_shapes import DimDynamic
 
@@ -258,17 +264,24 @@ def guard_compiled_code(still_holds: Callable[[], bool], description: str) -> No
 
 
 def show_to_dynamo(callback: Callable[[Any], None], token: str, values: Sequence[Any]) -> None:
-    """In code that Dynamo traces, runs `callback`, which can read the rest with `shown`."""
+    """Has Dynamo run `callback` at compile time, when it traces this call.
+
+    `token` and `values` look unused, but the callback reads them from this frame with `shown`.
+    """
     from torch._dynamo.comptime import comptime
 
     comptime(callback)
 
 
 def shown(context: Any) -> tuple[str, Any, Callable[[Tensor, Callable[[Any], bool], str], bool]]:
-    """The token, the values or else None, and a function that tests one of their tensors.
+    """Reads the arguments of `show_to_dynamo` from the `context` that its callback is given.
 
-    The compiled code then runs only while that test gives the same answer. Only the inputs of
-    Dynamo's graph have contents to test. The others are filled with ones, and never pass.
+    Only the inputs of Dynamo's graph have real contents. Other tensors are filled with ones.
+
+    Returns:
+        The token, the values (None if they cannot be read), and `guarded(tensor, test,
+            description)`. That function returns `test(tensor)`, and guards the compiled code on the
+            answer staying the same. For a tensor without real contents it returns False.
     """
     from torch._guards import TracingContext
 
@@ -299,5 +312,5 @@ def shown(context: Any) -> tuple[str, Any, Callable[[Tensor, Callable[[Any], boo
     try:
         values = context.get_local("values").as_proxy()
         return token, pytree.tree_map_only(torch.fx.Proxy, real, values), guarded
-    except Exception:  # An object, or a size that depends on values.
+    except Exception:  # The values hold an arbitrary object or a data-dependent size.
         return token, None, guarded

@@ -1,4 +1,4 @@
-"""What `quantize` was given, as far as it decides what is rounded."""
+"""The arguments of `quantize` that decide what is quantized, and how."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ _FEWEST_SEVEN_BIT_INPUTS = 8
 
 @dataclass(frozen=True)
 class Options:
-    """`sizes` is the argument `dynamic_shapes`."""
+    """The fields are `quantize`'s arguments of the same names. `sizes` is `dynamic_shapes`."""
 
     skip: list[Selector] = field(default_factory=list)
     rules: Mapping[Any, Any] | None = None
@@ -39,20 +39,24 @@ class Options:
 
     @property
     def is_plain(self) -> bool:
-        """Whether a file can hold it."""
+        """Whether the options are plain data, which a saved file can hold."""
         has_names = all(isinstance(each, str) for each in self.skip)
         return has_names and not self.rules and self.sizes in (None, False)
 
     @property
     def is_repairable(self) -> bool:
-        """Whether the user has left it to us which values are rounded, and over which range."""
+        """Whether a repair may choose other values and ranges, since no option dictates them."""
         return not (self.rules or self.dynamic) and self.observer == "minmax"
 
     def sizes_for(self, path: str) -> Any:
-        """The user's sizes are those of the whole model's inputs."""
+        """The `dynamic_shapes` for the module at `path`. Only False carries over to submodules."""
         return None if path and self.sizes is not False else self.sizes
 
     def bits_for(self, shape: Any, axis: int) -> int:
-        """Depthwise layers and those that read a photo would lose a bit and gain no speed."""
+        """The bits for a weight of this `shape`, whose output channels are along `axis`.
+
+        Layers with few input channels, such as depthwise ones and those that read an RGB image,
+        keep 8 bits, since 7 would not make them faster.
+        """
         is_narrow = len(shape) > 1 and shape[1 if axis == 0 else 0] < _FEWEST_SEVEN_BIT_INPUTS
         return 8 if is_narrow else self.weight_bits

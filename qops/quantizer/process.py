@@ -1,4 +1,4 @@
-"""What the quantizer borrows from the whole process, and gives back."""
+"""Process-wide state that the quantizer changes for a while: tracing, logging and warnings."""
 
 import io
 import logging
@@ -18,7 +18,7 @@ def quiet() -> Iterator[None]:
     A failed export prints and logs whole graphs, and importing torchao or Inductor gives
     deprecation notices that no user of qops can act on.
     """
-    with TRACING:  # Two threads at once would each put back the other's settings.
+    with TRACING:  # Without the lock, two threads could restore each other's settings.
         level = logging.root.manager.disable
         logging.disable(logging.CRITICAL)
         try:

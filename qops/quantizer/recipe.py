@@ -1,6 +1,7 @@
-"""What calibration decides, as plain data under the model's own names.
+"""What calibration decides, as plain data that is keyed by the model's own names.
 
-A recipe speaks of true values. Where gains and norms are folded is up to `conversion.apply`.
+A recipe describes the float model's own values, before anything is folded. `conversion.apply`
+decides where gains and batch norms are folded.
 """
 
 from dataclasses import dataclass, field, replace
@@ -20,20 +21,20 @@ class Gains:
     trailing: int
 
     def tensor(self, device: torch.device) -> Tensor:
-        """In the shape that broadcasts with the value."""
+        """The factors, shaped to broadcast with the value."""
         found = torch.tensor(self.factors, dtype=torch.float32, device=device)
         return found.view(-1, *[1] * self.trailing)
 
 
 @dataclass(frozen=True)
 class Rounding:
-    """A value x becomes `dq(q(x × gains)) / gains`, with signed codes of `bits` bits.
+    """How an activation is quantized: x becomes `dq(q(x × gains)) / gains`, with signed codes.
 
-    More than eight bits are a high and a low byte, each of which is an 8-bit rounding: see `bytes`.
+    Codes of more than eight `bits` are split into a high and a low byte: see `bytes`.
 
     Attributes:
-        span: Whose range the codes cover. Unless it is "calibration", each call finds the scale
-            and the zero point, for each "token" or for the whole "tensor".
+        span: Where the range comes from. With "calibration" the scale and zero point are static.
+            Otherwise each call finds them, for each "token" or for the whole "tensor".
     """
 
     scale: float = 1.0
@@ -49,7 +50,7 @@ class Rounding:
 
     @property
     def bytes(self) -> tuple["Rounding", ...]:
-        """The roundings whose results add up to this one's. Each rounds what is left over."""
+        """The 8-bit roundings that add up to this one. The second rounds the first's residual."""
         if self.bits <= 8:
             return (self,)
         ratio = 1 << (self.bits - 8)
@@ -57,12 +58,13 @@ class Rounding:
         return high, Rounding(self.scale, 0, 8, self.gains)
 
     def widened(self, bits: int) -> "Rounding":
-        """Over twice the range, so that an unusual input is not clipped either."""
+        """This 8-bit rounding with more bits, and twice the range so that outliers fit too."""
         ratio = 1 << (bits - 8)
         return Rounding(2 * self.scale / ratio, self.zero_point * ratio, bits, self.gains)
 
     @property
     def ends(self) -> tuple[float, float]:
+        """The lowest and the highest value that the codes can represent, gains included."""
         low, high, _ = self.code_range
         return (low - self.zero_point) * self.scale, (high - self.zero_point) * self.scale
 
@@ -75,13 +77,14 @@ class Rounding:
 
 
 def times_inputs(weight: Tensor, factors: Tensor) -> Tensor:
-    """A convolution's or a linear layer's `weight`, with a factor for each input channel."""
+    """Multiplies a convolution's or a linear layer's `weight` by a factor per input channel."""
     groups = factors.numel() // weight.shape[1]
     grouped = weight.reshape(groups, -1, weight.shape[1], weight.shape[2:].numel())
     return (grouped * factors.view(groups, 1, -1, 1)).reshape(weight.shape)
 
 
 def along(axis: int, factors: Tensor, rank: int) -> Tensor:
+    """Reshapes `factors` to broadcast along `axis` of a tensor with `rank` dimensions."""
     return factors.view(-1, *[1] * (rank - 1 - axis))
 
 
@@ -92,13 +95,13 @@ def swap_within_groups(weight: Tensor, groups: int) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    """A rounded weight. Its codes are those of the weight divided by the gains of `input`.
+    """A quantized weight. Its codes represent the float weight divided by the gains of `input`.
 
     Attributes:
-        axis: The dimension of `codes` that has a scale for each entry.
-        groups: Above 1 for a grouped transposed convolution, in whose weight no one axis counts
-            the outputs. Its codes are kept as [out, in / groups, ...].
-        input: How the layer rounds what it reads when it runs alone.
+        axis: The output-channel dimension of `codes`, which has one scale per entry.
+        groups: Above 1 only for a grouped transposed convolution. Its float weight has no single
+            output-channel axis, so its codes are kept as [out, in / groups, ...].
+        input: How the layer quantizes its input when it runs alone, outside a trace.
     """
 
     codes: Tensor
@@ -118,7 +121,7 @@ class Layer:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of the float weight."""
+        """The shape of the float weight."""
         if self.groups == 1:
             return tuple(self.codes.shape)
         outputs, inputs, *taps = self.codes.shape
@@ -126,12 +129,12 @@ class Layer:
 
     @property
     def weight_type(self) -> str:
-        """As it is shown to users, such as `int8[16, 3, 3, 3]`."""
+        """The weight's type as users see it, such as `int8[16, 3, 3, 3]`."""
         return f"int{self.bits}{list(self.shape)}"
 
     @property
     def input_type(self) -> str:
-        """As it is shown to users. An embedding and an LSTM have no rounding of their input."""
+        """The input's type as users see it. Embeddings and LSTMs have no input rounding."""
         if self.input is None:
             return "float"
         kind = str(self.input.code_range[2]).removeprefix("torch.")
@@ -145,14 +148,14 @@ class Layer:
         return (swap_within_groups(weight, self.groups) if self.groups > 1 else weight).contiguous()
 
     def arranged(self, weight: Tensor) -> Tensor:
-        """A float weight in the order of the codes, and divided by the gains."""
+        """A float weight, divided by the gains and with its dimensions ordered like the codes'."""
         weight = weight.detach().float()
         if self.gains:
             weight = times_inputs(weight, 1 / self.gains.tensor(weight.device))
         return swap_within_groups(weight, self.groups) if self.groups > 1 else weight
 
     def rounding(self, weight: Tensor) -> "Layer":
-        """A layer like this one, with the codes that are nearest to `weight`."""
+        """A copy of this layer with new scales, and `weight` rounded to the nearest codes."""
         weight = self.arranged(weight)
         peaks = weight.movedim(self.axis, 0)[..., None].flatten(1).abs().amax(1)
         scales = (peaks / self.largest).clamp_min(_SMALLEST_SCALE)
@@ -160,9 +163,10 @@ class Layer:
         return replace(self, scales=scales).with_codes(codes)
 
     def with_codes(self, codes: Tensor) -> "Layer":
-        """Lays `codes` out as the kernels stream them: a product's terms are innermost.
+        """A copy with `codes`, laid out for the kernels: the reduced dimension is innermost.
 
-        Unlike channels-last, [kH, kW, out, in] does not change the strides of eager's result.
+        Filters are [kH, kW, out, in] in memory. Channels-last filters would change the strides of
+        an eager convolution's result, and these do not.
         """
         order = list(range(codes.ndim))
         if codes.ndim == 2 and self.axis == 1:
@@ -173,20 +177,21 @@ class Layer:
         return replace(self, codes=laid_out.copy_(codes))
 
     def holds(self, weight: Tensor) -> bool:
-        """Whether the codes are a rounding of `weight`, up or down."""
+        """Whether each code is within one quantization step of `weight`."""
         steps = self.arranged(weight) / along(self.axis, self.scales, self.codes.ndim)
         return bool(((steps - self.codes).abs() <= 1.01).all())
 
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
-    """A layer that rounds its own input, with the estimates that say whether to widen that.
+    """A layer with an input range of its own, which a repair may give more bits.
 
     Attributes:
-        noise: The share of the results' energy that the rounding adds.
-        work: What a second byte would cost, in multiply-adds.
-        name: As `skip=` takes it.
-        products: Its multiply-adds alone.
+        noise: The noise that 8-bit rounding of the input adds to the model's results, as a share of
+            their energy.
+        work: The estimated cost of a second byte for the input, in multiply-adds.
+        name: The layer's name, as `skip=` takes it.
+        products: The layer's multiply-adds. `work` also counts the passes over its values.
     """
 
     layer: Layer
@@ -196,22 +201,25 @@ class Candidate:
     products: int
 
 
-# For each use of a value, by its name from `graph.keys`: how it is rounded, or for a weight the
-# name of its layer. A use that is not listed reads the value as it is.
+# Maps each use of a value, by its name from `graph.keys`, to its `Rounding`, or for a weight to the
+# name of its `Layer`. A use that is not listed reads the float value.
 Uses = dict[str, Rounding | str]
-# Under this name, `Uses` may name an operand that only a trace holds, and no tensor of the model.
+# A key of `Uses` that only a state dict of an older format gives. Its value describes an operand
+# that the stored graph had, and that cannot be recovered as a tensor of the model.
 LOST = "lost"
 
 
 @dataclass
 class Recipe:
-    """
+    """All that is needed to turn a float model into its quantized version.
+
     Attributes:
-        layers: By the path of the weight that each replaces. One whose weight is computed, or is
-            also read in float, has a name of its own beside it.
-        uses: For each traced module, by its path. The layers' names in there start at that module.
-        incomplete: The traced modules whose own code lacks tensors, since they came from a state
-            dict that held only what one trace read.
+        layers: The quantized weights, by the path of the float weight that each replaces. A weight
+            that is computed, or is also read in float, gets a new name such as "head.rounded_0".
+        uses: The `Uses` of each traced module, by its path. The layers' names in them are relative
+            to that module.
+        incomplete: The traced modules that can run only their traces. They were loaded from a state
+            dict that held only the tensors that one trace read, and not all that their code needs.
     """
 
     layers: dict[str, Layer] = field(default_factory=dict)
@@ -220,10 +228,10 @@ class Recipe:
 
 
 def joined(*steps: str) -> str:
-    """A path in a model, whose root is the empty string."""
+    """Joins the steps of a module path. The root's path is the empty string."""
     return ".".join(filter(None, steps))
 
 
 def layers_only(uses: Uses) -> Uses:
-    """Leaves the roundings that the layers also make when they run alone."""
+    """Keeps only the uses of weights, so that each layer quantizes as it does outside a trace."""
     return {name: use for name, use in uses.items() if isinstance(use, str)}

@@ -1,4 +1,4 @@
-"""Follows the calls of a model's modules."""
+"""Watches the calls of a model's modules through hooks, and records them for replay."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
@@ -16,16 +16,16 @@ from qops.quantizer.tracing.signature import PLAIN, Call
 
 
 def _copied(leaf: Any) -> Any:
-    """An object such as a cache of keys and values is changed by the call that is given it."""
+    """Copies an argument if it can, since a call may change objects such as a KV cache."""
     if torch.is_tensor(leaf):
         return leaf.clone()
-    with suppress(Exception):  # A stream or a lock, say.
+    with suppress(Exception):  # Some objects, such as streams and locks, cannot be copied.
         return leaf if isinstance(leaf, (*PLAIN, nn.Module)) else copy.deepcopy(leaf)
     return leaf
 
 
 class Visit(NamedTuple):
-    """A call of the module at `path`, that can be made again on any copy of the model."""
+    """A recorded call of the module at `path`, which can be replayed on any copy of the model."""
 
     path: str
     call: Call
@@ -36,13 +36,13 @@ class Visit(NamedTuple):
     @torch.no_grad()
     def run(self, model: nn.Module) -> Any:
         args, kwargs = self.copy().call
-        # torch.cond would compile its branches, hooks and all.
+        # Without force_eager, torch.cond would compile its branches, and our hooks with them.
         with PlainOps(), torch.compiler.set_stance("force_eager"):
             return cloned(model.get_submodule(self.path)(*args, **kwargs))
 
 
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    """Also those in mappings that are no dicts, such as a tokenizer's result."""
+    """The tensors in `value`, even inside mappings that are not dicts, as tokenizers return."""
     for leaf in pytree.tree_leaves(value):
         if isinstance(leaf, Mapping):
             yield from tensors_in(dict(leaf))
@@ -51,6 +51,8 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
 
 
 class _Hook:
+    """Wraps a hook of `watched`, so that `unwatched` can tell it from the user's hooks."""
+
     def __init__(self, function: Callable[..., None]) -> None:
         self.function = function
 
@@ -79,7 +81,7 @@ def watched(
 
 
 def unwatched(model: nn.Module) -> nn.Module:
-    """A copy of a module that is being watched."""
+    """A copy of `model` without the hooks that `watched` has added."""
     twin = duplicate(model)
     for hooks in (hooks for module in twin.modules() for hooks in internals.hooks_of(module)):
         for key in [key for key, hook in hooks.items() if isinstance(hook, _Hook)]:

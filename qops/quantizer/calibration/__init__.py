@@ -1,1 +1,1 @@
-"""Stage 3: watches the float model run, and gives a recipe."""
+"""Stage 3 of `quantize`: observes the float model as it runs, and fits a recipe."""

@@ -1,4 +1,4 @@
-"""Reads the forms that users give example data in as calls of a model."""
+"""Turns the user's example data, in any of its accepted forms, into calls of a model."""
 
 import inspect
 from collections.abc import Iterable, Iterator, Mapping
@@ -24,7 +24,7 @@ def _accepts(model: torch.nn.Module, /, *args: Any, **kwargs: Any) -> bool:
 
 
 def batches(model: torch.nn.Module, data: Any, name: str) -> Iterable[Any]:
-    """`data` as an iterable of batches, also where it is a single one."""
+    """`data` as an iterable of batches, even if it is a single one. `name` is for messages."""
     if isinstance(data, torch.Tensor | Mapping | PackedSequence):
         return [data]
     if isinstance(data, tuple) and data and torch.is_tensor(data[0]) and _accepts(model, *data):
@@ -35,7 +35,7 @@ def batches(model: torch.nn.Module, data: Any, name: str) -> Iterable[Any]:
 
 
 def _call(model: torch.nn.Module, batch: Any, name: str) -> Call:
-    """Whatever `forward` has no parameter for is a label, and is left out."""
+    """A batch as arguments of `forward`, less the items it has no parameter for, such as labels."""
     if isinstance(batch, PackedSequence):
         raise ValueError(PACKED)
     if isinstance(batch, Mapping):
@@ -71,10 +71,10 @@ def visits(model: torch.nn.Module, data: Iterable[Any], name: str) -> Iterator[V
             continue
         empty = False
         for value in tensors:
-            # Attention masks hold -inf. It is refused only if it reaches an observer.
+            # Allow -inf, which attention masks hold. It is refused only if an observer sees it.
             if value.is_floating_point() and not (value < torch.inf).all():
                 raise ValueError(f"{name} batch {index} holds NaN or inf")
-        # A copy, since the model may write to its input.
+        # The tensors are copied, since the model may write to its input.
         yield Visit("", pytree.tree_map_only(torch.Tensor, fitted, call))
     if empty:
         raise ValueError(f"{name} is empty: it needs at least one batch of the model's inputs")

@@ -26,13 +26,17 @@ from qops.quantizer.tracing.rehearsal import Untraceable
 from qops.quantizer.tracing.signature import Binder, Call
 from qops.quantizer.tracing.trace import Trace
 
+# The most backward passes that are run to measure each channel's sensitivity to noise.
 _PROBES = 6
-# Calls that would need more traces than this still calibrate the layers.
+# Beyond these limits a call gets no new trace, and calibrates only the inputs of the layers.
 _MOST_TRACES, _MOST_NODES = 8, 6000
 
 
 class _LayerInputs(TorchFunctionMode):
-    """Shows the observers of each layer's input what the model's own code gives that layer."""
+    """Feeds the layers' inputs to their observers while a model runs eagerly, without a trace.
+
+    `observers` is keyed by the `id` of each layer's weight.
+    """
 
     def __init__(self, observers: dict[int, list[Observer]]) -> None:
         super().__init__()
@@ -47,10 +51,11 @@ class _LayerInputs(TorchFunctionMode):
 
 
 class Calibrator:
-    """Traces `model` on `call`, or raises `Untraceable`.
+    """Calibrates one module. The constructor traces `model` on `call`, or raises `Untraceable`.
 
     Attributes:
-        matched: The entries of `skip` that name something in one of its graphs.
+        matched: The entries of `skip` that name something in one of the module's graphs.
+        state: Each tensor of the module that the graph mutates, with its value before calibration.
     """
 
     def __init__(self, model: nn.Module, call: Call, stack: names.Stack, options: Options) -> None:
@@ -63,7 +68,7 @@ class Calibrator:
         self.state = [(t := self.first.fetch(node.target), t.clone()) for node in changing]
 
     def _skip_early(self, exported: GraphModule) -> None:
-        """A dropout can be named only while it is there, and a clamp's name is about to change."""
+        """Applies `skip` before `normalize`, which drops dropouts and renames clamps."""
         names.nest(nested := copy_graph(exported.graph), self.stack)
         originals = {node.name: node for node in exported.graph.nodes}
         for selector in self.options.skip:
@@ -93,6 +98,7 @@ class Calibrator:
 
     @torch.no_grad()
     def observe(self, call: Call) -> None:
+        """Adds one call to the statistics, and first traces it if no graph serves it yet."""
         call = cloned(call)
         if self._find(call) is None and self._has_room():
             try:
@@ -110,6 +116,7 @@ class Calibrator:
         self.observers.observe(marked, inputs)
 
     def _observe_layers(self, call: Call) -> None:
+        """Observes only the layers' inputs, for a call that no trace serves."""
         model = self.first.model
         held = tensors(model)
         observers: dict[int, list[Observer]] = {}
@@ -121,7 +128,7 @@ class Calibrator:
             rehearsal.run(model, as_dtype(call, torch.float32))
 
     def _few_at_a_time(self, call: Call) -> Iterator[list[Any]]:
-        """The inputs for two samples at a time, if the trace takes those, to spare memory."""
+        """Splits a batch into pairs of samples if the trace takes those, to save memory."""
         form, named = self.first.trace.form, self.binder.name(*call)
         leaves = [each for each in pytree.tree_leaves(named) if torch.is_tensor(each) and each.ndim]
         count = len(leaves[0]) if leaves else 0
@@ -137,7 +144,7 @@ class Calibrator:
             yield inputs
 
     def _odd_sizes(self) -> Captured | None:
-        """The trace of images one pixel smaller, for a model that pads them to a multiple."""
+        """An extra trace for images one pixel smaller, if the model pads them to a multiple."""
         has_multiples = any("%" in each for each in self.first.trace.form.conditions)
         if not (has_multiples and self.options.sizes is None and self._has_room()):
             return None

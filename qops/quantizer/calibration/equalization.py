@@ -1,8 +1,9 @@
-"""Finds the values whose channels can each be multiplied by a gain before they are rounded.
+"""Channel equalization: finds the values whose channels can be scaled before quantization.
 
-One scale for a whole tensor starves its faint channels. A gain lifts them, and the layers that read
-the value divide their weights by it, so q and dq stay per tensor and the result stays the same.
-Only values for which `conversion.gains` needs no pass of its own get any.
+With one scale for a whole tensor, channels with a small range get few codes. A per-channel gain
+stretches them, and the layers that read the value divide their weights by it, so q and dq stay per
+tensor and the result stays the same. A value gets gains only if `conversion.gains` can apply them
+without an extra pass over the tensor.
 """
 
 from collections.abc import Container
@@ -24,7 +25,12 @@ _EPILOGUE = (aten.add, aten.mul, aten.permute)
 
 @dataclass(eq=False)
 class Group:
-    """Values that must all have the same gains, each with the dimensions behind its channels."""
+    """Values that must all have the same gains.
+
+    Attributes:
+        values: For each value, how many dimensions follow its channel axis.
+        is_blocked: Whether the group can have no gains, as when a reader cannot undo them.
+    """
 
     values: dict[Node, int] = field(default_factory=dict)
     is_blocked: bool = False
@@ -35,13 +41,13 @@ class Group:
 
 
 def _inner(step: Node) -> Node | None:
-    """The unrounded value that a step of an epilogue works on."""
+    """The unquantized operand of an epilogue op, or None if `step` is no such op."""
     found = [each for each in step.all_input_nodes[:2] if not is_mark(each)]
     return found[0] if found and packet(step) in _EPILOGUE else None
 
 
 def _head(value: Node) -> Node | None:
-    """The op whose kernel computes `value`, if that is unrounded and has no other reader."""
+    """The layer or norm whose kernel computes `value`, if no step is quantized or read twice."""
     while not is_mark(value) and len(readers(value)) == 1:
         if packet(value) in (*ops.LAYERS, *ops.NORMS):
             return value
@@ -52,7 +58,7 @@ def _head(value: Node) -> Node | None:
 
 
 def _is_rounded(layer: Node) -> bool:
-    """Whether gains in the scales of `layer` would reach a mark."""
+    """Whether the result of `layer` reaches a mark, through only ops that preserve gains."""
     node = layer
     while len(users := readers(node)) == 1 and packet(users[0]) in (*_EPILOGUE, *ANYWHERE):
         node = users[0]
@@ -60,7 +66,7 @@ def _is_rounded(layer: Node) -> bool:
 
 
 def _trailing_of(value: Node) -> int | None:
-    """Of a norm or a layer, or of a step of its epilogue."""
+    """How many dimensions follow the channel axis of a norm, a layer or an op of its epilogue."""
     if packet(value) in ops.NORMS:
         return 0 if packet(value) in ops.ROW_NORMS else len(stored_shape(value)) - 2
     if (inner := _inner(value)) is None:
@@ -71,7 +77,10 @@ def _trailing_of(value: Node) -> int | None:
 
 
 def _residual(node: Node) -> Node | None:
-    """The codes that `node` adds to a layer's result. That kernel can scale each channel."""
+    """The quantized residual that `node` adds to a layer's result, if it is such an add.
+
+    The layer's kernel can rescale each channel of the residual, so the two need not share gains.
+    """
     if node.target is not aten.add.Tensor or node.kwargs or len(node.all_input_nodes) != 2:
         return None
     own, added = sorted(node.all_input_nodes, key=is_mark)
@@ -85,12 +94,14 @@ def _residual(node: Node) -> Node | None:
 
 
 class _Finder:
+    """Grows and merges groups while `find_groups` walks a graph in order."""
+
     def __init__(self, layers: Container[Node], writers: Container[Node]) -> None:
         self.layers, self.writers = layers, writers
         self.groups: dict[Node, Group] = {}
 
     def enters(self, mark: Node) -> int | None:
-        """How many dimensions follow the channels, if a multiplication before it costs no pass."""
+        """If gains can be applied at `mark` with no extra pass, its `trailing`. Otherwise None."""
         if not is_mark(mark):
             return None
         source = mark.all_input_nodes[0]
@@ -115,7 +126,7 @@ class _Finder:
             self.groups.update(dict.fromkeys(other.values, group))
 
     def require_axis(self, value: Node, trailing: int | None) -> None:
-        """For a reader whose kernel takes a factor along that axis."""
+        """Blocks the group of `value` unless its gains lie along the axis that `trailing` gives."""
         if group := self.groups.get(value):
             group.is_blocked |= group.values[value] != trailing
 
@@ -147,7 +158,7 @@ class _Finder:
 
 
 def find_groups(graph: Graph, layers: Container[Node], writers: Container[Node]) -> list[Group]:
-    """In a folded graph with marks.
+    """The groups of values that can get gains, in a graph that is folded and marked.
 
     Args:
         layers: The convolutions and linear layers that have int8 weights of their own.

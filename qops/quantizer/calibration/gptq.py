@@ -1,7 +1,7 @@
-"""Rounds each weight up or down so that the layer's result errs least on the calibration inputs.
+"""GPTQ (Frantar and others): rounds each weight up or down to minimize its layer's output error.
 
-The inputs are rounded one at a time, and each error is passed on to those that are left, by how
-they correlate (the method of GPTQ, by Frantar and others).
+Weights are rounded one input at a time. Their errors are passed on to the weights of the
+remaining inputs, according to how the inputs correlate on the calibration data.
 """
 
 from typing import Any
@@ -14,17 +14,24 @@ from torch.fx import Node
 
 from qops.graphs.nodes import argument
 
-LONGEST_SUM = 1536  # Time and memory grow with its square.
-_PIXELS, _FEWEST_PIXELS = 64, 8  # Of each sample. A short sum needs fewer.
+# Layers with more inputs per output skip GPTQ, whose time and memory grow with the square.
+LONGEST_SUM = 1536
+# How many rows (patches or tokens) are taken from each sample. A layer with few inputs needs fewer.
+_PIXELS, _FEWEST_PIXELS = 64, 8
 _MOST_ROWS = 2**12
 _FEWEST_ROWS = 32
 _DAMPING = 0.01
+# Extra damping, in proportion to the number of inputs per row seen.
 _DISTRUST = 0.3
-_BLOCK = 32  # The errors of so many inputs are passed on in one product.
+_BLOCK = 32  # Errors are passed on to this many inputs at once, in one matrix product.
 
 
 def _round_in_turn(exact: Tensor, passed: Tensor, largest: int) -> Tensor:
-    """The codes for [group, input, output]. NumPy's small calls are several times as quick."""
+    """Rounds `exact`, a weight [group, input, output] in units of its scales, input by input.
+
+    `passed[g, i, j]` is the share of input j's error that goes to input i. The inner loop uses
+    NumPy, whose small calls are several times as fast as PyTorch's.
+    """
     errors = torch.zeros_like(exact)
     for first in range(0, exact.shape[1], _BLOCK):
         block = slice(first, first + _BLOCK)
@@ -39,7 +46,7 @@ def _round_in_turn(exact: Tensor, passed: Tensor, largest: int) -> Tensor:
 
 
 class Moments:
-    """The sums of the products of each two inputs of a layer, as [group, input, input]."""
+    """Accumulates GPTQ's Hessian for one layer: XᵀX of sampled inputs, as [group, input, input]."""
 
     def __init__(self, layer: Node, shape: torch.Size) -> None:
         self.layer, self.shape, self.depth = layer, shape, shape[1:].numel()
@@ -54,7 +61,7 @@ class Moments:
         return torch.randperm(among, generator=self.random, device="cpu")[:count]
 
     def _windows(self, sizes: torch.Size) -> Tensor:
-        """The pixel under each tap of some windows, or -1 for padding."""
+        """For randomly chosen windows, the flat pixel index under each tap, or -1 for padding."""
         rank, padding, dilation = len(sizes), argument(self.layer, 4), argument(self.layer, 5)
         gaps = list(dilation) * (rank // len(dilation))
         spans = [(n - 1) * gap + 1 for n, gap in zip(self.shape[2:], gaps, strict=True)]
@@ -68,7 +75,7 @@ class Moments:
         return places[torch.unravel_index(at, places.shape[:rank])].flatten(1)
 
     def _patches(self, x: Tensor) -> Tensor:
-        """As [sample, input, row]."""
+        """Random im2col patches of `x`, or tokens for a linear layer, as [sample, input, row]."""
         count = min(max(self.depth, _FEWEST_PIXELS), _PIXELS)
         if not (rank := len(self.shape) - 2):
             samples, x = len(x) if x.ndim > 1 else 1, x.reshape(-1, x.shape[-1])
@@ -87,7 +94,7 @@ class Moments:
             self.waiting += patches.unflatten(1, (-1, self.depth))
             self.rows += len(patches) * patches.shape[2]
             self.is_full = self.rows >= min(_MOST_ROWS, _PIXELS * max(self.depth, _FEWEST_PIXELS))
-            # A product of few rows would take as long as writing its result.
+            # Gather rows first, since a product of a few would spend its time writing the result.
             if len(self.waiting) * patches.shape[2] >= 512:
                 self._sum()
 
@@ -97,9 +104,10 @@ class Moments:
             self.sums = (columns @ columns.mT).add_(self.sums)
 
     def fitted(self, exact: Tensor, largest: int, gains: Tensor | None) -> Tensor | None:
-        """The codes for a weight that is given in steps, or None if too few inputs were seen.
+        """The codes for `exact`, a weight in units of its scales, or None if GPTQ cannot run.
 
-        The inputs will come with `gains`.
+        It cannot with too few rows or an unusable Hessian. `gains` are those that will multiply the
+        layer's input.
         """
         self._sum()
         if self.rows < _FEWEST_ROWS or not self.sums.isfinite().all():
@@ -109,11 +117,12 @@ class Moments:
             taps = gains.cpu().repeat_interleave(self.shape[2:].numel()).view(len(sums), -1, 1)
             sums.mul_(taps).mul_(taps.mT)
         power = sums.diagonal(0, 1, 2)
-        # With few rows for their length, chance correlations would be fitted.
+        # Damp more if there are few rows per input, or chance correlations would be fitted.
         power += (_DAMPING + _DISTRUST * depth / self.rows) * power + _DAMPING * power.mean(1, True)
         power += power == 0
         order = power.mean(0).argsort()
-        # Backwards, one factorization gives the weights with which each error is passed on.
+        # The strongest inputs are rounded first. In the opposite order, one Cholesky factorization
+        # gives the shares in which errors are passed on, with no inverse.
         factor, failed = torch.linalg.cholesky_ex(sums[:, order][:, :, order])
         if failed.any():
             return None

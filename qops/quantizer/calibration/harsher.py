@@ -1,4 +1,4 @@
-"""Copies of calibration's pictures with what they may lack: the hard edges of text, and colour."""
+"""Augments calibration images with what they may lack: the hard edges of text, and colour."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,18 +11,18 @@ from qops.quantizer.internals import pytree
 from qops.quantizer.watching import Visit
 
 _EDGES = 0.15  # The share of the pixels that become lines.
-_GREY = 0.998  # The channels of a colour photo are less alike than this.
+_GREY = 0.998  # An image counts as grey if its channels' correlations are all above this.
 
 
 def _softened(image: Tensor) -> Tensor:
-    """Some trained nets blow up on lines that no lens or resize has smoothed."""
+    """Blurs `image` slightly, since some trained nets blow up on perfectly sharp lines."""
     taps = image.new_tensor([1, 6, 1]) / 8
     planes = F.pad(image.flatten(0, 1)[:, None], [1] * 4, "replicate")
     return F.conv2d(planes, (taps[:, None] * taps)[None, None]).view_as(image)
 
 
 def _drawings(image: Tensor) -> list[Tensor]:
-    """In 0..1: its outlines on white, the same on black, and its outlines in pure colours."""
+    """Three line drawings of `image` in 0..1: black on white, white on black, colours on white."""
     detail = image - F.avg_pool2d(F.pad(image, [2] * 4, "replicate"), 5, 1)
     grey = detail.mean(1, keepdim=True)
     count = max(int(_EDGES * grey[0].numel()), 1)
@@ -38,7 +38,10 @@ def _is_image(leaf: Any) -> bool:
 
 
 def _copies(visits: list[Visit], change: Callable[[list[Tensor]], list[Tensor]]) -> list[Visit]:
-    """The visits with other images. `change` gets one argument's, and may give none back."""
+    """Copies of `visits` in which `change` has replaced the images of one argument at a time.
+
+    `change` gets that argument from all visits, and may return an empty list to make no copies.
+    """
     flat = [(visit.path, *pytree.tree_flatten(visit.call)) for visit in visits]
     alike, found = [each for each in flat if each[2] == flat[0][2]], []
     for position in range(len(flat[0][1]) if flat else 0):
@@ -52,7 +55,7 @@ def _copies(visits: list[Visit], change: Callable[[list[Tensor]], list[Tensor]])
 
 
 def harsher(visits: list[Visit]) -> list[Visit]:
-    """With drawings in place of each batch of images, between the same extremes."""
+    """Copies of `visits` with line drawings in place of the images, over the same value range."""
 
     def draw(images: list[Tensor]) -> list[Tensor]:
         low, high = torch.cat([each.flatten() for each in images]).aminmax()
@@ -62,14 +65,17 @@ def harsher(visits: list[Visit]) -> list[Visit]:
 
 
 def _is_grey(images: Tensor) -> bool:
-    """By correlation, which a normalization of each channel does not change."""
+    """Whether all images are grey. Correlation shows that even after per-channel normalization."""
     return images.shape[1] == 3 and all(
         float(each.flatten(1).corrcoef().min()) > _GREY for each in images
     )
 
 
 def coloured(visits: list[Visit]) -> list[Visit]:
-    """If all images are nearly grey, visits with colours. Gains would else clip any colour."""
+    """Tinted copies of `visits` if all their images are nearly grey, and otherwise none.
+
+    Gains that were fitted to grey images alone would clip any colour.
+    """
 
     def tint(image: Tensor) -> Tensor:
         mirrored = torch.stack([image[:, 0].flip(-1), image[:, 1], image[:, 2].flip(-2)], 1)

@@ -21,10 +21,12 @@ from qops.quantizer.tracing.capture import Captured
 
 @dataclass(eq=False)
 class Weight:
-    """A constant that is rounded, with the ops that read it and the recipe's names for those uses.
+    """A constant that is quantized.
 
     Attributes:
-        replaces: The name of the parameter or buffer that it is, if no op reads that in float.
+        uses: The ops that read it, each with the recipe's name for that use.
+        replaces: The name of the parameter or buffer that the codes replace. It is None if the
+            weight is computed, or if some op also reads it in float.
     """
 
     node: Node
@@ -35,20 +37,22 @@ class Weight:
 
 
 class MarkedGraph:
-    """
+    """A captured graph with norms folded into its layers, and a mark at each value to quantize.
+
     Attributes:
-        leaders: For each mark, the first of those that have the same scale, as around a view.
-        private: The weight of each convolution or linear layer that has one of its own.
-        writers: The ops whose kernels write codes.
+        affines: The per-channel scale and shift that has been folded into each layer.
+        leaders: Maps each mark to the first mark that shares its scale, as across a view.
+        private: Maps each convolution or linear layer that has an unshared weight to that weight.
+        writers: The ops whose kernels write int8 codes.
         unmatched: The entries of `skip` that name nothing here.
-        every_use: The names of all uses in the graph, rounded or not.
+        every_use: The names of all uses in the graph, quantized or not.
     """
 
     def __init__(self, captured: Captured, options: Options) -> None:
         self.captured, self.graph = captured, captured.graph
         graph = self.graph
         self.every_use = {name for node in graph.nodes for name in uses_of(node).values()}
-        # Names such as "block:add_1" count the ops that are left after folding.
+        # Match only modules before folding, since "block:add_1" counts the ops that are left after.
         modules = [s for s in options.skip if isinstance(s, type) or ":" not in s]
         kept = set().union(*(names.matches(graph, s) for s in modules))
         self.affines = fold(
@@ -71,7 +75,8 @@ class MarkedGraph:
             for user in weight.uses
             if len(weight.uses) == 1 and packet(user) in ops.TRAILING and weight.axis == 0
             if user.args[1] is weight.node and fixed.issuperset(operands(user, (2,)))
-            if set(user.args[:3]).issuperset(user.all_input_nodes)  # Its padding is no size.
+            # No other argument, such as the padding, is computed at run time.
+            if set(user.args[:3]).issuperset(user.all_input_nodes)
         }
 
     def _find_weights(self, planned: dict[Node, Observed]) -> list[Weight]:
@@ -90,7 +95,7 @@ class MarkedGraph:
             )
             if is_held and _final_readers(weight.node) <= weight.uses.keys():
                 weight.replaces = str(weight.node.target)
-        # Each use of a shared weight that a norm follows also gets codes that are fitted to it.
+        # If each use of a shared weight has a norm folded into it, each also gets its own codes.
         shared = [
             w for w in found.values() if len(w.uses) > 1 and w.uses.keys() <= self.affines.keys()
         ]
@@ -102,6 +107,7 @@ class MarkedGraph:
         return [*found.values(), *own]
 
     def _mark(self, planned: dict[Node, Observed]) -> dict[Node, Node]:
+        """Inserts the marks that the plan asks for, and returns `leaders`."""
         users, sharing = defaultdict[Node, dict[Node, None]](dict), dict[Node, Node]()
         for node, op in planned.items():
             for value in op.inputs:

@@ -21,11 +21,12 @@ from qops.quantizer.options import Options
 from qops.quantizer.process import quiet
 from qops.quantizer.recipe import Candidate, Gains, Layer, Rounding, Uses, along, joined
 
-_WORK_OF_A_VALUE = 50  # A pass over one float takes about as long as so many multiply-adds.
+# Reading or writing one float takes about as long as this many multiply-adds.
+_WORK_OF_A_VALUE = 50
 
 
 def _require_finite(values: Tensor, node: Node) -> None:
-    # The sum is many times as quick, but can overflow.
+    # Test the sum first, which is much faster. It can overflow, so a failure is checked in full.
     if not (values.sum().isfinite() or values.isfinite().all()):
         raise ValueError(f"calibration gives NaN or inf at {names.label(node)!r}")
 
@@ -36,10 +37,13 @@ def _is_an_input(mark: Node) -> bool:
 
 @dataclass(eq=False)
 class Observer:
-    """The range of one mark. Those that share a scale share a `leader`, which sees the most.
+    """Collects the range of the value at one mark.
 
     Attributes:
-        channels: What it has seen. It tells channels apart only if the value may get gains.
+        leader: The earlier observer whose scale this one shares, as across a view, or None.
+        channels: The statistics so far. They are per channel only if the value may get gains.
+        histogram: torchao's `HistogramObserver`, with `observer="histogram"`.
+        widening: The factor by which the observed range is stretched, as a safety margin.
     """
 
     mark: Node
@@ -54,7 +58,7 @@ class Observer:
         return self.leader or self
 
     def fits(self, shape: Any) -> bool:
-        """Whether a value on another branch has the channels of this one."""
+        """Whether a value of this `shape`, as from another trace, has this observer's channels."""
         at = self.channels.trailing
         return at is None or (
             len(shape) > at and shape[-1 - at] == stored_shape(self.mark)[-1 - at]
@@ -67,6 +71,7 @@ class Observer:
                 self.first.histogram(value)
 
     def ends(self) -> list[float]:
+        """The lowest and the highest value after gains and widening, or [] if none was seen."""
         if (ends := self.channels.ends) is None:
             return []
         ends = ends * self.gains.tensor(ends.device).flatten() if self.gains else ends
@@ -75,11 +80,13 @@ class Observer:
 
 @dataclass(eq=False)
 class Reader:
-    """What a layer has seen of its input, whatever else reads that and whatever wrote it.
+    """Statistics of one layer's input alone, from which a repair fits a range for that layer.
 
     Attributes:
-        products: Its multiply-adds.
-        values: How many it reads and writes.
+        layers: The layer's nodes. There are several if its weight is used more than once.
+        terms: The multiply-adds per output value.
+        products: The layer's multiply-adds over all observed calls.
+        values: How many values it has read and written in those calls.
     """
 
     layers: list[Node]
@@ -98,7 +105,7 @@ class Reader:
         self.values += x.numel() + result.numel()
 
     def noise(self, rounding: Rounding) -> float:
-        """The share of the results' energy that `rounding` adds, by the gradients that were had."""
+        """Estimates the noise that `rounding` adds to the results, as a share of their energy."""
         channels = self.observer.channels
         if not channels.sensitivities:
             return 0.0
@@ -124,14 +131,18 @@ class _Observing(Run):
 
 
 class Observers:
-    """The first graph decides how a use is rounded. Later ones add the uses that it lacks.
+    """All the statistics of one module, over all of its traces.
+
+    The first graph that has a use decides how it is quantized. Later graphs add only new uses.
 
     Attributes:
-        by_use: The observer of each rounded use, by the recipe's name for it.
-        watching: The observers that the value at each mark is shown to.
-        readers: For each layer's weight, what a rounding of that layer's own would be fitted to.
-        reading: The same, by the layers' nodes in all graphs.
-        names: Of the weights in the module, once `fit` has given them.
+        by_use: The observer of each quantized use, by the recipe's name for that use.
+        watching: For each mark, the observers that get its value.
+        groups: The sets of observers that must have the same gains.
+        moments: The GPTQ statistics of each layer.
+        readers: The `Reader` of the layer that each weight belongs to.
+        reading: The same readers, by the layers' nodes in all graphs.
+        names: Each weight's name in the module, which `fit` assigns.
     """
 
     def __init__(self, options: Options) -> None:
@@ -159,7 +170,7 @@ class Observers:
             for name in mark.meta[ROUNDS]:
                 if name not in decided:
                     self.by_use[name] = known[0] if known else own[mark]
-        # A histogram of values without their gains cannot be turned into one with them.
+        # Gains need min-max observers, since a histogram cannot be rescaled per channel afterwards.
         if not (self.graphs or self.options.dynamic) and self.options.observer == "minmax":
             self._add_groups(marked, own)
         self._add_weights(marked, decided)
@@ -266,7 +277,7 @@ class Observers:
         found = {}
         for each in every:
             if len(ends[first := each.first]) == 1:
-                continue  # It has had no values, as an empty cache has none, and so has no range.
+                continue  # It saw only empty tensors, such as an empty cache, and has no range.
             found[each] = Rounding.covering(min(ends[first]), max(ends[first]), each.gains)
             if first.histogram is not None:
                 scale, zero_point = first.histogram.calculate_qparams()
@@ -276,7 +287,8 @@ class Observers:
     def _fit_layer(self, marked: MarkedGraph, weight: Weight, inputs: list[Rounding]) -> Layer:
         values, own = evaluate(weight.node, marked.captured.fetch), inputs[0] if inputs else None
         takes_gains = any(marked.private.get(user) is weight for user in weight.uses)
-        # Alone, it cannot tell which of its uses a call is.
+        # Outside a trace, a layer cannot tell which of its uses a call is. It then needs one range
+        # for all of them, without gains, as it does if its weight cannot absorb the gains.
         if len(set(inputs)) > 1 or (own and own.gains and not takes_gains):
             ends = [end for each in inputs for end in each.ends]
             own = Rounding.covering(min(ends), max(ends))
@@ -290,7 +302,10 @@ class Observers:
         return layer
 
     def fit(self, is_taken: Callable[[str], bool]) -> tuple[dict[str, Layer], Uses]:
-        """The layers by their names in the module, and the uses. `is_taken` tests such a name."""
+        """Fits the quantized weights, by their names in the module, and the `Uses`.
+
+        `is_taken` says whether another traced module has already claimed a name.
+        """
         roundings, layers = self._fit_ranges(), dict[str, Layer]()
         uses: Uses = {k: roundings[each] for k, each in self.by_use.items() if each in roundings}
         for marked, weight in self.weights:
@@ -308,7 +323,11 @@ class Observers:
         return layers, uses
 
     def choose_for_readers(self) -> dict[Observer, ranges.Choice]:
-        """Widens each reader's range. What it is shown after this must fit, but gets no margin."""
+        """The first step of a repair: chooses each reader's gains, and adds a margin to its range.
+
+        Inputs that are observed after this still extend the ranges, but get no margin and do not
+        count for GPTQ.
+        """
         observers = [reader.observer for reader in self.readers.values()]
         observers = [each for each in observers if not _is_an_input(each.mark)]
         choices = ranges.choose([[each.channels] for each in observers], inaudible=0)
@@ -320,7 +339,7 @@ class Observers:
         return dict(zip(observers, choices, strict=True))
 
     def fit_readers(self, choices: dict[Observer, ranges.Choice]) -> dict[str, Candidate]:
-        """Each layer with a range and gains of its own, for a recipe that rounds nothing else."""
+        """The second step of a repair: fits each layer again, to its own input range and gains."""
         for each, choice in choices.items():
             if (factors := choice.gains()) is not None:
                 each.gains = Gains(tuple(factors.tolist()), each.channels.trailing or 0)
@@ -342,7 +361,7 @@ class Observers:
         return [each.name for each in found]
 
     def zero_ranges(self) -> list[str]:
-        """The values that were zero throughout, of which only the first of a run is named."""
+        """The names of the values that were always zero, less those that follow from another."""
         found, zero, graph = [], set[Node](), self.graphs[0].graph
         varying = reading_inputs(graph)
         for node in graph.nodes:

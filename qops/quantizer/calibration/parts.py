@@ -1,7 +1,7 @@
-"""Finds the largest modules that trace, by watching the float model run, and calibrates each.
+"""Finds the parts of a model, its largest modules that trace, and calibrates each.
 
-Each call of a module is tried unless it is inside one that has traced. So a model that traces
-whole is one part, and one that does not is opened level by level.
+While the float model runs, we try to trace each module that is called, unless it is inside one that
+has traced. So a model that traces whole is one part, and any other is opened level by level.
 """
 
 import inspect
@@ -34,14 +34,15 @@ Data = Iterable[Visit] | Callable[[nn.Module], Any]
 
 @dataclass
 class Calibrated:
-    """
+    """What calibration has found.
+
     Attributes:
-        traces: Of each traced module, by its path.
-        settled: The float parameters that the model works out when it is first called.
-        examples: The form of the first call of each module that did not trace.
-        notes: What to warn of.
-        candidates: Fits the layers again, each to its own input, and gives them by their names.
-            Their ranges also hold the visits that it is given.
+        traces: The traces of each part, by its path.
+        settled: The float parameters that the model computes from others on its first call.
+        examples: The `Form` of the first call of each module that did not trace.
+        notes: The warnings for the user.
+        candidates: A function for the repair. It observes the extra visits that it is given, fits
+            each layer again to its own input range, and returns the layers by their names.
     """
 
     recipe: Recipe
@@ -53,14 +54,17 @@ class Calibrated:
 
 
 class _Observed(Exception):
-    """Ends a call whose result nobody needs, once its trace has been observed."""
+    """Aborts an eager call once its trace has been observed, if nobody needs the result."""
 
 
 class _Finder:
-    """
+    """Runs a copy of the model under hooks, and passes each call of a part to its `Calibrator`.
+
     Attributes:
-        refused: Why each module that was tried is no part.
-        moving: The ids of the weights that the model's own code goes on changing.
+        refused: Why each module that was tried could not be traced, by its path.
+        moving: The ids of the weights that the model's own code changes on every call.
+        sums: Checksums of inner parts' weights, to notice if the code around them changes those.
+        running: The paths of the modules whose calls are in progress, outermost first.
     """
 
     def __init__(self, model: nn.Module, options: Options, see: Callable[[Visit], None]) -> None:
@@ -139,6 +143,7 @@ class _Finder:
                     visit.run(self.model)
 
     def require_matches(self) -> None:
+        """Raises if an entry of `skip` selects nothing."""
         found = self.calibrators.values()
         for selector in self.options.skip:
             in_float = "" not in self.calibrators and names.names_a_module(self.model, selector)
@@ -148,7 +153,7 @@ class _Finder:
 
 
 def _untraced(refused: dict[str, str]) -> str:
-    """Modules with one reason are named together, since a model repeats its blocks."""
+    """Lists the refused modules for a message, grouped by reason since models repeat blocks."""
     paths: dict[str, list[str]] = {}
     for path, reason in refused.items():
         paths.setdefault(reason, []).append(path)
@@ -162,9 +167,12 @@ def calibrate(
     see: Callable[[Visit], None] = lambda _: None,
     first: Sequence[Visit] = (),
 ) -> Calibrated:
-    """`see` is shown each outermost call of a module, before it runs.
+    """Runs `data` through a copy of `model`, and fits a recipe.
 
-    `first` holds the first of those calls by the time that `data` has run.
+    Args:
+        see: A callback that gets each outermost call of a module, before it runs.
+        first: The first few of those calls. It is read only after `data` has run, so `see` may fill
+            it. If their images are grey, tinted copies are observed too.
     """
     finder = _Finder(model, options, see)
     finder.run(data)

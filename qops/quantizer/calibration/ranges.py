@@ -1,4 +1,4 @@
-"""Chooses ranges, and the gains of the groups that `equalization` finds, by their error."""
+"""Chooses ranges and gains, by the error that they give on held-out calibration samples."""
 
 import math
 from collections import deque
@@ -10,25 +10,31 @@ from torch import Tensor
 
 _MOST_SAMPLES = 256
 _FEWEST_SAMPLES = 4  # Fewer say too little about how a channel's range varies between inputs.
-_WIDEST_GAP = 2.5  # The mean ratio of one sample's peak to the next smaller one.
+# A range is unsettled if the samples' sorted peaks lie further apart than this ratio on average.
+_WIDEST_GAP = 2.5
+# Gains treat each channel as this much wider than it was seen to be.
 _MARGIN = 1.25
 _LARGEST_GAIN = 64
+# The exponents that are tried. 1 equalizes the channels fully, and less does so in part.
 _STRENGTHS = (0.25, 0.5, 0.75, 1.0)
 # No range is narrowed: on trained nets, clipping costs far more than its energy suggests.
 _WIDENINGS = (1.0, 1.2, 1.5, 2.0, 3.0)
-_OUTLIERS = 4  # So many samples of each channel are looked at for clipping.
-# Fuller codes slow the short sums, so gains must take this share of the results' noise away.
+_OUTLIERS = 4  # The clipping error counts only this many of each channel's largest peaks.
+# Gains make codes larger, which slows the CPU kernels that accumulate in 16 bits. So they must
+# remove at least this share of the noise in the model's results.
 _WORTHWHILE = 0.003
-_INAUDIBLE = 1e-5  # And at least this share of the results' energy.
+_INAUDIBLE = 1e-5  # They must also remove at least this share of the results' energy.
 
 
 class Channels:
-    """What calibration has seen of each channel of one value. Without `trailing` it is one channel.
+    """The per-channel minima and maxima that calibration has seen of one value.
 
     Attributes:
-        ends: The lowest and the highest values of all samples, stacked, or None.
+        trailing: How many dimensions follow the channel axis, or None to treat all as one channel.
+        ends: The minima and maxima over all samples as [2, channel], or None before the first. They
+            always include zero.
         sizes: How many values each of the latest samples has in a channel.
-        sensitivities: What `sensitivity.measure` has given.
+        sensitivities: The results of `sensitivity.measure` for this value, one per probe.
     """
 
     def __init__(self, trailing: int | None) -> None:
@@ -40,7 +46,7 @@ class Channels:
         self.sensitivities: list[Tensor] = []
 
     def add(self, value: Tensor) -> Tensor:
-        """Gives the ends of `value`, which are NaN where it is."""
+        """Records a batch. Returns its ends as [sample, 2, channel], with any NaN passed on."""
         if self.trailing is None:
             value = value.reshape(len(value) if value.ndim > 1 else 1, 1, -1)
         else:
@@ -48,7 +54,7 @@ class Channels:
             value = value.movedim(-1 - self.trailing, 1)[..., None].flatten(2)
         found = torch.stack([value.amin(2).clamp_max_(0), value.amax(2).clamp_min_(0)], 1)
         if self.ends is None:
-            # One block, since many small tensors would pin the heap around the freed activations.
+            # Allocate one block, since many small tensors would fragment the heap.
             self.ends, self._samples = (
                 _ends(found),
                 found.new_empty(_MOST_SAMPLES, *found.shape[1:]),
@@ -80,36 +86,47 @@ def _ends(samples: Tensor) -> Tensor:
 
 
 def _candidates(ends: Tensor) -> Tensor:
-    """Gains for values with these `ends`, as [candidate, channel]. The first are all 1.
+    """The gains to try, as [candidate, channel]. The first candidate is all ones.
 
-    A channel's share is that of its width, or of its farther end. Values that have the same gains
-    may take them from all of their shares, or from those of the one that matters most.
+    `ends` is [value, 2, channel], for the values that must share their gains. A gain is a negative
+    power of the share of the tensor's range that its channel fills, measured by width or by the
+    farther end. With several values, the share is the largest among them, or that of any one.
     """
     widths, reaches = ends[:, 1] - ends[:, 0], ends.abs()
     by_width = (widths / widths.amax(1, keepdim=True)).nan_to_num(0)
     by_end = (reaches / reaches.amax(2, keepdim=True)).nan_to_num(0).amax(1)
     bases = [each.amax(0) for each in (by_width, by_end)] + [*by_width, *by_end] * (len(ends) > 1)
-    # A channel that has only been zero has shown nothing of its range.
+    # A channel that was always zero has an unknown range, so its gain stays 1.
     bases = [torch.where(each > 0, _MARGIN * each, 1) for each in bases]
     found = [shares.pow(-strength) for shares, strength in product(bases, _STRENGTHS)]
     return torch.stack([torch.ones_like(found[0]), *found]).clamp(1, _LARGEST_GAIN)
 
 
-def _noise(ends: Tensor, gains: Tensor, unseen: Tensor, size: float) -> Tensor:
-    """As [candidate, widening, channel], in samples that did not set the range."""
+def _noise(ends: Tensor, gains: Tensor, held_out: Tensor, size: float) -> Tensor:
+    """The mean squared error of rounding and clipping, as [candidate, widening, channel].
+
+    The range comes from `ends`, and is judged on the ends of the `held_out` samples, which have
+    `size` values in a channel.
+    """
     widenings = gains.new_tensor(_WIDENINGS)[:, None]
     reaches = (ends.abs()[:, None] * gains).amax(2)[:, :, None, None] * widenings / gains[:, None]
     rounding = (reaches.sum(0) / 255).square() / 12
-    rounding = rounding.minimum(unseen.square().amax(1).mean(0) / 3)
-    farthest = unseen.abs().topk(min(_OUTLIERS, len(unseen)), 0).values[:, :, None, None]
+    rounding = rounding.minimum(held_out.square().amax(1).mean(0) / 3)
+    farthest = held_out.abs().topk(min(_OUTLIERS, len(held_out)), 0).values[:, :, None, None]
     beyond = (farthest - reaches).clamp_min_(0).square_().sum((0, 1))
-    return rounding + beyond * (1 / (size * len(unseen)))
+    return rounding + beyond * (1 / (size * len(held_out)))
 
 
 class Choice:
-    """The noise that each candidate leaves in the results, and how far it widens each range.
+    """The best gains and range widenings for a group of values that share their gains.
 
     Observed ranges overfit, so those of one half of the samples are judged on the other.
+
+    Attributes:
+        best: The index of the chosen gains among the `_candidates`. 0 means no gains.
+        widenings: For each value and each candidate, the best factor to stretch its range by.
+        noise: The noise that the best candidate leaves in the model's results.
+        saving: How much less that is than without gains.
     """
 
     def __init__(self, values: list[Channels]) -> None:
@@ -143,7 +160,7 @@ class Choice:
 
 
 def choose(groups: list[list[Channels]], inaudible: float = _INAUDIBLE) -> list[Choice]:
-    """Gains stay 1 where they would not pay, or where too little is known."""
+    """Makes a `Choice` for each group. Gains that save too little noise are dropped."""
     choices = list(map(Choice, groups))
     least = max(_WORTHWHILE * sum(each.noise for each in choices), inaudible)
     for each in choices:

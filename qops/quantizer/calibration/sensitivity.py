@@ -19,7 +19,8 @@ from qops.quantizer.internals import pytree
 aten = torch.ops.aten
 
 _STEPS = (aten.round, aten.floor, aten.ceil, aten.trunc, aten.sign)  # Their gradient is zero.
-_MOST_VALUES = 2**27  # A gradient takes several times their memory.
+# Give up beyond this many activations, since a backward pass takes several times their memory.
+_MOST_VALUES = 2**27
 
 
 class _TooLarge(RuntimeError):
@@ -27,7 +28,7 @@ class _TooLarge(RuntimeError):
 
 
 def _smooth_results(graph: Graph) -> set[Node]:
-    """The results, but the last floats before those that are rounded to integers or chosen."""
+    """The graph's outputs, with each discrete one replaced by the floats that it comes from."""
     found = set(graph.output_node().all_input_nodes)
     for node in reversed(graph.nodes):
         value = tensor_of(node) if node in found else None
@@ -38,7 +39,7 @@ def _smooth_results(graph: Graph) -> set[Node]:
 
 
 class _Tapping(Run):
-    """Keeps the values at the marks that are asked for, and the inputs of such layers."""
+    """Runs a graph, and taps the `wanted` marks and layers' inputs to take gradients there."""
 
     def __init__(self, marked: MarkedGraph, wanted: Container[Node]) -> None:
         super().__init__(marked)
@@ -52,7 +53,8 @@ class _Tapping(Run):
         return value
 
     def _value(self, node: Node) -> Any:
-        if node.op == "get_attr":  # A write to it must not tie the model's tensor to this gradient.
+        # Detach, so that an in-place write cannot tie the model's tensor into autograd's graph.
+        if node.op == "get_attr":
             return pytree.tree_map_only(Tensor, Tensor.detach, super().run_node(node))
         if is_mark(node):
             value = self.env[node.all_input_nodes[0]]
@@ -62,7 +64,7 @@ class _Tapping(Run):
             return self._tap(node, value) if node in self.wanted else value
         if node not in self.wanted:
             return super().run_node(node)
-        # A tap of its own, so that other readers of that value do not count.
+        # Tap the input for this layer alone, so that its gradient leaves out other readers.
         shared = self.env[x := input_of(node)]
         self.env[x] = self._tap(node, shared.clone() if self.writes else shared)
         value, self.env[x] = super().run_node(node), shared
@@ -76,20 +78,24 @@ class _Tapping(Run):
 
 
 def _spread(result: Tensor) -> Tensor:
-    """The norm around the mean, since an offset such as that of a language model's is no signal."""
+    """The norm of `result` around its mean. A common offset, as logits have, is not signal."""
     return (result - result.mean()).norm() if result.numel() > 1 else result.norm()
 
 
 def measure(
     marked: MarkedGraph, inputs: list[Any], trailing: Mapping[Node, int | None]
 ) -> dict[Node, Tensor]:
-    """For each mark or layer, the share of the results' energy that noise of variance 1 would add.
+    """For each channel, the share of the results' energy that noise of variance 1 there would add.
 
-    It is estimated from one gradient in a random direction. Where none can be had, it is left out.
-    `trailing` gives the number of dimensions that follow each one's channels, or None for one sum.
+    The estimate comes from one backward pass in a random direction. A node with no finite gradient
+    is left out.
+
+    Args:
+        trailing: The marks and layers to measure, each with the number of dimensions that follow
+            its channel axis, or with None for one figure for the whole tensor.
     """
     runner, random = _Tapping(marked, trailing), torch.Generator().manual_seed(0)
-    # What the gradient needs is copied where the model may overwrite it.
+    # If the model mutates tensors, autograd must save copies of them for the backward pass.
     copying = saved_tensors_hooks(lambda each: each.detach().clone(), lambda each: each)
     kept = copying if runner.writes else nullcontext()
     with unseen(marked.captured.model), torch.enable_grad(), kept:
@@ -104,7 +110,7 @@ def measure(
             taps = [value for _, value in runner.taps]
             gradients = torch.autograd.grad(results, taps, directions, materialize_grads=True)
         except (RuntimeError, IndexError, ValueError):
-            # Such as an op with no derivative, or an index into samples that were left out.
+            # An op may have no derivative, or index samples that this smaller batch lacks.
             return {}
     found = {}
     for (node, _), each in zip(runner.taps, gradients, strict=True):

@@ -1,1 +1,1 @@
-"""Compares a quantized model with the float one, and repairs it to a budget."""
+"""Compares a quantized model with the float one, and restores accuracy where too much is lost."""

@@ -38,13 +38,15 @@ from qops.quantizer.watching import Visit
 
 @dataclass(frozen=True)
 class Layer:
-    """One int8 layer, with the ops that are fused behind it. Ratios are in dB.
+    """One row of a `Comparison`: an int8 layer, with the ops that are fused after it.
 
     Attributes:
-        name: What `skip=` takes to keep the layer in float.
-        ops: The ops that it is made of.
-        sqnr: Its result's SQNR when it is given the float model's inputs: its own error.
-        cumulative: Its result's SQNR in the quantized model, with all earlier errors.
+        name: The layer's name. Pass it to `quantize` in `skip=` to keep the layer in float.
+        ops: The ops that the layer is made of, such as "conv2d+relu".
+        sqnr: The SQNR of its output in dB when it gets the float model's inputs, which measures the
+            layer's own error.
+        cumulative: The SQNR of its output in dB inside the quantized model, which includes the
+            errors of all earlier layers.
         bits: The width of its input, 8 or 16.
     """
 
@@ -57,13 +59,21 @@ class Layer:
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    """The int8 layers in the order they run, and the SQNR of the model's output."""
+    """The result of `compare`. Print it for a table with one row per layer.
+
+    All figures are signal-to-quantization-noise ratios (SQNR) in dB, so higher is better.
+
+    Attributes:
+        layers: The int8 layers, in the order they run.
+        sqnr: The SQNR of the whole model, over all of its float outputs.
+    """
 
     layers: list[Layer]
     sqnr: float
 
     @property
     def worst(self) -> Layer:
+        """The layer that adds the most error by itself: the one with the lowest `sqnr`."""
         return min(self.layers, key=lambda layer: layer.sqnr)
 
     def __repr__(self) -> str:
@@ -81,7 +91,11 @@ class Comparison:
         )
 
     def save_chart(self, path: str | os.PathLike[str]) -> None:
-        """Draws the table as bars, in the format of the file's extension. Needs matplotlib."""
+        """Saves a bar chart of the layers' SQNRs. Needs matplotlib.
+
+        Args:
+            path: The file to write. Its extension, such as ".png" or ".svg", picks the format.
+        """
         from matplotlib.figure import Figure
 
         def heights(values: list[float]) -> list[float]:
@@ -128,7 +142,7 @@ def _gains(node: Node, like: Any) -> Any:
 
 
 def _rounded(node: Node, value: Any) -> Any:
-    """`value` as the readers of `node` get it, less any gains."""
+    """`value` after any quantization that follows `node`, and with any gains divided out."""
     if not (torch.is_tensor(value) and value.is_floating_point()):
         return value
     users, value = readers(node), value / _gains(node, value)
@@ -139,11 +153,16 @@ def _rounded(node: Node, value: Any) -> Any:
     return ops.DEQUANTIZE_OPS[0](ops.QUANTIZE_OPS[0](value * gains, *given), *given) / gains
 
 
+# For each layer's name, ops and bits: its own error, and its cumulative error.
 Ratios = dict[tuple[str, str, int], tuple[_Ratio, _Ratio]]
 
 
 def _measure(module: nn.Module, accelerator: Accelerator, inputs: list[Any], rows: Ratios) -> None:
-    """Adds one call to `rows`. The float graph is the one that the q/dq graph was made from."""
+    """Adds one call of a part to `rows`, by running its float trace and its q/dq graph.
+
+    The q/dq graph runs twice. The first run gives the cumulative errors. The second overwrites each
+    layer's result with the float one, which leaves the next layer only its own error.
+    """
     trace, truth, ends = accelerator.trace, dict[str, Any](), dict[Node, Any]()
     for name, chain in named_layers(accelerator.module.graph).items():
         own = [packet(node).__name__ for node in chain if LOW_BYTE not in node.meta]
@@ -209,9 +228,21 @@ def compare_visits(model: nn.Module, quantized: nn.Module, data: Iterable[Visit]
 
 
 def compare(float_model: nn.Module, quantized_model: nn.Module, inputs: Any) -> Comparison:
-    """Measures each int8 layer of `quantized_model` against `float_model` in eval mode.
+    """Measures how much accuracy each int8 layer of a quantized model loses.
 
-    `inputs` is one batch or an iterable of batches, in the forms that `quantize` takes.
+    Neither model is changed. The float model is run as a copy in eval mode.
+
+    Args:
+        float_model: The model that was given to `quantize`.
+        quantized_model: The model that `quantize` or `load` returned.
+        inputs: One batch or an iterable of batches, in the forms that `quantize` takes.
+
+    Returns:
+        A `Comparison` with the signal-to-quantization-noise ratio of each layer and of the output.
+
+    Raises:
+        ValueError: `quantized_model` has no int8 layers or does not match `float_model`, or
+            `inputs` is empty.
     """
     is_module = isinstance(quantized_model, nn.Module)
     parts = parts_of(quantized_model := unwrapped(quantized_model)) if is_module else {}

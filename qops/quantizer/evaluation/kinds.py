@@ -1,4 +1,4 @@
-"""How much noise each kind of result can take."""
+"""Classifies a model's results as pictures, logits or other, each with its tolerance of noise."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -16,11 +16,13 @@ from qops.quantizer.watching import Visit, tensors_in
 _THUMBNAIL = 16
 _LIKENESS = 0.8  # The correlation from which a result counts as a picture of an input.
 _OVERSHOOT = 2  # A picture whose peak is so many times the usual one has blown up.
-_FEWEST_FOR_A_MEAN = 8  # A scalar is its own mean, and would leave no signal.
-_FEWEST_WORDS = 8000  # A sequence with rows this long holds scores for a vocabulary.
+# Smaller results keep their mean: subtracting it from a scalar would leave no signal.
+_FEWEST_FOR_A_MEAN = 8
+_FEWEST_WORDS = 8000  # A 3-D result with rows this long is taken for a language model's logits.
 
 
-def _below_peak(pairs: closeness.Pairs) -> float:
+def _psnr(pairs: closeness.Pairs) -> float:
+    """The PSNR in dB. The peak is the range of the float results, less any extreme highlights."""
     values = torch.cat([truth.flatten().cpu().float() for truth, _ in pairs])
     noise = sum(float(closeness.energies(*pair)[1].sum()) for pair in pairs)
     # A few highlights must not make the noise in the rest look small.
@@ -30,7 +32,7 @@ def _below_peak(pairs: closeness.Pairs) -> float:
 
 
 def _around_the_mean(pairs: closeness.Pairs) -> float:
-    """An offset that all values share, such as a bias, is no signal."""
+    """The SQNR around the mean, since an offset that all values share is not signal."""
     if min(truth.numel() for truth, _ in pairs) < _FEWEST_FOR_A_MEAN:
         return closeness.sqnr(pairs)
     means = [truth[truth.abs() < closeness.MASKED].float().mean() for truth, _ in pairs]
@@ -38,15 +40,19 @@ def _around_the_mean(pairs: closeness.Pairs) -> float:
 
 
 def _among_words(pairs: closeness.Pairs) -> float:
-    """A softmax takes no notice of what all of a token's scores share."""
+    """The SQNR of logits around each token's mean, which a softmax ignores."""
     return closeness.sqnr([(a - a.mean(-1, True), b - b.mean(-1, True)) for a, b in pairs])
 
 
 @dataclass(frozen=True)
 class Kind:
-    """A result whose `score` is below `floor` is repaired until it reaches `goal`, in dB.
+    """A kind of result, and how accurate it must be.
 
-    The repair multiplies each layer's range by `headroom`.
+    Attributes:
+        score: Measures such a result against the float model's, in dB.
+        floor: A score below this starts a repair.
+        goal: The score that the repair then aims for.
+        headroom: The factor by which the repair stretches each layer's input range.
     """
 
     score: Callable[[closeness.Pairs], float]
@@ -55,14 +61,16 @@ class Kind:
     headroom: float = 1
 
 
-PICTURE = Kind(_below_peak, 49, 49)  # One that is 33 dB from the truth then loses under 0.1 dB.
+# With noise at 49 dB, a picture with a PSNR of 33 dB against the ground truth loses about 0.1 dB.
+PICTURE = Kind(_psnr, 49, 49)
 WORDS = Kind(_among_words, 24, 24)
-# A net that rounding throws this far off also amplifies what is unusual in a new input.
+# A net this sensitive to rounding also amplifies what is unusual in new inputs, so it gets
+# headroom.
 OTHER = Kind(_around_the_mean, closeness.FAR_OFF, 25, headroom=4)
 
 
 def _thumbnails(image: Tensor) -> Tensor | None:
-    """Each image's brightness around its mean, if `image` holds some with up to four channels."""
+    """Small zero-mean grey versions of `image`, or None if it does not look like images."""
     if image.ndim < 3 or not image.numel() or image.is_complex():
         return None
     image = image.movedim(-1, -3) if image.shape[-1] <= 4 < image.shape[-3] else image
@@ -74,7 +82,7 @@ def _thumbnails(image: Tensor) -> Tensor | None:
 
 
 def _is_a_picture(results: list[Tensor], inputs: list[Tensor]) -> bool:
-    """Whether a result shows what an input does, as an upscaler's or a denoiser's does."""
+    """Whether a result resembles an input image, as an upscaler's or a denoiser's does."""
     pairs = [(_thumbnails(y), _thumbnails(x)) for y, x in zip(results, inputs, strict=False)]
     alike = [
         torch.stack([y.flatten(), x.flatten()])
@@ -100,7 +108,10 @@ class Judge:
                 self.kinds[name] = WORDS if are_words else OTHER
 
     def harsher_visits(self) -> list[Visit]:
-        """For a model that gives pictures, inputs like text and line art that it copes with."""
+        """Line drawings to calibrate on, if the model returns pictures.
+
+        Drawings on which the float model itself blows up are left out.
+        """
         if not (pictures := [name for name, kind in self.kinds.items() if kind is PICTURE]):
             return []
 

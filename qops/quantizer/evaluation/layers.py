@@ -22,17 +22,19 @@ from qops.quantizer.watching import Visit, unwatched, watched
 
 
 def _gives_codes(value: Node, user: Node) -> bool:
+    """Whether `user` reads `value` from a dequantize, perhaps through a change of gains."""
     source = value.all_input_nodes[0] if adds_gains(value) else value
     return packet(source) in ops.DEQUANTIZE_OPS and user in readers(value)
 
 
 def _writes_codes(node: Node) -> bool:
+    """Whether the chain that starts at `node` ends in a quantize or a change of gains."""
     users = readers(find_chains([node])[node][-1])
     return len(users) == 1 and (adds_gains(users[0]) or packet(users[0]) in ops.QUANTIZE_OPS)
 
 
 def passes_on(node: Node) -> bool:
-    """Whether it only views or rounds a value, and so is no layer."""
+    """Whether `node` only views, quantizes, dequantizes or applies gains, and so is not a layer."""
     return packet(node) in (*ops.VIEWS, *ops.QUANTIZE_OPS, *ops.DEQUANTIZE_OPS) or adds_gains(node)
 
 
@@ -53,12 +55,13 @@ def int8_layers(graph: Graph) -> list[list[Node]]:
 
 
 def named_layers(graph: Graph) -> dict[str, list[Node]]:
-    """By the names that `compare` prints and `skip=` takes."""
+    """The `int8_layers`, by the names that `compare` prints and `skip=` takes."""
     layers = int8_layers(graph)
     return dict(zip(names.layer_names(graph, layers), layers, strict=True))
 
 
 def _fitting(part: Part, call: Call) -> tuple[Accelerator, list[Any]] | None:
+    """The part's first accelerator whose trace serves `call`, with its inputs, or None."""
     named = part.binder.name(*call)
     found = ((each, each.form.inputs_for(part.binder, named)) for each in part.accelerators)
     return next(((each, inputs) for each, inputs in found if inputs is not None), None)

@@ -18,9 +18,11 @@ from qops.quantizer.messages import LOGGER, with_progress
 from qops.quantizer.warning import listed
 from qops.quantizer.watching import Visit, tensors_in
 
-_MOST_BYTES = 2**28  # Of the batches that are kept, since calibration may be read only once.
+# The most bytes of batches to keep for measuring. The user's data may be readable only once.
+_MOST_BYTES = 2**28
 _RANKING_BATCHES = 2
-_MOST_RETURNS = 8  # Each takes one measurement.
+# The most float layers that we try to turn back to int8. Each try takes one measurement.
+_MOST_RETURNS = 8
 
 Metric = Callable[[nn.Module], float]
 
@@ -46,7 +48,7 @@ def record_floats(quantized: nn.Module, shares: list[tuple[str, float]]) -> None
 
 
 class Budget:
-    """The targets, and an evenly spread sample of the calibration batches."""
+    """The user's accuracy targets, and an evenly spread sample of the batches to test them on."""
 
     def __init__(
         self, min_sqnr: float | None, metric: Metric | None, max_drop: float | None
@@ -65,6 +67,7 @@ class Budget:
         self._baseline: float | None = None
 
     def sample(self, visit: Visit) -> None:
+        """Keeps every n-th batch, and doubles n whenever the kept ones take too much memory."""
         if self.is_set and self._seen % self._step == 0:
             self.visits.append(visit.copy())
             self._sizes.append(sum(t.nbytes for t in tensors_in(visit.call)))
@@ -79,7 +82,7 @@ class Budget:
             return _require_number("what metric returns", self.metric(model))
 
     def shortfall(self, model: nn.Module, quantized: nn.Module) -> str | None:
-        """How `quantized` misses a target, if it does."""
+        """A sentence that says how `quantized` misses a target, or None if it meets them all."""
         if self.min_sqnr is not None:
             both = (_results(each, self.visits) for each in (duplicate(model), quantized))
             totals = closeness.energies_by_name(*both).values()
@@ -96,21 +99,25 @@ class Budget:
         return None
 
     def _ranked(self, trials: Trials) -> list[str]:
-        """The layers, from the one whose rounding harms the results most for its cost."""
+        """The layers, sorted by the noise that each adds for its work, with the worst first."""
         visits, noise = self.visits[:_RANKING_BATCHES], dict[str, float]()
         exact = list(_results(trials.with_floats(trials.work), visits))
         for name in with_progress(trials.work, "Ranking layers", "layer"):
             found = _results(trials.with_floats(trials.work.keys() - {name}), visits)
             totals = closeness.energies_by_name(exact, found).values()
             noise[name] = sum(added / signal for signal, added in totals if signal)
-        # Any float layer costs a pass over its values and a break in the program.
+        # Add a fixed cost: even a tiny float layer takes a pass and splits the fused program.
         least = (sum(trials.work.values()) / len(trials.work) + 1) / 4
         return sorted(noise, key=lambda name: -noise[name] / (trials.work[name] + least))
 
     def meet(
         self, model: nn.Module, quantized: nn.Module, build: Callable[[list[str]], nn.Module]
     ) -> tuple[nn.Module, list[str]]:
-        """`build` quantizes again, with more layers skipped. Gives the result and any warning."""
+        """Keeps layers in float until the targets are met. Returns the model and any warning.
+
+        A bisection finds how many of the ranked layers are needed, and then the costliest of them
+        are tried in int8 again. `build` quantizes `model` anew with the given layers skipped.
+        """
         shortfall, kept = partial(self.shortfall, model), list[str]()
         trials = Trials(model, quantized, self.visits[0])
         if (fault := shortfall(duplicate(quantized))) and trials.work:

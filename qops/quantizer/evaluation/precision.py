@@ -1,8 +1,9 @@
-"""Repairs a model that plain int8 spoils.
+"""Repairs a model that is too inaccurate in plain int8, by giving some activations more bits.
 
-Only the layers' inputs are then rounded, each with gains of its own. Those whose noise is largest
-for their work get more bits, until each result is good for its kind and any budget is met. A layer
-whose rounded weight spoils a result even then stays in float.
+A repaired model quantizes only its layers' weights and inputs, each input with gains of its own.
+The inputs that add the most noise for their layer's work are widened to more bits, until each
+result reaches the goal of its `Kind` and any accuracy budget is met. A layer whose int8 weight
+ruins a result even then stays in float.
 """
 
 from bisect import bisect_left
@@ -15,12 +16,13 @@ from qops.quantizer.calibration.parts import Calibrated
 from qops.quantizer.evaluation.kinds import Judge
 from qops.quantizer.recipe import Candidate, Recipe, joined
 
-# In dB. The rounded weights leave noise that no input's width takes away, so a result this close
-# to the best that widening can give is not worth more time.
+# In dB. Int8 weights leave noise that wider inputs cannot remove, so the search stops this close to
+# the score that widening every layer gives.
 _NEARLY = 0.5
-# Codes of this many bits leave room in their sums, so the CPU mostly needs one product for them.
+# Codes of this width leave room in the accumulators, so on the CPU a layer mostly needs only one
+# matrix product, and not one per byte.
 _QUICK_BITS = 13
-_DECISIVE = 3.0  # In dB. One layer that gains this much had half of the noise.
+_DECISIVE = 3.0  # In dB. A layer whose widening gains this much caused half of the noise.
 _WORTH_FLOAT = 1.5  # In dB. A float layer is several times as slow, so it must gain this much.
 _FEW = 4  # Fewer wide layers than this are not worth another search.
 _MOST_SEARCHES = 3
@@ -46,6 +48,7 @@ def _recipe(
     bits: int,
     floats: Container[Candidate],
 ) -> Recipe:
+    """A recipe that quantizes only layers. `wide` ones get `bits`, and `floats` stay in float."""
     fitted = {}
     for each in candidates.values():
         assert each.layer.input is not None
@@ -63,7 +66,10 @@ def _recipe(
 
 
 def _spoilers(layers: list[Candidate], shortfall: Callable[[Layers], float]) -> Layers:
-    """Finds those to keep in float one at a time, each by following the worse half of the rest."""
+    """Finds the layers to keep in float, one at a time, by bisecting for the most harmful.
+
+    `shortfall` gives the dB by which the results miss their goals with the given layers in float.
+    """
     found = Layers()
     while len(found) < _MOST_FLOATS and (before := shortfall(found)) > 0:
         suspects = [each for each in layers if each not in found]
@@ -77,13 +83,13 @@ def _spoilers(layers: list[Candidate], shortfall: Callable[[Layers], float]) -> 
 
 
 def _fewest(ranked: list[Candidate], shortfall: Callable[[list[Candidate]], float]) -> int:
-    """How many of `ranked` need more bits. It may move some to the front."""
+    """How many of the first `ranked` layers need more bits. It may reorder `ranked` in place."""
     count = len(ranked)
     for _ in range(_MOST_SEARCHES):
         count = bisect_left(range(count), True, key=lambda n: shortfall(ranked[:n]) <= 0)
         if count <= _FEW or shortfall(ranked[: count - 1]) - shortfall(ranked[:count]) < _DECISIVE:
             break
-        # The estimates have misjudged the last of these, so those before it may not be needed.
+        # The last layer was ranked too low. With it in front, the others may not be needed.
         ranked.insert(0, ranked.pop(count - 1))
     return count
 
@@ -95,10 +101,13 @@ def repaired(
     run: Callable[[Recipe], list[Any]],
     meets: Callable[[Recipe], bool] | None,
 ) -> Choice:
-    """A better choice than calibration's own, `plain`, if one is needed and can be had.
+    """Returns a repaired recipe with its results, or `plain` if no repair is needed or possible.
 
-    `run` gives a recipe's results. `meets` tests it against the user's budget, if there is one.
-    No layer is then put in float here, since the budget has its own search for those.
+    Args:
+        plain: The plain int8 recipe from calibration, with its results.
+        run: Gives a recipe's results for the judge's visits.
+        meets: Tests a recipe against the user's accuracy budget, if there is one. No layer is then
+            put in float here, since `Budget.meet` has its own search for that.
     """
     before = {name: (kind, score) for name, kind, score in judge.scores(plain.results)}
     spoiled = [name for name, (kind, score) in before.items() if score < kind.floor]

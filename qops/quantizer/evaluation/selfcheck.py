@@ -17,11 +17,12 @@ from qops.quantizer.runtime.part import parts_of
 from qops.quantizer.warning import listed
 from qops.quantizer.watching import Visit, watched
 
+# We warn if less than this share of the multiply-adds runs in int8.
 LITTLE = 0.5
 
 
 def results(model: nn.Module, visits: list[Visit]) -> list[Any]:
-    """A model may keep state, so give it a copy. Unfused, so that it takes no kernel library."""
+    """Runs `visits` unfused, which needs no kernel library. Pass a copy: models may keep state."""
     with unseen(model), routes.unfused():
         return [visit.run(model) for visit in visits]
 
@@ -39,13 +40,13 @@ def _work(model: nn.Module, visit: Visit) -> Counter[str]:
 
 
 def coverage(model: nn.Module, quantized: nn.Module, visit: Visit, chosen: bool) -> list[str]:
-    """Warns of much float work. `chosen` says that the user picked what stays in float."""
+    """A warning if little runs in int8. `chosen` says that the user picked what stays in float."""
     layers = [
         chain[0]
         for part in parts_of(quantized).values()
         for chain in int8_layers(part.accelerators[0].module.graph)
     ]
-    # An exported model calls no modules, so its work cannot be told apart.
+    # An exported model calls no submodules, so its work cannot be counted per module.
     if layers and (chosen or isinstance(model, torch.fx.GraphModule)):
         return []
     work = _work(duplicate(model), visit)

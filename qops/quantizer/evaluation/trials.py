@@ -23,13 +23,13 @@ from qops.quantizer.watching import Visit
 
 
 def _owners(graph: Graph, layer_of: dict[Node, str]) -> dict[str, set[str | None]]:
-    """For each use, by its name in the recipe, the layers that it is rounded for."""
+    """Maps each use, by its name in the recipe, to the layers for whose sake it is quantized."""
     served: dict[Node, set[str | None]] = {}
     for node in filter(passes_on, reversed(graph.nodes)):
         writer = node
         while passes_on(writer):
             writer = writer.all_input_nodes[0]
-        # What the caller reads is rounded because of the layer that writes it.
+        # If a reader is not an int8 layer, the value is quantized for the layer that writes it.
         served[node] = set().union(
             *(served.get(u) or {layer_of.get(u) or layer_of.get(writer)} for u in readers(node))
         )
@@ -42,10 +42,11 @@ def _owners(graph: Graph, layer_of: dict[Node, str]) -> dict[str, set[str | None
 
 
 class Trials:
-    """
+    """Builds variants of a quantized model in which chosen layers run in float.
+
     Attributes:
-        work: The multiply-adds of each int8 layer in `visit`.
-        total: Those of the whole model.
+        work: The multiply-adds of each int8 layer in `visit`, by the layer's name.
+        total: The multiply-adds of the whole model in `visit`.
     """
 
     def __init__(self, model: nn.Module, quantized: nn.Module, visit: Visit) -> None:
@@ -78,7 +79,7 @@ class Trials:
         self.work = {name: done[name] for name in self.work}
 
     def with_floats(self, floats: Collection[str]) -> nn.Module:
-        """The model from the recipe less the roundings that serve only these layers."""
+        """The quantized model without the roundings that serve only the layers in `floats`."""
         setups, dropped = {}, set()
         for path, setup in self.setups.items():
             off = {name for name, owners in self.owners[path].items() if owners <= set(floats)}

@@ -1,8 +1,9 @@
-"""Names each use of a value, as a recipe knows it.
+"""Gives each use of a value a stable name, which is its key in a recipe.
 
-A name holds the reader's module and op, and a digest of where its inputs come from, back to the
-nearest layer. So it does not depend on the order of the model's lines, on their text or on sizes.
-Stored recipes hold these names: a change here would leave their values unrounded.
+A name holds the module and op that read the value, and a hash of where that op's inputs come from,
+back to the nearest layer. So it does not depend on the order of the model's lines, on their text or
+on sizes. Stored recipes hold these names: if the naming changed, their values would silently stay
+in float.
 """
 
 import hashlib
@@ -21,9 +22,9 @@ from qops.quantizer.graph.weights import constants
 
 aten = torch.ops.aten
 
-# What follows these is named as if they were not there, since export leaves some out at times,
-# and a model pads at some sizes only.
-_UNSEEN = (
+# These ops do not affect the names of the uses after them, since they are not in every trace of a
+# model: export sometimes leaves one out, and a model may pad only at some sizes.
+_IGNORED = (
     *ops.VIEWS,
     *ops.CASTS,
     aten.alias,
@@ -48,18 +49,21 @@ def _holds_tensors(node: Node) -> bool:
 
 
 def _constant(node: Node, origins: dict[Node, str], fetch: Callable[[str], Any]) -> str:
+    """The origin of a node that does not depend on the model's input tensors."""
     if node.op == "get_attr":
-        is_literal = "lifted_tensor" in str(node.target)  # Export numbers what `forward` makes.
+        # Export names the tensor literals in `forward` by their order, so hash their contents.
+        is_literal = "lifted_tensor" in str(node.target)
         return _digest(fetch(str(node.target)).tolist()) if is_literal else str(node.target)
     sources = [origins[source] for source in node.all_input_nodes if source in origins]
-    if packet(node) in _UNSEEN and len(sources) == 1:
+    if packet(node) in _IGNORED and len(sources) == 1:
         return sources[0]
     return _digest(_op(node), sources)
 
 
 def annotate(graph: Graph, changing: set[Node], fetch: Callable[[str], Any]) -> None:
-    """Gives the nodes their `SHAPE`, `CHANGING` and `USES`, from export's fake tensors."""
+    """Sets `SHAPE`, `CHANGING` and `USES` in the nodes' `meta`, from export's fake tensors."""
     fixed, seen = constants(graph, changing), Counter[str]()
+    # A value's origin is a hash of how it is computed from the nearest layer before it.
     origins: dict[Node, str] = {}
     depths: dict[Node, int] = {}  # How many layers lie before each value.
 
@@ -83,8 +87,8 @@ def annotate(graph: Graph, changing: set[Node], fetch: Callable[[str], Any]) -> 
             origins[node] = node.name if is_input else _constant(node, origins, fetch)
             depths[node] = -1 if node in fixed else 0
             continue
-        # The input with the most layers before it. Following only that one keeps a change in a
-        # residual stream from renaming all that comes after it.
+        # Follow only the input with the most layers before it, so that a change in a residual
+        # stream does not rename all that comes after it.
         main = max(sources, key=lambda source: (depths[source], origins[source]))
         position = _WEIGHT_POSITIONS.get(packet(node))
         weight = None if position is None else node.args[position]
@@ -97,11 +101,11 @@ def annotate(graph: Graph, changing: set[Node], fetch: Callable[[str], Any]) -> 
             own = _digest(
                 _op(node), origins[main], numbers, [origins[n] for n in sources if n in fixed]
             )
-            # As a batch norm is, a constant factor or shift is folded into the layer before it.
+            # A constant factor or shift is ignored too, since it may be folded into the layer.
             is_affine = (
                 packet(node) in (aten.mul, aten.add) and len(fixed.intersection(sources)) == 1
             )
-            origins[node] = origins[main] if packet(node) in _UNSEEN or is_affine else own
+            origins[node] = origins[main] if packet(node) in _IGNORED or is_affine else own
         name = numbered(f"{names.module_path(node)}:{_op(node)}@{stem}")
         node.meta[USES] = [f"{name}[{i}]" for i in range(len(tensor_inputs(node)))]
 

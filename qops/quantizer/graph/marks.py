@@ -1,4 +1,4 @@
-"""What the quantizer notes on a graph: keys of each node's `meta`, and marks of rounding."""
+"""The quantizer's keys in a node's `meta`, and the marks that show where a value is quantized."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -12,21 +12,21 @@ aten = torch.ops.aten
 
 # Keys of a node's `meta` that a trace keeps. They are plain data, unlike export's fake tensors.
 MODULES = "nn_module_stack"
-SHAPE = "qops_shape"  # The sizes of the tensor that it gives, with None for those that are free.
-USES = "qops_uses"  # The recipe's name for its use of each of its `tensor_inputs`.
-CHANGING = "qops_changing"  # Its memory is overwritten, or it overwrites some.
+SHAPE = "qops_shape"  # The shape of the node's result, with None for dynamic sizes.
+USES = "qops_uses"  # The recipe's name for the node's use of each of its `tensor_inputs`.
+CHANGING = "qops_changing"  # The node mutates a tensor, or its own result is mutated.
 KEPT_META = (MODULES, SHAPE, USES, CHANGING)
 
 # Keys that planning and conversion add.
-SKIPPED = "qops_skipped"  # It stays in float.
-GAINS = "qops_gains"  # The `Gains` that its channels have been multiplied by.
+SKIPPED = "qops_skipped"  # The node stays in float.
+GAINS = "qops_gains"  # The `Gains` that the node's result has been multiplied by.
 STANDS_FOR = "qops_stands_for"  # The name of the float graph's node whose value it gives.
-LOW_BYTE = "qops_low_byte"  # It finds, multiplies or adds the low byte of a 16-bit value.
+LOW_BYTE = "qops_low_byte"  # The node computes, multiplies or adds the low byte of a 16-bit value.
 ROUNDS = "qops_rounds"  # On a mark or a q: the names of the uses that it rounds.
 
 
 def mark(value: torch.Tensor) -> torch.Tensor:
-    """Stands in a graph where a value is rounded, until an observer or q and dq take its place."""
+    """An identity op that shows where a value is quantized, until q and dq take its place."""
     return value
 
 
@@ -44,14 +44,15 @@ def add_mark(value: Node, users: Iterable[Node]) -> Node:
     node.meta = {key: value.meta[key] for key in (MODULES, SHAPE) if key in value.meta}
     for user in users:
         user.replace_input_with(value, node)
-    if readers(value) == [node]:  # So that no size keeps the unrounded value alive.
+    # Move size queries to the mark too, or they would keep the float value alive.
+    if readers(value) == [node]:
         for user in [user for user in value.users if user > node]:
             user.replace_input_with(value, node)
     return node
 
 
 def adds_gains(node: Node) -> bool:
-    """Whether `node` is a multiplication that gives a value other gains."""
+    """Whether `node` is a multiplication that the quantizer inserted to change a value's gains."""
     factor = node.args[1] if node.target is aten.mul.Tensor else None
     return isinstance(factor, Node) and factor.op == "get_attr" and GAINS in str(factor.target)
 
@@ -65,12 +66,12 @@ def tensor_inputs(node: Node) -> list[Node]:
 
 
 def uses_of(node: Node) -> dict[Node, str]:
-    """The recipe's name for each input of `node`. It is empty where a graph has none."""
+    """Maps each tensor input of `node` to the recipe's name for that use, if it has one."""
     return dict(zip(tensor_inputs(node), node.meta.get(USES, ()), strict=False))
 
 
 def traced_shape(node: Node) -> list[int | None] | None:
-    """The example's sizes, read without adding a guard, or None if `node` is no tensor."""
+    """The shape that `node` had while tracing, or None if it is not a tensor. Adds no guard."""
     if (value := tensor_of(node)) is None:
         return node.meta.get(SHAPE)
     return [n.node.hint if isinstance(n, torch.SymInt) else n for n in value.shape]

@@ -13,7 +13,7 @@ from qops.quantizer import internals
 from qops.quantizer.graph.marks import LOW_BYTE, MODULES, adds_gains
 
 Selector = str | type[torch.nn.Module]
-# The path and the type of a module and of each one around it, from the outermost.
+# The path and the class name of a module and of each module around it, outermost first.
 Stack = list[tuple[str, str]]
 
 
@@ -26,13 +26,13 @@ def module_path(node: Node) -> str:
 
 
 def _enclosing(node: Node) -> set[str]:
-    """The paths of all modules around `node`, with containers that are never called."""
+    """The paths of all modules around `node`, even of uncalled containers such as `ModuleList`."""
     paths = [path.split(".") for path, _ in _stack(node) if path]
     return {".".join(parts[: i + 1]) for parts in paths for i in range(len(parts))}
 
 
 def kind(node: Node) -> str:
-    """The module and op of `node`, in place or not."""
+    """The module and op of `node`, such as "block:add" for both `add` and `add_`."""
     return f"{module_path(node)}:{packet(node).__name__.strip('_')}"
 
 
@@ -49,14 +49,14 @@ def op_names(graph: Graph) -> dict[Node, str]:
 
 
 def label(node: Node) -> str:
-    """The name of an op or an input. Export adds a number to one that is called `input`."""
+    """The name of an op or an input in messages. Export's `input_1` is shown as `input`."""
     while adds_gains(node):
         node = node.all_input_nodes[0]
     return op_names(node.graph).get(node, str(node.target).replace("input_1", "input"))
 
 
 def layer_names(graph: Graph, layers: list[list[Node]]) -> list[str]:
-    """Each layer's module where that holds no other layer, and otherwise its first op's name."""
+    """Names each layer by its module if no other layer or submodule runs there, else by its op."""
     ops = op_names(graph)
     parents = {path for node in ops for path in _enclosing(node) - {module_path(node)}}
     paths = [module_path(layer[0]) for layer in layers]
@@ -67,7 +67,7 @@ def layer_names(graph: Graph, layers: list[list[Node]]) -> list[str]:
 
 
 def _type_names(cls: type) -> set[str]:
-    """Graphs hold types by name, so subclasses have to be listed."""
+    """The full names of `cls` and its subclasses, since a graph records types only by name."""
     return {f"{cls.__module__}.{cls.__qualname__}"}.union(*map(_type_names, cls.__subclasses__()))
 
 
@@ -82,10 +82,11 @@ def selectors(skip: Selector | Iterable[Selector]) -> list[Selector]:
 
 
 def matches(graph: Graph, selector: Selector) -> set[Node]:
+    """The nodes that one entry of `skip` selects."""
     if isinstance(selector, type):
         types = _type_names(selector)
         return {node for node in graph.nodes if any(cls in types for _, cls in _stack(node))}
-    # A glob sees op names only if it has their colon, or "*conv*" would take every conv2d.
+    # Match op names only if the glob has a colon, or "*conv*" would select every conv2d.
     return {
         node
         for node, op_name in op_names(graph).items()
@@ -102,7 +103,7 @@ def names_a_module(model: torch.nn.Module, selector: Selector) -> bool:
 
 
 def known(graph: Graph) -> set[tuple[str, str]]:
-    """Each type, module and op that `skip` could name, after its kind."""
+    """All that `skip` could select in `graph`, as pairs of "type", "module" or "op" and a name."""
     found = {("op", name) for name in op_names(graph).values()}
     for node in graph.nodes:
         found |= {("module", path) for path in _enclosing(node)}
@@ -111,6 +112,7 @@ def known(graph: Graph) -> set[tuple[str, str]]:
 
 
 def no_match(known: set[tuple[str, str]], selector: Selector) -> str:
+    """The error message for an entry of `skip` that selects nothing, with the nearest names."""
     wanted = selector.__name__ if isinstance(selector, type) else selector
     kind = "type" if isinstance(selector, type) else "op" if ":" in wanted else "module"
     if not any(each == kind for each, _ in known):
@@ -128,7 +130,10 @@ def stack_of(model: torch.nn.Module, path: str) -> Stack:
 
 
 def nest(graph: Graph, around: Stack) -> None:
-    """Renames the modules of a graph that was traced from the last of the modules `around`."""
+    """Makes the module paths in a submodule's graph start at the model's root.
+
+    `around` is the `Stack` of the submodule that was traced.
+    """
     if prefix := around[-1][0]:
         for node in graph.nodes:
             if MODULES in node.meta:
@@ -137,7 +142,7 @@ def nest(graph: Graph, around: Stack) -> None:
 
 
 def unnest(graph: Graph, around: Stack) -> None:
-    """Takes back `nest`."""
+    """Undoes `nest`."""
     prefix, kind = around[-1]
     for node in graph.nodes:
         if prefix and MODULES in node.meta:

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 from torch.fx import Graph, Interpreter, Node
 
-# Is given each node with its value, and gives the value to go on with.
+# A callback that gets each node and its value, and returns the value to continue with.
 Visit = Callable[[Node, Any], Any]
 
 

@@ -11,12 +11,12 @@ from qops.quantizer.graph.marks import CHANGING, stored_shape
 
 
 def input_of(layer: Node) -> Any:
-    """What a convolution or a product multiplies its weight by."""
+    """The activation that a convolution or a matrix product multiplies by its weight."""
     return layer.args[1] if packet(layer) is aten.addmm else layer.args[0]
 
 
 def stored_weight(weight: Node) -> tuple[Node, bool]:
-    """The node that `weight` is, or is a matrix transpose of, and which of the two."""
+    """Looks through matrix transposes: returns their source, and whether `weight` is transposed."""
     is_flipped, flips = False, (aten.t, aten.mT, aten.numpy_T, aten.transpose)
     while packet(weight) in flips and len(stored_shape(weight)) == 2:
         is_flipped ^= len({dim % 2 for dim in weight.args[1:]}) != 1  # type: ignore[operator]
@@ -25,7 +25,10 @@ def stored_weight(weight: Node) -> tuple[Node, bool]:
 
 
 def constants(graph: Graph, changing: set[Node] | None = None) -> set[Node]:
-    """The nodes that depend on weights alone, given those whose memory is overwritten."""
+    """The nodes that depend on weights alone.
+
+    `changing` holds the nodes that mutate or are mutated. By default they are read from `meta`.
+    """
     found: set[Node] = set()
     for node in graph.nodes:
         changes = CHANGING in node.meta if changing is None else node in changing

@@ -1,1 +1,1 @@
-"""Stage 2: decides which values of a graph are rounded."""
+"""Stage 2 of `quantize`: decides which values of a graph are quantized."""

@@ -29,14 +29,23 @@ _OBSERVERS = {"minmax": pt2e.MinMaxObserver, "histogram": pt2e.HistogramObserver
 
 
 class QopsQuantizer(Quantizer):
-    """Annotates asymmetric int8 activations and per-channel symmetric int8 weights.
+    """A torchao PT2E `Quantizer` that annotates a graph for qops's int8 kernels.
+
+    Pass it to `prepare_pt2e` or `prepare_qat_pt2e`, alone or in a `ComposableQuantizer`.
+    Activations get an asymmetric int8 scale per tensor, and weights a symmetric scale per output
+    channel. It has the same rules as `quantize`, but also quantizes the model's outputs, and uses
+    no channel equalization, GPTQ or 16-bit activations.
 
     Args:
-        skip: Module names, globs or module types to keep in float.
-        rules: Maps an op to the `Rule` that replaces ours, or to None to keep it in float.
-        observer: How an activation's range is chosen, "minmax" or "histogram".
-        dynamic: Quantize only Linear and LSTM, with ranges found at run time.
-        qat: Use fake quantization, for `prepare_qat_pt2e`.
+        skip: What to keep in float: module names, globs, module types, or names of single ops such
+            as "block:add". An entry that matches nothing is an error.
+        rules: Maps an op to a `Rule` that replaces the built-in one, or to None to keep the op in
+            float.
+        observer: How an activation's range is chosen, "minmax" or "histogram". It must be "minmax"
+            with `dynamic` or `qat`.
+        dynamic: Use dynamic quantization: only Linear, LSTM and large Embedding layers are
+            quantized, and activations' ranges are found at run time.
+        qat: Use fake quantization, for quantization-aware training with `prepare_qat_pt2e`.
         weight_bits: 8, or 7 for more speed on x86 processors without VNNI.
     """
 
@@ -110,7 +119,7 @@ class QopsQuantizer(Quantizer):
             named[name].meta[Q_ANNOTATION_KEY] = self._annotation(named[name], placement, named)
 
     def transform_for_annotation(self, model: GraphModule) -> GraphModule:
-        # A dropout can be named only while it is there, and a clamp's name is about to change.
+        # Match `skip` before and after `normalize`, which drops dropouts and renames clamps.
         early = set().union(*(names.matches(model.graph, selector) for selector in self.skip))
         unmatched = [s for s in self.skip if not names.matches(model.graph, s)]
         normalize(model.graph)
@@ -123,6 +132,7 @@ class QopsQuantizer(Quantizer):
         return model
 
     def _plan(self, graph: Graph, is_first_release: bool = False) -> Placements:
+        """Places the observers. `is_first_release` uses the rules of version 1's checkpoints."""
         # An earlier quantizer's nodes are not ours to change.
         skip = {n for n in graph.nodes if SKIPPED in n.meta or Q_ANNOTATION_KEY in n.meta}
         dynamic = self._options.dynamic
@@ -141,10 +151,10 @@ class QopsQuantizer(Quantizer):
         return model
 
     def validate(self, model: GraphModule) -> None:
-        """Nothing needs checking, since what has no int8 kernel runs unfused.
+        """Attaches the QAT checkpoint hooks. Nothing needs checking, as any op can run unfused.
 
-        torchao calls this last, and only for a quantizer that is not composed with others. That
-        is when a checkpoint's plan can stand for all of the model's observers.
+        torchao calls this last, and only for a quantizer that is not composed with others. Only
+        then does our plan account for all of the model's observers.
         """
         if self._checkpoints:
             self._checkpoints.follow(model.graph)

@@ -1,4 +1,4 @@
-"""The runs of ops that the backend computes as one kernel, with no rounding inside."""
+"""Finds chains: the runs of ops that fuse into one kernel, so that nothing inside is quantized."""
 
 from collections.abc import Callable, Container
 
@@ -12,6 +12,7 @@ from qops.quantizer.planning.rules import has_scalar
 
 aten = torch.ops.aten
 
+# Given the last value of a chain and its reader, says whether the reader can join the chain.
 Step = Callable[[Node, Node], bool]
 
 
@@ -34,7 +35,7 @@ def _concatenation(value: Node, user: Node) -> bool:
     return packet(user) in ops.CATS
 
 
-_norm = _one_of(aten.batch_norm)  # One that has not been folded.
+_norm = _one_of(aten.batch_norm)  # A batch norm that has not been folded into its layer.
 _activation = _one_of(*ops.ACTIVATIONS)
 
 _BLENDS = (*ops.BILINEAR, aten.upsample_bicubic2d)
@@ -60,7 +61,7 @@ def _follow(head: Node, steps: tuple[Step, ...], free: Callable[[Node], bool]) -
     if len(chain) > 1 and packet(chain[1]) is aten.permute and aten.add not in map(packet, chain):
         return [head]
     if packet(chain[-1]) is aten.pixel_shuffle:
-        chain.pop()  # With no activation behind it, a shuffle moves int8 codes by itself.
+        chain.pop()  # With no activation after it, a shuffle runs on int8 codes as a separate op.
     return chain
 
 

@@ -1,4 +1,4 @@
-"""Keeps a training checkpoint loadable when the rules of rounding change.
+"""Keeps a QAT checkpoint loadable when the rules that place observers change.
 
 torchao numbers a model's observers in the order of its graph, so other rules would give a
 checkpoint's ranges to the wrong values. A checkpoint therefore holds the plan that it was trained
@@ -28,7 +28,7 @@ class Placement(NamedTuple):
     """The observers around one op, by the names of its graph's nodes.
 
     Attributes:
-        axis: The weights' dimension that has a scale for each entry.
+        axis: The weights' output-channel dimension, which has one scale per entry.
         output: "own", "shared" with the first input, or "" for no observer.
     """
 
@@ -94,11 +94,12 @@ def _observers(module: GraphModule) -> dict[str, Any]:
 
 
 class Checkpoints:
-    """The hooks of a prepared model's state dict, with what they need to prepare it again.
+    """The state dict hooks of a prepared model, with what they need to prepare it again.
 
     Args:
-        graph: Before it is annotated.
-        first_plan: Gives the plan by which version 1 prepared such a graph.
+        graph: The model's graph, before it is annotated.
+        placements: The plan that the model is being prepared with.
+        first_plan: Computes a graph's plan for checkpoints of version 1, which store none.
         place: Annotates a graph by a plan.
     """
 
@@ -117,10 +118,10 @@ class Checkpoints:
         return copy.copy(self)  # The graph is never changed, so copies of a model can share it.
 
     def follow(self, graph: Graph) -> None:
-        """Gives the hooks to the new module that torchao is about to make of `graph`.
+        """Registers the hooks on the new module that torchao is about to build from `graph`.
 
-        No quantizer is shown that module. It generates its code as it is made, though, and by then
-        the graph knows it as its owner.
+        torchao never passes that module to a quantizer. So we hook the graph's code generation,
+        which runs while the module is built, when `graph.owning_module` is already the new one.
         """
         first_owner = graph.owning_module
 
@@ -150,7 +151,10 @@ class Checkpoints:
             errors.append(f"{prefix}{KEY}: {error}")
 
     def _prepare_again(self, module: GraphModule, wanted: Placements) -> None:
-        """The parameters stay the same objects, so an optimizer can go on."""
+        """Replaces the module's observers and graph in place by those of the plan `wanted`.
+
+        The parameters stay the same objects, so an existing optimizer keeps working.
+        """
         graph = _copy(self.graph)
         named = {n for name, each in wanted.items() for n in (name, *each.inputs, *each.weights)}
         if unknown := named - {node.name for node in graph.nodes}:

@@ -1,4 +1,4 @@
-"""Finds the elementwise ops that together are a function of one tensor, and so one table."""
+"""Finds groups of elementwise ops that are a function of one tensor, and so one lookup table."""
 
 from collections.abc import Collection, Iterable
 
@@ -9,7 +9,10 @@ from qops.ops.lookup import ELEMENTWISE
 
 
 def inner_values(nodes: Iterable[Node], barred: Collection[Node]) -> set[Node]:
-    """Of `nodes`, in the graph's order, those that only the rest of their function reads."""
+    """The intermediate values of such functions, which need no quantization of their own.
+
+    `nodes` must be in graph order. The nodes in `barred` cannot be part of a function.
+    """
     steps = [
         node
         for node in nodes
@@ -18,7 +21,8 @@ def inner_values(nodes: Iterable[Node], barred: Collection[Node]) -> set[Node]:
     ]
     inner = set(steps)
     while True:
-        # A value that something else reads is rounded, and starts the functions behind it afresh.
+        # A value that is read outside its function is quantized, and becomes the input (the root)
+        # of the functions after it. That can split those too, so repeat until nothing changes.
         roots: dict[Node, Node] = {}
         for node in steps:
             found = {roots.get(n, n) if n in inner else n for n in node.all_input_nodes}

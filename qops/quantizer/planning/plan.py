@@ -22,7 +22,7 @@ aten = torch.ops.aten
 
 @dataclass
 class Observed:
-    """What is observed around one op."""
+    """The inputs and weights of one op that are quantized, and whether its output is."""
 
     rule: Rule
     inputs: list[Node]
@@ -47,6 +47,14 @@ def _is_activation(node: Node, constant: set[Node]) -> bool:
 
 @dataclass
 class _Planner:
+    """The state of `plan`, which calls these steps in turn.
+
+    Attributes:
+        rounds_results: Whether the model's own outputs may be quantized.
+        ops: The ops that run in int8, as far as the steps have decided.
+        fused: The edges (value, reader) that lie inside one kernel, and so get no observer.
+    """
+
     graph: Graph
     dynamic: bool
     rounds_results: bool
@@ -83,15 +91,16 @@ class _Planner:
         return user in self.ops and value in self.ops[user].inputs
 
     def wanted(self, node: Node) -> list[bool]:
-        """For each reader of `node`, whether it takes a rounded value.
+        """For each reader of `node`, whether it takes a quantized value.
 
-        The caller does only where it is the one reader.
+        The graph's output does so only with `rounds_results`, and if it is the only reader.
         """
         users = readers(node)
         to_caller = self.rounds_results and len(users) == 1
         return [self.reads_int8(node, u) or (u.op == "output" and to_caller) for u in users]
 
     def drop_steep(self) -> None:
+        """Leaves steep functions, such as `exp`, in float unless they are inside a lookup table."""
         inner = inner_values(self.ops, self.changing)
         self.ops = {
             n: op
@@ -151,9 +160,9 @@ def _rule_for(node: Node, table: rules.Table) -> Rule | None:
 
 
 def behind_the_layers(graph: Graph, table: rules.Table, own: rules.Table) -> set[Node]:
-    """The ops whose results reach no layer. An op for which the user has a rule counts as one.
+    """The ops after the last layers. An op with a rule in `own`, the user's, counts as a layer.
 
-    Rounding there would save next to nothing, and the caller would get all of its noise.
+    Quantizing those ops would save next to nothing, and all of the noise would reach the output.
     """
 
     def is_layer(node: Node) -> bool:
@@ -168,14 +177,17 @@ def behind_the_layers(graph: Graph, table: rules.Table, own: rules.Table) -> set
 
 
 def coordinates(graph: Graph, table: rules.Table) -> set[Node]:
-    """The ops between the layers and the arguments that a family takes as positions in an image."""
+    """The ops that compute image coordinates, such as `grid_sample`'s grid, back to the layers.
+
+    They stay in float, since 256 levels cannot address a large image.
+    """
     positions = {target: family.coordinates for family in FAMILIES for target in family.targets}
     pending = [each for n in graph.nodes for each in operands(n, positions.get(n.target, ()))]
     found: set[Node] = set()
     while pending:
         rule = _rule_for(node := pending.pop(), table)
         is_layer = rule and rules.multiplies(node, rule)
-        # What such an op only asks the size of is no position.
+        # Stop at layers and at size queries, whose inputs are not coordinates.
         if not (is_layer or node in found or node.target in METADATA_OPS):
             found.add(node)
             pending += node.all_input_nodes

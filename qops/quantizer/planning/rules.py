@@ -18,18 +18,28 @@ aten = torch.ops.aten
 
 @dataclass(frozen=True)
 class Rule:
-    """How one op is quantized. Arguments that the rule does not name stay as they are.
+    """Describes how one op is quantized, for the `rules` of `quantize` and `QopsQuantizer`.
+
+    Arguments that the rule does not name stay as they are. An op that has no qops kernel runs in
+    float on the dequantized values.
 
     Attributes:
-        inputs: Positions of the activations, each a tensor or a list of tensors.
-        weights: Positions of the weights. One that is computed from the model's input is
-            treated as an activation.
+        inputs: The positions of the activations to quantize among the op's arguments. Each is a
+            tensor or a list of tensors.
+        weights: The positions of the weights to quantize. A weight that is computed from the
+            model's input is treated as an activation.
         axis: The weights' output-channel dimension, which gets one scale per entry.
-        output: "own" gives the result its own scale, "shared" that of the first input, and
-            "float" leaves rounding to the ops that read it.
-        when: "always"; "read" if an int8 op or the caller reads the result; or "between" if the
-            input is int8 already and no float op reads the result.
-        where: Limits the rule to the nodes for which it returns true.
+        output: How the op's result is quantized. "own" gives it a scale of its own if all ops that
+            read it take int8, "shared" gives it the scale of the first input, and "float" leaves
+            quantization to the ops that read it.
+        when: When the rule applies: "always"; "read", only if an int8 op reads the result (or, with
+            `QopsQuantizer`, the model returns it); or "between", only if the input is int8 already
+            and no float op reads the result.
+        where: A function of a `torch.fx.Node` that limits the rule to the nodes for which it
+            returns True. The op's other nodes take the built-in rule, if there is one.
+
+    Example:
+        `rules={torch.ops.aten.bilinear: qops.Rule(inputs=(0, 1), weights=(2,))}`
     """
 
     inputs: tuple[int, ...] = ()
@@ -57,12 +67,12 @@ class Rule:
 
 @dataclass(frozen=True)
 class Unrounded(Rule):
-    """For an op whose kernel reads floats, and can still round its result."""
+    """A rule for an op whose kernel reads float inputs, but can still quantize its result."""
 
 
 @dataclass(frozen=True)
 class Inner(Rule):
-    """For an op that is rounded only as an inner step of a function of one tensor."""
+    """A rule for an op that is quantized only as an intermediate step of a lookup table."""
 
 
 def multiplies(node: Node, rule: Rule) -> bool:
@@ -80,18 +90,18 @@ def _over_height_and_width(node: Node) -> bool:
 
 
 def _is_large(node: Node) -> bool:
-    """A small embedding saves little, and may hold a bias that the model is sensitive to."""
+    """Whether an embedding is worth quantizing. A small one may hold a sensitive position bias."""
     table = tensor_of(node.args[0])
     return table is not None and table.numel() >= 2**16
 
 
 def _pads_in_range(node: Node) -> bool:
-    """Zero and copies of the border are all exact."""
+    """Whether a pad adds only zeros or copies of its input, which the input's scale represents."""
     return not argument(node, 2 if packet(node) is aten.constant_pad_nd else 3)
 
 
 def _feeds_a_layer(node: Node) -> bool:
-    """Behind the last layer, another rounding would cost accuracy and save next to nothing."""
+    """Whether a layer comes after `node`. If none does, quantizing would save next to nothing."""
     pending, seen = [node], {node}
     while pending:
         for user in set(readers(pending.pop())) - seen:
@@ -103,7 +113,10 @@ def _feeds_a_layer(node: Node) -> bool:
 
 
 def _is_behind_a_convolution(node: Node) -> bool:
-    """Any other input of a norm is a residual stream, whose outliers one scale cannot hold."""
+    """Whether this norm is the only reader of a convolution's result.
+
+    Any other input is taken for a residual stream, whose outliers one scale cannot hold.
+    """
     source = node.all_input_nodes[0]
     while packet(source) in VIEWS and len(readers(source)) == 1:
         source = source.all_input_nodes[0]
@@ -111,7 +124,7 @@ def _is_behind_a_convolution(node: Node) -> bool:
 
 
 def _is_a_stream(node: Node) -> bool:
-    """Whether a norm reads this sum."""
+    """Whether a norm reads this sum, which we then take for a residual stream."""
     return any(
         packet(user) in NORMS or (packet(user) in VIEWS and _is_a_stream(user))
         for user in readers(node)
@@ -119,30 +132,38 @@ def _is_a_stream(node: Node) -> bool:
 
 
 def _is_stored(arg: Any) -> bool:
+    """Whether `arg` is a parameter, a buffer or a constant, or a view of one."""
     while isinstance(arg, Node) and packet(arg) in VIEWS:
         arg = arg.args[0]
     return isinstance(arg, Node) and arg.op == "get_attr"
 
 
 def _scales_a_query(node: Node) -> bool:
-    """Straight behind a layer, the number joins that layer's epilogue."""
+    """Whether `node` multiplies attention's query by a number, after a view.
+
+    A multiplication directly after a layer does not count, since it joins that layer's epilogue.
+    """
     found = attention.around(node)
     is_query = found is not None and found.query_scaling is node
     return is_query and packet(node.all_input_nodes[0]) in VIEWS
 
 
 def _gives_scores(node: Node) -> bool:
+    """Whether `node` is attention's product of the queries and the keys."""
     found = attention.around(node)
     return found is not None and found.scores is node
 
 
 def _reads_floats_first(node: Node) -> bool:
-    """Of a product in attention, whose first operand is a scaled query or the probabilities."""
+    """Whether this product's first operand is attention's scaled query or its probabilities."""
     return bool(attention.ending_in(node)) or _scales_a_query(node.all_input_nodes[0])
 
 
 def _mixes_by_probabilities(node: Node) -> bool:
-    """Over many keys they shrink below any step that calibration could choose."""
+    """Whether this product reads a softmax.
+
+    Over many keys, the probabilities shrink below any scale that calibration could choose.
+    """
     for source in node.all_input_nodes:
         while packet(source) in (*VIEWS, *CASTS, aten.dropout):
             source = source.all_input_nodes[0]
@@ -159,16 +180,20 @@ _MOVES = Rule(inputs=(0,), output="shared")
 _VIEW = replace(_MOVES, when="between")
 _UNARY = Rule(inputs=(0,), when="read")
 
+# For cheap ops that are worth quantizing only between int8 ops, and before a layer.
 _GLUE = Rule(inputs=(0,), when="between", where=_feeds_a_layer)
 _NORM = Unrounded(where=_feeds_a_layer)
 _BINARY = Rule(inputs=(0, 1), when="read", where=lambda n: not has_scalar(n))
 
 
 def _only(rule: Rule, *conditions: Callable[[Node], Any] | None) -> Rule:
+    """`rule`, limited to the nodes that also meet all `conditions`."""
     wanted = [each for each in (*conditions, rule.where) if each]
     return replace(rule, where=lambda node: all(each(node) for each in wanted))
 
 
+# The rules for each `role` that an op family in `qops.ops` can declare, in the order they are
+# tried.
 _ROLES: dict[str, list[Rule]] = {
     "layer": [_WEIGHTED],
     "transposed layer": [replace(_WEIGHTED, axis=1)],
@@ -180,7 +205,8 @@ _ROLES: dict[str, list[Rule]] = {
     ],
     "biased product": [Rule(inputs=(1,), weights=(2,), axis=-1)],
     "attention": [Rule(inputs=(0, 1, 2), output="float")],
-    # A token's channels differ too much for one scale, and its norm reads them only once.
+    # A layer norm's input stays in float: its channels differ too much for one scale, and the norm
+    # reads them only once.
     "row norm": [_NORM],
     "group norm": [_only(Rule(inputs=(0,)), _is_behind_a_convolution, _feeds_a_layer), _NORM],
     "moves": [_MOVES],
@@ -206,6 +232,8 @@ _ROLES: dict[str, list[Rule]] = {
 
 
 def _from_families() -> Table:
+    """The built-in table: the rules of each op family's role, for the nodes its kernel can run."""
+
     def runs(family: Family) -> Callable[[Node], bool]:
         return lambda node: family.obstacle(node) is None
 
@@ -244,7 +272,7 @@ def _checked(op: Any, rule: Rule | None) -> Rule:
 
 
 def custom(given: Mapping[Any, Rule | None] | None) -> Table:
-    """The user's rules, checked. They go before ours."""
+    """Validates the user's `rules`, and makes a table that goes before the built-in one."""
     return [((_op(key),), _checked(_op(key), rule)) for key, rule in (given or {}).items()]
 
 

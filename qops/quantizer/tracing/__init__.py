@@ -1,1 +1,1 @@
-"""Stage 1: traces a module's float code, if a graph can stand for it."""
+"""Stage 1 of `quantize`: exports a module's float code, if a graph can replace that code."""

@@ -1,4 +1,4 @@
-"""Opens the subgraphs that export makes of `no_grad` and `autocast` blocks."""
+"""Inlines the subgraphs that export makes of `no_grad` and `autocast(enabled=False)` blocks."""
 
 import operator
 
@@ -20,13 +20,17 @@ def _body(module: GraphModule, arg: object) -> GraphModule | None:
 
 
 def _has_layers(body: GraphModule) -> bool:
-    """Plain products do not count: blocks that hold only those are there for their precision."""
+    """Whether `body` holds a convolution, a linear layer or an LSTM.
+
+    Plain matrix products do not count: a block with only those exists to keep them precise.
+    """
     layers = {*ops.LAYERS, torch.ops.aten.lstm} - {*ops.PRODUCTS}
     graphs = (each.graph for each in body.modules() if isinstance(each, GraphModule))
     return any(packet(node) in layers for graph in graphs for node in graph.nodes)
 
 
 def _inline(module: GraphModule, call: Node, position: int, body: GraphModule) -> None:
+    """Replaces `call` by the nodes of `body`. Without layers or weights, they stay in float."""
     graph, holder = module.graph, call.args[position]
     assert isinstance(holder, Node)
     copies = dict(
@@ -54,7 +58,7 @@ def _inline(module: GraphModule, call: Node, position: int, body: GraphModule) -
 
 
 def inline(module: GraphModule) -> None:
-    """Raises if layers are left in a subgraph, where the quantizer would not reach them."""
+    """Inlines all such blocks. Raises if any other subgraph has layers, which we cannot reach."""
     for node in module.graph.nodes:
         bodies = {i: body for i, arg in enumerate(node.args) if (body := _body(module, arg))}
         if node.target is _NO_GRAD or (node.target is _AUTOCAST and not node.args[2]):

@@ -1,4 +1,4 @@
-"""Makes a trace of a float module, or says why no graph can stand for its code."""
+"""Makes a `Trace` of a float module, or says why no graph can replace its code."""
 
 import inspect
 import operator
@@ -29,17 +29,20 @@ from qops.quantizer.tracing.rehearsal import Untraceable
 from qops.quantizer.tracing.signature import PLAIN, Call, is_channels_last
 from qops.quantizer.tracing.trace import Trace
 
+# Part of export's error message for a `forward` that keeps a computed tensor in an attribute.
 _STORES = "fake tensor in the exported program constant"
-_OURS = (Path(torch.__file__).parent, Path(__file__).parents[2])
+# An error names the model's own line, so it skips the frames from these folders.
+_LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[2])
 
 
 @dataclass
 class Captured:
-    """
+    """A new trace, with what calibration needs to run it.
+
     Attributes:
         graph: The trace's graph with export's fake tensors, which planning reads and may change.
-        model: The module that it was traced from: a copy in float32, whose weights have settled.
-        settled: The parameters that the module works out from others when it is first called.
+        model: The float32 copy of the module that was traced, with the `settled` values in place.
+        settled: The parameters that the module computes from others on its first call.
     """
 
     trace: Trace
@@ -53,6 +56,7 @@ class Captured:
 
 
 def _untraceable(model: nn.Module, error: BaseException) -> Untraceable:
+    """Turns an error from tracing into a short reason, with the model's line that caused it."""
     frames, cause = list[traceback.FrameSummary](), error
     for _ in range(4):
         frames += traceback.extract_tb(cause.__traceback__)
@@ -62,7 +66,7 @@ def _untraceable(model: nn.Module, error: BaseException) -> Untraceable:
         (frame.filename, frame.lineno, frame.line)
         for frame in frames
         if not frame.filename.startswith(("<eval_with_key>", "<frozen"))
-        and not any(map((file := Path(frame.filename)).is_relative_to, _OURS))
+        and not any(map((file := Path(frame.filename)).is_relative_to, _LIBRARIES))
         and (not file.is_relative_to(standard) or "site-packages" in file.parts)
         and "sympy" not in file.parts
     ]
@@ -83,7 +87,7 @@ def as_dtype(call: Call, dtype: torch.dtype) -> Call:
 
 
 def _in_float32(model: nn.Module, call: Call) -> tuple[nn.Module, Call]:
-    """The ops take float32, so that is what a graph runs in whatever the model's precision."""
+    """Casts the model and the call to float32, which is the precision that our ops take."""
     others = {torch.float16, torch.bfloat16, precision(model)} - {torch.float32}
     is_other = any(parameter.dtype in others for parameter in model.parameters())
     call = pytree.tree_map_only(Tensor, lambda t: t.float() if t.dtype in others else t, call)
@@ -91,7 +95,10 @@ def _in_float32(model: nn.Module, call: Call) -> tuple[nn.Module, Call]:
 
 
 def _without_hooks(model: nn.Module, inner: bool) -> nn.Module:
-    """A module's own hooks run around its trace, so they are never a part of it."""
+    """A copy without the root's forward hooks, or with `inner` without those of any module.
+
+    The root's hooks run around its trace, so they must never be a part of it.
+    """
     model = sharing_weights(model)
     for module in model.modules() if inner else [model]:
         for hooks in internals.hooks_of(module):
@@ -111,7 +118,7 @@ def _results(model: nn.Module, calls: list[Call]) -> list[Any]:
 
 
 def _is_float32_asked_for(graph: Graph) -> bool:
-    """Whether an op behind the last layer names that dtype, as `.float()` does."""
+    """Whether an op after the last layer asks for float32, as `.float()` does."""
     pending, seen = [graph.output_node()], set[Node]()
     while pending:
         node = pending.pop()
@@ -124,13 +131,13 @@ def _is_float32_asked_for(graph: Graph) -> bool:
 
 
 def _fixed_dtypes(model: nn.Module, call: Call, graph: Graph) -> dict[int, torch.dtype]:
-    """Those of the results that do not follow the precision of `model`."""
+    """The dtypes of the float results that do not follow the model's precision, by position."""
     own, results = precision(model), None
     if any(p.dtype != torch.float32 for p in model.parameters() if p.is_floating_point()):
         results = rehearsal.run(duplicate(model), call)
-    elif _is_float32_asked_for(graph):  # The model may yet be turned to half precision.
+    elif _is_float32_asked_for(graph):  # The user may call `.half()` later, so try that now.
         half, own = duplicate(model).half(), torch.float16
-        with suppress(Exception), internals.new_fake_mode():  # It need not run that way.
+        with suppress(Exception), internals.new_fake_mode():  # Not every model runs in float16.
             results = rehearsal.run(half, as_dtype(call, own))
     found = enumerate(pytree.tree_leaves(results))
     return {
@@ -141,6 +148,8 @@ def _fixed_dtypes(model: nn.Module, call: Call, graph: Graph) -> dict[int, torch
 
 
 def _following_layout(model: nn.Module, call: Call, result: Any) -> list[int]:
+    """The positions of the results that are channels-last when the input images are."""
+
     def is_image(value: Any) -> bool:
         return torch.is_tensor(value) and value.ndim == 4
 
@@ -156,7 +165,7 @@ def _following_layout(model: nn.Module, call: Call, result: Any) -> list[int]:
 
 
 def _drop_writes_to_weights(graph: Graph, weights: set[str]) -> None:
-    """The rehearsal has shown that they change nothing any more."""
+    """Removes in-place writes to parameters. The rehearsal found that a repeat changes nothing."""
     aliases = {node for node in graph.find_nodes(op="get_attr") if node.target in weights}
     for node in list(graph.nodes):
         if aliases.intersection(written(node)):
@@ -167,7 +176,7 @@ def _drop_writes_to_weights(graph: Graph, weights: set[str]) -> None:
 
 
 def float_graph(module: GraphModule, model: nn.Module) -> tuple[Graph, dict[str, Any]]:
-    """The graph of an export of `model` in the form that a trace has, and its constants."""
+    """Turns `module`, an export of `model`, into a trace's normalized graph and its constants."""
     graph, held = copy_graph(module.graph, ("val", MODULES, SKIPPED)), tensors(model)
     _drop_writes_to_weights(
         graph, {name for name, t in held.items() if isinstance(t, nn.Parameter)}
@@ -176,7 +185,7 @@ def float_graph(module: GraphModule, model: nn.Module) -> tuple[Graph, dict[str,
     constants, reads = dict[str, Any](), dict[Any, Node]()
     for node in graph.find_nodes(op="get_attr"):
         if node.target in held:
-            node.target = first_names[id(held[node.target])]  # A tied weight has several.
+            node.target = first_names[id(held[node.target])]  # A tied weight has several names.
         else:
             constants[node.target] = operator.attrgetter(node.target)(module)
         if reads.setdefault(node.target, node) is not node:
@@ -209,7 +218,11 @@ def follow_device(graph: Graph, device: torch.device) -> None:
 
 
 def _examples(graph: Graph) -> dict[str, Any]:
-    """Not of views and of what is written to, as those tell which values share their memory."""
+    """The fake tensors for `Trace.examples`, or none at all if a size depends on data.
+
+    Views and mutated values are left out. Fusing must compute those again, to see which values
+    share memory.
+    """
     found = {}
     for node in graph.nodes:
         returns = (
@@ -241,7 +254,8 @@ def _capture(
     _require_plain(call, "takes")
     hooked, subject = _without_hooks(model, False), _without_hooks(model, True)
     has_hooks = any(any(internals.hooks_of(each)) for each in hooked.modules())
-    if has_hooks:  # Hooks that only look are left out, so that they see no tracer's tensors.
+    # Leave out hooks that do not change the result, so that they never see fake tensors.
+    if has_hooks:
         ours, theirs = (_results(duplicate(each), [call]) for each in (hooked, subject))
         has_hooks = not rehearsal.is_close(ours, theirs, tolerance=0)
     real, given = hooked if has_hooks else subject, call
@@ -298,10 +312,10 @@ def capture(
     """Traces a `model` that is in eval mode, or raises `Untraceable`.
 
     Args:
-        sizes: Export's `dynamic_shapes`, None to free all sizes, or False to fix them.
-        stack: Where `model` is in the whole, for the names of its ops.
-        exported: Is shown export's own graph, before anything is changed in it.
-        drops_effects: Traces it even if the graph loses an effect of its code.
+        sizes: Export's `dynamic_shapes`, None to make all sizes dynamic, or False to fix them.
+        stack: Where `model` sits in the whole model, for the names of its ops.
+        exported: A callback that gets export's graph before it is inlined and normalized.
+        drops_effects: Trace even if the module has side effects that the graph will lack.
     """
     try:
         with quiet(), torch.autocast(device_of(call).type, enabled=False):

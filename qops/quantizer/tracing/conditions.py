@@ -1,4 +1,4 @@
-"""Tests the conditions on sizes that come with a trace. They may come from a file."""
+"""Evaluates a trace's conditions: Python expressions that the inputs' sizes must satisfy."""
 
 import ast
 import math
@@ -17,6 +17,7 @@ _SYNTAX = (
 
 
 def _parsed(condition: str, inputs: list[str]) -> ast.expr:
+    """Parses a condition, and raises unless it holds only arithmetic on sizes."""
     tree = ast.parse(condition, mode="eval")
     for node in ast.walk(tree):
         named = isinstance(node, ast.Name) and (node.id in inputs or node.id in _SCOPE)
@@ -28,9 +29,10 @@ def _parsed(condition: str, inputs: list[str]) -> ast.expr:
 
 
 def compiled(inputs: list[str], conditions: list[str]) -> Callable[..., bool]:
-    """A function of `inputs` that tests `conditions`.
+    """A function of `inputs` that returns whether all `conditions` hold.
 
-    They may come from a file, so it is built from their checked syntax trees, and not from text.
+    Conditions may come from an untrusted file, so the function is built from their checked syntax
+    trees, and not from their text.
     """
     tests = [_parsed(condition, inputs) for condition in conditions]
     body = ast.BoolOp(ast.And(), [ast.Constant(True), *tests, ast.Constant(True)])
@@ -40,6 +42,6 @@ def compiled(inputs: list[str], conditions: list[str]) -> Callable[..., bool]:
 
 
 def fixed_dimensions(name: str, conditions: list[str]) -> set[int]:
-    """Those of the input `name` that have one size only."""
+    """The dimensions of the input `name` that `conditions` fix to a single size."""
     found = (re.fullmatch(rf"{name}\.shape\[(\d+)\] == \d+", each) for each in conditions)
     return {int(match[1]) for match in found if match}

@@ -1,4 +1,4 @@
-"""Has `torch.export` trace a module, with every size free that the traced code allows."""
+"""Runs `torch.export` on a module, with as many dynamic sizes as its code allows."""
 
 import functools
 import inspect
@@ -23,9 +23,11 @@ from qops.quantizer.tracing.sizes import ShortSizes, TooLong, free_ints
 
 aten = torch.ops.aten
 
+# Limits on the variants from `_widened`: how many are run eagerly, and how many are exported.
 _MOST_TRIALS = 64
 _MOST_EXPORTS = 3
 _DATA: Any = Tensor.data
+# After these errors, export is not tried again with other sizes.
 _HOPELESS = (GuardOnDataDependentSymNode, NotImplementedError)
 
 
@@ -39,7 +41,7 @@ class _SettledWeights(TorchFunctionMode):
 
 
 def _with_settled_weights(model: nn.Module) -> nn.Module:
-    """The mode starts inside `forward`, so that it comes before export's own."""
+    """Runs `forward` under `_SettledWeights`, entered last so that it sees calls before export."""
     forward = model.forward
 
     @functools.wraps(forward)
@@ -54,7 +56,7 @@ def _with_settled_weights(model: nn.Module) -> nn.Module:
 def _export(
     model: nn.Module, call: Call, sizes: Any, frees_ints: bool = True
 ) -> tuple[GraphModule, Form]:
-    # Separate tensors, or one that is passed twice would be traced as a single input.
+    # Clone the tensors, or export would trace one that is passed twice as a single input.
     call = pytree.tree_map_only(
         Tensor, lambda t: t.clone(memory_format=torch.contiguous_format), call
     )
@@ -66,7 +68,7 @@ def _export(
     frees_ints = frees_ints and sizes is not False
     try:
         with (
-            torch.enable_grad(),  # Or a `no_grad` block in the model would leave no mark.
+            torch.enable_grad(),  # Otherwise export would not record the model's `no_grad` blocks.
             internals.size_oblivious(),
             stand_ins.StandIns(),
             ShortSizes(),
@@ -77,13 +79,15 @@ def _export(
     except TypeError:
         if not frees_ints:
             raise
-        return _export(model, call, sizes, False)  # As in `dtype=int`, which needs Python's own.
+        # Code such as `dtype=int` needs the real `int`, so try again without `free_ints`.
+        return _export(model, call, sizes, False)
     module = program.module(check_guards=False)
     for hooks in internals.hooks_of(module):
-        hooks.clear()  # Export's checks, which the form replaces.
+        hooks.clear()  # These hooks are export's input checks, which `Form` replaces.
     stand_ins.restore(module.graph)
     for node in module.graph.find_nodes(op="call_function", target=aten.detach_.default):
-        if node.args[0].target is not aten.lift_fresh_copy.default:  # It may be a view.
+        # The argument may be a view, which cannot be detached in place.
+        if node.args[0].target is not aten.lift_fresh_copy.default:
             node.target = aten.detach.default
     internals.take_inputs_flat(module.graph, internals.outputs_of(module))
     module.recompile()
@@ -114,10 +118,15 @@ def runs(model: nn.Module, call: Call) -> bool:
 
 
 def export(model: nn.Module, call: Call, sizes: Any) -> tuple[GraphModule, Form]:
-    """`sizes` is export's `dynamic_shapes`, False to fix them, or None to free what it can."""
+    """Exports `model`, and returns the graph module and the `Form` of the calls that it serves.
+
+    `sizes` is export's `dynamic_shapes`, or False to fix all sizes. With None they are dynamic
+    where possible, and fixed if that export fails.
+    """
     if sizes is not None:
         return _export(model, call, sizes)
-    # Tracing can pin a batch size of 1, and only the model knows which dimension is the batch.
+    # Export may specialize on a batch size of 1. We do not know which dimension is the batch, so
+    # first try the doubled inputs that the model accepts.
     wider = islice((wide for wide in _widened(call) if runs(model, wide)), _MOST_EXPORTS)
     leaves = pytree.tree_leaves(call)
     try:

@@ -1,4 +1,4 @@
-"""The sizes for which the model runs the code that was traced, as Python expressions."""
+"""Turns export's shape guards into Python expressions over the sizes of a graph's inputs."""
 
 from collections.abc import Container
 from pathlib import Path
@@ -14,6 +14,8 @@ _TORCH = Path(torch.__file__).parent
 
 
 class _Printer(internals.python_printer()):  # type: ignore[misc]
+    """Prints each size symbol as its entry in `sources`, such as `x.shape[0]`."""
+
     def __init__(self) -> None:
         super().__init__()
         self.sources: dict[Any, str] = {}
@@ -28,7 +30,11 @@ class _Printer(internals.python_printer()):  # type: ignore[misc]
 
 
 def _binds(guard: Any, idle: Container[str]) -> bool:
-    """False where an op only asked whether a size is 1 to choose strides, as it will again."""
+    """Whether `guard` limits the inputs that the graph is valid for.
+
+    It does not if an op only tested a size against 1 to choose strides, since the op decides that
+    again at run time.
+    """
     file = Path(getattr(guard.sloc.framework_loc, "filename", ""))
     if not file.is_relative_to(_TORCH) or file.is_relative_to(_TORCH / "nn"):
         return True
@@ -40,9 +46,11 @@ def _binds(guard: Any, idle: Container[str]) -> bool:
 
 
 def conditions(graph: Graph, ranges: dict[Any, Any], idle: Container[str] = ()) -> list[str]:
-    """What tracing assumed. Each may rely on those before it.
+    """The assumptions that tracing made about sizes. Each may rely on those before it.
 
-    `ranges` are the user's bounds, and `idle` names PyTorch's functions whose questions are void.
+    Args:
+        ranges: The bounds on sizes that come from the user's `dynamic_shapes`.
+        idle: The names of PyTorch functions whose guards do not matter, and are left out.
     """
     printer, found = _Printer(), []
     sizes: list[tuple[str, Any]] = [
@@ -60,7 +68,7 @@ def conditions(graph: Graph, ranges: dict[Any, Any], idle: Container[str] = ()) 
             printer.sources[size] = source
             continue
         if len(unknown) == 1 and (step := size.coeff(unknown[0])).is_Integer and step:
-            # Such as 8 * s, where the user or the model asked for a multiple.
+            # Solve a size such as 8 * s for s. The user or the model asked for a multiple.
             start = printer.doprint(size - step * unknown[0])
             printer.sources[unknown[0]] = f"(({source} - ({start})) // {step})"
         found.append(sympy.Eq(given, size, evaluate=False))
@@ -68,6 +76,6 @@ def conditions(graph: Graph, ranges: dict[Any, Any], idle: Container[str] = ()) 
         found += [sympy.Ge(size, bounds.lower, evaluate=False)] * bool(bounds.lower > 2)
         found += [sympy.Le(size, bounds.upper, evaluate=False)] * bool(bounds.upper.is_Integer)
     found += [shape_env.replace(guard.expr) for guard in shape_env.guards if _binds(guard, idle)]
-    # What is left out is settled, or concerns strides or values rather than sizes.
+    # Leave out conditions that are constant, or that are about strides or tensor values.
     kept = (c for c in found if c.free_symbols and c.free_symbols <= printer.sources.keys())
     return list(dict.fromkeys(map(printer.doprint, kept)))

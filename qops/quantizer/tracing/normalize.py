@@ -29,7 +29,7 @@ def _pointwise_twin(node: Node) -> Any:
 
 
 def _remove_mutation(graph: Graph) -> None:
-    """Respells in-place ops where nothing can see the write except through their result."""
+    """Makes in-place ops out-of-place where the write is visible only through their result."""
     for group in Writes(graph).overwritten_groups():
         writers = {user for node in group for user in node.users if node in written(user)}
         seen_elsewhere = any(node.op != "call_function" for node in group) or any(
@@ -61,7 +61,7 @@ def _insert_alias(value: Node, user: Node) -> None:
 
 
 def _is_a_weight_as_it_is(node: Node) -> bool:
-    """As in `weight.to(x.dtype)`, behind which the weight is still a layer's own."""
+    """Whether `node` returns a stored tensor unchanged, as a no-op `weight.to(x.dtype)` does."""
     if packet(node) not in (*ops.CASTS, aten.detach, aten.contiguous):
         return False
     before, after = tensor_of(source := node.all_input_nodes[0]), tensor_of(node)
@@ -74,7 +74,7 @@ def _is_a_weight_as_it_is(node: Node) -> bool:
 
 
 def normalize(graph: Graph) -> None:
-    """Drops idle ops, and gives in-place ops, views and clamps their general spelling."""
+    """Drops no-ops, and turns in-place ops out-of-place, view to reshape and clamp to hardtanh."""
     for node in list(graph.nodes):
         if node.target is internals.ASSERT_METADATA:
             graph.erase_node(node)

@@ -1,4 +1,4 @@
-"""A trace with its recipe applied and fused: what a plain call runs."""
+"""A trace after quantization and fusion, which a model runs when it is called without compile."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,7 +15,10 @@ from qops.quantizer.tracing import conditions
 
 
 def _fold_weights(graph: Graph, given: dict[str, Any]) -> dict[str, Tensor]:
-    """Has `graph` read the packed weights and the sums that the GPU's products need, by name."""
+    """Constant-folds the packed weights and weight sums that the GPU's kernels need.
+
+    Returns the new tensors, by the attribute names under which `graph` now reads them.
+    """
     made = {}
     if nodes := [node for node in graph.nodes if node.target in (pack_filters, sum_codes)]:
         for node in sorted(constants(graph).intersection(nodes)):
@@ -28,12 +31,12 @@ def _fold_weights(graph: Graph, given: dict[str, Any]) -> dict[str, Tensor]:
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """It holds no weight, and follows from a q/dq graph alone, so a file keeps it as a cache.
+    """A fused graph. It holds no weights and follows from a q/dq graph, so files can cache it.
 
     Attributes:
-        graph: Of qops's ops and of those that stay in float. It reads the q/dq graph's tensors.
-        blobs: The native programs that it also reads, by their names.
-        conditions: What its kernels need of the sizes, beyond what the trace does.
+        graph: The qops ops and the ops that stay in float. It reads the q/dq graph's tensors.
+        blobs: The serialized native programs that the graph also reads, by name.
+        conditions: What the kernels require of the sizes, beyond the trace's own conditions.
     """
 
     graph: Graph
@@ -44,11 +47,14 @@ class Program:
         return self
 
     def bind(self, given: dict[str, Any]) -> tuple[Callable[..., bool], Callable[..., Any]]:
-        """A test of flat inputs, and a function from those to flat results."""
+        """Binds the `given` tensors, and returns a test of the conditions and the graph's function.
+
+        Both take flat inputs.
+        """
         graph, held = copy_graph(self.graph), SimpleNamespace()
         given = given | self.blobs
         given |= _fold_weights(graph, given)
-        # Plain attributes, since a module takes microseconds to find each of its own.
+        # Hold the tensors as plain attributes, since each lookup on a module takes microseconds.
         for index, node in enumerate(graph.find_nodes(op="get_attr")):
             value = given[node.target]
             node.target = f"held_{index}"

@@ -1,4 +1,4 @@
-"""Runs a module to learn what its code reads and what it changes, which export does not tell."""
+"""Runs a module eagerly before export, to learn which attributes it reads and what it changes."""
 
 import operator
 from collections.abc import Iterator
@@ -21,10 +21,10 @@ _DATA: Any = Tensor.data
 
 
 class Untraceable(ValueError):
-    """The message gives the reason, and the line of the model where there is one.
+    """No graph can replace a module. The message says why, with the model's line if known.
 
     Attributes:
-        moving: The names of the weights that each call changes. No codes can stand for those.
+        moving: The names of the weights that every call changes, and that so cannot be quantized.
     """
 
     def __init__(self, reason: str, moving: list[str] | None = None) -> None:
@@ -33,7 +33,10 @@ class Untraceable(ValueError):
 
 
 class PlainOps(TorchFunctionMode):
-    """Under any mode, PyTorch's transformer layers leave out their fused ops and nested tensors."""
+    """A mode that does nothing, to turn off the fast path of PyTorch's transformer layers.
+
+    Under any torch function mode, those layers avoid their fused ops and nested tensors.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return func(*args, **(kwargs or {}))
@@ -88,17 +91,19 @@ def _first_reads(model: nn.Module) -> Iterator[dict[tuple[str, str], Any]]:
 
 
 def dimmed(call: Call) -> Call:
-    """Other values of the same kind, for a model that remembers its last input."""
+    """The call with its float tensors halved, to expose a model that remembers its last input."""
     return pytree.tree_map_only(Tensor, lambda t: t / 2 if t.is_floating_point() else t, call)
 
 
 @dataclass
 class Rehearsal:
-    """
+    """What two eager calls of a module have shown.
+
     Attributes:
-        results: Of a call, and then of the `dimmed` one.
-        settled: The parameters that the first call works out from others, and later calls leave.
-        effect: Something that the calls did and that a graph would not do, if there was any.
+        results: The results of the call, and then of its `dimmed` version.
+        reads: The attributes that the first call read, apart from caches that it filled.
+        settled: The parameters that the first call computes from others, and later calls keep.
+        effect: The first side effect that a graph would not reproduce, or None.
     """
 
     results: list[Any]
@@ -136,14 +141,19 @@ def _run_watched(model: nn.Module, call: Call, taint: _Taint) -> tuple[Any, bool
 def _effects(
     model: nn.Module, states: list[_State], reads: dict[tuple[str, str], Any], taint: _Taint
 ) -> Iterator[Untraceable]:
-    """An attribute that only the first call sets, and not from its inputs' values, is a cache."""
+    """The side effects of two calls that a graph would lack.
+
+    `states` are from before, between and after the calls. An attribute that only the first call
+    sets, and not from its inputs' values, counts as a cache and is allowed.
+    """
     before, first, second = states
     moving = first.changed_weights(second)
     if moving := moving + [name for name, t in model.named_parameters() if t in taint.tainted]:
         yield Untraceable(f"each call changes {moving[0]!r}", moving)
     buffers = set(map(id, model.buffers()))
     for label, leaf in second.leaves.items():
-        is_stored = before.leaves.get(label) is leaf and id(leaf) in buffers  # A graph writes it.
+        # A graph can reproduce an in-place update of a buffer.
+        is_stored = before.leaves.get(label) is leaf and id(leaf) in buffers
         if torch.is_tensor(leaf) and leaf in taint.tainted and not is_stored:
             yield Untraceable(f"each call changes {label!r}")
     for label in first.snapshot.changes(second.snapshot):
@@ -153,11 +163,12 @@ def _effects(
         if is_value(first.leaves.get(label, ABSENT)):
             home = first.snapshot.homes[label]
             if home not in reads or reads[home] is not before.attributes.get(home, ABSENT):
-                yield Untraceable(f"each call sets {label!r}")  # And does not ask if it is set.
+                # Unlike a cache, the attribute was set without first being read.
+                yield Untraceable(f"each call sets {label!r}")
 
 
 def rehearse(model: nn.Module, call: Call) -> Rehearsal:
-    """Calls a copy of `model` twice."""
+    """Calls a copy of `model` twice, and reports what the calls read and changed."""
     model, taint = duplicate(model), _Taint()
     with unseen(model):
         before = _State(model)

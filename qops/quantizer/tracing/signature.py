@@ -43,6 +43,7 @@ class Binder:
 
 
 def _same(value: Any, plain: Any) -> bool:
+    """Whether `value` equals `plain`, a constant that a graph was traced with."""
     if plain is None or value is None:
         return value is plain
     if isinstance(value, float) != isinstance(plain, float):  # `x * 2` and `x * 2.0` can differ.
@@ -51,14 +52,14 @@ def _same(value: Any, plain: Any) -> bool:
 
 
 class Like(NamedTuple):
-    """The tensor that an input was traced with."""
+    """The shape and dtype of the tensor that an input was traced with."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
 
 
 def is_channels_last(image: torch.Tensor) -> bool:
-    """Whether eager's ops take `image` for channels-last, which it need not be dense for."""
+    """Whether eager ops treat `image` as channels-last. It need not be dense for that."""
     if image.dim() != 4 or image.is_contiguous():
         return False
     least, strides = 1, image.stride()
@@ -70,7 +71,7 @@ def is_channels_last(image: torch.Tensor) -> bool:
 
 
 def _gather(spec: pytree.TreeSpec, value: Any, leaves: list[Any]) -> bool:
-    """Appends the leaves of `value`, or says that it has another structure."""
+    """Appends the leaves of `value` to `leaves`. Returns False if it does not match `spec`."""
     if spec.is_leaf():
         leaves.append(value)
         return True
@@ -91,15 +92,15 @@ def _gather(spec: pytree.TreeSpec, value: Any, leaves: list[Any]) -> bool:
 
 @dataclass
 class Form:
-    """The calls that one graph serves.
+    """Describes the calls that one graph can serve: their arguments, dtypes and sizes.
 
     Attributes:
-        names: The arguments, in the order of the graph's inputs.
+        names: The arguments' names, in the order of the graph's inputs.
         positional: How many of them were passed by position.
-        specs: Each argument's structure, or None for a single value.
-        inputs: For each of the graph's inputs, a `Like` or the plain value that was built in.
+        specs: Each argument's pytree structure, or None for a single value.
+        inputs: For each of the graph's inputs, a `Like` or the constant that was traced in.
         conditions: What must hold of the tensors' sizes, in Python over the inputs' names.
-        writes_inputs: The graph changes an input in place, so it cannot be given a copy.
+        writes_inputs: Whether the graph changes an input in place, so that it cannot get a copy.
     """
 
     names: list[str]
@@ -116,7 +117,7 @@ class Form:
         inputs: Sequence[str] = (),
         conditions: Sequence[str] = (),
     ) -> "Form":
-        """For calls like `call`, whose leaves have the names `inputs`."""
+        """The form of calls like `call`. `inputs` names the call's pytree leaves."""
         named, leaves = Binder(signature).name(*call), pytree.tree_leaves(call)
         specs = [None if (s := pytree.tree_structure(v)).is_leaf() else s for v in named.values()]
         likes = [Like(tuple(v.shape), v.dtype) if torch.is_tensor(v) else v for v in leaves]
@@ -127,7 +128,8 @@ class Form:
 
     def __post_init__(self) -> None:
         self.sizes_fit = conditions.compiled(list(self.inputs), self.conditions)
-        # Dynamo would make symbols of the numbers in a Like, which then never leave its graph.
+        # Calls are matched against ranks and dtypes alone. If Dynamo saw the sizes in a `Like`, it
+        # would make symbols of them, which would stay in its graph.
         self.kinds = [
             (len(like.shape), like.dtype) if isinstance(like, Like) else like
             for like in self.inputs.values()
@@ -138,7 +140,7 @@ class Form:
 
     @property
     def is_fixed(self) -> bool:
-        """Whether it takes one size only."""
+        """Whether every dimension of every input is fixed to one size."""
         return all(
             len(conditions.fixed_dimensions(name, self.conditions)) == len(like.shape)
             for name, like in self.inputs.items()
@@ -162,7 +164,7 @@ class Form:
         return leaves
 
     def inputs_for(self, binder: Binder, named: dict[str, Any]) -> list[Any] | None:
-        """The graph's inputs at its precision, if the graph serves this call."""
+        """The graph's inputs, cast to the traced dtypes, or None if it cannot serve this call."""
         leaves = self.served(binder, named)
         return None if leaves is None else self.as_traced(leaves)
 
@@ -173,7 +175,7 @@ class Form:
         ]
 
     def served(self, binder: Binder, named: dict[str, Any]) -> list[Any] | None:
-        """The graph's inputs as the call has them, if the graph serves it."""
+        """The graph's inputs in the caller's dtypes, or None if it cannot serve this call."""
         leaves = self.leaves(binder, named)
         if leaves is None:
             return None
@@ -217,7 +219,7 @@ class Form:
         )
 
     def needs(self, binder: Binder, named: dict[str, Any]) -> str:
-        """What the graph needs that this call lacks."""
+        """For a call that the graph cannot serve, describes the first requirement that it fails."""
         leaves = self.leaves(binder, named)
         if leaves is None:
             return f"the arguments {', '.join(self.names)}, as in calibration"

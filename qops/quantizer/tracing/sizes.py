@@ -1,7 +1,7 @@
-"""Keeps sizes free, and their expressions short, while a model is traced.
+"""Keeps sizes symbolic, and their SymPy expressions short, while a model is traced.
 
-The time that PyTorch spends on one grows with its length, and "same" padding triples that in
-each layer: a net with five such layers would take minutes.
+The time that PyTorch spends on an expression grows with its length, and "same" padding triples that
+length in each layer: a net with five such layers would take minutes.
 """
 
 import inspect
@@ -17,15 +17,17 @@ from torch.overrides import TorchFunctionMode
 
 from qops.quantizer.internals import pytree
 
+# The most nodes that the expression of a size may have.
 _LONGEST = 600
 # A reshape compares products of sizes. With longer sizes than this, each one takes seconds.
 _LONGEST_RESHAPED = 50
 _RESHAPES = (torch.Tensor.view, torch.Tensor.reshape, torch.reshape)
+# `_sign` tries each symbol at `example * times + plus`, which covers all remainders modulo 16.
 _SAMPLES = [(times, plus) for times in (1, 16) for plus in range(16)]
 
 
 class TooLong(Exception):
-    """A trace with fixed sizes is the better choice."""
+    """A size's expression has grown so long that the model should be traced with fixed sizes."""
 
 
 @lru_cache(maxsize=1024)
@@ -41,7 +43,10 @@ def _require_short(values: Any, limit: int) -> None:
 
 
 def _sign(difference: Any) -> int:
-    """1 or -1 if it only cycles through a few values on one side of zero, and otherwise 0."""
+    """Guesses the sign of a symbolic `difference` by evaluating it at sample sizes.
+
+    Returns 1 or -1 if it stays in a narrow band on one side of zero, as padding does, or else 0.
+    """
     expression, hints = difference.node.expr, difference.node.shape_env.backed_var_to_val
     if not expression.free_symbols <= hints.keys():
         return 0
@@ -53,12 +58,14 @@ def _sign(difference: Any) -> int:
 
 
 class ShortSizes(TorchFunctionMode):
+    """Resolves `sym_max` and `sym_min` where it can, and raises `TooLong` for overlong sizes."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (torch.sym_max, torch.sym_min):
             a, b = args
             if isinstance(a - b, torch.SymInt) and (sign := _sign(a - b)):
                 larger, smaller = (a, b) if sign > 0 else (b, a)
-                # This becomes a condition, so the samples need prove nothing.
+                # The comparison adds a guard, so a wrong guess by `_sign` is harmless.
                 if larger >= smaller:
                     return larger if func is torch.sym_max else smaller
         if func in _RESHAPES:
@@ -70,6 +77,8 @@ class ShortSizes(TorchFunctionMode):
 
 
 class _IntType(type):
+    """The metaclass of a stand-in for `int` that keeps symbolic numbers symbolic."""
+
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and isinstance(args[0], torch.SymInt | torch.SymFloat):
             return torch.sym_int(args[0]) if isinstance(args[0], torch.SymFloat) else args[0]
@@ -87,7 +96,7 @@ class _IntType(type):
 
 @contextmanager
 def free_ints(model: torch.nn.Module) -> Iterator[None]:
-    """Shadows `int` in the model's files, since Python's own would pin `int(height / 2)`."""
+    """Shadows `int` in the model's files, since the builtin would specialize `int(height / 2)`."""
     scopes = {
         id(scope): scope
         for module in model.modules()

@@ -16,8 +16,9 @@ from qops.quantizer.recipe import joined
 Reads = dict[str, list[str]]
 
 ABSENT = object()
-OURS = "qops_"  # In the name of each attribute that qops adds for its own use.
+OURS = "qops_"  # Attributes that qops adds for its own use have this in their names.
 
+# How many levels of containers and objects are followed below an attribute.
 _DEEPEST = 3
 _VALUES = (bool, int, float, str, bytes, type(None), torch.dtype, torch.device, torch.Size)
 _OPAQUE = (torch.Tensor, nn.Module, type, logging.Logger, torch.fx.Graph)
@@ -32,18 +33,19 @@ def is_same(old: Any, new: Any) -> bool:
 
 
 def own_attribute(module: nn.Module, name: str) -> Any:
-    """What `module` itself holds under `name`. No property and no `__getattr__` runs."""
+    """What `module` itself holds under `name`, or `ABSENT`. Runs no property or `__getattr__`."""
     own = object.__getattribute__(module, "__dict__")
     tables = (own, *(own.get(table, ()) for table in internals.TABLES))
     return next((table[name] for table in tables if name in table), ABSENT)
 
 
 class Snapshot:
-    """
+    """The attributes of a model's modules at one moment: all of them, or only those in `reads`.
+
     Attributes:
         leaves: The values, by labels such as "head.options['threshold']".
         homes: For each label, the path of its module and its attribute's name.
-        containers: The dicts and lists in which a change of any leaf would show.
+        containers: The mutable containers that hold the leaves. Replacing a leaf changes one.
     """
 
     def __init__(self, model: nn.Module, reads: Reads | None = None) -> None:
@@ -97,11 +99,11 @@ class Snapshot:
         return [k for k in old | new if not is_same(old.get(k, ABSENT), new.get(k, ABSENT))]
 
     def digest(self) -> str:
-        """Equal for two copies of a model, in any process, whose code would do the same."""
+        """A hash of the state that ignores tensors, and is the same in any process."""
 
         def described(leaf: Any) -> Any:
             if isinstance(leaf, torch.Tensor | torch.dtype | torch.device):
-                return "tensor"  # A file brings its own.
+                return "tensor"  # A saved file brings its own tensors, dtypes and devices.
             return leaf if is_value(leaf) else getattr(leaf, "__qualname__", type(leaf).__name__)
 
         pairs = [(k, described(leaf)) for k, leaf in self.leaves.items() if leaf is not ABSENT]

@@ -20,6 +20,7 @@ PACKED = "packed sequences cannot be quantized, as their shapes depend on data: 
 
 
 def _recurrent(x: torch.Tensor, hx: Any, *options: Any) -> tuple[torch.Tensor, ...]:
+    """The shape function of the recurrent ops."""
     *_, bidirectional, batch_first = options
     states = [hx] if isinstance(hx, torch.Tensor) else hx
     width = states[0].shape[2] * (2 if bidirectional else 1)
@@ -75,6 +76,7 @@ class StandIns(TorchFunctionMode):
 
 
 def restore(graph: Graph) -> None:
+    """Replaces the stand-ins in a traced graph by the ATen ops that they stood for."""
     for op, stand_in in _STAND_INS.items():
         for node in graph.find_nodes(op="call_function", target=stand_in):
             node.target = op
