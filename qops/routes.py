@@ -1,13 +1,13 @@
-"""Which way a call of a quantized model goes: what forces that, and what hears of it."""
+"""Context managers that choose how quantized models run, or record how their calls ran."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 
-# What a quantized model's annotations tell the GPU's rewrites of a node, beyond its graph:
-HALF_STREAMS = "qops_half_streams"  # The model is float16, so floats may be stored so too.
-SYMMETRIC = "qops_symmetric"  # The zero points of its weight are all 0.
+# The keys of hints that a quantized model attaches to its graph's nodes, for the GPU's rewrites.
+HALF_STREAMS = "qops_half_streams"  # The model is float16, so float intermediates may be too.
+SYMMETRIC = "qops_symmetric"  # The zero points of the node's weight are all 0.
 
 IS_UNFUSED = ContextVar("qops.unfused", default=False)
 IS_UNROUNDED = ContextVar("qops.unrounded", default=False)
@@ -15,7 +15,11 @@ IS_UNROUNDED = ContextVar("qops.unrounded", default=False)
 
 @dataclass(frozen=True)
 class Route:
-    """How a call of `module` ran: by a calibrated trace, or for `reason` by its own code."""
+    """How a call of the module with the path `module` ran.
+
+    It ran a graph traced during calibration if `reason` is None. Otherwise it fell back to the
+    module's own Python code, and `reason` says why.
+    """
 
     module: str
     reason: str | None = None
@@ -25,15 +29,16 @@ class Route:
         return self.reason is None
 
 
-# A dict, as a set that keeps its order.
+# The routes that `listening` has collected so far. The dict serves as an ordered set.
 HEARD: ContextVar[dict[Route, None] | None] = ContextVar("qops.routes", default=None)
 
 
 @contextmanager
 def unfused() -> Iterator[None]:
-    """Has plain calls of quantized models in this thread run as eager q, dq and float ops.
+    """Runs quantized models as separate quantize, dequantize and float ops, within a `with` block.
 
-    That is the reference for the kernels' results, and several times slower than they are.
+    This is the reference that the int8 kernels are compared with, and it is several times slower
+    than they are. It affects only uncompiled calls in the current thread.
     """
     token = IS_UNFUSED.set(True)
     try:
@@ -44,7 +49,7 @@ def unfused() -> Iterator[None]:
 
 @contextmanager
 def unrounded() -> Iterator[None]:
-    """As `unfused`, but only the weights are rounded."""
+    """Like `unfused`, but leaves the activations in float, so that only weights are quantized."""
     token = IS_UNROUNDED.set(True)
     try:
         with unfused():

@@ -28,10 +28,10 @@ def _describe(device: torch.device) -> str:
 
 
 def _report(name: str, find: Callable[[], str | None]) -> bool:
-    """Prints what `find` says, and gives whether it found nothing wrong."""
+    """Prints what `find` returns or raises, and returns whether it succeeded."""
     try:
         line, is_fine = find(), True
-    except Exception as error:  # A compiler or a driver fails in its own way.
+    except Exception as error:  # Compilers and drivers raise errors of many types.
         reason = next(iter(str(error).strip().splitlines()), "")[:200]
         kind = "WRONG" if isinstance(error, checks.Wrong) else f"FAILED, {type(error).__name__}"
         line, is_fine = f"{kind}: {reason}", False
@@ -40,7 +40,7 @@ def _report(name: str, find: Callable[[], str | None]) -> bool:
 
 
 def examine(device: torch.device, times: bool = True) -> bool:
-    """Whether every kernel gives the right values on `device`."""
+    """Prints each check on `device`, and each timing if `times`. Returns whether all passed."""
     steps = {name: lambda check=check: check(device) for name, check in checks.CHECKS.items()}
     if times:
         steps |= {name: lambda time=time: time(device) for name, time in speed.TIMINGS.items()}
@@ -52,7 +52,7 @@ def examine(device: torch.device, times: bool = True) -> bool:
 
 
 def main() -> int:
-    """The exit status: 1 if anything was wrong."""
+    """Prints the report, and returns the exit status: 1 if anything was wrong, and otherwise 0."""
     print(f"```\nPython {platform.python_version()} on {platform.platform()}\n{_versions()}")
     devices, is_fine = [torch.device("cpu")], True
     if torch.cuda.is_available():

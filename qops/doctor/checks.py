@@ -1,4 +1,4 @@
-"""A small call of each family of kernels, against PyTorch's float ops on the CPU."""
+"""Compares a small call of each family of kernels with PyTorch's float ops on the CPU."""
 
 import contextlib
 import io
@@ -14,17 +14,20 @@ import qops
 from qops import FLOAT, Epilogue, QParams, QTensor, Resize
 
 CODES, RESULT = QParams(0.02, 3), QParams(0.03, -5)
-_MOST_STEPS = 0.6  # The contract of the ops that compute.
-_LEAST_DECIBELS = 30  # For those that round their own inputs, which PyTorch's float op does not.
+_MOST_STEPS = 0.6  # The error that the ops promise to stay within, in quantization steps.
+# The lowest signal-to-noise ratio for ops that quantize their own inputs, which the float reference
+# does not.
+_LEAST_DECIBELS = 30
 
 Check = Callable[[torch.device], None]
 
 
 class Wrong(Exception):
-    pass
+    """A kernel ran, but gave wrong values."""
 
 
 def codes(*shape: int, qparams: QParams = CODES) -> QTensor:
+    """Random int8 codes, which are channels-last if they have four dimensions."""
     data = torch.randint(-127, 128, shape, dtype=torch.int8)
     return QTensor(
         data.contiguous(memory_format=torch.channels_last) if data.dim() == 4 else data, qparams
@@ -40,6 +43,8 @@ def _values(x: QTensor) -> Tensor:
 
 
 def _op(make: Callable[[], list[QTensor]], ours: Any, theirs: Any) -> Check:
+    """A check that compares `ours` on the operands from `make` with `theirs` on their values."""
+
     def check(device: torch.device) -> None:
         operands = make()
         found = ours(*(each.with_data(each.data.to(device)) for each in operands), out=RESULT).cpu()
@@ -51,7 +56,7 @@ def _op(make: Callable[[], list[QTensor]], ours: Any, theirs: Any) -> Check:
 
 
 def _same(name: str, shape: tuple[int, ...], *arguments: Any) -> Check:
-    """For an op that has PyTorch's name and arguments."""
+    """A check of an op that has the name and the arguments of its `torch.nn.functional` form."""
     ours, theirs = getattr(qops, name), getattr(F, name)
     return _op(
         lambda: [codes(*shape)],
@@ -120,7 +125,7 @@ def _lstm(device: torch.device) -> None:
 
 
 def upscaler() -> tuple[nn.Module, nn.Module]:
-    """A small ×2 net with random weights, in float and quantized."""
+    """A small ×2 super-resolution net with random weights, as a float and a quantized model."""
     body = [each for _ in range(4) for each in (nn.Conv2d(32, 32, 3, padding=1), nn.LeakyReLU(0.1))]
     ends = nn.Conv2d(3, 32, 3, padding=1), nn.Conv2d(32, 12, 3, padding=1)
     model = nn.Sequential(ends[0], *body, ends[1], nn.PixelShuffle(2)).eval()

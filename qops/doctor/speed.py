@@ -1,4 +1,4 @@
-"""Two timings, each beside what it should be held against."""
+"""Times a pixel shuffle against a plain copy, and a quantized upscaler against its float model."""
 
 import statistics
 import time
@@ -13,7 +13,7 @@ from qops.doctor import checks
 
 
 def _seconds(call: Callable[[], Any], device: torch.device) -> float:
-    """The median. A GPU replays a CUDA graph, so that Python's time does not count."""
+    """The median time of `call`. A GPU replays a CUDA graph, so that Python's time is left out."""
     call()
     repeats = 1
     if device.type == "cuda":
@@ -35,7 +35,7 @@ def _seconds(call: Callable[[], Any], device: torch.device) -> float:
 
 
 def _shuffle(device: torch.device) -> str:
-    # Larger than any cache of its device.
+    # The tensor is large, so that the timing shows bandwidth rather than the cost of a call.
     shape = 32 if device.type == "cuda" else 2, 64, 270, 480
     x = qops.QTensor(torch.randint(128, shape, dtype=torch.int8, device=device), checks.CODES)
     ours = _seconds(partial(qops.pixel_shuffle, x, 2, out=checks.CODES), device)

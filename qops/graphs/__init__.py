@@ -1,1 +1,1 @@
-"""What the quantizer and the rewrites must agree on when they read a graph of ATen ops."""
+"""Helpers for reading FX graphs of ATen ops, shared by the quantizer and the graph rewrites."""

@@ -17,6 +17,7 @@ def storage_id(tensor: torch.Tensor) -> int:
 
 
 def storages(node: Node) -> set[int]:
+    """The ids of the storages behind the example value of `node`."""
     tensors = (t for t in tree_leaves(value(node)) if isinstance(t, torch.Tensor))
     return {storage_id(t) for t in tensors if t.layout == torch.strided}
 
@@ -30,6 +31,7 @@ def written(node: Node) -> list[Node]:
 
 
 def reshapes_in_place(node: Node) -> bool:
+    """Whether `node` changes its input's shape or strides in place, as `t_()` does."""
     name = op_name(node) if node.op in ("call_function", "call_method") else ""
     packet = getattr(aten, name, None) if name.endswith("_") and name[0] != "_" else None
     return packet is not None and any(
@@ -38,7 +40,7 @@ def reshapes_in_place(node: Node) -> bool:
 
 
 def out_of_place(target: Any) -> Any:
-    """The twin of an in-place ATen overload that returns a new tensor. Others are their own."""
+    """The functional form of an in-place ATen overload, or else `target` itself."""
     if not isinstance(target, OpOverload) or target.namespace != "aten":
         return target
     name, overload = target.__name__.split(".")
@@ -48,7 +50,10 @@ def out_of_place(target: Any) -> Any:
 
 
 class Writes:
-    """The writes of the graph as it was first given. Rewrites add none."""
+    """An index of a graph's in-place writes.
+
+    It is built once, and stays valid while the graph is rewritten, since rewrites add no writes.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self._holders: dict[int, list[Node]] = defaultdict(list)
@@ -64,7 +69,7 @@ class Writes:
                 self._reshaped |= own
 
     def written_inputs(self, node: Node) -> list[Node]:
-        """A graph that holds more than ATen ops needs a subclass that knows more."""
+        """The inputs that `node` mutates. Override this for graphs that hold more than ATen ops."""
         return written(node)
 
     def _writes_to(self, node: Node, storage: int) -> bool:
@@ -81,14 +86,15 @@ class Writes:
                     yield reader
 
     def is_written(self, node: Node, after: Node | None = None) -> bool:
+        """Whether the memory of `node` is written later than `after`, which defaults to `node`."""
         return any(self.writers(node, after or node))
 
     def is_reshaped(self, node: Node) -> bool:
-        """Whether a call such as `t_()` leaves the example value of `node` in doubt."""
+        """Whether an in-place view op, such as `t_()`, may have changed the example of `node`."""
         return bool(storages(node) & self._reshaped)
 
     def overwritten_groups(self) -> list[list[Node]]:
-        """The nodes that share each piece of memory that some op writes to, in graph order."""
+        """For each storage that some op writes to, the nodes that alias it, in graph order."""
         return [
             group
             for storage, group in self._holders.items()
@@ -97,5 +103,5 @@ class Writes:
 
 
 def overwritten(graph: Graph) -> set[Node]:
-    """The nodes whose memory changes after they are computed, or that change it."""
+    """The nodes that alias a storage which some op of `graph` writes to."""
     return {node for group in Writes(graph).overwritten_groups() for node in group}

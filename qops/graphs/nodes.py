@@ -1,4 +1,4 @@
-"""Questions about a node, in an exported graph or in one of Dynamo's."""
+"""Reads the arguments, users and example values of FX nodes, from `torch.export` or Dynamo."""
 
 import re
 from collections.abc import Sequence
@@ -38,7 +38,7 @@ def arguments(node: Node) -> list[Any]:
 
 
 def operands(node: Node, positions: tuple[int, ...]) -> list[Node]:
-    """The nodes passed at `positions`, with lists opened."""
+    """The nodes passed at `positions`, including those inside lists."""
     found: list[Node] = []
     map_arg([node.args[i] for i in positions if i < len(node.args)], found.append)
     return found
@@ -70,7 +70,7 @@ def value_key(node: Node) -> str:
 
 
 def value(node: Any) -> Any:
-    """What eager would hold here, as fake tensors and symbolic numbers."""
+    """The example value of `node`: what eager would give, as fake tensors and symbolic numbers."""
     return node.meta.get(value_key(node))
 
 
@@ -109,6 +109,7 @@ def is_known(condition: Any) -> bool:
 
 
 def same_sizes(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    """Whether two shapes are known to be equal. It adds no guard."""
     pairs = zip(first, second, strict=False)
     return len(first) == len(second) and all(is_known(a == b) for a, b in pairs)
 
@@ -118,7 +119,7 @@ def same_shape(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 def same_strides(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """Of two tensors of one shape, wherever a stride is stepped along."""
+    """Whether two tensors of one shape have equal strides, apart from dimensions of size 1."""
     steps = zip(first.shape, first.stride(), second.stride(), strict=True)
     return all(is_known(n == 1) or is_known(a == b) for n, a, b in steps)
 
@@ -130,6 +131,7 @@ def dim_order(tensor: torch.Tensor) -> list[int]:
 
 
 def has_format(tensor: torch.Tensor, memory_format: torch.memory_format) -> bool:
+    """Whether the dimensions lie in the order of `memory_format`, apart from those of size 1."""
     order = [0, 2, 3, 1] if memory_format == torch.channels_last else list(range(tensor.dim()))
     long = [dim for dim in dim_order(tensor) if not is_known(tensor.shape[dim] == 1)]
     return long == [dim for dim in order if dim in long]
@@ -156,6 +158,6 @@ def module_name(node: Node) -> str:
 
 
 def per_axis(given: Any, rank: int) -> list[Any]:
-    """An argument such as a stride, of which one number may stand for all axes."""
+    """Expands an argument such as a stride, which may be a single number, to `rank` numbers."""
     given = list(given) if isinstance(given, list | tuple) else [given]
     return given * rank if len(given) == 1 else given

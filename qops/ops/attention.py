@@ -30,9 +30,10 @@ class Kernels(Protocol):
         windows: Sequence[int] | None,
         out: QTensor,
     ) -> None:
-        """To [B, H, L, E], times `gains` of H·E. A query that sees no key gives zeros.
+        """Writes attention to `out` [B, H, L, E], multiplied by the H·E per-channel `gains`.
 
-        The bias and the mask are [P, H, L, S], where batch b reads entry b mod P.
+        The bias and the mask are [P, H, L, S], where batch b reads entry b mod P. A query whose
+        keys are all masked gives zeros. `windows` reorders the rows: see `qops.spec.windows`.
         """
 
 
@@ -47,10 +48,21 @@ def attention(
     is_causal: bool = False,
     out: QParams,
 ) -> Tensor:
-    """`softmax(query @ key.mT * scale + bias + mask) @ value`, as [B, L, H, E].
+    """Computes scaled dot-product attention on 8-bit queries, keys and values.
 
-    Takes [B, H, L, D], [B, G, S, D] and [B, G, S, E], where G divides H. `bias` and `mask` are
-    float32 and broadcast to [B, H, L, S], and their batches repeat if they are fewer than B.
+    The result is `softmax(query @ key.mT * scale + bias + mask) @ value`, with the shape
+    [B, L, H, E]: unlike in PyTorch, the tokens come before the heads.
+
+    Args:
+        query: [B, H, L, D], where D is at most 256.
+        key: [B, G, S, D], where G divides H, as in grouped-query attention.
+        value: [B, G, S, E], where E is at most 256.
+        bias: A float32 tensor that broadcasts to [B, H, L, S]. Its batch size may also be any
+            divisor of B, and its batches then repeat, as the masks of shifted windows do.
+        mask: A second float32 tensor to add, with the same rules as `bias`.
+        scale: The factor for the scores, by default `1 / sqrt(D)`.
+        is_causal: Whether query i sees only the keys 0 to i.
+        out: The quantization of the result.
     """
     if scale is None:
         scale = math.prod(query.data.shape[-1:]) ** -0.5 if query.data.numel() else 1.0

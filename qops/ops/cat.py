@@ -1,4 +1,4 @@
-"""Concatenation, with each part requantized, and resized if asked, straight into its place."""
+"""Concatenation, which requantizes and optionally resizes each part straight into the result."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -29,8 +29,17 @@ def cat(
     out: QParams,
     memory_format: torch.memory_format | None = None,
 ) -> Tensor:
-    """Joins `parts`, whose scales and zero points are numbers, after resizing each as given."""
-    # The op cannot see these faults: it needs a tensor to run, and its lists have no optionals.
+    """Concatenates tensors that may differ in quantization, and optionally resizes each first.
+
+    Args:
+        parts: Codes or floats. Their scales and zero points must be numbers, not tensors.
+        dim: The dimension to join along.
+        resizes: For each part, a `Resize` or None. A part that is resized must be [N, C, H, W].
+        out: The quantization of the result.
+        memory_format: The layout of the result, by default the one that eager would give.
+    """
+    # These checks cannot wait for the registered op: without a tensor it is never dispatched, and
+    # its flattened arguments do not tell a missing size or factor from a zero.
     if not parts:
         raise ValueError("parts must not be empty")
     resizes = [each and for_both_axes(each) for each in resizes or ()]

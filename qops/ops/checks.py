@@ -27,6 +27,7 @@ def check_vector(
     *,
     broadcasts: bool = True,
 ) -> None:
+    """Requires the shape [length], or a single element if the vector `broadcasts`."""
     if vector.dtype not in dtypes:
         raise TypeError(f"{name} must be {' or '.join(map(str, dtypes))}, got {vector.dtype}")
     if vector.device != device:
@@ -36,6 +37,7 @@ def check_vector(
 
 
 def check_qparams(name: str, qparams: QParams, device: torch.device, channels: int = 1) -> None:
+    """A scale or a zero point that is a tensor may hold one element, or `channels` of them."""
     scale, zero_point = qparams.scale, qparams.zero_point
     if qparams.is_float:
         kind = str(qparams.dtype).removeprefix("torch.")
@@ -69,6 +71,7 @@ def check_operand(name: str, operand: QTensor, device: torch.device, channels: i
 
 
 def check_gained(name: str, operand: QTensor, device: torch.device, channels: int) -> None:
+    """Checks an operand that may be `Gained`, with one gain for each of `channels`."""
     check_operand(name, operand, device)
     if isinstance(operand, Gained):
         check_qparams(name, replace(operand.qparams, scale=operand.gains), device, channels)
@@ -81,7 +84,11 @@ def check_codes(name: str, operand: QTensor, device: torch.device) -> None:
 
 
 def check_multiplied(name: str, operand: QTensor, device: torch.device) -> None:
-    """16-bit codes are multiplied as two bytes, each of which has a zero point."""
+    """Checks the input of a GEMM or a convolution.
+
+    int16 codes can be multiplied as two bytes. Their zero point is then split on the host too, so
+    it must be a number.
+    """
     check_codes(name, operand, device)
     if operand.data.dtype not in BYTES and isinstance(operand.qparams.zero_point, Tensor):
         raise ValueError(f"{name} is int16, so its zero point must be a number")
@@ -140,7 +147,7 @@ def check_activation(epilogue: Epilogue) -> None:
 def check_epilogue(
     epilogue: Epilogue, device: torch.device, shape: Sequence[int], channels: int, scales: int = 1
 ) -> None:
-    """The residual may have `scales` scales, in place of one."""
+    """Checks an epilogue for a result of `shape`, whose residual may have one scale or `scales`."""
     check_activation(epilogue)
     if epilogue.slope is not None:
         check_vector("slope", epilogue.slope, (torch.float32,), device, channels)

@@ -39,10 +39,11 @@ class Kernels(GemmKernels, Protocol):
         epilogue: Epilogue,
         out: QTensor,
     ) -> None:
-        """[N, C, H, W] with [O, C / groups, kH, kW] and [O], stored through a pixel shuffle.
+        """Convolves `x` [N, C, H, W] with `weight` [O, C / groups, kH, kW], and adds `bias` [O].
 
-        `out` is [N, O / shuffle², H'·shuffle, W'·shuffle], and the slope has O elements.
-        Whatever lies outside `x` is the real value 0.
+        The result is stored through a pixel shuffle, so `out` is
+        [N, O / shuffle², H'·shuffle, W'·shuffle]. The slope has O elements. The padding holds the
+        real value 0.
         """
 
 
@@ -60,10 +61,22 @@ def conv2d(
     out: QParams,
     memory_format: torch.memory_format | None = None,
 ) -> Tensor:
-    """`conv2d` on [N, C, H, W], then a pixel shuffle by the factor `shuffle`.
+    """Applies a 2D convolution to quantized images, optionally followed by a pixel shuffle.
 
-    `padding` may also be (top, left, bottom, right). The epilogue's residual has the shuffled
-    shape, and its slope belongs to the convolution's channels.
+    `stride`, `dilation` and `groups` are those of `F.conv2d`. Each output may sum at most 32,768
+    products.
+
+    Args:
+        x: int8, uint8 or int16 codes [N, C, H, W].
+        weight: 8-bit codes [O, C / groups, kH, kW], quantized per tensor or per output channel.
+        bias: float32 [O]. On CUDA it may be in half precision.
+        padding: A number, a pair, "valid", "same" or (top, left, bottom, right). The padding holds
+            the real value 0.
+        shuffle: The factor r of the pixel shuffle, which gives [N, O / r², H'·r, W'·r].
+        epilogue: Its residual broadcasts to the shuffled result, but its slope belongs to the O
+            channels before the shuffle.
+        out: The quantization of the result.
+        memory_format: The layout of the result, by default the one that eager would give.
     """
     stride, dilation = pair(stride), pair(dilation)
     if padding == "same" and any(step != 1 for step in stride):
@@ -131,11 +144,13 @@ def _allocate(
         shape.append((room // stride[axis] + 1) * shuffle)
     check_epilogue(epilogue, device, shape, channels, channels if shuffle == 1 else 1)
     if memory_format is None and shuffle > 1 and device.type != "cpu":
-        memory_format = torch.contiguous_format  # What eager's shuffle gives there.
+        # On a GPU, eager's pixel shuffle gives a contiguous result.
+        memory_format = torch.contiguous_format
     return new_result(x.data, shape, out, memory_format or format_of(x.data, weight.data))
 
 
 def _dimensions_join(image: Tensor, dims: Sequence[int]) -> bool:
+    """Whether `dims` can be viewed as one dimension, with no copy."""
     kept = [dim for dim in dims if image.shape[dim] > 1]
     return all(
         image.stride(outer) == image.stride(inner) * image.shape[inner]
@@ -151,7 +166,7 @@ def _compute_as_gemm(
     epilogue: Epilogue,
     out: QTensor,
 ) -> bool:
-    """Runs a 1×1 convolution on pixels as rows, if that needs no copy."""
+    """Runs a 1×1 convolution as a GEMM over pixels. Returns False if that would need a copy."""
     images = [operand.data for operand in (x, epilogue.residual, out) if operand is not None]
     if all(_dimensions_join(image, (0, 2, 3)) for image in images):
         batch = 1
@@ -236,6 +251,8 @@ def _transposed_obstacle(node: Node) -> str | None:
     if len(x) != len(weight):
         return _UNBATCHED
     strides, gaps = (map(example, per_axis(argument(node, i), len(x) - 2)) for i in (3, 7))
+    # A transposed convolution runs as an ordinary one, in which each output sums this many taps
+    # along each axis.
     taps = (
         size if stride == 1 else (size - 1) * gap // stride + 1
         for size, stride, gap in zip(map(example, weight[2:]), strides, gaps, strict=True)

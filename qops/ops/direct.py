@@ -1,7 +1,8 @@
-"""Calls an op on the CPU by its one-node blob.
+"""A fast path for repeated calls of an op on the CPU.
 
-PyTorch takes about 0.3 µs to read each argument of an op, and ours have up to 35. So the numbers
-of a call are written into a blob once, and a call that repeats them passes only its tensors.
+PyTorch takes about 0.3 µs to parse each argument of an op, and ours have up to 35. So a call's
+non-tensor arguments are serialized once into a blob, a native program of one node. A call that
+repeats them passes only that blob and its tensors.
 """
 
 from collections.abc import Callable, Hashable
@@ -29,6 +30,7 @@ def must_see_ops() -> bool:
 
 
 def _blob(op: Any, replay: Replay, arguments: tuple[Any, ...]) -> Tensor:
+    """Serializes a call of `op` as a program whose inputs are the call's tensors."""
     writer, given = Writer(), list(arguments)
     for i in replay.tensor_lists:
         given[i] = [writer.add("input", tensor.dtype) for tensor in given[i]]
@@ -39,7 +41,11 @@ def _blob(op: Any, replay: Replay, arguments: tuple[Any, ...]) -> Tensor:
 
 
 def shortcut(op: Any, replay: Replay, slowly: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """`slowly` calls `op` itself, as errors, modes, tracers and the profiler need."""
+    """A function that calls `op` by a cached blob, once it has seen the same arguments twice.
+
+    It falls back to `slowly`, which dispatches `op` itself, for new arguments, for errors, and
+    under modes, tracers and the profiler.
+    """
     blobs: dict[Hashable, Tensor | None] = {}
 
     def call(arguments: tuple[Any, ...]) -> Tensor:
@@ -56,7 +62,8 @@ def shortcut(op: Any, replay: Replay, slowly: Callable[..., Tensor]) -> Callable
         if key and all(each in PLAIN_TENSORS or each in PLAIN_VALUES for each in types):
             if len(blobs) >= _MAX_BLOBS:
                 blobs.clear()
-            # Numbers that never come again, such as a scale from each image, get no blob.
+            # The first call only notes its key. So arguments that never repeat, such as a scale
+            # computed from each image, do not pay for a blob.
             blobs[key] = _blob(op, replay, arguments) if key in blobs else None
         return result
 

@@ -1,4 +1,4 @@
-"""A matrix product that finds its input's range on each call."""
+"""A dynamically quantized matrix product, which finds its input's range on each call."""
 
 from typing import Protocol
 
@@ -27,7 +27,7 @@ class Kernels(GemmKernels, Protocol):
         epilogue: Epilogue,
         out: QTensor,
     ) -> None:
-        """`gemm` of the codes of float [1, M, K]."""
+        """Quantizes the floats `x` [1, M, K] as `rounding` says, and passes them to `gemm`."""
 
 
 def dynamic_gemm(
@@ -44,11 +44,24 @@ def dynamic_gemm(
     epilogue: Epilogue = NO_EPILOGUE,
     out: QParams,
 ) -> Tensor:
-    """`gemm` of float32 [..., K] with [N, K], after rounding `x` to codes that span its range.
+    """Quantizes a float input by its own range, and multiplies it by a quantized weight.
 
-    The scale, at least `eps`, and the zero point are those that PyTorch's `choose_qparams` or
-    `choose_qparams_symmetric` gives for the codes `qmin..qmax` of `dtype`. With `per_row`, each row
-    has those of `choose_qparams_per_token_asymmetric`.
+    The result is `x @ weight.mT + bias`, of shape [..., N]. The input's scale and zero point are
+    those that PyTorch's `choose_qparams` gives.
+
+    Args:
+        x: float32 [..., K].
+        weight: 8-bit codes [N, K], quantized per tensor or per output channel.
+        bias: float32 [N].
+        dtype: The type that `x` is quantized to: int8 or uint8.
+        qmin: The lowest code of `x`, by default the lowest of `dtype`.
+        qmax: The highest code of `x`, by default the highest of `dtype`.
+        eps: The smallest scale that `x` may get.
+        symmetric: Whether to use `choose_qparams_symmetric` instead.
+        per_row: Whether each row gets its own parameters, as from
+            `choose_qparams_per_token_asymmetric`. It cannot be combined with `symmetric`.
+        epilogue: What to apply before the result is quantized.
+        out: The quantization of the result.
     """
     rounding = Rounding(dtype, *QParams(1.0, 0, dtype, qmin, qmax).bounds, eps, symmetric, per_row)
     return DYNAMIC_GEMM(x, rounding, weight, bias, epilogue, out, None)
@@ -67,7 +80,7 @@ def _check_rounding(rounding: Rounding, device: torch.device) -> None:
 
 
 def _without_range(x: Tensor, rounding: Rounding) -> QTensor:
-    """Stands in for the codes of `x` where no element is read."""
+    """A placeholder for the quantized `x`, for callers that need its shape but read no element."""
     return QTensor(x.new_empty((), dtype=rounding.dtype).expand(x.shape), rounding.qparams(1.0, 0))
 
 

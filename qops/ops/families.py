@@ -1,7 +1,7 @@
-"""The ATen ops that each qops op takes the place of.
+"""The ATen ops that each qops op replaces.
 
-The quantizer, the rewrites, the delegate and the manual all read these families, so they agree on
-what runs in int8. Each op declares its own with `Op.replaces`.
+The quantizer, the graph rewrites, the ExecuTorch delegate and the docs all read these families, so
+they agree on what runs in int8. Each op declares its own with `Op.replaces`.
 """
 
 from collections.abc import Callable
@@ -20,14 +20,16 @@ Obstacle = Callable[[Node], str | None]
 
 @dataclass(frozen=True)
 class Family:
-    """ATen overloads that share a pattern and a way of rounding.
+    """ATen overloads that the same pattern rewrites and the same rule quantizes.
 
     Attributes:
-        runs_as: The name of the qops op that takes their place.
-        role: Which of the quantizer's rules they take, in `planning/rules.py`. Without a role,
-            the quantizer rounds nothing for them.
-        coordinates: The arguments that hold positions in an image. 256 levels cannot address a
-            large image, so the quantizer rounds nothing on the way from a layer to these.
+        targets: The overloads.
+        runs_as: The name of the qops op that replaces them.
+        role: The key of their quantization rules in `qops/quantizer/planning/rules.py`. If it is
+            empty, the quantizer quantizes nothing for them.
+        obstacle: Says why a particular node cannot be replaced.
+        coordinates: The indices of arguments that hold positions in an image. 256 levels cannot
+            address a large image, so nothing is quantized on the way from a layer to these.
     """
 
     targets: tuple[Any, ...]
@@ -42,12 +44,15 @@ class Family:
         return tuple(dict.fromkeys(target.overloadpacket for target in self.targets))
 
 
-# An op that stands in two families takes the first rule that fits it.
+# An ATen op that belongs to two families takes the first quantization rule that fits it.
 FAMILIES: list[Family] = []
 
 
 def overloads(names: str) -> tuple[Any, ...]:
-    """A name without an overload stands for the default, and `.*` for that and `.vec`."""
+    """The ATen overloads for space-separated `names`, such as "conv2d add.Tensor".
+
+    A bare name means its `.default` overload, and `name.*` means both `.default` and `.vec`.
+    """
     found = []
     for name in names.split():
         op, _, overload = name.partition(".")
@@ -62,6 +67,7 @@ def targets_of(op: str) -> tuple[Any, ...]:
 
 
 def long_sum_obstacle(length: Any) -> str | None:
+    """The reason to refuse a dot product of `length` terms, or None if it cannot overflow."""
     if (terms := example(length)) <= MAX_REDUCTION:
         return None
     return f"it sums {terms} products, and more than {MAX_REDUCTION} could overflow int32"

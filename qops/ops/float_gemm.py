@@ -28,10 +28,15 @@ def float_gemm(
     slope: Tensor | None = None,
     planar: bool = False,
 ) -> Tensor:
-    """`gemm` on CUDA tensors that are all float16, bfloat16 or float32, summed in float32.
+    """Multiplies float matrices on CUDA, with a fused bias, residual and activation.
 
-    The keywords are `Epilogue`'s. A `planar` result [B, ..., N] lies in memory as [B, N, ...],
-    as that of a 1×1 convolution does in NCHW.
+    The result is `activation(gain * (x @ weight.mT + bias) + residual)`, with the shapes of `gemm`
+    and K from 1 to 32,768. The tensors must be all float16, all bfloat16 or all float32. Sums and
+    the epilogue are computed in float32. See `Epilogue` for the keywords from `residual` to
+    `slope`.
+
+    With `planar`, a result [B, ..., N] lies in memory as [B, N, ...], which is the layout of a 1×1
+    convolution's result in NCHW.
     """
     return FLOAT_GEMM(x, weight, bias, residual, slope, activation, gain, alpha, beta, planar)
 
@@ -77,7 +82,10 @@ def shape_function(
 
 
 def _batches(x: Tensor, weight: Tensor, out: Tensor) -> int:
-    """The fewest matrices that the rows form, where that needs no copy of a planar image."""
+    """The batch size to give the kernel.
+
+    With a shared weight all rows form one matrix, unless that would take a copy of an NCHW image.
+    """
     if weight.dim() > 2:
         return out.shape[:-2].numel()
     is_planar = x.dim() > 2 and x.stride(-1) > 1

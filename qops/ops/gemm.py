@@ -40,9 +40,15 @@ def gemm(
     epilogue: Epilogue = NO_EPILOGUE,
     out: QParams,
 ) -> Tensor:
-    """`x @ weight.mT + bias`, whose channels are the N columns.
+    """Multiplies quantized matrices as a linear layer does: `x @ weight.mT + bias`.
 
-    Takes [..., K] with [N, K], or [..., M, K] with [..., N, K] where the batches broadcast.
+    Args:
+        x: int8, uint8 or int16 codes [..., K], where K is at most 32,768.
+        weight: 8-bit codes [N, K], quantized per tensor or per output channel. It may also be
+            [..., N, K] if `x` is [..., M, K], and the batch dimensions then broadcast.
+        bias: float32 [N]. On CUDA it may be in half precision.
+        epilogue: What to apply before the result is quantized. Its channels are the N columns.
+        out: The quantization of the result.
     """
     return GEMM(x, weight, bias, epilogue, out, None)
 

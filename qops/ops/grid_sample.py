@@ -30,7 +30,7 @@ class Kernels(Protocol):
         epilogue: Epilogue,
         out: QTensor,
     ) -> None:
-        """[N, C, H, W], which may be float, at the positions [N, H', W', 2] to [N, C, H', W'].
+        """Samples codes or floats [N, C, H, W] at `grid` [N, H', W', 2], into [N, C, H', W'].
 
         A coordinate c reads the pixel `(c + 1) * size / 2 - 0.5`, as one fused multiply-add, or
         with `align_corners` the pixel `(c + 1) * (size - 1) / 2`. Nearest rounds half to even.
@@ -48,10 +48,18 @@ def grid_sample(
     out: QParams,
     memory_format: torch.memory_format | None = None,
 ) -> Tensor:
-    """`F.grid_sample` of [N, C, H, W] at the float32 positions `grid`, of shape [N, H', W', 2].
+    """Samples images at the positions in a grid, as `F.grid_sample` does.
 
-    `mode` is "bilinear" or "nearest", and `padding_mode` is "zeros", "border" or "reflection".
-    A bilinear sample with zeros around it gives NaN for a position that is not finite.
+    Args:
+        x: Codes or floats [N, C, H, W].
+        grid: float32 [N, H', W', 2], with (x, y) positions where -1 to 1 spans the image.
+        mode: "bilinear" or "nearest".
+        padding_mode: "zeros", "border" or "reflection". With "bilinear" and "zeros", a position
+            that is not finite gives NaN.
+        align_corners: Whether -1 and 1 are the centres of the corner pixels, or their outer edges.
+        epilogue: What to apply before the result is quantized.
+        out: The quantization of the result, which is [N, C, H', W'].
+        memory_format: The layout of the result, by default contiguous.
     """
     return GRID_SAMPLE(x, grid, mode, padding_mode, align_corners, epilogue, out, memory_format)
 

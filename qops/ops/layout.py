@@ -1,4 +1,4 @@
-"""Results' memory formats, and the views in which kernels see their arguments."""
+"""Allocates results in the right memory format, and reshapes epilogues for the kernels."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -12,7 +12,7 @@ from qops.spec.values import Epilogue, QParams
 
 
 def format_of(*tensors: Tensor) -> torch.memory_format:
-    """Channels-last if eager takes any of the tensors for it."""
+    """Channels-last if eager would treat any of `tensors` as channels-last, or else contiguous."""
     if any(t.dim() == 4 and suggest_memory_format(t) == torch.channels_last for t in tensors):
         return torch.channels_last
     return torch.contiguous_format
@@ -21,6 +21,7 @@ def format_of(*tensors: Tensor) -> torch.memory_format:
 def new_result(
     like: Tensor, shape: Sequence[int], out: QParams, memory_format: torch.memory_format
 ) -> Tensor:
+    """Checks `out` and `memory_format`, and returns an empty result on the device of `like`."""
     check_qparams("out", out, like.device)
     if memory_format != torch.contiguous_format and (
         memory_format != torch.channels_last or len(shape) != 4
@@ -37,6 +38,7 @@ def expand_epilogue(epilogue: Epilogue, shape: Sequence[int], channels: int) -> 
 
 
 def map_residual(epilogue: Epilogue, view: Callable[[Tensor], Tensor]) -> Epilogue:
+    """`epilogue`, with `view` applied to the data of its residual if it has one."""
     if epilogue.residual is None:
         return epilogue
     return replace(epilogue, residual=epilogue.residual.with_data(view(epilogue.residual.data)))

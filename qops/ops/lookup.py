@@ -1,4 +1,4 @@
-"""Any function of one code, as a table."""
+"""A lookup table of 256 entries, which can compute any elementwise function of 8-bit codes."""
 
 from collections.abc import Sequence
 
@@ -21,7 +21,15 @@ def lookup(
     dtype: torch.dtype = torch.int8,
     memory_format: torch.memory_format | None = None,
 ) -> Tensor:
-    """Replaces each code by its entry of `table`, whose 256 entries start at the lowest code."""
+    """Replaces each 8-bit code by its entry in a lookup table.
+
+    Args:
+        codes: An int8 or uint8 tensor.
+        table: 256 integers in the range of `dtype`. The first is the entry of the lowest code,
+            which is -128 for int8 and 0 for uint8.
+        dtype: The type of the result: int8 or uint8.
+        memory_format: The layout of the result, by default that of `codes`.
+    """
     return LOOKUP(codes, table, QParams(1.0, 0, dtype), memory_format)
 
 
@@ -67,7 +75,8 @@ FUNCTIONS = LOOKUP.replaces(
     role="function",
     obstacle=_function_obstacle,
 )
-# One scale suits the results of these badly, so the quantizer rounds them only within a chain.
+# The results of these functions quantize badly with one scale. So the quantizer takes them only as
+# inner steps of a chain of elementwise ops, which becomes a single table.
 STEEP_FUNCTIONS = LOOKUP.replaces(
     "exp exp2 expm1 log log2 log10 log1p logit pow.Tensor_Scalar pow.Scalar square sqrt rsqrt "
     "reciprocal tan sinh cosh asinh sign round floor ceil",
@@ -75,7 +84,7 @@ STEEP_FUNCTIONS = LOOKUP.replaces(
     obstacle=_function_obstacle,
 )
 
-# What a table of 256 codes can stand for, if all of its tensors come from one.
+# The ops that can be folded into a table, provided that all their inputs derive from one tensor.
 ELEMENTWISE = tuple(
     {t: None for f in (ARITHMETIC, ACTIVATION_OPS, FUNCTIONS, STEEP_FUNCTIONS) for t in f.targets}
 )

@@ -1,4 +1,4 @@
-"""An LSTM with int8 weights, whole, so that no tracer unrolls it to one sequence length."""
+"""An LSTM with int8 weights. It is a single op, so that no tracer unrolls it to a fixed length."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -19,10 +19,11 @@ Tensors = Sequence[Tensor]
 
 class Kernels(Protocol):
     def lstm_layer(self, x: Tensor, directions: Sequence[Direction]) -> None:
-        """Runs one or two directions over float [T, B, I]. The second goes backwards.
+        """Runs one or two directions over the floats `x` [T, B, I]. The second goes backwards.
 
-        A row that a weight multiplies is first rounded to `round(row * (127 / largest))`, where
-        `largest` is its largest magnitude but at least 2⁻¹⁰⁰. One with NaN or inf gives NaN.
+        Before a weight multiplies a row of the input or the state, the row is quantized to
+        `round(row * (127 / largest))`, where `largest` is its largest magnitude but at least 2⁻¹⁰⁰.
+        A row that holds NaN or inf gives NaN.
         """
 
 
@@ -35,10 +36,22 @@ def lstm(
     bidirectional: bool = False,
     batch_first: bool = False,
 ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-    """`nn.LSTM` on float32 [T, B, I], with its shapes for the state (h, c) and the results.
+    """Runs an LSTM with int8 weights over a float sequence, as `nn.LSTM` does.
 
-    For each layer and direction in turn, `weights` holds w_ih, w_hh and, if h is narrower than c,
-    w_hr. `biases` holds b_ih and b_hh likewise, or nothing. Scales are tensors.
+    Each row of the input and of the hidden state is quantized to int8, by its own largest
+    magnitude, before it is multiplied.
+
+    Args:
+        x: float32 [T, B, I], or [B, T, I] if `batch_first`.
+        state: The initial (h, c), in float32 and with the shapes that `nn.LSTM` takes.
+        weights: For each layer and direction in turn: w_ih, w_hh and, if h is narrower than c, the
+            projection w_hr. Their scales must be tensors, and their zero points tensors or 0.
+        biases: For each layer and direction in turn b_ih and b_hh, or empty for no biases.
+        bidirectional: Whether each layer also runs backwards.
+        batch_first: Whether `x` and the output have the batch as their first dimension.
+
+    Returns:
+        `output, (h, c)` in float32, with the shapes that `nn.LSTM` gives.
     """
     arguments = pack(x, state, weights, biases, bidirectional, batch_first)
     output, h, c = call_checked(LSTM, _shape_function, arguments)
@@ -48,7 +61,7 @@ def lstm(
 def pack(
     x: Tensor, state: Tensors, weights: Sequence[QTensor], biases: Tensors, *flags: bool
 ) -> tuple[Any, ...]:
-    """The schema's arguments. Graph nodes may stand in for tensors."""
+    """Flattens the arguments of `lstm` to those of its schema. FX nodes may replace tensors."""
     if len(state) != 2:
         raise ValueError(f"state must be the pair (h, c), got {len(state)} items")
     zero_points = []
@@ -76,7 +89,7 @@ def _operands(
 
 
 def _check_sequence(x: Tensor, h: Tensor, c: Tensor, directions: int) -> None:
-    """`x` is time-major."""
+    """Checks the state against `x`, which is [T, B, I]."""
     for name, tensor in (("x", x), ("h", h), ("c", c)):
         if tensor.dtype != torch.float32:
             raise TypeError(f"{name} must be float32, got {tensor.dtype}")
@@ -134,7 +147,7 @@ def _allocate(
         check_vector(
             f"biases[{i}]", bias, (torch.float32,), x.device, shapes[0][0], broadcasts=False
         )
-    # Eager's result is time-major in memory either way.
+    # Eager's output is time-major in memory even with `batch_first`.
     output = x.new_empty(x.shape[0], x.shape[1], directions * h.shape[2])
     return _time_major(output, batch_first), h.new_empty(h.shape), c.new_empty(c.shape)
 
@@ -150,7 +163,8 @@ def _shape_function(x: Tensor, h: Tensor, c: Tensor, *rest: Any) -> tuple[Tensor
 
 @torch.no_grad()
 def _run(x: Tensor, h0: Tensor, c0: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
-    if not has_kernels(x.device):  # A quantized model holds this op, which PyTorch has no twin of.
+    # Stock PyTorch has no op to fall back on, so a device without kernels computes on the CPU.
+    if not has_kernels(x.device):
         results = LSTM(*tree_map_only(Tensor, Tensor.cpu, (x, h0, c0, *rest)))
         return tree_map_only(Tensor, lambda each: each.to(x.device), results)
     *lists, biases, bidirectional, batch_first = rest

@@ -29,7 +29,10 @@ class Kernels(Protocol):
         epilogue: Epilogue,
         out: QTensor,
     ) -> None:
-        """Of [B, M, C]. `x` may be float or `Gained`. `windows.py` says where the rows go."""
+        """Normalizes `x + addend` [B, M, C] over C. `x` may be float or `Gained`.
+
+        `windows` reorders the rows of the result: see `qops.spec.windows`.
+        """
 
     def group_norm(
         self,
@@ -40,7 +43,7 @@ class Kernels(Protocol):
         epilogue: Epilogue,
         out: QTensor,
     ) -> None:
-        """Of [N, C, S]. `x` may be float or `Gained`."""
+        """Normalizes `x + addend` [N, C, S] by groups of channels. `x` may be float or `Gained`."""
 
 
 def layer_norm(
@@ -54,9 +57,17 @@ def layer_norm(
     epilogue: Epilogue = NO_EPILOGUE,
     out: QParams,
 ) -> Tensor:
-    """Normalizes `x + addend` over the last dimension, which holds the channels.
+    """Applies layer norm or RMS norm over the last dimension.
 
-    With `rms`, the mean is not taken off.
+    Args:
+        x: Codes or floats [..., C].
+        weight: float32 [C], which multiplies the normalized values.
+        bias: float32 [C], which is added to them.
+        eps: Added to the variance.
+        rms: Whether to compute an RMS norm, which does not subtract the mean.
+        addend: A tensor of the shape of `x`, which is added to it before the norm.
+        epilogue: What to apply before the result is quantized. Its channels are the last dimension.
+        out: The quantization of the result.
     """
     return LAYER_NORM(x, addend, Norm(weight, bias, None, eps), rms, None, epilogue, out, None)
 
@@ -73,7 +84,19 @@ def group_norm(
     out: QParams,
     memory_format: torch.memory_format | None = None,
 ) -> Tensor:
-    """Normalizes `x + addend`, of shape [N, C, ...]. With C groups it is an instance norm."""
+    """Applies group norm, which is instance norm if each channel has its own group.
+
+    Args:
+        x: Codes or floats [N, C, ...].
+        groups: The number of groups, which must divide C.
+        weight: float32 [C], which multiplies the normalized values.
+        bias: float32 [C], which is added to them.
+        eps: Added to the variance.
+        addend: A tensor of the shape of `x`, which is added to it before the norm.
+        epilogue: What to apply before the result is quantized.
+        out: The quantization of the result.
+        memory_format: The layout of the result, by default that of `x`.
+    """
     norm = Norm(weight, bias, None, eps)
     return GROUP_NORM(x, addend, norm, groups, epilogue, out, memory_format)
 

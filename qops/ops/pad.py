@@ -20,7 +20,10 @@ PAD_MODES = choices("pad_mode", ("constant", "reflect", "replicate", "circular")
 
 class Kernels(Protocol):
     def pad(self, x: QTensor, starts: Sequence[int], mode: str, value: float, out: QTensor) -> None:
-        """Of five dimensions. In the last four, `x`, which may be float, begins at `starts`."""
+        """Pads the last four of five dimensions. `x` may be float.
+
+        `starts` gives the index in `out` at which `x` begins, and is negative for a crop.
+        """
 
 
 def pad(
@@ -32,9 +35,16 @@ def pad(
     out: QParams,
     memory_format: torch.memory_format | None = None,
 ) -> Tensor:
-    """`F.pad` of up to the last four dimensions. A negative amount crops, after any padding.
+    """Pads or crops up to the last four dimensions of a tensor, as `F.pad` does.
 
-    So the circular amounts `(n, -n)` roll a dimension by n.
+    Args:
+        x: Codes or floats.
+        amounts: A (before, after) pair for each dimension, starting with the last. A negative
+            amount crops, after any padding, so the circular amounts `(n, -n)` roll by n.
+        mode: "constant", "reflect", "replicate" or "circular".
+        value: The real value, not the code, that "constant" fills with.
+        out: The quantization of the result.
+        memory_format: The layout of the result, by default channels-last if `x` is.
     """
     return PAD(x, amounts, mode, value, out, memory_format)
 

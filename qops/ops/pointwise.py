@@ -22,9 +22,9 @@ class Kernels(Protocol):
         out: QTensor,
         table: Sequence[int] | None = None,
     ) -> None:
-        """The epilogue of `x` or `x * factor`, either of which may be float, or else `table[x]`.
+        """Writes the epilogue of `x` or of `x * factor`, or `table[x]` if there is a table.
 
-        The operands broadcast to `out`, and the slope belongs to dimension 1.
+        The operands may be float and broadcast to `out`. The slope belongs to dimension 1.
         """
 
 
@@ -36,12 +36,28 @@ def pointwise(
     out: QParams,
     memory_format: torch.memory_format | None = None,
 ) -> Tensor:
-    """The epilogue of `x` or `x * factor`. Operands broadcast, and channels are dimension 1."""
+    """Quantizes, dequantizes, requantizes, adds, multiplies or applies an activation, elementwise.
+
+    The result is the epilogue of `x`, or of `x * factor`. To add a tensor, pass it as the
+    epilogue's residual. All operands broadcast against each other.
+
+    Args:
+        x: Codes or floats.
+        factor: Codes or floats to multiply `x` by.
+        epilogue: What to apply before the result is quantized. Its channels are dimension 1.
+        out: The quantization of the result, or `FLOAT` to dequantize.
+        memory_format: The layout of the result, by default that of the first operand that has the
+            result's shape.
+    """
     return POINTWISE(x, factor, epilogue, out, memory_format)
 
 
 def _has_shape(data: Tensor, shape: Sequence[int]) -> bool:
-    """It never asks whether a symbolic size is 1, which would keep a trace from taking that."""
+    """Whether `data` has `shape` without broadcasting.
+
+    A symbolic size is never compared with a constant 1, since the guard from that comparison would
+    keep the trace from accepting a size of 1.
+    """
     pairs = list(zip(data.shape, shape, strict=False))
     repeats = any(isinstance(a, int) and a == 1 and not isinstance(b, int) for a, b in pairs)
     return data.dim() == len(shape) and not repeats and all(a == b for a, b in pairs)

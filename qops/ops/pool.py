@@ -21,17 +21,20 @@ POOL_REDUCTIONS = choices("reduction", ("max", "avg", "avg_exclude_pad"))
 
 class Kernels(Protocol):
     def pool2d(self, x: QTensor, reduction: str, window: Window, out: QTensor) -> None:
-        """[N, C, H, W] to [N, C, H', W'], with the same padding on opposite sides.
+        """Pools [N, C, H, W] into [N, C, H', W'], with the same padding on opposite sides.
 
         `avg` divides by the part of the window inside the padded image, and `avg_exclude_pad` by
         the part inside the image. The maximum of a window that misses the image is -inf.
         """
 
     def adaptive_avg_pool2d(self, x: QTensor, out: QTensor) -> None:
-        """Index `i` of `out` averages `floor(i·H / H')` up to `ceil((i + 1)·H / H')`."""
+        """Output row `i` averages the rows from `floor(i·H / H')` up to `ceil((i + 1)·H / H')`.
+
+        The end is exclusive, and columns work likewise.
+        """
 
     def adaptive_max_pool2d(self, x: QTensor, out: QTensor) -> None:
-        """The maxima of the same windows. `x` may hold floats, whose NaN is kept."""
+        """Takes the maxima of the same windows. `x` may hold floats, and NaN propagates."""
 
 
 def pool2d(
@@ -46,7 +49,17 @@ def pool2d(
     out: QParams,
     memory_format: torch.memory_format | None = None,
 ) -> Tensor:
-    """Pools [N, C, H, W]. `reduction` is "max", "avg" or "avg_exclude_pad"."""
+    """Applies max or average pooling to quantized images.
+
+    `kernel_size`, `stride`, `padding`, `dilation` and `ceil_mode` are those of `F.max_pool2d`. An
+    average takes no dilation.
+
+    Args:
+        x: Codes [N, C, H, W].
+        reduction: "max", "avg", or "avg_exclude_pad" for an average with `count_include_pad=False`.
+        out: The quantization of the result.
+        memory_format: The layout of the result, by default that of `x`.
+    """
     window = map(pair, (kernel_size, kernel_size if stride is None else stride, padding, dilation))
     return POOL2D(x, reduction, *window, ceil_mode, out, memory_format)
 
@@ -58,7 +71,14 @@ def adaptive_avg_pool2d(
     out: QParams,
     memory_format: torch.memory_format | None = None,
 ) -> Tensor:
-    """Averages [N, C, H, W] down to the height and width `size`."""
+    """Average-pools quantized images to a given size, as `F.adaptive_avg_pool2d` does.
+
+    Args:
+        x: Codes [N, C, H, W].
+        size: The (height, width) of the result, or one number for both.
+        out: The quantization of the result.
+        memory_format: The layout of the result, by default that of `x`.
+    """
     return ADAPTIVE_AVG_POOL2D(x, pair(size), out, memory_format)
 
 
@@ -69,7 +89,14 @@ def adaptive_max_pool2d(
     out: QParams,
     memory_format: torch.memory_format | None = None,
 ) -> Tensor:
-    """The maxima of codes or floats [N, C, H, W], with the height and width `size`."""
+    """Max-pools images to a given size, as `F.adaptive_max_pool2d` does.
+
+    Args:
+        x: Codes or floats [N, C, H, W].
+        size: The (height, width) of the result, or one number for both.
+        out: The quantization of the result.
+        memory_format: The layout of the result, by default that of `x`.
+    """
     return ADAPTIVE_MAX_POOL2D(x, pair(size), out, memory_format)
 
 
@@ -109,7 +136,11 @@ def _allocate(
 
 
 def _trimmed(axis: tuple[int, int, int, int], size: int, results: int) -> tuple[int, int, int, int]:
-    """A window, stride, padding and dilation without the taps that only ever see padding."""
+    """Drops the taps that only ever read padding from a max pool's window, if it is very large.
+
+    `axis` holds the window's size, stride, padding and dilation along one axis, which has `size`
+    input pixels and `results` output pixels.
+    """
     window, step, pad, gap = axis
     if window <= 2 * size + 8:
         return axis
@@ -193,7 +224,7 @@ ADAPTIVE_MAX_POOL2D = Op(
 
 
 def _rank(node: Node) -> int:
-    """The spatial dimensions that the op's name gives, as in `max_pool3d`."""
+    """The number of spatial dimensions, read from the op's name, such as 3 for `max_pool3d`."""
     return int(str(node.target).split(".")[1][-2])
 
 

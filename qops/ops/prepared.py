@@ -1,4 +1,4 @@
-"""Weights that come with what the GPU's products would otherwise work out on every call."""
+"""Precomputes the filter sums and packed filters that the GPU otherwise derives on every call."""
 
 import torch
 import torch.nn.functional as F
@@ -9,12 +9,12 @@ from qops.spec.values import Prepared, whole_words
 
 
 def sum_codes(weight: Tensor) -> Tensor:
-    """For each output channel."""
+    """The sum of each output channel's codes, which corrects for the input's zero point."""
     return weight.flatten(1).sum(1, dtype=torch.int32)
 
 
 def pack_filters(weight: Tensor, word: int = 4) -> Tensor:
-    """[O, C, kH, kW] as int8 [O, kH, kW, C], with zeros that fill C up to whole words."""
+    """[O, C, kH, kW] as int8 [O, kH, kW, C], with C zero-padded to a multiple of `word`."""
     if weight.dtype == torch.uint8:
         weight = (weight.short() - 128).to(torch.int8)
     missing = whole_words(weight.shape[1], word) - weight.shape[1]
@@ -34,5 +34,8 @@ _PREPARED = Kind(
 
 
 def taking_prepared(op: Op) -> Op:
-    """A private twin of `op`, for compiled code alone. It trusts what comes with its weight."""
+    """A private variant of `op` that takes a `Prepared` weight, for compiled code only.
+
+    It does not check that the sums and the packed filters belong to the weight.
+    """
     return op.variant(f"_prepared_{op.name}", weight=_PREPARED)

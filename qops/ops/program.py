@@ -1,4 +1,4 @@
-"""A whole region of CPU ops as one call of the native library."""
+"""The op that runs a serialized graph of CPU ops, its `blob`, in one call of the native library."""
 
 from collections.abc import Sequence
 from itertools import islice
@@ -11,7 +11,7 @@ from qops.spec.values import NATIVE_DTYPES
 
 
 def layout_of(result: Tensor) -> list[Any]:
-    """How the op's argument `layouts` describes one result."""
+    """One result's entries in the op's argument `layouts`: dtype, rank, sizes and strides."""
     return [NATIVE_DTYPES.index(result.dtype), result.dim(), *result.shape, *result.stride()]
 
 

@@ -16,5 +16,5 @@ def uses_triton(device: torch.device) -> bool:
 
 @functools.cache
 def triton_kernels() -> Any:
-    """What implements each op's `Kernels`. Triton is slow to import, so that waits for a call."""
+    """The module that implements each op's `Kernels`. The import is lazy because it is slow."""
     return importlib.import_module("qops.triton")

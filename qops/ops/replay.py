@@ -1,8 +1,8 @@
-"""Repeats an op's Triton launches without the Python that led to them.
+"""Replays an op's Triton launches, skipping the Python that prepared them.
 
-An op's checks and views depend on its arguments' shapes, strides, dtypes and numbers alone, and
-cost far more than a small kernel. So the first call is recorded, and later calls that look
-the same only give the record their own tensors.
+An op's checks and views depend only on its arguments' shapes, strides, dtypes and numbers, and cost
+far more than a small kernel. So the first call is recorded, and later calls that match it run the
+recording on their own tensors.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -34,8 +34,8 @@ _IDLE_KEYS = [
     )
 ]
 
-# Each guard compares the tensors' types, devices, dtypes, shapes and strides, and the thread's
-# dispatch state.
+# A plan is a guard and the recording that it protects. The guard compares the tensors' types,
+# devices, dtypes, shapes and strides, and the thread's dispatch state.
 _Plan = tuple[Callable[..., bool], Repeat]
 _plans: dict[Hashable, list[_Plan]] = {}
 _plan_count = 0
@@ -46,10 +46,11 @@ class Kernels(Protocol):
     def record(
         self, run: Callable[[], Any], tensors: Sequence[Tensor]
     ) -> tuple[Any, Repeat | None]:
-        """The tensor or list that an op gives for `tensors`, and any way to repeat it."""
+        """Calls `run`, an op on `tensors`. Returns its result, and a `Repeat` if possible."""
 
 
 def forget() -> None:
+    """Discards every recording."""
     global _plan_count
     _plans.clear()
     _plan_count = 0
@@ -59,9 +60,10 @@ RETUNE_LISTENERS.append(forget)
 
 
 def _guard(tensors: list[Tensor]) -> Callable[..., bool]:
+    """A function that tells whether other tensors have the metadata of `tensors`."""
     if len(set(map(id, tensors))) == len(tensors):
         return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-    # One guard refuses the same tensor twice.
+    # `TensorGuards` rejects a call that passes the same tensor twice, so each gets its own guard.
     guards = [_guard([tensor]) for tensor in tensors]
     return lambda *given: all(fits(each) for fits, each in zip(guards, given, strict=True))
 
@@ -96,7 +98,7 @@ def _is_plain(tensors: list[Any], values: tuple[Any, ...]) -> bool:
 
 
 def is_watched() -> bool:
-    """Whether the op must be seen, for a reason that is no part of the dispatch state."""
+    """Whether the profiler or a torch function mode must see the op. No guard detects these."""
     return profiler._is_profiler_enabled or _is_torch_function_mode_enabled()
 
 
@@ -118,7 +120,7 @@ def _repeat(
 
 
 def _picker(arguments: tuple[Any, ...]) -> Callable[[tuple[Any, ...]], list[Tensor]]:
-    """Lists the tensors of calls that hold them where `arguments` does."""
+    """Compiles a function that lists the tensors of any call structured like `arguments`."""
     places = []
     for i, argument in enumerate(arguments):
         if isinstance(argument, Tensor):
@@ -129,12 +131,16 @@ def _picker(arguments: tuple[Any, ...]) -> Callable[[tuple[Any, ...]], list[Tens
 
 
 def _getter(places: list[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
-    """`itemgetter` gives a tuple only for two places or more."""
+    """Like `itemgetter(*places)`, but returns a tuple even for fewer than two places."""
     return itemgetter(*places) if len(places) > 1 else lambda given: (*(given[i] for i in places),)
 
 
 class Replay:
-    """The ways to call an op whose arguments have the schema types `types`."""
+    """Wraps calls of one op, whose schema has the argument `types`, to record and replay them.
+
+    There is a wrapper for each kind of caller: `kernel` for the dispatcher, `shortcut` for the
+    public function, and `site` for Inductor's generated code.
+    """
 
     def __init__(self, name: str, types: Sequence[str]) -> None:
         self._name = name
@@ -148,28 +154,32 @@ class Replay:
         self._scalars = _getter([i for i in range(len(types)) if i not in (*singles, *lists)])
 
     def kernel(self, run: Callable[..., Any]) -> Callable[..., Any]:
-        """`run`, for the dispatcher to call."""
+        """Wraps `run` as the kernel that the dispatcher calls."""
 
         def call(*arguments: Any) -> Tensor:
-            # Under a shortcut that is recording, a repeat would leave its record empty.
+            # If an outer wrapper is recording, a replay here would hide the launches from it.
             return run(*arguments) if _is_recording.get() else self._call(run, arguments)
 
         return call
 
     def shortcut(self, op: Callable[..., Any]) -> Callable[..., Any]:
-        """`op`, which is still dispatched for a profiler, a mode, a tracer or a tensor subclass."""
+        """Wraps `op` so that repeated calls bypass the dispatcher.
+
+        A profiler, a mode, a tracer or a tensor subclass still sees the op dispatched.
+        """
         return lambda *arguments: op(*arguments) if is_watched() else self._call(op, arguments)
 
     def site(
         self, op: Callable[..., Any], name: str, symbolic: tuple[int, ...] | None = None
     ) -> Callable[..., Any]:
-        """The shortcut for one line of compiled code, whose `name` stands for all that is fixed.
+        """Wraps `op` for one call site in compiled code.
 
-        That is everything about its tensors but their addresses, so no guard is needed. Under
-        dynamic shapes it is less, and the arguments at the places `symbolic` vary too.
+        `name` is a hash of all that is static about the call. With static shapes only the tensors'
+        addresses vary, so no guard is needed. With dynamic shapes the tensors are guarded, and
+        `symbolic` holds the positions of the other arguments that vary.
         """
         key = f"{self._name} {name}"
-        # Compiled for the first call, since which arguments are None never changes.
+        # Built on the first call, since a call site always has its tensors in the same places.
         tensors_of: Callable[[tuple[Any, ...]], list[Tensor]] | None = None
 
         def guarded(*arguments: Any) -> Tensor:
@@ -194,13 +204,17 @@ class Replay:
         return fixed if symbolic is None else guarded
 
     def split(self, arguments: tuple[Any, ...]) -> tuple[Any, Any, list[Tensor]]:
-        """A call's numbers, the types of all that it holds, and its tensors with lists first."""
+        """Splits a call into its non-tensor values, the types of all its items, and its tensors.
+
+        The tensors from lists come before the single ones.
+        """
         values, given = self._scalars(arguments), self._singles(arguments)
         for i in self._lists:
             values += (None,) if arguments[i] is None else (len(arguments[i]), *arguments[i])
         for i in self.tensor_lists:
             given = (*arguments[i], *given)
-        # The types, since 2.0 equals 2 but is no integer. They tell which are None, too.
+        # The types belong in a cache key, since 2.0 equals 2 but is not a valid int argument. They
+        # also show which optional tensors are None.
         return values, tuple(map(type, values + given)), [t for t in given if t is not None]
 
     def _call(self, run: Callable[..., Any], arguments: tuple[Any, ...]) -> Tensor:
@@ -208,6 +222,6 @@ class Replay:
             values, types, tensors = self.split(arguments)
             key = self._name, id(run), values, types, tensors[0].shape
             plans = _plans.get(key, ())
-        except (TypeError, AttributeError, IndexError):  # The op says what is wrong with them.
+        except (TypeError, AttributeError, IndexError):  # The op itself reports bad arguments.
             return run(*arguments)
         return _repeat(plans, tensors, run, arguments, key, values)

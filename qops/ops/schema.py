@@ -1,4 +1,4 @@
-"""Registers an op, and flattens the small values to and from its schema."""
+"""Registers ops with PyTorch, and converts their dataclass arguments to and from flat schemas."""
 
 import ast
 import functools
@@ -8,7 +8,7 @@ from numbers import Integral, Real
 from typing import Any
 
 import torch
-import torch.ao.quantization.fx._decomposed  # Defines q and dq, which saved programs hold too.
+import torch.ao.quantization.fx._decomposed  # Saved programs call its quantize ops too.
 from torch import Tensor
 from torch.fx import Node
 
@@ -21,14 +21,18 @@ from qops.spec.values import FLOAT, Epilogue, Gained, QParams, QTensor, Resize
 
 _LIBRARY = torch.library.Library("qops", "DEF")
 OPS: list["Op"] = []
-NATIVE_SCHEMAS: list[str] = []  # Of the ops that a program's blob may hold.
+NATIVE_SCHEMAS: list[str] = []  # The schemas of the ops that a native program may hold.
 
 
 @dataclass(frozen=True)
 class Kind:
-    """One Python argument as schema fields, in which `{0}` stands for the argument's name.
+    """How one Python argument, such as a `QTensor`, is flattened into arguments of a schema.
 
-    A field with a default was added after a release, so it comes last in the schema.
+    Attributes:
+        fields: The schema's declarations, in which `{0}` stands for the argument's name. A field
+            with a default moves to the end of the schema, so that saved programs may omit it.
+        pack: Turns the argument into a value for each field.
+        unpack: Rebuilds the argument from those values.
     """
 
     fields: tuple[str, ...]
@@ -37,14 +41,16 @@ class Kind:
 
 
 def plain(schema_type: str) -> Kind:
+    """The `Kind` of an argument that the schema takes unchanged."""
     return Kind((schema_type + " {0}",), lambda value: (value,), lambda value: value)
 
 
 def _pack_affine(qparams: QParams) -> tuple[Any, ...]:
+    """The scale and the zero point as `_AFFINE` fields: two numbers, then two optional tensors."""
     scale, zero_point = qparams.scale, qparams.zero_point
     if type(scale) is float and type(zero_point) is int:  # The usual case, for speed.
         return scale, zero_point, None, None
-    scale = float(scale) if isinstance(scale, Real) else scale  # NumPy's too.
+    scale = float(scale) if isinstance(scale, Real) else scale  # NumPy scalars too.
     zero_point = int(zero_point) if isinstance(zero_point, Integral) else zero_point
     scale_is_number = isinstance(scale, float | torch.SymFloat)
     zero_point_is_number = isinstance(zero_point, int | torch.SymInt)
@@ -85,7 +91,10 @@ def _unpack_operand(data: Tensor | None, *affine: Any) -> QTensor | None:
 
 
 def _unpack_gained(data: Tensor | None, *affine: Any) -> QTensor | None:
-    """A tensor of several scales multiplies the number. One of a single scale replaces it."""
+    """Unpacks an operand whose scale tensor may hold per-channel gains.
+
+    A tensor of several elements multiplies the scalar scale, and a tensor of one replaces it.
+    """
     scale, zero_point, scales, zero_points = affine
     if data is None or scales is None or scales.numel() <= 1:
         return _unpack_operand(data, *affine)
@@ -149,14 +158,18 @@ def register(
     *,
     is_native: bool = True,
 ) -> Any:
-    """Defines an op that has no gradient, and returns its overload. `run` launches Triton."""
+    """Defines an op that has no gradient, and returns its overload.
+
+    `run` launches the op's Triton kernels. `is_native` says that the native library implements the
+    op for the CPU.
+    """
     name = _LIBRARY.define(schema, tags=torch.Tag.flexible_layout)
     overload = getattr(torch.ops.qops, name).default
     if run and is_native:
         NATIVE_SCHEMAS.append(schema)
 
     def before_loading(*arguments: Any) -> Any:
-        """The native library's kernel for the CPU takes this one's place."""
+        """The default kernel. On the CPU it loads the native library, which then overrides it."""
         device = _first_tensor(arguments).device
         if run and (uses_triton(device) or not is_native):
             return run(*arguments)
@@ -178,7 +191,7 @@ def _first_tensor(arguments: Sequence[Any]) -> Any:
 
 
 def call_checked(op: Any, shape_function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
-    """Calls `op`. Where the native library refuses, the shape function says more."""
+    """Calls `op`. On a `ValueError`, prefers the shape function's error, which is more detailed."""
     try:
         return op(*arguments)
     except ValueError as error:
@@ -188,16 +201,17 @@ def call_checked(op: Any, shape_function: Callable[..., Any], arguments: Sequenc
 
 
 class Op:
-    """`torch.ops.qops.<name>`, whose arguments are `parameters`, `out` and `memory_format`.
-
-    `allocate` takes all of them, checks them and returns the empty result, so it is the shape
-    function too. `compute` takes Triton's kernels, the parameters and the result, and fills it.
+    """Registers `torch.ops.qops.<name>`, and calls it with unflattened arguments.
 
     Args:
-        reads_floats: Whether its activations may be floats as well as codes.
-        delegated: The processors on which ExecuTorch's partitioner takes it by default, or None if
-            the delegate has no config for it.
-        is_native: Whether the native library runs it, and not only Triton.
+        parameters: The `Kind` of each argument. `out` and `memory_format` are appended to them.
+        allocate: Takes all the arguments, checks them and returns the empty result. It is the shape
+            function too.
+        compute: Takes the Triton kernels, the `parameters` and the result, and fills the result.
+        reads_floats: Whether the op's inputs may be floats as well as codes.
+        delegated: The processors on which ExecuTorch's partitioner takes the op by default, or None
+            if the delegate has no config for it.
+        is_native: Whether the native library runs the op, and not only Triton.
     """
 
     def __init__(
@@ -230,7 +244,7 @@ class Op:
         self._shortcut = replay.shortcut(self.overload)
         checked = functools.partial(call_checked, self.overload, self.shape_function)
         self._direct = direct.shortcut(self.overload, replay, checked)
-        # For compiled code. Inductor's caches hold this name.
+        # Inductor's generated code calls `<op>.site(...)`, so its cached code depends on this name.
         self.overload.site = functools.cache(functools.partial(replay.site, self.overload))
         OPS.append(self)
 
@@ -246,7 +260,7 @@ class Op:
         return FAMILIES[-1]
 
     def variant(self, name: str, **kinds: Kind) -> "Op":
-        """The same op for Triton alone, with another name and other `kinds` of some parameters."""
+        """Registers a Triton-only copy of this op, in which some parameters have other `kinds`."""
         own = dict(list(self.parameters.items())[:-2])
         return Op(name, own | kinds, self._allocate, self._compute, delegated=None, is_native=False)
 
@@ -265,7 +279,7 @@ class Op:
         return self._direct(arguments)
 
     def pack(self, values: Sequence[Any]) -> tuple[Any, ...]:
-        """The schema's arguments. Graph nodes may stand in for tensors."""
+        """Flattens `values` to the schema's arguments. FX nodes may stand in for tensors."""
         arguments: list[Any] = []
         for i, (key, pack) in enumerate(self._packers):
             try:
@@ -275,11 +289,12 @@ class Op:
         return tuple(map(arguments.__getitem__, self._order) if self._defaults else arguments)
 
     def _completed(self, arguments: Sequence[Any]) -> list[Any]:
-        """The dispatcher and older programs leave out trailing defaults."""
+        """Appends the trailing defaults that the dispatcher or a saved program has left out."""
         missing = len(self.names) - len(arguments)
         return [*arguments, *self._defaults[len(self._defaults) - missing :]]
 
     def unpack(self, arguments: Sequence[Any]) -> list[Any]:
+        """The inverse of `pack`."""
         if self._defaults:
             placed = dict(zip(self._order, self._completed(arguments), strict=True))
             arguments = [placed[i] for i in range(len(placed))]

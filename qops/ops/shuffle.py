@@ -22,19 +22,33 @@ class Kernels(Protocol):
 def pixel_shuffle(
     x: QTensor, factor: int, *, out: QParams, memory_format: torch.memory_format | None = None
 ) -> Tensor:
-    """[..., C·r², H, W] to [..., C, H·r, W·r], where r is `factor`."""
+    """Moves the channels of quantized images into blocks of pixels, as `F.pixel_shuffle` does.
+
+    Args:
+        x: Codes [..., C·r², H, W].
+        factor: The upscaling factor r.
+        out: The quantization of the result, which is [..., C, H·r, W·r].
+        memory_format: The layout of the result, by default the one that eager would give.
+    """
     return PIXEL_SHUFFLE(x, factor, out, memory_format)
 
 
 def pixel_unshuffle(
     x: QTensor, factor: int, *, out: QParams, memory_format: torch.memory_format | None = None
 ) -> Tensor:
-    """[..., C, H·r, W·r] to [..., C·r², H, W], where r is `factor`."""
+    """Moves blocks of pixels of quantized images into channels, as `F.pixel_unshuffle` does.
+
+    Args:
+        x: Codes [..., C, H·r, W·r].
+        factor: The downscaling factor r.
+        out: The quantization of the result, which is [..., C·r², H, W].
+        memory_format: The layout of the result, by default the one that eager would give.
+    """
     return PIXEL_UNSHUFFLE(x, factor, out, memory_format)
 
 
 def shuffle_format(x: Tensor) -> torch.memory_format:
-    # Eager keeps channels-last on the CPU alone.
+    # Eager's pixel shuffle preserves channels-last only on the CPU.
     return format_of(x) if x.device.type == "cpu" else torch.contiguous_format
 
 

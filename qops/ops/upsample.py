@@ -29,7 +29,7 @@ class Kernels(Protocol):
     def upsample(
         self, x: QTensor, resampling: Resampling, epilogue: Epilogue, out: QTensor
     ) -> None:
-        """[N, C, H, W], which may be float, to [N, C, H', W']."""
+        """Resizes codes or floats [N, C, H, W] to [N, C, H', W']."""
 
 
 def upsample(
@@ -40,12 +40,20 @@ def upsample(
     out: QParams,
     memory_format: torch.memory_format | None = None,
 ) -> Tensor:
-    """Resizes [N, C, H, W] up or down, reading the pixels that `interpolate` reads."""
+    """Resizes images up or down, as `F.interpolate` does.
+
+    Args:
+        x: Codes or floats [N, C, H, W].
+        resize: The mode, and the new size or the scale factors.
+        epilogue: What to apply before the result is quantized.
+        out: The quantization of the result.
+        memory_format: The layout of the result, by default that of `x`.
+    """
     return UPSAMPLE(x, for_both_axes(resize), epilogue, out, memory_format)
 
 
 def for_both_axes(resize: Resize) -> Resize:
-    """One number stands for the height and the width, as in `interpolate`."""
+    """Expands a single size or scale factor to a (height, width) pair, as `interpolate` does."""
     size: Any = resize.size
     factors: Any = resize.scale_factors
     size = (size, size) if isinstance(size, int | torch.SymInt) else size
@@ -82,6 +90,7 @@ def _scaled(size: int, factor: float) -> int:
 
 
 def _step(resize: Resize, axis: int, source: int, target: int) -> float:
+    """The input pixels per output pixel along `axis`, rounded to float32 as eager rounds it."""
     if resize.align_corners:
         return float(np.float32(source - 1) / np.float32(target - 1)) if target > 1 else 0.0
     if resize.scale_factors is None:
@@ -90,7 +99,10 @@ def _step(resize: Resize, axis: int, source: int, target: int) -> float:
 
 
 def _ratios_that_ignore_the_factor(resize: Resize, x: Tensor, out: Tensor) -> tuple[int, ...]:
-    """Eager's kernels have shortcuts for these ratios of sizes, whatever factor led to them."""
+    """The ratios of output size to input size at which eager ignores the given scale factor.
+
+    Eager's kernels have fast paths for these ratios, and ours must read the same pixels.
+    """
     if x.device.type != "cpu":
         # CUDA's nearest looks at each axis by itself, and its other modes at both together.
         return (1,) if resize.mode not in BLENDING_MODES or x.shape == out.shape else ()

@@ -1,6 +1,6 @@
-"""The op that runs a walk, whose plan `qops.spec.walk` defines.
+"""The op that runs a walk: several layers fused into one GPU kernel, as `qops.spec.walk` plans.
 
-Only the rewrites call this op, and no file stores it.
+Only the graph rewrites call this op, and no saved program holds it.
 """
 
 import functools
@@ -21,11 +21,11 @@ class Kernels(Protocol):
     def walk(
         self, plan: Plan, tensors: Sequence[Tensor], numbers: Sequence[float], pixels: Sequence[int]
     ) -> None:
-        """Runs a `Plan` on [N, H, W] `pixels`. Its results end `tensors`."""
+        """Runs `plan` over the (N, H, W) `pixels`. The last of `tensors` receive its results."""
 
 
 def _pixels(plan: Plan, tensors: Sequence[Tensor]) -> tuple[Any, Any, Any]:
-    """The batch, the height and the width, before any shuffle."""
+    """The batch, the height and the width that the walk covers, before any pixel shuffle."""
     step = plan.steps[plan.measure]
     batch, _, *sizes = tensors[step.slot].shape
     if step.product is None:

@@ -1,4 +1,4 @@
-"""Counts the multiply-adds of the products that run, ours and PyTorch's."""
+"""Counts the multiply-adds of the matrix products and convolutions that run, ours and PyTorch's."""
 
 import math
 from collections.abc import Callable
@@ -19,7 +19,7 @@ aten = torch.ops.aten
 
 
 def _rows(x: torch.Tensor, *weights: torch.Tensor) -> int:
-    """Of layers that multiply each row of `x` by each matrix once."""
+    """The multiply-adds of multiplying each row of `x` once by each matrix in `weights`."""
     return math.prod(x.shape[:-1]) * sum(w.numel() for w in weights if w.ndim > 1)
 
 
@@ -35,7 +35,7 @@ def _product(args: Any, result: torch.Tensor) -> int:
     return result.numel() * args[0].shape[-1]
 
 
-# What PyTorch's own table lacks.
+# Formulas for the ops that PyTorch's `flop_registry` lacks.
 _FORMULAS: dict[Any, Callable[[Any, Any], int]] = {
     CONV2D.overload: _convolution,
     **dict.fromkeys((GEMM.overload, DYNAMIC_GEMM.overload, FLOAT_GEMM), _product),
@@ -72,7 +72,7 @@ class Work(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, count = kwargs or {}, 0
         if isinstance(op, torch._ops.OpOverload) and op.namespace == "aten":
-            with self:  # Inference mode hands over ops such as `linear` whole.
+            with self:  # Inference mode passes composite ops, such as `linear`, undecomposed.
                 if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
                     return result
         result = op(*args, **kwargs)

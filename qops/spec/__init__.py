@@ -1,4 +1,7 @@
-"""What the ops and both providers must agree on: values, activations, dtypes and limits.
+"""What the ops and their kernels must agree on: values, activations, dtypes and limits.
 
-This package imports nothing else of qops. `python -m tools.generate` writes its C++ twin.
+Throughout qops, "codes" are the integers of a quantized tensor, and a "provider" is one of the two
+sets of kernels: Triton for the GPU, or the native C++ library for the CPU.
+
+This package imports nothing else of qops. `python -m tools.generate` writes C++ headers from it.
 """

@@ -11,21 +11,21 @@ from typing import Any, Literal
 
 from qops.spec.choices import choices
 
-# Takes an ATen op's arguments after the first. It gives the fields of the `Epilogue`, or None if
-# those arguments select another activation.
+# Maps an ATen op's arguments after the input to fields of `Epilogue`. Returns None if those
+# arguments select another activation, as gelu's `approximate` can.
 Spelling = Callable[..., dict[str, Any] | None]
 
 
 @dataclass(frozen=True)
 class Activation:
-    """One function of a value `x`.
+    """An elementwise function of `x` that an epilogue can apply.
 
     Attributes:
-        formula: What it computes, for the manual.
-        spellings: The ATen ops that compute it, by name. By default, the op of its own name.
-        slope: What the epilogue's `slope` is to it. A "scale" is optional and multiplies the
-            result. That serves functions which no factor commutes with, so that the gain of each
-            channel can still be applied in the same kernel.
+        formula: What it computes, for the documentation.
+        spellings: The ATen ops that compute it, by name. By default, the op of the same name.
+        slope: How it uses the epilogue's `slope`. A "parameter" is required by the formula. A
+            "scale" is optional and multiplies the result: where a per-channel factor cannot be
+            moved ahead of the activation, this still applies it in the same kernel.
     """
 
     name: str
@@ -71,5 +71,5 @@ SLOPE_RULE = f"slope must be given for prelu, and may be for {', '.join(SCALABLE
 
 
 def aten_names(activations: tuple[str, ...] = ACTIVATION_NAMES) -> list[str]:
-    """The ATen ops that compute any of `activations`."""
+    """The names of the ATen ops that compute any of `activations`."""
     return list({op: None for a in ACTIVATIONS if a.name in activations for op in a.aten_ops})

@@ -1,13 +1,16 @@
-"""The names that a text argument may take, which the native kernels know as an enum."""
+"""The allowed values of string arguments, which the native kernels see as C++ enums."""
 
 from collections.abc import Iterable
 
-# Each C++ enum's name, with its members.
+# The members of each generated C++ enum, by the enum's name.
 ENUMS: dict[str, tuple[str, ...]] = {}
 
 
 def choices(enum: str, names: Iterable[str]) -> tuple[str, ...]:
-    """Declares `enum qops_<enum>`. Version 1 blobs store positions, so new names go last."""
+    """Declares the C++ `enum qops_<enum>`, and returns its names.
+
+    Add new names at the end, since serialized programs of version 1 store a name's position.
+    """
     ENUMS[enum] = tuple(names)
     return ENUMS[enum]
 

@@ -6,12 +6,14 @@ import warnings
 
 import torch
 
-# Triton multiplies int8 on tensor cores from Ampere on. A later generation is not tested.
+# The major compute capabilities that are supported. Triton multiplies int8 on tensor cores from
+# Ampere (8) on, and generations after 12 are not tested.
 _GENERATIONS = range(8, 13)
 
 
 @functools.cache
 def why_no_kernels(device: torch.device) -> str | None:
+    """The reason why qops cannot run its kernels on `device`, or None if it can."""
     if device.type not in ("cpu", "cuda"):
         return f"qops has no kernels for {device}"
     if device.type == "cpu" or not torch.cuda.is_available():  # Fake tensors need no GPU.
@@ -30,7 +32,7 @@ def why_no_kernels(device: torch.device) -> str | None:
 
 @functools.cache
 def has_kernels(device: torch.device) -> bool:
-    """Warns once for a GPU that has none."""
+    """Whether qops can run its kernels on `device`. Warns once for each GPU where it cannot."""
     reason = why_no_kernels(device)
     if reason and device.type == "cuda":
         warnings.warn(f"{reason}. The model runs as stock PyTorch, and slowly.", stacklevel=2)

@@ -1,18 +1,19 @@
-"""What holds for every kernel, in Triton and in the native library, and the arguments they share.
+"""The contract of every kernel, in Triton or the native library, and the arguments they share.
 
 Each file of `qops/ops` says in its `Kernels` protocol what its own kernels compute.
 
-Kernels get checked arguments and a non-empty `out` that overlaps no input. Any tensor may have
-any strides. `out` holds codes or float32, and the inputs hold codes unless noted. Codes are int8,
-uint8 or int16, but weights and the inputs of attention and of a table are bytes.
+Kernels get checked arguments and a non-empty `out` that overlaps no input. Any tensor may have any
+strides. `out` holds codes or floats, and the inputs hold codes unless noted. Codes are int8, uint8
+or int16, but weights and the inputs of attention and of a lookup table are 8-bit.
 
-A code is `clamp(round(value * fp32(1 / fp64(scale))) + zero_point)`, rounding half to even, and
-NaN gives the code 0. A value is `fp32(code - zero_point) * fp32(scale)`. Ops that only move data
-round after each of the two products, as eager does. Scale tensors are float32 or float64,
-zero-point tensors are of any integer type, and both are on the data's device.
+Quantizing is `clamp(round(value * fp32(1 / fp64(scale))) + zero_point)`, rounding half to even, and
+NaN gives the code 0. Dequantizing is `fp32(code - zero_point) * fp32(scale)`. Ops that only move
+data requantize with these two separate fp32 multiplications, so that they match eager bit for bit.
+Scale tensors are float32 or float64, zero-point tensors are of any integer type, and both are on
+the data's device.
 
-An epilogue's residual has `out`'s shape. Its slope is float32 with one element per channel. In a
-`gemm` or a `conv2d` the residual may be `Gained`.
+An epilogue's residual has `out`'s shape, and its slope is float32 with one element per channel. In
+a `gemm` or a `conv2d` the residual may be `Gained`.
 """
 
 from collections.abc import Callable
@@ -27,11 +28,12 @@ from qops.spec.values import QParams, QTensor
 
 @dataclass(frozen=True)
 class Resampling:
-    """Where output index `i` reads, for the fp32 `step` of its axis, all computed in fp32.
+    """How a resize maps an output index `i` to an input position, all computed in fp32.
 
-    nearest: `floor(i * step)`. nearest-exact: `floor((i + 0.5) * step)`. bilinear: `i * step`
-    with `align_corners`, else `max((i + 0.5) * step - 0.5, 0)`. Indices stop at the last one.
-    bicubic is like bilinear, but its position may be negative.
+    `steps` holds the input pixels per output pixel, for the height and the width. nearest reads
+    `floor(i * step)`, and nearest-exact `floor((i + 0.5) * step)`. bilinear reads at `i * step`
+    with `align_corners`, and otherwise at `max((i + 0.5) * step - 0.5, 0)`. bicubic is like
+    bilinear, but its position may be negative. Indices are clamped to the image.
     """
 
     mode: str
@@ -51,13 +53,16 @@ class Window:
 
 @dataclass(frozen=True)
 class Rounding:
-    """How a tensor's range `low..high`, widened to hold 0, gives its parameters, all in fp32.
+    """How dynamic quantization derives a scale and a zero point from a tensor's range, in fp32.
 
-    The scale is `max((high - low) / (qmax - qmin), eps)`, or NaN if that is not finite. The zero
-    point is `clamp(qmin - round(low / scale))`. If `symmetric`, the scale's quotient is
-    `max(-low, high) / ((qmax - qmin) / 2)` and the zero point is the middle of `dtype`.
+    The range `low..high` is first widened to include 0. The scale is
+    `max((high - low) / (qmax - qmin), eps)`, or NaN if that is not finite, and the zero point is
+    `clamp(qmin - round(low / scale))`. If `symmetric`, the scale is
+    `max(-low, high) / ((qmax - qmin) / 2)`, again at least `eps`, and the zero point is the middle
+    of `dtype`.
 
-    If `per_row`, each row has those of `choose_qparams_per_token_asymmetric`, and rounds in fp64.
+    If `per_row`, each row gets the parameters that `choose_qparams_per_token_asymmetric` gives it,
+    and is quantized in fp64.
     """
 
     dtype: torch.dtype
@@ -73,7 +78,10 @@ class Rounding:
 
 @dataclass(frozen=True)
 class Norm:
-    """`(normalized * weight + bias) * gains`, each of which is float32 with one for a channel."""
+    """The parameters of a norm, whose result is `(normalized * weight + bias) * gains`.
+
+    Each tensor is float32, with one element per channel.
+    """
 
     weight: Tensor | None
     bias: Tensor | None
@@ -83,7 +91,10 @@ class Norm:
 
 @dataclass(frozen=True)
 class Scoring:
-    """A score is `scale * product + bias + mask`. If `is_causal`, query i sees keys 0 to i."""
+    """How attention computes its scores: `scale * (query @ key.mT) + bias + mask`.
+
+    If `is_causal`, query i sees only the keys 0 to i.
+    """
 
     scale: float
     bias: Tensor | None = None
@@ -95,7 +106,7 @@ class Scoring:
 class Direction:
     """One direction of an LSTM layer with H cells and P outputs. P is H without a projection.
 
-    Weights are int8, and their rows are the gates i, f, g and o, H of each.
+    The weights are int8. The input and state weights stack the gates i, f, g and o, H rows each.
     """
 
     input_weight: QTensor  # [4·H, I]
@@ -103,11 +114,12 @@ class Direction:
     projection: QTensor | None  # [P, H]
     input_bias: Tensor | None
     state_bias: Tensor | None
-    h: Tensor  # [B, P], contiguous. The initial state is overwritten by the last.
+    h: Tensor  # [B, P], contiguous. Holds the initial state, and receives the final one.
     c: Tensor  # [B, H], likewise.
     out: Tensor  # [T, B, P], whose last stride is 1.
 
 
-# Takes other tensors like those of a recorded call, in a list that it may change. It may instead
-# leave the list alone and return None, if the provider tells the calls apart.
+# Replays a recorded call on other tensors of the same shapes, strides and dtypes, and returns its
+# result. Returns None, having launched nothing, if the recording does not fit them, as when their
+# alignment differs.
 Repeat = Callable[[list[Tensor]], Any]

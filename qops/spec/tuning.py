@@ -1,4 +1,4 @@
-"""How the ops and the Triton provider tell each other about tuning."""
+"""Autotuning state that the ops share with the Triton kernels, without importing Triton."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ AUTOTUNE = ContextVar("qops_autotune", default=False)
 
 @contextmanager
 def autotuning() -> Iterator[None]:
-    """Lets this thread's calls time a kernel's launch configurations when they first meet it."""
+    """Within this context, a launch that has no tuned tile yet is timed to find the fastest."""
     token = AUTOTUNE.set(True)
     try:
         yield
@@ -17,7 +17,7 @@ def autotuning() -> Iterator[None]:
         AUTOTUNE.reset(token)
 
 
-# Each of these discards recorded launches, which would go on using the tiles from before.
+# Callbacks that discard recorded launches, which would otherwise keep using their old tiles.
 RETUNE_LISTENERS: list[Callable[[], None]] = []
 
 

@@ -1,4 +1,4 @@
-"""The small values that the ops take."""
+"""The dataclasses that the ops take as arguments, and the dtypes that they support."""
 
 from dataclasses import dataclass, replace
 
@@ -10,23 +10,34 @@ from qops.spec.choices import choices
 CODE_RANGES = {torch.int8: (-128, 127), torch.uint8: (0, 255), torch.int16: (-32768, 32767)}
 BYTES = (torch.int8, torch.uint8)
 HALVES = (torch.float16, torch.bfloat16)  # Only the GPU reads and writes them.
-# What the native library takes. A blob stores their positions, so new ones go last.
+# The dtypes that the native library takes. Serialized programs store a dtype as its index here, so
+# new ones go last.
 NATIVE_DTYPES = (
     *(torch.int8, torch.uint8, torch.float32, torch.float64),
     *(torch.int16, torch.int32, torch.int64),
 )
 
 RESIZE_MODES = choices("resize_mode", ("nearest", "nearest-exact", "bilinear", "bicubic"))
+# The modes that interpolate between pixels, rather than copy one.
 BLENDING_MODES = RESIZE_MODES[2:]
 
 
 @dataclass(frozen=True)
 class QParams:
-    """How codes stand for real values: `real = (code - zero_point) * scale`.
+    """The quantization parameters of a tensor: `real = (code - zero_point) * scale`.
 
-    `scale` and `zero_point` are numbers or one-element tensors. A weight's may also hold one
-    element per output channel, and so may the scale of a `conv2d`'s or a `gemm`'s residual, unless
-    there is a shuffle. Results are clamped to `qmin..qmax`, by default the dtype's range.
+    A code is one of the integers that a quantized tensor stores. For a tensor of floats, use
+    `FLOAT`, or on CUDA also `FLOAT16` or `BFLOAT16`.
+
+    Attributes:
+        scale: A number, or a one-element tensor on the data's device. A weight may have one scale
+            per output channel. So may the input of a norm, and the residual of a `gemm` or of a
+            `conv2d` without a shuffle.
+        zero_point: The code of the real value 0, as a number or a one-element tensor. A weight may
+            have one per output channel.
+        dtype: The type of the codes: int8, uint8 or int16.
+        qmin: The lowest code that a result is clamped to, by default the lowest of `dtype`.
+        qmax: The highest code that a result is clamped to, by default the highest of `dtype`.
     """
 
     scale: float | Tensor
@@ -37,20 +48,27 @@ class QParams:
 
     @property
     def is_float(self) -> bool:
+        """Whether these parameters describe floats rather than codes."""
         return self.dtype == torch.float32 or self.dtype in HALVES
 
     @property
     def bounds(self) -> tuple[int, int]:
+        """`(qmin, qmax)`, with the limits of `dtype` in place of None."""
         low, high = CODE_RANGES.get(self.dtype, (0, 0))
         return low if self.qmin is None else self.qmin, high if self.qmax is None else self.qmax
 
 
+# The parameters of tensors that are not quantized.
 FLOAT = QParams(1.0, 0, torch.float32)
 FLOAT16, BFLOAT16 = (QParams(1.0, 0, dtype) for dtype in HALVES)
 
 
 def joined_bytes(high: QParams, low: QParams) -> QParams | None:
-    """The int16 rounding that two int8 ones add up to, where `low` rounds what `high` leaves."""
+    """The int16 parameters that can replace a quantization to two int8 tensors, or None.
+
+    `high` quantizes a value, and `low` the remainder that `high` leaves. Their scales must differ
+    by a power of two from 2 to 256, and `low` must have a zero point of 0.
+    """
     ratio = float(high.scale) / float(low.scale) if float(low.scale) > 1e-30 else 0
     if ratio not in (2, 4, 8, 16, 32, 64, 128, 256) or low.zero_point:
         return None
@@ -61,7 +79,13 @@ def joined_bytes(high: QParams, low: QParams) -> QParams | None:
 
 @dataclass(frozen=True)
 class QTensor:
-    """Codes with their parameters, or floats, which need none."""
+    """A tensor together with its quantization parameters.
+
+    Attributes:
+        data: The integer codes, or floats.
+        qparams: What the codes stand for. Its dtype must be that of `data`. Leave it out for
+            floats.
+    """
 
     data: Tensor
     qparams: QParams = FLOAT
@@ -74,12 +98,16 @@ class QTensor:
             object.__setattr__(self, "qparams", QParams(1.0, 0, self.data.dtype))
 
     def with_data(self, data: Tensor) -> "QTensor":
+        """Another tensor, such as a view of `data`, with the same parameters."""
         return QTensor(data, self.qparams)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Gained(QTensor):
-    """Codes whose scale, a number, is multiplied by a gain for each of two or more channels."""
+    """A `QTensor` with per-channel scales: channel c has the scale `qparams.scale * gains[c]`.
+
+    `qparams.scale` is a number, and `gains` has at least two elements.
+    """
 
     gains: Tensor
 
@@ -89,7 +117,7 @@ class Gained(QTensor):
 
 @dataclass(frozen=True, kw_only=True)
 class Prepared(QTensor):
-    """A weight with the sums of its filters, and any packed copy: see `qops.ops.prepared`."""
+    """A weight with its precomputed filter sums and packed copy: see `qops.ops.prepared`."""
 
     sums: Tensor
     packed: Tensor | None
@@ -99,15 +127,24 @@ class Prepared(QTensor):
 
 
 def whole_words(codes: int, word: int = 4) -> int:
+    """Rounds a count of 8-bit `codes` up to a multiple of `word`, by default a 32-bit word."""
     return -(-codes // word) * word
 
 
 @dataclass(frozen=True)
 class Epilogue:
-    """What follows an op before its result is stored: `activation(gain * value + residual)`.
+    """The work that an op fuses before it quantizes: `activation(gain * value + residual)`.
 
-    `alpha`, `beta` and `slope` are the activation's parameters, as the manual lists them. `slope`
-    holds one element or one per channel. `residual` broadcasts to the result.
+    Attributes:
+        activation: "none", "relu", "hardtanh", "leaky_relu", "prelu", "sigmoid", "hardsigmoid",
+            "hardswish", "silu", "gelu", "gelu_tanh" or "tanh".
+        residual: A tensor to add, which broadcasts to the result.
+        gain: A factor for the op's own value.
+        alpha: The lower bound of "hardtanh", or the negative slope of "leaky_relu".
+        beta: The upper bound of "hardtanh".
+        slope: A float32 tensor with one element, or one per channel. "prelu" requires it, as its
+            negative slope. "hardtanh", "hardswish", "silu", "gelu" and "gelu_tanh" accept it, and
+            multiply their result by it.
     """
 
     activation: str = "none"
@@ -119,6 +156,7 @@ class Epilogue:
 
     @property
     def is_identity(self) -> bool:
+        """Whether the epilogue leaves values unchanged."""
         return self.activation == "none" and self.residual is None and self.gain == 1.0
 
 
@@ -127,7 +165,16 @@ NO_EPILOGUE = Epilogue()
 
 @dataclass(frozen=True)
 class Resize:
-    """The arguments of `interpolate`, with exactly one of `size` and `scale_factors`."""
+    """How to resize an image, in the terms of `F.interpolate`.
+
+    Give exactly one of `size` and `scale_factors`, as (height, width) or as one number for both.
+
+    Attributes:
+        mode: "nearest", "nearest-exact", "bilinear" or "bicubic".
+        size: The size of the result.
+        scale_factors: The factors by which the input's size is multiplied.
+        align_corners: As in `F.interpolate`, for "bilinear" and "bicubic" only.
+    """
 
     mode: str
     size: tuple[int, int] | None = None

@@ -1,6 +1,7 @@
-"""The plan of a walk: several layers and the arithmetic between them as one launch on the GPU.
+"""The plan of a walk: convolutions and the elementwise ops around them, fused into one GPU kernel.
 
 A walk takes each pixel through a list of steps, and keeps the values between them in registers.
+`inductor_patterns.walks` writes the plans, and `qops.triton.walk` runs them.
 """
 
 import functools
@@ -14,13 +15,13 @@ from qops.spec.values import whole_words
 
 # A thread stores this many codes at once, so the channels between two walks are padded to it.
 RUN = 8
-# The terms that one tensor-core instruction sums.
+# The number of int8 products that one tensor-core instruction sums for each result.
 DEPTH = 32
 
 
 @dataclass(frozen=True)
 class Block:
-    """`count` channels from `first` on, in a tile that is `width` columns wide."""
+    """`count` channels, starting at `first`, held in a register tile of `width` columns."""
 
     first: int
     count: int
@@ -29,10 +30,11 @@ class Block:
 
 @dataclass(frozen=True)
 class Frame:
-    """How a value's channels lie in tiles.
+    """How the channels of a value are split into register tiles, one for each block.
 
-    With a `shuffle` r, channel (c, i, j) stands for the element (c, y·r + i, x·r + j). The columns
-    run in that order too, or as (i, j, c) if `colours_last`, which suits a channels-last image.
+    With a pixel `shuffle` r, channel (c, i, j) of pixel (y, x) is the element (c, y·r + i, x·r + j)
+    of the image. The columns run in the order (c, i, j), or in the order (i, j, c) if
+    `colours_last`, which suits a channels-last image.
     """
 
     blocks: tuple[Block, ...]
@@ -41,11 +43,13 @@ class Frame:
 
     @staticmethod
     def of(channels: int, shuffle: int = 1) -> "Frame":
+        """The default frame: blocks of up to 32 channels, each 16 or 32 columns wide."""
         counts = [(first, min(DEPTH, channels - first)) for first in range(0, channels, DEPTH)]
         return Frame(tuple(Block(*each, whole_words(each[1], 16)) for each in counts), shuffle)
 
     @staticmethod
     def joined(frames: Sequence["Frame"]) -> "Frame":
+        """The frame of a concatenation along the channels, which keeps each part's blocks."""
         starts = [sum(each.channels for each in frames[:i]) for i in range(len(frames))]
         pairs = zip(starts, frames, strict=True)
         return Frame(
@@ -63,10 +67,14 @@ class Frame:
 
 @dataclass(frozen=True)
 class Product:
-    """A convolution of `inputs` channels, which lie in memory unless there is a `source` frame.
+    """A convolution within a walk.
 
-    `padding` is that of the bottom and the right. `zero_points` is the slot of the weights', from
-    which `middle` must be taken, or -1 if they need none.
+    Attributes:
+        padding: The padding at the bottom and the right. `window` has that of the top and the left.
+        inputs: The number of input channels.
+        source: The input's frame if an earlier step computes it, or None if it is read from memory.
+        zero_points: The slot of the weight's zero points, or -1 if they can be ignored.
+        middle: What packing subtracts from the weight's codes to make them signed: 128 or 0.
     """
 
     window: Window
@@ -78,11 +86,12 @@ class Product:
 
     @property
     def pitch(self) -> int:
+        """The number of input channels, padded to a multiple of `RUN`."""
         return whole_words(self.inputs, RUN)
 
     @property
     def chunks(self) -> int:
-        """The tensor cores' steps for one row of the window."""
+        """How many chunks of `DEPTH` products one row of the window is summed in."""
         if self.source is not None:
             return len(self.source.blocks)
         return -(-self.window.size[1] * self.pitch // DEPTH)
@@ -90,16 +99,26 @@ class Product:
 
 @dataclass(frozen=True)
 class Step:
-    """`op` on the values of the earlier steps `reads`, and on the tensor or the number in `slot`.
+    """One operation of a walk.
 
-    number, vector: The same for every pixel. Each element of a vector serves `size` channels.
-    load, store: An image with `size` channels, of which those beyond the frame's are padding.
-    filters: The tiles of packed weights, for a `product` that reads them.
-    product: The integer sums as floats. It reads its filters, and its codes or their zero point.
-    cast, saturate: To the dtype `name`, as PyTorch casts, or to the nearest code.
-    centre: Codes less their zero point. activation: `name`, with two numbers or a slope.
-    table, lookup: 128 numbers that hold two entries each, and the entries of the dtype `name`.
-    fma, add, sub, mul, div, round, cat: As they are named.
+    `reads` holds the indices of the earlier steps whose values it takes. `slot` is an index into
+    the walk's tensors, or for "number" and "table" into its numbers. `op` is one of:
+
+        number: A scalar.
+        vector: Per-channel values, of which each serves `size` consecutive channels.
+        table: A lookup table of 256 bytes, packed in pairs into 128 numbers.
+        filters: Loads the packed weights of `product`.
+        load, store: Reads or writes an image of `size` channels. Any beyond the frame's are
+            padding.
+        product: The convolution's integer sums, as floats. It reads its filters, and then either
+            its input codes or, if the input is the tensor in `slot`, that input's signed zero
+            point.
+        cast: Converts to the dtype `name` as PyTorch does.
+        saturate: Rounds to the nearest code of the dtype `name`.
+        centre: Subtracts a zero point from codes.
+        activation: Applies the activation `name`, with its alpha and beta or with its slope.
+        lookup: Replaces codes by the entries of a table, which have the dtype `name`.
+        fma, add, sub, mul, div, round, cat: As their names say.
     """
 
     op: str
@@ -113,16 +132,22 @@ class Step:
 
 @dataclass(frozen=True)
 class Result:
+    """The dtype and the memory format of the tensor that a "store" step writes."""
+
     dtype: str
     channels_last: bool
 
 
 @dataclass(frozen=True)
 class Plan:
-    """The first `fixed` steps do not depend on the pixel. The step `measure` gives their number.
+    """The steps of a walk, and the tensors that it returns.
 
-    The results take the slots behind the tensors. Unless it `is_prepared`, the slots of filters and
-    of the vectors named "sums" hold a layer's own weight.
+    Attributes:
+        fixed: How many of the first steps do not depend on the pixel, and so run once per program.
+        measure: The index of the step whose tensor gives the batch, height and width to walk over.
+        results: One for each "store" step. Their slots follow those of the input tensors.
+        is_prepared: Whether the slots of "filters" steps, and of vectors named "sums", hold packed
+            filters and their sums. Otherwise both hold the raw weight, and each call derives them.
     """
 
     steps: tuple[Step, ...]
@@ -132,6 +157,7 @@ class Plan:
     is_prepared: bool = True
 
     def dump(self) -> str:
+        """The plan as JSON, which is how the op takes it. `parse_plan` reads it back."""
         return json.dumps(astuple(self), separators=(",", ":"))
 
 

@@ -1,11 +1,11 @@
-"""A way to store a result's rows that splits an image into windows, or joins them again."""
+"""Swin's window partition and its reverse, fused into the order in which an op stores its rows."""
 
 import math
 from collections.abc import Sequence
 
-# [a, b, c, d, y, x, Y, X], or None for rows in their own order. Each image of a·b by c·d rows is
-# rolled by (y, x), and its order [a, b, c, d] becomes [a, c, b, d]. That image of a·c by b·d rows
-# is then rolled by (Y, X).
+# [a, b, c, d, y, x, Y, X], or None to leave the rows in order. Each row is a token, and the tokens
+# form images of height a·b and width c·d. Each image is rolled by (y, x), and then permuted from
+# [a, b, c, d] to [a, c, b, d]. The new image, of height a·c and width b·d, is rolled by (Y, X).
 Windows = Sequence[int] | None
 
 

@@ -1,7 +1,7 @@
-"""Attention with a running softmax, so that no score leaves the registers.
+"""Attention with an online softmax, as in FlashAttention, so that no score is stored to memory.
 
-Scores are exact int8 products. The probabilities are never rounded to int8, so they and the
-values meet in float16, where every code less its zero point is exact.
+Scores are exact int8 products. The probabilities are never quantized to int8. They multiply the
+values in float16, which holds every code minus its zero point exactly.
 """
 
 import triton
@@ -29,11 +29,14 @@ from qops.triton.views import View, address, divide, program, unravel, view_of, 
 from qops.triton.windows import destination
 
 _LOWEST = tl.constexpr(-3.4028234663852886e38)
-_LIFT = tl.constexpr(14.0)  # As a power of two. It keeps small probabilities normal in float16.
+# Probabilities are scaled by 2**14, so that small ones do not become subnormal in float16. The
+# division by their total cancels the factor.
+_LIFT = tl.constexpr(14.0)
 
 
 @triton.jit
 def _load_signed(x: Input, index: tl.tuple, mask: tl.tensor) -> tl.tensor:
+    """Loads codes as int8, with 0 where `mask` is false."""
     codes = signed(tl.load(address(x.view, index), mask))
     return tl.where(mask, codes, tl.full((), 0, tl.int8))
 
@@ -59,7 +62,14 @@ def _attention_kernel(
     is_causal: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
-    """The key's zero point moves a whole row of scores, which a softmax does not notice."""
+    """`out = (softmax(scale * query @ key.mT + bias + mask) @ value) * gains`.
+
+    `query` is [B, H, L, D], `key` [B, G, S, D], `value` [B, G, S, E] and `out` [B, H, L, E].
+    `sharing` is H / G, and `periods` holds the batch sizes of `bias` and `mask`. A program takes
+    `tile.rows` queries of one head, and loops over the keys.
+
+    The key's zero point is ignored: it shifts a whole row of scores, which a softmax cancels.
+    """
     keys, depth = key_factors[0] * key_factors[1], depth_factors[0] * depth_factors[1]
     width = width_factors[0] * width_factors[1]
     pieces = (length + (tile.rows - 1)) // tile.rows
@@ -102,6 +112,7 @@ def _attention_kernel(
         values = centred(codes, scalar(value.zero_point)).to(tl.float16)
         halves = weights.to(tl.float16)
         sums = tl.dot(halves, values, sums * fading)
+        # A result wider than 8 bits would show float16's rounding error, so that is added back.
         if out.view.data.dtype.element_ty.primitive_bitwidth > 8:
             sums = tl.dot((weights - halves.to(tl.float32)).to(tl.float16), values, sums)
 

@@ -1,9 +1,10 @@
-"""Walks down an [N, C, H, W] result, with the rows of all its images laid end to end.
+"""Tiles an [N, C, H, W] result into horizontal bands, for kernels that work row by row.
 
-A program takes a piece of that long row through a band of `tile.rows` rows. It finds its columns
-once, and can carry what it has loaded from each row to the next. Where channels lie in runs, the
-piece is `tile.columns` pixels by `tile.depth` channels. Otherwise it is `tile.columns` elements in
-the result's order, each loaded by itself.
+Row y of all the images, laid end to end, counts as one long row. A program takes a piece of it down
+a band of `tile.rows` rows. So it computes its column offsets once, and can carry loaded data from
+one row to the next. Where channels can be loaded in contiguous runs, the piece is `tile.columns`
+pixels by `tile.depth` channels. Otherwise it is `tile.columns` elements in the result's memory
+order, each loaded separately.
 """
 
 from typing import NamedTuple
@@ -19,7 +20,11 @@ from qops.triton.views import Factors, View, constant, corner, divide, offsets, 
 
 
 class Bands(NamedTuple):
-    """In a `dense` row one pixel's channels adjoin the next's, which the compiler cannot see."""
+    """The shape and the layout of a result that is tiled into bands.
+
+    `dense` says that each pixel's channels directly follow the previous pixel's, which the compiler
+    cannot infer from the strides. `in_runs` says that channels are loaded in contiguous runs.
+    """
 
     batch: int
     height: int
@@ -31,12 +36,12 @@ class Bands(NamedTuple):
 
 
 def has_channel_runs(x: Tensor, out: Tensor) -> bool:
-    """Whether a pixel's channels can be loaded a word or more at a time, in `out`'s order."""
+    """Whether `out` is channels-last, and `x`'s channels can be loaded four or more at a time."""
     return is_channels_last(out) and x.stride(1) == 1 and x.shape[1] % 4 == 0
 
 
 def tile_bands(out: Tensor, in_runs: bool) -> tuple[Bands, Tile, Extent]:
-    """How to walk `out`, the tile, and what the tiles cover."""
+    """The kernel argument that describes `out`, the tile, and the extent that tiles must cover."""
     n, c, h, w = out.shape
     channels_last = is_channels_last(out)
     flags = channels_last, channels_last and (out.stride(1), out.stride(3)) == (1, c), in_runs
@@ -48,7 +53,11 @@ def tile_bands(out: Tensor, in_runs: bool) -> tuple[Bands, Tile, Extent]:
 
 @triton.jit
 def locate_band(number: tl.tensor, out: View, bands: Bands, tile: tl.constexpr) -> tl.tuple:
-    """Band `number`: its first and end row, its n, c and x, its mask, and its offsets in row 0."""
+    """Locates the band of program `number`.
+
+    Returns its first row, its end row, the n, c and x of its elements, their mask, and their
+    offsets in row 0 of `out`.
+    """
     width, channels = bands.width[0] * bands.width[1], bands.channels[0] * bands.channels[1]
     pixels = tl.cast(width, number.dtype) * bands.batch
     if bands.in_runs:
@@ -85,7 +94,8 @@ def load_row(row: tl.tensor, places: tl.tensor, mask: tl.tensor, bands: Bands) -
     if bands.in_runs:
         data = tl.load(row + places, mask)
     else:
-        # The compiler gives a thread one byte of each load. Four loads give it a word to work on.
+        # The compiler gives a thread one byte of each gather. Four interleaved gathers give it four
+        # neighbouring bytes, which it can process as one 32-bit word.
         even, odd = tl.split(places.reshape(places.numel // 4, 2, 2))
         first, third = tl.split(even)
         second, fourth = tl.split(odd)

@@ -1,4 +1,4 @@
-"""Bicubic resizing, in which each result reads its sixteen pixels from the cache."""
+"""Bicubic resizing. Each output loads its own 4×4 input pixels, and relies on the cache."""
 
 import triton
 import triton.language as tl
@@ -14,6 +14,7 @@ from qops.triton.views import program
 
 @triton.jit
 def _position(index: tl.tensor, step: tl.tensor, centre: tl.constexpr) -> tl.tuple:
+    """The input position of the output `index`, as its floor and its fraction."""
     position = (index.to(tl.float32) + centre) * tl.cast(step, tl.float32) - centre
     whole = tl.floor(position)
     return whole.to(index.dtype), position - whole
@@ -21,7 +22,10 @@ def _position(index: tl.tensor, step: tl.tensor, centre: tl.constexpr) -> tl.tup
 
 @triton.jit
 def _tap(position: tl.tuple, offset: tl.tensor, size: tl.tensor) -> tl.tuple:
-    """A pixel and its weight, by Keys's kernel with a = -0.75."""
+    """The index and the weight of the pixel `offset` from `position`.
+
+    The index is clamped to the image, and the weight is Keys's cubic kernel with a = -0.75.
+    """
     t = tl.abs(position[1] - offset)
     near, far = (1.25 * t - 2.25) * t * t + 1.0, ((-0.75 * t + 3.75) * t - 6.0) * t + 3.0
     return tl.minimum(tl.maximum(position[0] + offset, 0), size - 1), tl.where(t <= 1.0, near, far)
@@ -39,6 +43,10 @@ def _bicubic_kernel(
     centre: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
+    """Resizes `x` [N, C, height, width] to `out` [N, C, H', W'], as a weighted sum of 4×4 pixels.
+
+    Output index `i` reads around the position `(i + centre) * step - centre`.
+    """
     n, c, y, column, mask, exists = locate(program(x.view, out.view), image, tile)
     down, across = _position(y, steps[0], centre), _position(column, steps[1], centre)
     sums = tl.full(mask.shape, 0.0, tl.float32)

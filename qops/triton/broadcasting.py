@@ -1,4 +1,4 @@
-"""Brings pointwise operands of any rank to the four dimensions that the kernel has."""
+"""Reshapes pointwise operands of any rank to the four dimensions that the kernel takes."""
 
 import itertools
 import math
@@ -15,7 +15,7 @@ _MAX_CALLS = 64  # Beyond this many launches, the operands are copied instead.
 
 
 def _merge_dimensions(tensors: Sequence[Tensor], order: Sequence[int]) -> list[Tensor]:
-    """Views of same-shaped tensors with dimensions in `order`, joined where all of them allow."""
+    """Views of same-shaped tensors with dimensions in `order`, merged where all strides allow."""
     sizes: list[int] = []
     strides: list[list[int]] = []
     for dim in order:
@@ -31,7 +31,10 @@ def _merge_dimensions(tensors: Sequence[Tensor], order: Sequence[int]) -> list[T
 
 
 def _for_few_calls(tensors: list[Tensor]) -> list[Tensor]:
-    """Each entry of the dimensions that the kernel lacks is a call, so those are the shortest."""
+    """Moves the shortest dimensions to the front, since each of their indices costs a launch.
+
+    If there would still be too many launches, it makes the inputs contiguous instead.
+    """
     out, *operands = tensors
     *others, last = range(out.dim())
     looped = sorted(others, key=out.size)[: out.dim() - _KERNEL_RANK]
@@ -48,6 +51,7 @@ def pointwise(
     out: QTensor,
     table: Sequence[int] | None = None,
 ) -> None:
+    """Broadcasts the operands, merges their dimensions, and loops over any beyond the last four."""
     residual, slope, rank = epilogue.residual, epilogue.slope, out.data.dim()
     tensors = {"out": out.data, "x": x.data}
     if factor is not None:

@@ -1,4 +1,7 @@
-"""Between codes and real values, rounding exactly as eager does."""
+"""Quantized tensors as kernel arguments, and conversions between their codes and real values.
+
+`quantize`, `dequantize` and `requantize` round exactly as eager does.
+"""
 
 from typing import Any, NamedTuple
 
@@ -12,19 +15,24 @@ from qops.triton.views import IN_ORDER, Axes, View, address, constant, view_of
 
 # A number or a tensor on the host, and a number or a pointer in the kernel.
 Scalar = Any
-# A scalar for all channels, or a tensor with its stride.
+# (number, 1) for a value that all channels share, or (tensor, stride) for one value per channel.
 PerChannel = tuple[Scalar, int]
 
 
-# After a loop, Triton 3.6 loses the constants of a nested tuple, unless the outer one ends in a
-# constant or holds its other fields first. That decides the order of every argument's fields.
+# The order of the fields in these kernel arguments matters. After a loop, Triton 3.6 loses the
+# constexprs of a nested tuple, unless the outer tuple ends in a constexpr or holds its other fields
+# before the nested one.
 class Input(NamedTuple):
+    """An input tensor, with its per-tensor scale and zero point."""
+
     scale: Scalar
     zero_point: Scalar
     view: View
 
 
 class Weight(NamedTuple):
+    """A weight, with its scale, zero point and bias, each of which may be per channel."""
+
     view: View
     scale: PerChannel
     zero_point: PerChannel
@@ -32,14 +40,18 @@ class Weight(NamedTuple):
 
 
 class Output(NamedTuple):
-    """Where results go. A `scale` that is a number has been inverted already."""
+    """A result tensor, with its quantization and the bounds `low..high` of its codes.
+
+    A `scale` that is a number has already been inverted. One that is a tensor has not.
+    """
 
     scale: Scalar
     zero_point: Scalar
     low: float
     high: float
     view: View
-    clamps: tl.constexpr  # Whether each bound lies inside the type, so that saturating misses it.
+    # For `low` and `high`: whether it is tighter than the dtype's limit, so needs its own clamp.
+    clamps: tl.constexpr
 
 
 def _scalar_of(value: float | Tensor) -> Scalar:
@@ -54,6 +66,7 @@ def per_channel_of(value: float | Tensor) -> PerChannel:
 
 
 def gains_of(x: QTensor | None) -> PerChannel:
+    """The per-channel gains of `x`, or 1 if it has none."""
     return per_channel_of(x.gains if isinstance(x, Gained) else 1.0)
 
 
@@ -99,6 +112,7 @@ def keeps_codes(x: QTensor, out: QTensor) -> bool:
 
 @triton.jit
 def scalar(argument: tl.tensor) -> tl.tensor:
+    """The float32 value of a `Scalar` argument, which is loaded if it is a pointer."""
     value = argument
     if value.dtype.is_ptr():
         value = tl.load(value)
@@ -109,6 +123,7 @@ def scalar(argument: tl.tensor) -> tl.tensor:
 def per_channel(
     argument: tl.tuple, channel: tl.tensor, mask: tl.tensor, dtype: tl.constexpr = tl.float32
 ) -> tl.tensor:
+    """The values of a `PerChannel` argument for `channel`. A shared number stays a scalar."""
     value = argument[0]
     if value.dtype.is_ptr():
         value = tl.load(value + channel.to(tl.int64) * argument[1], mask, other=0)
@@ -117,7 +132,7 @@ def per_channel(
 
 @triton.jit
 def centred(codes: tl.tensor, zero_point: tl.tensor, in_words: tl.constexpr = False) -> tl.tensor:
-    """`codes - zero_point` as float32. Floats only widen."""
+    """`codes - zero_point` as float32. Floats are only converted. See `lifted` for `in_words`."""
     if codes.dtype.is_floating():
         steps = codes.to(tl.float32)
     elif codes.dtype == tl.int16:
@@ -151,13 +166,17 @@ def _inverse_scale(out: Output) -> tl.tensor:
 
 @triton.jit
 def unrounding(out: Output) -> tl.tuple:
-    """The factor and the offset that turn values into what `round_codes` takes."""
+    """The inverse scale and the zero point: `round_codes` takes `value * inverse + zero_point`."""
     return _inverse_scale(out), scalar(out.zero_point)
 
 
 @triton.jit
 def round_codes(unrounded: tl.tensor, out: Output) -> tl.tensor:
-    """Quicker than `quantize`, but an odd zero point sends ties the other way."""
+    """Rounds and clamps values that are already scaled and have the zero point added.
+
+    This is faster than `quantize`. But since the zero point is added before rounding, an odd one
+    sends ties the other way than in eager.
+    """
     if out.clamps[0]:
         unrounded = tl.maximum(unrounded, scalar(out.low), tl.PropagateNan.ALL)
     if out.clamps[1]:
@@ -167,7 +186,7 @@ def round_codes(unrounded: tl.tensor, out: Output) -> tl.tensor:
 
 @triton.jit
 def quantize_roughly(values: tl.tensor, out: Output) -> tl.tensor:
-    """For ops that compute, whose ties may fall either way."""
+    """Quantizes with one FMA, for ops that need not round ties as eager does. Floats are kept."""
     if out.view.data.dtype.element_ty.is_floating():
         result = values
     else:
@@ -184,7 +203,7 @@ def clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def quantize(values: tl.tensor, out: Output, may_be_nan: tl.constexpr) -> tl.tensor:
-    """Values in `out`'s type."""
+    """Quantizes `values` exactly as eager does, or casts them if `out` holds floats."""
     dtype: tl.constexpr = out.view.data.dtype.element_ty
     if dtype.is_floating():
         result = values.to(dtype)
@@ -202,6 +221,7 @@ def quantize(values: tl.tensor, out: Output, may_be_nan: tl.constexpr) -> tl.ten
 
 @triton.jit
 def requantize(codes: tl.tensor, x: Input, out: Output, keep: tl.constexpr) -> tl.tensor:
+    """Converts `codes` from `x`'s quantization to `out`'s. `keep` comes from `keeps_codes`."""
     result = codes
     if not keep:
         result = quantize(dequantize(codes, x), out, codes.dtype.is_floating())

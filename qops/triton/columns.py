@@ -1,4 +1,7 @@
-"""Between a narrow matrix and a tuple of its columns. It is free where a thread holds a row."""
+"""Splits a narrow matrix into a tuple of its columns, and joins them again.
+
+Neither moves any data if each thread holds whole rows.
+"""
 
 import triton
 import triton.language as tl

@@ -1,4 +1,4 @@
-"""Convolutions whose filters each read one channel, by sliding a window."""
+"""Depthwise convolution, without tensor cores: a general kernel and a faster one for 3×3."""
 
 import triton
 import triton.language as tl
@@ -28,7 +28,11 @@ def _sum_window(
     window: tl.constexpr,
     scattered: tl.constexpr,
 ) -> tl.tensor:
-    """For the results at `index`. `masks` are theirs and their channels'."""
+    """The int32 sums of the windows of the outputs at `index`, with both zero points subtracted.
+
+    `masks` holds the mask of the outputs and that of their channels. `source` is the input's height
+    and width.
+    """
     n, c, y, column = index
     mask, exists = masks
     top = y * window.stride[0] - window.padding[0]
@@ -66,7 +70,10 @@ def _depthwise_kernel(
     window: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
-    """Output channel `c` filters input channel `c // multiplier`."""
+    """Convolves `x` [N, C, H, W] with `weight` [C·multiplier, 1, kH, kW], one tap at a time.
+
+    Output channel `c` filters input channel `c // multiplier`. `source` is (H, W).
+    """
     n, c, y, column, mask, exists = locate(program(x.view, out.view), image, tile)
     index = (n, c, y, column)
     planar: tl.constexpr = not image.channels_last
@@ -83,7 +90,7 @@ def _depthwise_kernel(
 
 @triton.jit
 def _filter_row(view: View, c: tl.tensor, exists: tl.tensor, i: tl.constexpr) -> tl.tensor:
-    """Row `i` of each filter, in the low three bytes of a word."""
+    """Row `i` of each 3×3 filter, packed into the low three bytes of an int32."""
     word = 0
     for j in tl.static_range(3):
         code = tl.load(address(view, (c, 0, i, j)), exists).to(tl.uint8, bitcast=True)
@@ -100,7 +107,10 @@ def _load_taps(
     pairs: tl.constexpr,
     window: tl.constexpr,
 ) -> tl.tensor:
-    """For each channel a word of the three taps from `place` on, or of four for `pairs`."""
+    """For each channel, three horizontal taps from `place` on, packed into an int32.
+
+    With `pairs` it holds four taps, which cover two neighbouring windows.
+    """
     origin, row, left, shift = place
     padding = scalar(x.zero_point).to(tl.int32).to(x.view.data.dtype.element_ty)
     taps: tl.tuple = ()
@@ -127,9 +137,10 @@ def _three_by_three_kernel(
     run: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
-    """A thread takes a word of channels through `tile.rows` rows of `run` pixels.
+    """3×3 depthwise convolution of channels-last `x` [N, C, *source] into `out` [N, C, *target].
 
-    It starts all of its loads at once, and multiplies a row of taps in one instruction.
+    A thread computes four channels for `tile.rows` rows of `run` pixels. It issues all of its loads
+    first, and then multiplies each row of three taps with one `dp4a` instruction.
     """
     x_type: tl.constexpr = x.view.data.dtype.element_ty
     w_type: tl.constexpr = weight.view.data.dtype.element_ty
@@ -142,7 +153,8 @@ def _three_by_three_kernel(
     mask = exists & (n < batch)
     factors = channel_factors(x, weight, epilogue_args, out, c, exists)
     if any_of(weight_zero_points(weight, c, exists, 0)):
-        # Such weights are rare, and a byte cannot hold their distance from the zero point.
+        # Weights with zero points take the general path. They are rare, and a code minus its zero
+        # point does not fit the bytes that `dp4a` multiplies.
         for result in range(tile.rows * run):
             index = (n, c, top + result // run, across + result % run)
             inside = mask & (index[2] < target[0]) & (index[3] < target[1])
@@ -150,7 +162,7 @@ def _three_by_three_kernel(
             finish_sums(sums, factors, epilogue_args, out, index, inside)
         return
 
-    # Without gaps, a word of four taps holds two windows.
+    # With a stride and a dilation of 1, four taps in one int32 serve two neighbouring windows.
     pairs: tl.constexpr = window.stride[1] == 1 and window.dilation[1] == 1
     step: tl.constexpr = 2 if pairs else 1
     left = across * window.stride[1] - window.padding[1]
@@ -164,6 +176,7 @@ def _three_by_three_kernel(
             words += (_load_taps(x, place, mask, source, pairs, window),)
 
     filters = [_filter_row(weight.view, c, exists, i) for i in (0, 1, 2)]
+    # Each sum starts at minus the input's zero point times the sum of the filter.
     start = tl.full(c.shape, 0, tl.int32)
     for i in tl.static_range(3):
         start = dot(filters[i], w_type, tl.full(c.shape, 0x010101, tl.int32), tl.int8, start)
@@ -181,7 +194,7 @@ def _three_by_three_kernel(
 def depthwise(
     operands: tuple[Input, Weight, Output, EpilogueArgs], multiplier: int, window: Window
 ) -> None:
-    """Output channel `c` filters input channel `c // multiplier`."""
+    """Launches a depthwise convolution with `multiplier` output channels per input channel."""
     x: Tensor = operands[0].view.data
     out, source = operands[2].view.data, tuple(x.shape[2:])
     slides = tuple(window.size) == (3, 3) and window.dilation[0] == 1 and window.stride[0] <= 2

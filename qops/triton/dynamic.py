@@ -1,4 +1,7 @@
-"""A GEMM of floats. Their range, and the parameters that it gives, stay on the device."""
+"""A GEMM that first quantizes its float input by the input's own range.
+
+The range, the scale and the zero point stay on the device, so the host never waits for them.
+"""
 
 import torch
 import triton
@@ -29,7 +32,11 @@ def _range_kernel(
     count: tl.tensor,
     tile: tl.constexpr,
 ) -> None:
-    """Stores the low and the high end of every `num_programs`-th tile. NaN counts as inf."""
+    """Finds partial minima and maxima of `x` [1, m, k], which has `count` tiles.
+
+    Each program reduces every `num_programs`-th tile. `ranges` is [2, _SHARES], with the minima
+    before the maxima. Every range includes 0, and NaN counts as inf.
+    """
     k = k_factors[0] * k_factors[1]
     low = tl.full((tile.rows, tile.columns), 0.0, tl.float32)
     high = tl.full((tile.rows, tile.columns), 0.0, tl.float32)
@@ -53,6 +60,10 @@ def _parameters_kernel(
     symmetric: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
+    """Reduces the partial `ranges`, and stores the scale and the zero point of `codes`.
+
+    It runs as one program. See `Rounding` for the formulas.
+    """
     share = tl.arange(0, _SHARES)
     low = tl.min(tl.load(ranges + share, share < shares, other=0.0))
     high = tl.max(tl.load(ranges + _SHARES + share, share < shares, other=0.0))
@@ -72,6 +83,7 @@ def _parameters_kernel(
 
 
 def _rounded(x: Tensor, rounding: Rounding) -> QTensor:
+    """Quantizes `x` in three launches: for its range, for its parameters and for its codes."""
     _, m, k = x.shape
     parameters = rounding.qparams(scratch(x, [1], x.dtype), scratch(x, [1], torch.int32))
     codes = QTensor(scratch(x, x.shape, rounding.dtype), parameters)

@@ -1,4 +1,4 @@
-"""Bilinear resizing of planes by 2, 4 or 8, where every weight is a constant."""
+"""Bilinear upsampling of NCHW codes by 2, 4 or 8, where every weight is a compile-time constant."""
 
 import math
 
@@ -24,7 +24,10 @@ def _widen_row(
     factor: tl.constexpr,
     run: tl.constexpr,
 ) -> tl.tensor:
-    """The `run` pixels from each `place` on, blended across into `factor` times as many."""
+    """Loads `run` pixels from each `place` on, and interpolates them to `factor` times as many.
+
+    The result is `(code - zero_point) * affine[0] + affine[1]`.
+    """
     n, c, y, first = place
     zero = lift(scalar(x.zero_point), x.view.data.dtype.element_ty)
     own = tl.load(address(x.view, (n, c, y, first + tl.arange(0, run)[None, :])))
@@ -55,9 +58,12 @@ def _enlarging_kernel(
     folds: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
-    """A thread takes a `run` of pixels down a band, and fills the gap above each source row.
+    """Upsamples `x` [batch, channels, height, runs·run] by `factor` in both directions.
 
-    The last gap lies below the last row. If it `folds`, rows are brought to the result's scale.
+    A thread takes `run` input pixels down a band of rows. For each input row, it fills the gap
+    above it: the `factor` output rows between it and the row before. One more gap lies below the
+    last row. With `folds`, input rows are converted to the result's scale as they are loaded, so
+    that only rounding is left to do for each output.
     """
     number = program(x.view, out.view)
     top, first = corner(number, tl.cast(batch, number.dtype) * channels * runs, tile)
@@ -83,7 +89,7 @@ def _enlarging_kernel(
 
 
 def enlarge(operands: tuple[Input, Output, EpilogueArgs], factor: int, folds: bool) -> None:
-    """The input holds codes, in rows of an even length."""
+    """Launches the upsampling. The input must hold codes and have an even width."""
     n, channels, height, width = operands[0].view.data.shape
     run = math.gcd(width, 16 // factor)
     extent = Extent(1, height + 1, n * channels * width // run)

@@ -32,7 +32,11 @@ from qops.triton.views import IN_ORDER, Axes, address, constant
 
 
 class EpilogueArgs(NamedTuple):
-    """An `Epilogue` as a kernel argument. A leaky ReLU's `alpha` is its `slope`."""
+    """An `Epilogue` as a kernel argument.
+
+    `gain` is None in place of 1. A leaky ReLU's `alpha` is passed as `slope` too, so that it shares
+    the code of PReLU.
+    """
 
     gain: float | None
     residual: Input | None
@@ -59,7 +63,10 @@ def epilogue_args_of(epilogue: Epilogue, axes: Axes = IN_ORDER) -> EpilogueArgs:
 
 
 def fold_clamp(epilogue: Epilogue, out: QTensor) -> tuple[Epilogue, QTensor]:
-    """Turns a relu or a hardtanh into narrower bounds on the codes, since rounding keeps order."""
+    """Replaces a relu or a hardtanh by tighter bounds on the result's codes, where it can.
+
+    The codes are the same, since quantization is monotonic.
+    """
     q = out.qparams
     ends = {"relu": (0.0, np.inf), "hardtanh": (epilogue.alpha, epilogue.beta)}
     is_known = not (isinstance(q.scale, Tensor) or isinstance(q.zero_point, Tensor))
@@ -95,7 +102,7 @@ def activate(
     elif name == "gelu_tanh":
         x = x * sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
     elif name == "tanh":
-        # Near zero the difference cancels, and the series does not.
+        # Near zero, `2 * sigmoid(2x) - 1` loses its precision, so a Taylor series is used there.
         series = x * (1.0 + x * x * (x * x * (2 / 15) - 1 / 3))
         x = tl.where(tl.abs(x) < 0.125, series, 2.0 * sigmoid(2.0 * x) - 1.0)
     else:
@@ -119,7 +126,7 @@ def apply_epilogue(
     index: tl.tuple,
     mask: tl.tensor,
 ) -> tl.tensor:
-    """The epilogue of the `values` at `index`, which is four tensors that broadcast."""
+    """Applies the epilogue to `values`. `index` holds their four coordinates, for the residual."""
     if epilogue_args.gain is not None:
         values = values * tl.cast(epilogue_args.gain, tl.float32)
     if epilogue_args.residual is not None:
@@ -136,7 +143,7 @@ def finish(
     index: tl.tuple,
     mask: tl.tensor,
 ) -> None:
-    """Stores the epilogue of `values` at `index`."""
+    """Applies the epilogue to `values`, quantizes them and stores them at `index`."""
     result = quantize(apply_epilogue(values, slope, epilogue_args, index, mask), out, True)
     tl.store(address(out.view, index), result, mask)
 
@@ -151,7 +158,11 @@ def round_blend(
     mask: tl.tensor,
     folds: tl.constexpr,
 ) -> tl.tensor:
-    """The epilogue of a resize that computes. If it `folds`, only rounding is left to do."""
+    """Applies the epilogue to interpolated `values`, and quantizes them.
+
+    With `folds` there is no epilogue and the values are already in the result's scale, so they are
+    only rounded.
+    """
     if folds:
         result = round_codes(values, out)
     else:
@@ -161,7 +172,11 @@ def round_blend(
 
 @triton.constexpr_function
 def _folding(activation: str, adds: bool, result: tl.pointer_type) -> str:
-    """What lies between a sum and its code, if the result's scale can be moved ahead of it."""
+    """Classifies an epilogue by whether the result's scale can be folded into the channel's scale.
+
+    It can with no activation ("nothing"), and with a leaky ReLU or PReLU that has no residual
+    ("bend"), since those commute with a positive scale. It cannot for any "other".
+    """
     if result.element_ty.is_floating():
         return "other"
     if activation in ("leaky_relu", "prelu") and not adds:
@@ -178,7 +193,11 @@ def channel_factors(
     channel: tl.tensor,
     mask: tl.tensor,
 ) -> tl.tuple:
-    """Each channel's scale, bias, slope and residual gain, with all that they can absorb."""
+    """Each channel's scale, bias, slope and residual gain, as `finish_sums` takes them.
+
+    The epilogue's gain is folded into the scale and the bias. So is the result's quantization, as
+    far as `_folding` allows.
+    """
     between: tl.constexpr = _folding(
         epilogue_args.activation, epilogue_args.residual is not None, out.view.data.dtype
     )
@@ -206,7 +225,7 @@ def finish_sums(
     index: tl.tuple,
     mask: tl.tensor,
 ) -> None:
-    """Stores the epilogue of a product's `sums` at `index`."""
+    """Scales the `sums` of a GEMM or a convolution, applies the epilogue, quantizes and stores."""
     between: tl.constexpr = _folding(
         epilogue_args.activation, epilogue_args.residual is not None, out.view.data.dtype
     )
@@ -221,6 +240,7 @@ def finish_sums(
             )
         result = round_codes(values, out)
     elif between == "bend":
+        # A leaky ReLU is `v + min(v, 0) * (slope - 1)`, and `factors[2]` holds `slope - 1`.
         result = round_codes(tl.fma(tl.minimum(values, 0.0), factors[2], values) + zero_point, out)
     else:
         if epilogue_args.residual is not None:

@@ -1,4 +1,4 @@
-"""Matrix products of codes, or of floats of one type: the shape picks one of three kernels."""
+"""Matrix products of codes or floats: the tensor-core kernel, and the choice of `skinny` ones."""
 
 import triton
 import triton.language as tl
@@ -49,6 +49,12 @@ def _gemm_kernel(
     phase: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
+    """`out[b] = epilogue(x[b] @ weight[b].T + bias)` on tensor cores, for codes or floats.
+
+    `x` is [B, M, K], `weight` [B, N, K] and `out` [B, M, N], all viewed with the axes `MATRIX`.
+    `weight_sums` holds the sum of each weight row's codes, or is None if the input's signed zero
+    point is 0. See `products.phases` for `parts` and `phase`.
+    """
     n, k = n_factors[0] * n_factors[1], k_factors[0] * k_factors[1]
     number, first, end = share_of(program(x.view, out.view), k, phase, tile)
     down, across = (m - 1) // tile.rows + 1, (n - 1) // tile.columns + 1
@@ -84,6 +90,7 @@ def _sums_of(weight: QTensor) -> View:
 def gemm_of_bytes(
     x: QTensor, weight: QTensor, bias: Tensor | None, epilogue: Epilogue, out: QTensor
 ) -> None:
+    """`gemm` for an 8-bit or float `x`. `qops.triton.wide` builds the int16 case on it."""
     (batches, m, n), k = out.data.shape, x.data.shape[2]
     epilogue, out = fold_clamp(epilogue, out)
     if n == 1 and (k > 16 or batches > 1):

@@ -1,4 +1,4 @@
-"""Sampling at given positions. Each result reads its one or four pixels from the cache."""
+"""Grid sampling. Each output loads its one or four input pixels, and relies on the cache."""
 
 import triton
 import triton.language as tl
@@ -33,7 +33,7 @@ def _position(
 
 @triton.jit
 def _tap(whole: tl.tensor, size: tl.tensor) -> tl.tuple:
-    """The index of a whole position, and whether it lies inside the image. NaN does not."""
+    """An integral float position as an index, and whether it is inside the image. NaN is not."""
     is_inside = (whole >= 0) & (whole < size)
     return tl.where(is_inside, whole, 0.0).to(tl.int32), is_inside
 
@@ -42,6 +42,7 @@ def _tap(whole: tl.tensor, size: tl.tensor) -> tl.tuple:
 def _read(
     x: Input, n: tl.tensor, c: tl.tensor, row: tl.tuple, column: tl.tuple, mask: tl.tensor
 ) -> tl.tensor:
+    """The real value at a `row` and a `column` from `_tap`, or 0 outside the image."""
     return tl.where(row[1] & column[1], load_values(x, (n, c, row[0], column[0]), mask), 0.0)
 
 
@@ -60,6 +61,10 @@ def _grid_sample_kernel(
     align_corners: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
+    """Samples `x` [batch, C, height, width] at `grid` [batch, H', W', 2] into [batch, C, H', W'].
+
+    The sampling is bilinear if `blends`, and otherwise nearest.
+    """
     n, c, y, column, mask, exists = locate(program(x.view, out.view), image, tile)
     across = tl.load(address(grid, (n, y, column, 0)), n < batch, other=0.0)
     down = tl.load(address(grid, (n, y, column, 1)), n < batch, other=0.0)

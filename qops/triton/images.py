@@ -1,4 +1,4 @@
-"""Tiles of an [N, C, H, W] result: a run of pixels by a run of channels, in its memory order."""
+"""Tiles an [N, C, H, W] result into blocks of pixels by channels, laid out in its memory order."""
 
 from typing import NamedTuple
 
@@ -12,6 +12,8 @@ from qops.triton.views import Factors, constant, corner, unravel, with_unit
 
 
 class Image(NamedTuple):
+    """The shape and the layout of a tiled result. `pixels` is N·H·W."""
+
     pixels: int
     height: int
     width: Factors
@@ -24,7 +26,10 @@ def is_channels_last(image: Tensor) -> bool:
 
 
 def tile_image(out: Tensor, elements: int, most_channels: int) -> tuple[Image, Tile, Extent]:
-    """How to walk `out`, the tile, and what the tiles cover."""
+    """The kernel argument that describes `out`, the tile, and the extent that tiles must cover.
+
+    A tile holds up to `elements`. If `out` is channels-last, it spans at most `most_channels`.
+    """
     (n, c, h, w), channels_last = out.shape, is_channels_last(out)
     tile = tiles.image(c, elements, most_channels, channels_last)
     image = Image(n * h * w, h, with_unit(w), with_unit(c), constant(channels_last))
@@ -35,9 +40,10 @@ def tile_image(out: Tensor, elements: int, most_channels: int) -> tuple[Image, T
 def locate(
     number: tl.tensor, image: Image, tile: tl.constexpr, merged: tl.constexpr = 1
 ) -> tl.tuple:
-    """Tile `number` as n, c, y and x, the mask of its elements, and that of its channels.
+    """The n, c, y and x of tile `number`, the mask of its elements, and that of its channels.
 
-    An image that is `merged` times narrower than the tiled one gets as much shorter a tile.
+    With `merged`, `image` is that many times narrower than the image that was tiled, and the tile
+    covers that many times fewer pixels.
     """
     width, channels = image.width[0] * image.width[1], image.channels[0] * image.channels[1]
     first_pixel, first_channel = corner(number, channels, tile)

@@ -1,4 +1,4 @@
-"""Starts a kernel on its tensors' device and the current stream."""
+"""Launches a kernel on its tensors' device and the current stream, and records it for replay."""
 
 import contextlib
 import dataclasses
@@ -16,9 +16,10 @@ from qops.triton import devices
 from qops.triton.tiles import Tile
 
 INTERPRETED = triton.knobs.runtime.interpret
-IN_INTERPRETER = tl.constexpr(INTERPRETED)  # As kernels read it.
+IN_INTERPRETER = tl.constexpr(INTERPRETED)  # The same flag, for use inside kernels.
 
-# The interpreter keeps its state in globals, and a first launch loads its kernel in several steps.
+# Launches are serialized, since Triton's interpreter keeps its state in globals, and a kernel's
+# first launch loads it in several steps.
 _LOCK = threading.Lock()
 
 
@@ -50,7 +51,10 @@ def recording() -> Iterator[Recording]:
 
 
 def scratch(like: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    """Memory on `like`'s device that only kernels write, so that a replay can allocate it anew."""
+    """Allocates temporary memory on `like`'s device, and notes it in the current recording.
+
+    Only kernels may write to it, since a replay allocates it afresh and repeats only the launches.
+    """
     memory = like.new_empty(shape, dtype=dtype)
     if made := _RECORDING.get():
         made.scratch.append(memory)
@@ -59,7 +63,10 @@ def scratch(like: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> tor
 
 @contextlib.contextmanager
 def _interpreting() -> Iterator[None]:
-    """The interpreter ignores a launch's options, and NumPy would warn about every masked lane."""
+    """Turns off the interpreter's overflow checks, and NumPy's warnings about masked lanes.
+
+    The checks are set on its builder, since the interpreter ignores a launch's options.
+    """
     from triton.runtime.interpreter import interpreter_builder as builder
 
     usual = builder.options
@@ -86,30 +93,31 @@ def _run(
             num_stages=tile.stages,
             maxnreg=tile.registers,
             arch=f"sm{gpu.instructions}",
-            # Fusing a product into the sum that rounds it would flip ties. Kernels ask for FMAs.
+            # Fusing a multiply into the add that rounds it would change how ties round. Kernels
+            # call `tl.fma` where they want one.
             enable_fp_fusion=False,
             # Triton would build a check around each integer operation, and then discard it.
             sanitize_overflow=False,
         )
         if warmup:
-            compiled[(programs,)]  # Loads it, and only the driver then knows its registers.
+            compiled[(programs,)]  # Loads the kernel, after which its register count is known.
     return compiled
 
 
 def launch(kernel: Any, programs: int, tile: Tile, device: torch.device, *arguments: Any) -> None:
-    """Runs `kernel(*arguments, tile)`. Grids have one axis, since the others stop at 65,535."""
+    """Runs `kernel(*arguments, tile)` on a 1D grid, since the other axes stop at 65,535."""
     compiled = _run(kernel, programs, tile, device, arguments, warmup=False)
     if made := _RECORDING.get():
         made.launches.append(Launch(kernel, compiled, programs, tile, arguments))
 
 
 def at_once(kernel: Any, tile: Tile, device: torch.device, *arguments: Any) -> int:
-    """How many programs of such a launch the GPU holds, by their registers and shared memory."""
+    """The occupancy of a launch: how many of its programs fit on the whole GPU at the same time."""
     gpu = devices.describe(device)
     if INTERPRETED or device.type == "meta":
         return gpu.processors
     compiled = _run(kernel, 1, tile, device, arguments, warmup=True)
-    # Registers come in eights, and the driver keeps 1 KiB of shared memory for each program.
+    # Registers are allocated in eights, and the driver reserves 1 KiB of shared memory per program.
     by_registers = gpu.registers // (32 * tile.warps * max(-(-compiled.n_regs // 8) * 8, 64))
     by_memory = (gpu.shared_bytes + 1024) // (compiled.metadata.shared + 1024)
     return gpu.processors * max(1, min(by_registers, by_memory))

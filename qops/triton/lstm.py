@@ -1,6 +1,7 @@
-"""One layer of an LSTM: a GEMM over all of the input, then one launch for all of the steps.
+"""One layer of an LSTM: a GEMM over the whole input, then one launch for all the time steps.
 
-Sequences are independent, so a program takes a few from start to end and waits for no other.
+Sequences are independent, so each program takes a few of them from start to end, and never waits
+for another program.
 """
 
 from collections.abc import Sequence
@@ -29,7 +30,7 @@ from qops.triton.products import centre_weights, loads_of, sum_products
 from qops.triton.tiles import Tile
 from qops.triton.views import Factors, View, address, divide, view_of, with_unit
 
-# Every view here has the axes (step, feature, sequence or channel, nothing).
+# Every view in this file has the axes (time step, feature, sequence or weight row, unused).
 _SEQUENCES, _ROWS = (0, 2, 1, None), (None, 1, 0, None)
 _UNSCALED = QParams(1.0)
 _WORDS_TILE = Tile(16, 256, depth=128, warps=8, stages=3, registers=255)
@@ -39,7 +40,7 @@ _INFINITY = tl.constexpr(float("inf"))
 
 
 class _Inputs(NamedTuple):
-    """The input's share of the gates, which still lacks each row's scale."""
+    """The input's contribution to the gates: `products * scales + bias`, with a scale per row."""
 
     products: View
     scales: View
@@ -47,10 +48,12 @@ class _Inputs(NamedTuple):
 
 
 class _State(NamedTuple):
+    """The recurrent state, and the scratch memory that each time step uses."""
+
     h: View
     c: View
-    unprojected: View  # It is `h` without a projection.
-    codes: Input  # Of whichever is being multiplied.
+    unprojected: View  # The hidden state before its projection. With no projection, it is `h`.
+    codes: Input  # The quantized `h` or `unprojected`, whichever is being multiplied.
     cells: Factors
     outputs: Factors
 
@@ -59,7 +62,10 @@ class _State(NamedTuple):
 def _round_rows(
     source: View, rows: tl.tuple, target: View, row: tl.tensor, has_row: tl.tensor, width: tl.tensor
 ) -> tl.tensor:
-    """Stores the codes of `source`'s `rows`, a step and a sequence each, and returns scales."""
+    """Quantizes rows of `source` symmetrically into `row` of `target`, and returns their scales.
+
+    `rows` holds the time step and the sequence of each row.
+    """
     within = tl.arange(0, _ROUNDED_COLUMNS)[None, :]
     reach = tl.full((row.shape[0], _ROUNDED_COLUMNS), 2.0**-100, tl.float32)
     for first in range(0, width, _ROUNDED_COLUMNS):
@@ -91,6 +97,7 @@ def _input_kernel(
     width: tl.tuple,
     tile: tl.constexpr,
 ) -> None:
+    """Quantizes each of the `count` rows of `x` [T, B, I] to int8, and stores its scale."""
     row = tl.program_id(0).to(tl.int64) * tile.rows + tl.arange(0, tile.rows)[:, None]
     scale = _round_rows(x, divide(row, batch), codes, row, row < count, width[0] * width[1])
     tl.store(scales + row, scale, row < count)
@@ -106,6 +113,7 @@ def _multiply(
     terms: tl.tensor,
     tile: tl.constexpr,
 ) -> tl.tensor:
+    """`codes @ weight.T` for the weight rows `channel`, as floats with only the weight's scale."""
     starts = (address(codes.view, (0, 0, rows[0], 0)), rows[1])
     columns = (address(weight.view, (0, 0, channel[:, None], 0)), has_channel[:, None])
     sums = sum_products(codes.view, starts, weight.view, columns, (0, terms), terms, tile)
@@ -128,9 +136,14 @@ def _steps_kernel(
     backwards: tl.tensor,
     tile: tl.constexpr,
 ) -> None:
-    """A tile's columns are the four gates of each of its cells in turn.
+    """Runs one direction of a layer over `length` time steps, `tile.rows` sequences per program.
 
-    The state goes from step to step through memory, where barriers order its writers and readers.
+    Each step computes the gates `i, f, g, o = inputs[t] + h @ weight.T + bias`, and then
+    `c = sigmoid(f) * c + sigmoid(i) * tanh(g)` and `h = sigmoid(o) * tanh(c)`. It projects h if
+    there is a `projection`, and stores it in `out` [T, B, P].
+
+    A tile's columns hold the four gates of each of its cells in turn. The state passes from step to
+    step through global memory, where barriers order its writes and reads.
     """
     cells, outputs = state.cells[0] * state.cells[1], state.outputs[0] * state.outputs[1]
     row = tl.program_id(0) * tile.rows + tl.arange(0, tile.rows)[:, None]

@@ -1,4 +1,4 @@
-"""Norms. A row's statistics take one launch with its result, and a group's take two before it."""
+"""Layer norm in one launch, and group norm in three: partial moments, statistics and the result."""
 
 from typing import NamedTuple
 
@@ -33,7 +33,7 @@ _PLANES: Axes = (0, 1, 2, None)
 
 
 class Affine(NamedTuple):
-    """For each channel: the gain that `x` comes with, and those of `Norm`."""
+    """The per-channel vectors of a norm: the gains of a `Gained` input, and those of `Norm`."""
 
     x_gains: PerChannel
     weight: PerChannel
@@ -50,6 +50,7 @@ def _affine(x: QTensor, norm: Norm) -> Affine:
 def _summed(
     x: Input, addend: Input, affine: Affine, index: tl.tuple, exists: tl.tensor, mask: tl.tensor
 ) -> tl.tensor:
+    """The real values of `x + addend` at `index`, with 0 where `mask` is false."""
     values = load_values(x, index, mask) * per_channel(affine.x_gains, index[1], exists)
     if addend is not None:
         values += load_values(addend, index, mask)
@@ -67,6 +68,7 @@ def _finish(
     mask: tl.tensor,
     place: tl.tuple,
 ) -> None:
+    """Applies `affine` and the epilogue to the `normal` values of `index`. Stores at `place`."""
     gains = per_channel(affine.gains, index[1], exists)
     weight = per_channel(affine.weight, index[1], exists) * gains
     values = normal * weight + per_channel(affine.bias, index[1], exists) * gains
@@ -91,14 +93,19 @@ def _layer_norm_kernel(
     rms: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
-    """Reads each row three times, the last two from the cache, so that no sum cancels."""
+    """Normalizes each row of `x + addend` [B, m, C]: `(v - mean) / sqrt(variance + eps)`.
+
+    `count` is B·m, and `factors` multiply to C. The mean, the variance and the result each take a
+    pass over the row, which avoids the cancellation in `E[v²] - E[v]²`. The later passes read from
+    the cache. With `rms`, the mean is taken to be 0.
+    """
     channels = factors[0] * factors[1]
     flat = program(x.view, out.view) * tile.rows + tl.arange(0, tile.rows)[:, None]
     batch, row = divide(flat, m)
     pivots = tl.full((tile.rows, 1), 0.0, tl.float32)
     means = pivots
     if not rms:
-        # About its first value, a flat row is exactly zero, however its mean is rounded.
+        # Subtracting the first value makes a constant row exactly zero, however its mean rounds.
         zero = tl.full((1, 1), 0, tl.int32)
         pivots = _summed(x, addend, affine, (batch, zero, row, 0), zero == 0, flat < count)
         sums = tl.full((tile.rows, tile.columns), 0.0, tl.float32)
@@ -136,7 +143,7 @@ def _layer_norm_kernel(
 def _locate(
     number: tl.tensor, pieces: tl.tensor, channels: tl.tensor, tile: tl.constexpr
 ) -> tl.tuple:
-    """The image, the piece of its pixels, and the channels as a row."""
+    """The image, the index of the block of pixels, and the channels [1, columns] of a program."""
     n, piece, across = unravel(number, pieces, (channels + (tile.columns - 1)) // tile.columns)
     return n, piece, across * tile.columns + tl.arange(0, tile.columns)[None, :]
 
@@ -152,7 +159,11 @@ def _moments_kernel(
     parts: tl.tensor,
     tile: tl.constexpr,
 ) -> None:
-    """Of each channel in `tile.depth` tiles of pixels: the mean, and the squares about it."""
+    """Stores partial moments of `x + addend` [N, C, S] in `moments` [N, C, parts, 2].
+
+    A part is `tile.depth` tiles of pixels. Its moments are its mean and its sum of squared
+    deviations from that mean.
+    """
     pixels, channels = pixel_factors[0] * pixel_factors[1], channel_factors[0] * channel_factors[1]
     n, part, c = _locate(program(x.view, x.view), parts, channels, tile)
     start = part * (tile.rows * tile.depth)
@@ -188,12 +199,14 @@ def _statistics_kernel(
     eps: tl.tensor,
     tile: tl.constexpr,
 ) -> None:
-    """Joins a group's `entries` into its mean and its inverse deviation.
+    """Combines a group's moments into `statistics`: its mean and `1 / sqrt(variance + eps)`.
 
-    `lengths` are the pixels of a whole part and of the last.
+    A program takes one group of one image, which has `entries` pairs of moments and `count`
+    elements. `lengths` holds the number of pixels in a full part and in the last part.
     """
     group = tl.program_id(0).to(tl.int64)
-    mean = tl.load(moments + 2 * group * entries)  # The sums about it are zero for a flat group.
+    # Summing deviations from the first part's mean keeps the mean of a constant group exact.
+    mean = tl.load(moments + 2 * group * entries)
     for step in tl.static_range(2):
         sums = tl.full((tile.columns,), 0.0, tl.float32)
         for first in range(0, entries, tile.columns):
@@ -226,6 +239,7 @@ def _group_norm_kernel(
     groups: tl.tensor,
     tile: tl.constexpr,
 ) -> None:
+    """Normalizes `x + addend` [N, C, S] by the `statistics` [N, groups, 2] of its groups."""
     pixels, channels = pixel_factors[0] * pixel_factors[1], channel_factors[0] * channel_factors[1]
     pieces = (pixels + (tile.rows - 1)) // tile.rows
     n, piece, c = _locate(program(x.view, out.view), pieces, channels, tile)

@@ -1,4 +1,7 @@
-"""Inline PTX, mostly for four codes at once, each beside the same thing for the interpreter."""
+"""Inline PTX, mostly for four 8-bit codes packed into a 32-bit word.
+
+Triton's interpreter cannot run PTX, so each helper also has a plain Triton form for it.
+"""
 
 import triton
 import triton.language as tl
@@ -10,7 +13,7 @@ from qops.triton.launch import IN_INTERPRETER
 def dot(
     a: tl.tensor, a_type: tl.constexpr, b: tl.tensor, b_type: tl.constexpr, total: tl.tensor
 ) -> tl.tensor:
-    """`total` plus the products of the words, which hold four codes or one float."""
+    """`total` plus the dot product of `a` and `b`: `dp4a` for four packed codes, or a float FMA."""
     if a_type.is_floating():
         total = tl.fma(a, b, total)
     elif IN_INTERPRETER:
@@ -26,10 +29,11 @@ def dot(
 
 @triton.jit
 def lifted(codes: tl.tensor, in_words: tl.constexpr) -> tl.tensor:
-    """As float32, 1.5 × 2**23 plus how far each code lies above the lowest of its type.
+    """Converts codes to float32 with a constant offset, which is faster than a true conversion.
 
-    16-bit codes count from 0.
-    There a float's bits count in ones, and placing a byte is faster than converting it.
+    The result is 1.5 × 2**23 plus the code, and plus 128 for int8. At that magnitude a float's
+    lowest bit is worth 1, so the code only has to be placed in its low bits. Subtracting
+    `lift(zero_point)` cancels the offset. `in_words` converts four 8-bit codes at a time.
     """
     signed: tl.constexpr = codes.dtype == tl.int8
     if codes.dtype == tl.int16:
@@ -44,19 +48,20 @@ def lifted(codes: tl.tensor, in_words: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def lift(code: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """`lifted`, for a code of `dtype` that is held as a float."""
+    """Adds the offset of `lifted` to a code of `dtype` that is already held as a float."""
     return code + (12582912.0 + 128 * (dtype == tl.int8))
 
 
 @triton.constexpr_function
 def _lifting(signs: int) -> str:
+    """PTX for `lifted`: flips the bits `signs` of four codes, and places each in its own float."""
     places = " ".join(f"prmt.b32 ${i}, codes, 0x4B400000, 0x765{i};" for i in range(4))
     return f"{{ .reg .b32 codes; xor.b32 codes, $4, {signs:#x}; {places} }}"
 
 
 @triton.constexpr_function
 def _saturating(kind: str) -> str:
-    """sm_90 does all of this in two instructions."""
+    """PTX that rounds four floats and packs them as saturated bytes: two instructions on sm_90."""
     return f"""{{
         .reg .b32 a, b, c, d, high;
         cvt.rni.s32.f32 a, $1;
@@ -84,7 +89,7 @@ def saturate(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def nearest_integers(x: tl.tensor) -> tl.tensor:
-    """As floats, with ties to even."""
+    """Rounds floats to the nearest integers, with ties to even, and keeps them as floats."""
     if IN_INTERPRETER:
         shift = tl.where(tl.abs(x) >= 8388608.0, 0.0, tl.where(x < 0, -8388608.0, 8388608.0))
         return x + shift - shift
@@ -96,7 +101,7 @@ def nearest_integers(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def sigmoid(x: tl.tensor) -> tl.tensor:
-    """Triton's `exp` and division would take five more instructions, to handle subnormals."""
+    """A fast sigmoid that flushes subnormals, which saves five instructions over Triton's `exp`."""
     if IN_INTERPRETER:
         return 1.0 / (1.0 + tl.exp(-x))
     else:
@@ -112,7 +117,7 @@ def sigmoid(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def side_by_side(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tensor:
-    """For each element, a word whose bytes from the lowest are its codes in `a`, `b`, `c`, `d`."""
+    """Packs the 8-bit codes `a`, `b`, `c` and `d` elementwise into int32s, with `a` lowest."""
     if IN_INTERPRETER:
         words = a.to(tl.int32) & 255 | (b.to(tl.int32) & 255) << 8
         words |= (c.to(tl.int32) & 255) << 16 | d.to(tl.int32) << 24
@@ -135,7 +140,7 @@ def side_by_side(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.t
 
 @triton.jit
 def prefetch(places: tl.tensor) -> None:
-    """Starts to bring their cache lines from memory. Unlike a load, it holds no register."""
+    """Prefetches the cache lines of `places` into L2. Unlike a load, this ties up no register."""
     if not IN_INTERPRETER:
         text: tl.constexpr = "prefetch.global.L2 [$1]; mov.b32 $0, 0;"
         tl.inline_asm_elementwise(text, "=r,l", (places,), tl.int32, False, 1)
@@ -143,7 +148,7 @@ def prefetch(places: tl.tensor) -> None:
 
 @triton.jit
 def opaque(code: tl.tensor) -> tl.tensor:
-    """`code`, though Triton no longer knows it. The assembler still does."""
+    """Returns `code`, but hides from Triton that it is a constant. The assembler still sees it."""
     if not IN_INTERPRETER:
         word = code.to(tl.int32)
         word = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", (word,), tl.int32, True, 1)

@@ -23,7 +23,7 @@ from qops.triton.views import address, corner, divide, program, unravel, with_un
 
 @triton.jit
 def _source(index: tl.tensor, start: tl.tensor, size: tl.tensor, mode: tl.constexpr) -> tl.tuple:
-    """The index that `index` reads, and whether it lies inside."""
+    """The input index that the output `index` reads, and whether it lay inside to begin with."""
     index -= start
     inside = (index >= 0) & (index < size)
     if mode == "reflect":
@@ -51,7 +51,12 @@ def _pad_kernel(
     keep: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
-    """Columns are the result's innermost axis, and rows are all the others."""
+    """Pads `x` [outer, *sizes] to `out` [outer, *padded], in which `x` begins at `starts`.
+
+    The four padded axes are in the result's memory order. A tile's columns run along the innermost,
+    and its rows along all the others. Views have only four axes, so the strides of `outer` come
+    separately.
+    """
     columns = column_factors[0] * column_factors[1]
     first_row, first_column = corner(program(x.view, out.view), columns, tile)
     row = first_row + tl.arange(0, tile.rows)[:, None]

@@ -26,14 +26,21 @@ from qops.triton.views import Axes, View, address, divide, program, view_of, wit
 
 
 def _words_of(table: Sequence[int]) -> tuple[int, ...]:
-    """Four entries to a number. Each is odd and long, or Triton would compile for each table."""
+    """Packs a table into 64 kernel arguments of four entries each.
+
+    Bits 0 and 40 are always set, so that each argument is an odd int64. Otherwise Triton would
+    specialize on their values, and compile again for each table.
+    """
     data = np.array(table).astype(np.uint8).view("<u4")
     return tuple(int(word) << 1 | 1 | 1 << 40 for word in data)
 
 
 @triton.jit
 def _look_up(codes: tl.tensor, table: tl.tuple) -> tl.tensor:
-    """The table comes as arguments, so that it needs no memory that outlives a CUDA graph."""
+    """The entries of `codes` in a `table` from `_words_of`, each in the low byte of an int32.
+
+    The table comes as kernel arguments, so a CUDA graph needs no memory to be kept alive for it.
+    """
     words = tl.full((64,), 0, tl.int32)
     for i in tl.static_range(64):
         words = tl.where(tl.arange(0, 64) == i, (table[i] >> 1).to(tl.int32), words)
@@ -58,7 +65,11 @@ def _pointwise_kernel(
     keep: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
-    """Planes are the first two axes. The compiler transposes operands that lie the other way."""
+    """`out = epilogue(x * factor)`, or `table[x]`, for tensors [A, second_size, rows, columns].
+
+    The first two axes are flattened into `planes`. With `only_moves`, `x` is only requantized. The
+    compiler transposes any operand that is contiguous along the rows instead of the columns.
+    """
     rows, columns = row_factors[0] * row_factors[1], column_factors[0] * column_factors[1]
     rest, across = divide(program(x.view, out.view), (columns + (tile.columns - 1)) // tile.columns)
     rest, down = divide(rest, (rows + (tile.rows - 1)) // tile.rows)
@@ -91,7 +102,10 @@ def pointwise_4d(
     out: QTensor,
     table: Sequence[int] | None = None,
 ) -> None:
-    """Every tensor, the slope too, has the same four sizes, ordered by `out`'s falling strides."""
+    """Launches the kernel on 4D tensors that all have one shape, the slope included.
+
+    The dimensions must be ordered from `out`'s largest stride to its smallest.
+    """
     shape = out.data.shape
     inputs = [operand.data for operand in (x, factor, epilogue.residual) if operand is not None]
     # Rows run along an axis in which an input is contiguous, or else along the longest one.

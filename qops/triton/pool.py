@@ -14,6 +14,7 @@ from qops.triton.views import corner, divide, load, offsets, program, unravel, w
 
 
 def _sum_type(x: QTensor, terms: int) -> tl.dtype:
+    """An integer type in which a sum of `terms` codes cannot overflow."""
     return tl.int32 if terms * (256 ** x.data.element_size() - 1) < 2**31 else tl.int64
 
 
@@ -36,6 +37,10 @@ def _pool_kernel(
     sum_type: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
+    """Pools `x` [N, C, height, width] into `out` [N, C, H', W'], one tap of the window at a time.
+
+    The codes are reduced as integers, and only the maximum or the sum is dequantized.
+    """
     n, c, y, column, mask, _ = locate(program(x.view, out.view), image, tile)
     top = y * window.stride[0] - window.padding[0]
     left = column * window.stride[1] - window.padding[1]
@@ -84,7 +89,7 @@ def pool2d(x: QTensor, reduction: str, window: Window, out: QTensor) -> None:
 
 @triton.jit
 def _span(index: tl.tensor, source: tl.tensor, target: tl.tensor) -> tl.tuple:
-    """Where the window of `index` starts, and its length."""
+    """The start and the length of the adaptive window of the output `index` along one axis."""
     scaled = index.to(tl.int64) * source
     start, stop = scaled // target, (scaled + source + (target - 1)) // target
     return start.to(index.dtype), (stop - start).to(index.dtype)
@@ -102,7 +107,11 @@ def _adaptive_kernel(
     sum_type: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
-    """Tiles of [output pixel, place in its window, channel]. No window exceeds `longest`."""
+    """Adaptive average pooling of `x` [N, C, *source] into `out` [N, C, *target].
+
+    A tile is [output pixel, position in its window, channel]. No window is higher or wider than
+    `longest`.
+    """
     channels = channel_factors[0] * channel_factors[1]
     first_pixel, first_channel = corner(program(x.view, out.view), channels, tile)
     pixel = first_pixel + tl.arange(0, tile.rows)[:, None, None]
@@ -159,6 +168,7 @@ def _maxima_kernel(
     longest: tl.tuple,
     tile: tl.constexpr,
 ) -> None:
+    """Adaptive max pooling of `x` [N, C, *source] into `out` [N, C, *target]. NaN propagates."""
     n, c, y, column, mask, _ = locate(program(x.view, out.view), image, tile)
     top, rows = _span(y, source[0], target[0])
     left, columns = _span(column, source[1], target[1])

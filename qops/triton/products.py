@@ -1,7 +1,8 @@
 """Exact sums of `(x - x_zero_point) * (weight - weight_zero_point)`, on tensor cores.
 
-A main loop multiplies signed codes and nothing else. The zero points come off afterwards.
-Floats count as codes whose zero point is 0, and are summed in float32.
+The main loop multiplies only signed codes, which for uint8 are the codes minus 128. The terms with
+zero points are subtracted separately. Floats count as codes whose zero point is 0, and are summed
+in float32.
 """
 
 import torch
@@ -17,27 +18,28 @@ from qops.triton.views import View, load, offsets
 
 
 def middle_of(dtype: torch.dtype) -> int:
+    """What is subtracted from codes of `dtype` to make them signed."""
     return 0 if dtype.is_signed else 128
 
 
 def is_centred(operand: QTensor) -> bool:
-    """Whether the zero point is known to be the middle of its type, so that it costs nothing."""
+    """Whether the zero point of the signed codes is known to be 0, so needs no correction."""
     zero_point = operand.qparams.zero_point
     return not isinstance(zero_point, Tensor) and zero_point == middle_of(operand.data.dtype)
 
 
 def loads_of(view: View, run: int) -> Loads:
-    """How runs of `run` terms along axis 1 can be loaded."""
+    """Whether `run` elements along axis 1 can be loaded as aligned words, or only one by one."""
     a, b, c, d = (step * unit.value for step, unit in zip(view.steps, view.units, strict=True))
     aligned = (run | a | c | d) % 4 == 0 and view.data.data_ptr() % 16 == 0
     return "words" if aligned and b == 1 else "bytes"
 
 
 def phases(out: Tensor, count: int, tile: Tile) -> list[tuple[int, Tensor | None, str]]:
-    """The launches for `count` tiles: their programs, the parts of a split sum, and their phase.
+    """The launches that compute `count` tiles, each as (programs, partial sums, phase).
 
-    Where tiles are too few to fill the GPU, each "part" of a sum gets a program, and a second
-    launch does the "rest".
+    Usually one launch does the "whole" job. With split-K, for tiles too few to fill the GPU, the
+    "part" phase stores partial sums, and the "rest" phase adds them and applies the epilogue.
     """
     if tile.splits == 1:
         return [(count, None, "whole")]
@@ -49,7 +51,7 @@ def phases(out: Tensor, count: int, tile: Tile) -> list[tuple[int, Tensor | None
 def share_of(
     number: tl.tensor, terms: tl.tensor, phase: tl.constexpr, tile: tl.constexpr
 ) -> tl.tuple:
-    """The tile of program `number`, and the first and the end of its terms."""
+    """The tile that program `number` works on, and the start and the end of its range of K."""
     if phase == "part":
         length = tl.cdiv(tl.cdiv(terms, tile.depth), tile.splits) * tile.depth
         first = (number % tile.splits).to(tl.int32) * length
@@ -60,6 +62,7 @@ def share_of(
 
 @triton.jit
 def _part(parts: tl.tensor, number: tl.tensor, tile: tl.constexpr) -> tl.tensor:
+    """The addresses of tile `number` in the split-K buffer `parts`."""
     within = tl.arange(0, tile.rows)[:, None] * tile.columns + tl.arange(0, tile.columns)[None, :]
     return parts + number.to(tl.int64) * (tile.rows * tile.columns) + within
 
@@ -71,6 +74,7 @@ def store_part(parts: tl.tensor, sums: tl.tensor, tile: tl.constexpr) -> None:
 
 @triton.jit
 def add_parts(parts: tl.tensor, tile: tl.constexpr) -> tl.tensor:
+    """Adds up the split-K partial sums of this program's tile."""
     sums = tl.full((tile.rows, tile.columns), 0, tl.int32)
     for split in range(tile.splits):
         sums += tl.load(_part(parts, tl.program_id(0) * tile.splits + split, tile))
@@ -79,6 +83,7 @@ def add_parts(parts: tl.tensor, tile: tl.constexpr) -> tl.tensor:
 
 @triton.constexpr_function
 def middle(pointer: tl.pointer_type) -> int:
+    """`middle_of`, for the pointer type of a kernel argument."""
     return 128 if pointer.element_ty == tl.uint8 else 0
 
 
@@ -104,7 +109,10 @@ def signed_zero_point(x: Input) -> tl.tensor:
 def weight_zero_points(
     weight: Weight, channel: tl.tensor, exists: tl.tensor, shift: tl.constexpr
 ) -> tl.tensor:
-    """Of the signed codes. Symmetric weights often come with a tensor of zeros."""
+    """The zero points of the filters `channel`, minus the `shift` that made their codes signed.
+
+    Symmetric weights often come with a tensor of zeros, so callers test the values at run time.
+    """
     return tl.where(exists, per_channel(weight.zero_point, channel, exists, tl.int32) - shift, 0)
 
 
@@ -120,7 +128,7 @@ def sum_type(operand: tl.dtype) -> tl.dtype:
 
 @triton.jit
 def multiply(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
-    """Adds the products of the rows of `a` and the rows of `b`."""
+    """`sums + a @ b.T`."""
     if IN_INTERPRETER and a.dtype == tl.bfloat16:
         # NumPy has no bfloat16, and the interpreter would multiply the bits.
         a, b = a.to(tl.float32), b.to(tl.float32)
@@ -136,7 +144,7 @@ def multiply(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
 def multiply_by_each(
     codes: tl.tensor, mask: tl.tensor, factors: tl.tensor, sums: tl.tensor
 ) -> tl.tensor:
-    """Adds the sum of each row's `codes` within `mask`, times each column's one of `factors`."""
+    """Adds to `sums[i, j]` the sum of row i of `codes` within `mask`, times `factors[j]`."""
     weights = tl.broadcast_to(factors.to(tl.int8)[:, None], factors.shape[0], codes.shape[1])
     return multiply(tl.where(mask, codes, tl.full((), 0, tl.int8)), weights, sums)
 
@@ -145,7 +153,7 @@ def multiply_by_each(
 def _load_terms(
     view: View, rows: tl.tuple, k: tl.tensor, terms: tl.tensor, is_weight: tl.constexpr
 ) -> tl.tensor:
-    """[row, term], signed. A weight has 0 in its gaps."""
+    """Loads signed codes [row, k]. A weight's masked elements are 0, so that they add nothing."""
     places, mask = rows[0] + offsets(view, 0, k, 0, 0), rows[1] & (k < terms)
     if is_weight and view.data.dtype.element_ty == tl.uint8:
         codes = load(places, mask, 128, False)
@@ -164,9 +172,10 @@ def sum_products(
     terms: tl.tensor,
     tile: tl.constexpr,
 ) -> tl.tensor:
-    """A tile of sums of signed products, over the `span` of the `terms` along both views' axis 1.
+    """The main loop of a GEMM: a tile of sums of signed products, over the `span` of K.
 
-    `rows` and `columns` hold the first address and the mask of each, as [any, 1].
+    K is axis 1 of both views, and has the length `terms`. `rows` and `columns` hold the start
+    address and the mask of each row of `x` and of `weight`, with the shape [n, 1].
     """
     k = tl.arange(0, tile.depth)[None, :]
     sums = tl.full((tile.rows, tile.columns), 0, sum_type(x.data.dtype.element_ty))
@@ -175,7 +184,7 @@ def sum_products(
     for first in range(span[0], span[1], tile.depth):
         codes = _load_terms(x, rows, first + k, terms, False)
         if tile.weight_loads != "words":
-            # The compiler pipelines only copies of whole words.
+            # The compiler pipelines only loads of whole words, so these are fetched ahead by hand.
             weights = ahead
             ahead = _load_terms(weight, columns, first + tile.depth + k, terms, True)
         else:
@@ -194,10 +203,10 @@ def centre_weights(
     exists: tl.tensor,
     terms: tl.tensor,
 ) -> tl.tensor:
-    """Takes the zero points of the weights `channel` off `sum_products`, if they have any."""
+    """Corrects `sum_products` for the zero points of the filters `channel`, if any is not 0."""
     zero_points = weight_zero_points(weight, channel, exists, middle(weight.view.data.dtype))
     if any_of(zero_points):
-        # Products only add, and not every zero point can be negated, so the sums are.
+        # Tensor cores only add, and int8 cannot negate -128, so the sums are negated instead.
         sums = -sums
         for first in tl.range(0, terms, 32, num_stages=1):
             k = first + tl.arange(0, 32)[None, :]

@@ -1,6 +1,6 @@
-"""Lays codes out in rows that the products can copy by words, and sums each row.
+"""Repacks images and filters so that they can be loaded as aligned words, and sums each filter.
 
-These launches run on every call, so that new weights are seen even by a CUDA graph.
+These launches run on every call, so that even a CUDA graph sees updated weights.
 """
 
 import torch
@@ -39,9 +39,12 @@ def _repack_kernel(
     is_filter: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
-    """A row starts at one pixel of `size`, and holds a run of channels for each (group, i, j).
+    """Copies `source` [N, C, H, W] into the rows of `packed`, and stores each row's sum in `sums`.
 
-    Runs are filled with zeros to their pitch. A filter's codes become signed, but not its sum.
+    There is a row for each (n, y, x), where `size` is the number of y and of x. `runs` is (groups,
+    kH, kW). For each (group, i, j), a row holds that group's channels of the pixel (y + i, x + j),
+    zero-padded to the pitch. `packed` or `sums` may be None. With `is_filter`, uint8 codes are
+    stored as signed, but the sums are those of the original codes.
     """
     channels, pitch = channel_factors[0] * channel_factors[1], pitch_factors[0] * pitch_factors[1]
     count: tl.constexpr = runs[0] * runs[1] * runs[2]
@@ -88,7 +91,7 @@ def _repack(
 
 
 def pack_image(x: Tensor, groups: int, word: int = 4) -> Tensor:
-    """[N, C, H, W] as channels-last, with each group's channels filled up to whole words."""
+    """Copies [N, C, H, W] to channels-last, with each group zero-padded to a multiple of `word`."""
     n, channels, height, width = x.shape
     pitch = groups * whole_words(channels // groups, word)
     packed = scratch(x, [n, height, width, pitch], x.dtype)
@@ -99,7 +102,10 @@ def pack_image(x: Tensor, groups: int, word: int = 4) -> Tensor:
 def prepare_filters(
     weight: Tensor, packs: bool, adds: bool, word: int = 4
 ) -> tuple[Tensor | None, Tensor | None]:
-    """What `qops.ops.prepared` gives for [O, C, kH, kW], if it is asked for, in one launch."""
+    """The packed filters if `packs`, and their sums if `adds`, of a weight [O, C, kH, kW].
+
+    One launch computes what `pack_filters` and `sum_codes` in `qops.ops.prepared` do.
+    """
     filters, channels, height, width = weight.shape
     shape = filters, height, width, whole_words(channels, word)
     packed = scratch(weight, shape, torch.int8) if packs else None
@@ -111,7 +117,7 @@ def prepare_filters(
 
 
 def sum_rows(matrices: Tensor, axes: Axes) -> Tensor:
-    """[B, N, K] to [B, N]. A matrix that the batch shares is summed once."""
+    """Sums [B, N, K] over K. A matrix that the whole batch shares is summed once."""
     batches, n, k = matrices.shape
     distinct = batches if matrices.stride(0) else 1
     sums = scratch(matrices, [distinct, n], torch.int32)

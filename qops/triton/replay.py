@@ -1,6 +1,6 @@
-"""Records an op's launches as one small function, as Inductor writes one for its own kernels.
+"""Records an op's launches as a small generated Python function, like Inductor's wrapper code.
 
-This relies on an op touching tensor data through `launch` alone. A record holds no tensor.
+This relies on the op touching tensor data only through `launch`. The function holds no tensor.
 """
 
 import functools
@@ -16,23 +16,26 @@ from qops.spec.kernels import Repeat
 from qops.spec.tuning import AUTOTUNE
 from qops.triton.launch import INTERPRETED, Launch, Recording, launch, recording
 
-# Triton compiles for whether each address is a multiple of this, and so do the launchers choose.
+# Triton specializes a kernel on whether each pointer has this alignment, and our tile choice
+# depends on it too.
 _ALIGNMENT = 16
 
 
 class _UnknownTensorError(Exception):
-    """A kernel was given a copy, or an argument as another type."""
+    """A kernel got a tensor that a replay cannot rebuild: a copy, or a view with another dtype."""
 
 
 def _moved(owner: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> Tensor:
+    """A view that starts `offset` bytes after `owner`, since the interpreter takes no addresses."""
     start = int(owner.storage_offset()) + offset // owner.element_size()
     return owner.as_strided(shape, strides, start)
 
 
 class _Writer:
-    """Writes `repeat(tensors)`, in which `t0` is the first of `owners` and `a0` its address.
+    """Generates the source of `repeat(tensors)`.
 
-    All else that the function needs is a constant among its globals.
+    `owners` are the tensors that a kernel's pointers may point into. In the source, `t0` is the
+    first of them and `a0` its address. Every other value is a constant in the function's globals.
     """
 
     def __init__(self, owners: Sequence[Tensor]) -> None:
@@ -43,6 +46,7 @@ class _Writer:
         self.lines.append(f"    {line}")
 
     def constant(self, value: Any) -> str:
+        """Makes `value` a global of the function, and returns its name."""
         name = f"c{len(self.constants)}"
         self.constants[name] = value
         return name
@@ -64,7 +68,7 @@ class _Writer:
         return f"a{i} + {offset}" if offset else f"a{i}"
 
     def argument(self, value: Any) -> str:
-        """Rebuilds the tuples that hold a tensor. Only the interpreter asks for their types."""
+        """The source for a kernel argument. Named tuples stay named only for the interpreter."""
         if isinstance(value, Tensor):
             return self._pointer(value)
         if not _holds_tensor(value):
@@ -74,12 +78,14 @@ class _Writer:
         return f"{self.constant(type(value)) if is_named else ''}({fields})"
 
     def start(self, made: Launch, device: torch.device) -> None:
+        """Adds the lines that repeat the launch `made`."""
         arguments, kernel = ", ".join(map(self.argument, made.arguments)), made.compiled
         if INTERPRETED:
             start = functools.partial(launch, made.kernel, made.programs, made.tile, device)
             self.add(f"{self.constant(start)}({arguments})")
             return
-        # Triton's own way to launch describes each launch for profilers' hooks, wanted or not.
+        # Triton's launcher builds metadata for profiler hooks even if there are none, so it is used
+        # only when a hook is installed.
         hooks = triton.knobs.runtime.launch_enter_hook
         hooks, described = getattr(hooks, "calls", hooks), kernel[made.programs, 1, 1]
         arguments += f", {self.constant(made.tile)}"
@@ -100,6 +106,7 @@ def _holds_tensor(value: Any) -> bool:
 
 
 def _write(tensors: Sequence[Tensor], result: Any, made: Recording) -> Repeat:
+    """Generates a function that checks its tensors' addresses, allocates memory and launches."""
     fresh = [*made.scratch, *(result if isinstance(result, list) else [result])]
     code, given = _Writer([*tensors, *fresh]), range(len(tensors))
     device = fresh[-1].device
@@ -142,6 +149,7 @@ def _write(tensors: Sequence[Tensor], result: Any, made: Recording) -> Repeat:
 
 
 def record(run: Callable[[], Any], tensors: Sequence[Tensor]) -> tuple[Any, Repeat | None]:
+    """Calls `run`. Returns its result, and if possible a function that replays its launches."""
     with recording() as made:
         first = run()
     if not made.launches:

@@ -1,4 +1,4 @@
-"""Pixel shuffle and unshuffle, between a deep [N, C·r², H, W] and a large [N, C, H·r, W·r]."""
+"""Pixel shuffle and unshuffle, between a "deep" [N, C·r², H, W] and a "large" [N, C, H·r, W·r]."""
 
 import triton
 import triton.language as tl
@@ -26,7 +26,13 @@ def _transpose_kernel(
     keep: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
-    """Moves [pixel, (c, i, j)] to or from [(pixel, j), (i, c)], in whole runs on both sides."""
+    """Shuffles or unshuffles by a power of two `r`, by transposing tiles.
+
+    Channel (c, i, j) of the deep pixel (y, x) is element (c, y·r + i, x·r + j) of the large image.
+    A tile is [pixel, (c, i, j)] in the one and [(pixel, j), (i, c)] in the other, so that both
+    loads and stores are contiguous. `pixels`, `height` and the width are the deep image's, and
+    `channels` is C.
+    """
     width = width_factors[0] * width_factors[1]
     first_pixel, first_channel = corner(program(x.view, out.view), channels, tile)
 
@@ -63,7 +69,10 @@ def _gather_kernel(
     keep: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
-    """Any factor: each result fetches its own byte, from the same place in every row."""
+    """Shuffles or unshuffles by any factor `r`, loading each output element separately.
+
+    A program moves down a band of the result, and reuses the same offsets for every row.
+    """
     y, stop, n, c, column, mask, places = locate_band(
         program(x.view, out.view), out.view, bands, tile
     )
@@ -87,7 +96,8 @@ def _gather_kernel(
 def _move(x: QTensor, factor: int, out: QTensor, unshuffle: bool) -> None:
     operands, flags = (input_of(x), output_of(out)), (factor, unshuffle, keeps_codes(x, out))
     large = (x if unshuffle else out).data
-    # A transposition would move such pixels a byte at a time, on both sides.
+    # For pixels such as RGB, which are not whole words, transposing would load and store single
+    # bytes.
     has_odd_pixels = is_channels_last(large) and large.shape[1] % 4 != 0
     if factor not in (1, 2, 4, 8) or has_odd_pixels:
         bands, tile, extent = tile_bands(out.data, in_runs=False)

@@ -1,6 +1,6 @@
-"""Matrix products that are bound by reading `x`, with no tensor cores.
+"""Matrix products so narrow that reading `x` bounds their speed, so they use no tensor cores.
 
-They multiply words: four codes in an int32, which takes one instruction, or one float32.
+They multiply "words": four codes packed into an int32, with one `dp4a` instruction, or one float.
 """
 
 from dataclasses import replace
@@ -29,11 +29,13 @@ from qops.triton.tiles import Extent
 from qops.triton.tuning import launch_tuned
 from qops.triton.views import Axes, View, corner, divide, offsets, program, with_unit
 
-# [batch, row, column] as the kernels index it: batch, column, row, 0.
+# The axes with which kernels view [batch, row, column]: (batch, column, row, unused). That puts the
+# channels on axis 1, as in an image.
 MATRIX: Axes = (0, 2, 1, None)
 
 
 def _words(x: Tensor) -> int:
+    """The number of words in each row of `x`."""
     return x.shape[2] if x.is_floating_point() else -(-x.shape[2] // 4)
 
 
@@ -47,7 +49,7 @@ def _load_words(
     k: tl.tensor,
     loads: tl.constexpr,
 ) -> tl.tensor:
-    """The words `word` of each row, with zeros from element `k` on."""
+    """Loads the words with the indices `word` from each row. Elements from `k` on read as 0."""
     if view.data.dtype.element_ty.is_floating():
         place = view.data + offsets(view, batch, word, row, 0)
         words = tl.load(place, mask & (word < k), other=0.0).to(tl.float32)
@@ -77,7 +79,11 @@ def _small_nk_kernel(
     weight_loads: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
-    """`out` and the residual come with `fold` rows side by side, so that stores are wide."""
+    """`out = epilogue(x @ weight.T + bias)` for `x` [B, m, k] and `weight` [B, n, k].
+
+    With n ≤ 8 and k ≤ 16, a program holds the whole weight. `out` and the residual are viewed as
+    [B, m / fold, fold·n], so that the stores are wide.
+    """
     x_type: tl.constexpr = x.view.data.dtype.element_ty
     w_type: tl.constexpr = weight.view.data.dtype.element_ty
     batch, block = divide(program(x.view, out.view), (m + (tile.rows - 1)) // tile.rows)
@@ -149,7 +155,10 @@ def _one_column_kernel(
     weight_loads: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
-    """Tiles of [batch, row, word]."""
+    """A batched matrix-vector product of `x` [B, m, K] and `weight` [B, 1, K] into `out` [B, m, 1].
+
+    A tile is [batch, row, word].
+    """
     x_type: tl.constexpr = x.view.data.dtype.element_ty
     w_type: tl.constexpr = weight.view.data.dtype.element_ty
     k = k_factors[0] * k_factors[1]

@@ -1,4 +1,7 @@
-"""Tile choice: pure functions of shapes, so that no call autotunes."""
+"""Chooses each kernel's tile by pure functions of the shapes, so that no call has to autotune.
+
+Each function's docstring says what the tile's rows, columns and depth stand for in its kernel.
+"""
 
 import functools
 import math
@@ -11,7 +14,8 @@ from qops.triton.devices import Gpu
 # An H100 has 132 multiprocessors and an A100 108.
 _PROGRAMS_TO_FILL_A_GPU = 128
 
-# How a product's operand lies: in aligned runs of four bytes or more along the sum, or otherwise.
+# How a GEMM's operand can be loaded along K: in aligned runs of four or more elements ("words"), or
+# one element at a time ("bytes").
 Loads = Literal["words", "bytes"]
 
 _SHORTEST_BAND = 4
@@ -21,10 +25,13 @@ _cached = functools.lru_cache(maxsize=4096)
 
 @dataclass(frozen=True)
 class Tile:
-    """One program's share of the result, and how much of a sum it takes in one step.
+    """A launch configuration: the block of the result that one program computes, and its options.
 
-    A sum may be split between several programs. A convolution's tile `in_pairs` has pairs of
-    pixels for rows, and takes them down a band of the image.
+    Attributes:
+        depth: How much of K a GEMM sums in one step. Other kernels use it as a third block size.
+        splits: The number of programs that share each sum (split-K).
+        in_pairs: Whether a convolution runs `conv/pairs.py`, whose rows are pairs of pixels.
+        registers: The limit per thread, for kernels that would spill with the assembler's choice.
     """
 
     rows: int
@@ -36,19 +43,21 @@ class Tile:
     weight_loads: Loads = "words"
     splits: int = 1
     in_pairs: bool = False
-    registers: int | None = None  # A thread's share, where the assembler's guess would spill.
+    registers: int | None = None
 
     def programs(self, rows: int, columns: int) -> int:
+        """The number of tiles that cover a result of `rows` by `columns`."""
         return -(-rows // self.rows) * -(-columns // self.columns)
 
     @property
     def name(self) -> str:
+        """The name by which tuning tables refer to this tile."""
         kind = f"-k{self.splits}" * (self.splits > 1) + "-pairs" * self.in_pairs
         return f"{self.rows}x{self.columns}x{self.depth}-w{self.warps}-s{self.stages}{kind}"
 
 
 class Extent(NamedTuple):
-    """What a launch covers with tiles. `terms` is the length of a sum taken on tensor cores."""
+    """The sizes that a launch covers with tiles. `terms` is K, for a product on tensor cores."""
 
     batches: int
     rows: int
@@ -70,7 +79,7 @@ def _dividing(size: int, low: int, high: int) -> int:
 
 
 def _shortened(tile: Tile, shortest: int, extent: Extent, each: int) -> Tile:
-    """`tile` with fewer rows, until there are programs for every multiprocessor to run `each`."""
+    """Halves `tile.rows`, down to `shortest`, until each multiprocessor has `each` programs."""
     wanted = each * _PROGRAMS_TO_FILL_A_GPU
     while tile.rows > shortest and extent.batches * tile.programs(*extent[1:3]) < wanted:
         tile = replace(tile, rows=tile.rows // 2)
@@ -79,16 +88,20 @@ def _shortened(tile: Tile, shortest: int, extent: Extent, each: int) -> Tile:
 
 @_cached
 def image(channels: int, elements: int, most_channels: int, channels_last: bool) -> Tile:
-    """Pixels by channels. Planes share the work of finding a pixel, and need no wide runs."""
+    """Pixels by channels, for `images.py`.
+
+    An NCHW tile takes a few channels only so that they share the pixels' index arithmetic.
+    """
     width = _dividing(channels, 16, most_channels) if channels_last else _dividing(channels, 4, 16)
     return Tile(min(elements // width, elements // 4), width)
 
 
 @_cached
 def band(height: int, length: int, channels: int) -> Tile:
-    """Rows by a piece of a row, as many `channels` deep as fit.
+    """Rows by a piece of a row by channels, for `bands.py`.
 
-    Tall bands pay off their start, but wait for each row, so others must run beside them.
+    A tall band amortizes its setup, but stalls on each row's loads. So bands are shortened until
+    several programs share each multiprocessor.
     """
     depth = _dividing(channels, 16, 128)
     extent = Extent(-(-channels // depth), height, length)
@@ -97,13 +110,13 @@ def band(height: int, length: int, channels: int) -> Tile:
 
 @_cached
 def enlarging(gaps: int, runs: int) -> Tile:
-    """Gaps between source rows, by a run of pixels for each thread."""
+    """Gaps between input rows by runs of pixels, one run for each thread, for `enlarge.py`."""
     return _shortened(Tile(16, 128), 2, Extent(1, gaps, runs), 6)
 
 
 @_cached
 def depthwise(height: int, runs: int, channels: int, stride: int) -> Tile:
-    """Rows by runs of pixels by channels, with a word of channels for each thread."""
+    """Rows by runs of pixels by channels, with four channels for each thread, for 3×3 depthwise."""
     depth = _dividing(channels, 16, 64)
     extent = Extent(-(-channels // depth), height, runs)
     return _shortened(Tile(8 // stride, 512 // depth, depth), 2, extent, 2)
@@ -111,7 +124,7 @@ def depthwise(height: int, runs: int, channels: int, stride: int) -> Tile:
 
 @_cached
 def elementwise(planes: int, rows: int, columns: int, transposes: bool) -> Tile:
-    """Rows by columns, as many planes deep as fit. A transposition needs runs along both."""
+    """Rows by columns by planes. A kernel that `transposes` needs long runs along the first two."""
     run = 64 if transposes else 16
     width = _dividing(columns, 16, 4096 // _covering(rows, 1, run))
     height = _covering(rows, 1, min(1024, 4096 // width))
@@ -120,14 +133,14 @@ def elementwise(planes: int, rows: int, columns: int, transposes: bool) -> Tile:
 
 @_cached
 def whole_rows(length: int) -> Tile:
-    """For a program that walks along a few rows, to reduce each."""
+    """Rows by columns, for a program that loops along a few rows to reduce each of them."""
     width = _dividing(length, 16, 1024)
     return Tile(2048 // max(width, 16), width)
 
 
 @_cached
 def normalizing(pixels: int, channels: int, channels_last: bool) -> Tile:
-    """Pixels by channels. A program takes the moments of `depth` such tiles."""
+    """Pixels by channels, for group norm. A program takes the moments of `depth` such tiles."""
     if channels_last:
         columns = _dividing(channels, 16, 128)
         return Tile(_covering(pixels, 1, 2048 // columns), columns, 8)
@@ -145,20 +158,20 @@ def attending(queries: int, keys: int, head: int) -> Tile:
 
 @_cached
 def shuffling(channels: int, factor: int, channels_last: bool) -> Tile:
-    """Small-image pixels by large-image channels, each of which stands for `factor`² elements."""
+    """Pixels of the deep image by channels of the large one. Each pair is `factor`² elements."""
     width = _dividing(channels, 16, max(16, 256 // factor**2)) if channels_last else 1
     return Tile(8192 // (width * factor**2), width)
 
 
 @_cached
 def small_nk(n: int, words: int) -> Tile:
-    """Enough rows for each thread to pay off its copy of the weights. The depth is in words."""
+    """Rows by columns by words of K, with enough rows to amortize loading the weight."""
     return Tile(1024 if words <= 4 else 512, _covering(n, 1, 8), _covering(words, 1, 16))
 
 
 @_cached
 def one_column(m: int, words: int) -> Tile:
-    """Batches by rows of `x`. The depth is in words."""
+    """Batches by rows of `x` by words of K."""
     depth = _dividing(words, 4, 128)
     rows = _covering(m, 1, min(512, 2048 // depth))
     return Tile(min(512, 2048 // depth) // rows, rows, depth)
@@ -166,7 +179,7 @@ def one_column(m: int, words: int) -> Tile:
 
 @_cached
 def repacking(rows: int, length: int) -> Tile:
-    """Whole rows, and few enough of them that a layer's filters spread over the GPU."""
+    """Rows by columns, with few enough rows that a layer's filters spread over the whole GPU."""
     columns = _covering(length, 4, 2048)
     return Tile(
         _covering(rows // _PROGRAMS_TO_FILL_A_GPU, max(1, 512 // columns), 4096 // columns), columns
@@ -174,12 +187,16 @@ def repacking(rows: int, length: int) -> Tile:
 
 
 def _room(gpu: Gpu) -> int:
-    """The shared memory for a product's operands. Its results need some too."""
+    """The shared memory that a product's operands may use. The rest is left for its results."""
     return gpu.shared_bytes * 7 // 8
 
 
 def _product(gpu: Gpu, extent: Extent, run: int, loads: tuple[Loads, Loads], itemsize: int) -> Tile:
-    """Triton waits for each int8 product, so tiles leave room for a second program beside them."""
+    """The heuristic's tile for a GEMM or a convolution on tensor cores.
+
+    Triton waits for each int8 `tl.dot` to finish, so tiles are small enough for a second program to
+    run on the same multiprocessor meanwhile.
+    """
     batches, m, n, k = extent
     in_words = loads == ("words", "words")
     # Each load takes registers for its address, however few bytes it brings.
@@ -187,7 +204,7 @@ def _product(gpu: Gpu, extent: Extent, run: int, loads: tuple[Loads, Loads], ite
     # Except on Hopper, both operands pass through registers, and the widest tile spills.
     widest = 128 if gpu.architecture == 90 and in_words else 64
     if itemsize == 4:
-        # Each float32 operand is split in two.
+        # For tf32x3, each float32 operand is split in two.
         rows, widest = min(rows, 64), 64
     columns = max(16, _dividing(n, 32, widest))
     while batches * Tile(rows, columns).programs(m, n) < gpu.processors:
@@ -207,7 +224,7 @@ def _product(gpu: Gpu, extent: Extent, run: int, loads: tuple[Loads, Loads], ite
         depth = max(64, depth) // itemsize
     steps = -(-k // depth)
     stages = min(4 if (rows + columns) * depth <= 128 * 128 else 3, steps)
-    # A second launch pays only if it saves many steps.
+    # Split-K needs a second launch, which pays only if it saves many steps.
     spare = min(gpu.processors // (batches * Tile(rows, columns).programs(m, n)), steps // 4, 8)
     splits = max(1, spare) if in_words and itemsize == 1 and steps >= 16 else 1
     return Tile(rows, columns, depth, 4, stages, *loads, splits)
@@ -217,7 +234,10 @@ def _product(gpu: Gpu, extent: Extent, run: int, loads: tuple[Loads, Loads], ite
 def tensor_core(
     gpu: Gpu, extent: Extent, run: int, x_loads: Loads, weight_loads: Loads, itemsize: int = 1
 ) -> tuple[Tile, ...]:
-    """Tiles for a product whose sum is made of contiguous `run`s. The first is the heuristic's."""
+    """The candidate tiles for a product on tensor cores, with the heuristic's choice first.
+
+    The operands are contiguous along K in runs of `run` elements.
+    """
     tile = _product(gpu, extent, run, (x_loads, weight_loads), itemsize)
     found = [tile, replace(tile, splits=1), replace(tile, warps=8)]
     if x_loads != "words" or weight_loads != "words":
@@ -235,7 +255,7 @@ def tensor_core(
 
 
 def _pairs_at_once(gpu: Gpu, tile: Tile) -> int:
-    """The programs that one multiprocessor holds, by its shared memory and its registers."""
+    """How many programs of `conv/pairs.py` fit one multiprocessor's shared memory and registers."""
     weights, row = 9 * tile.columns * tile.depth, 4 * tile.rows * tile.depth
     return min(_room(gpu) // (weights + tile.stages * row), 8 // tile.warps)
 
@@ -245,13 +265,14 @@ def with_pairs(
     gpu: Gpu, others: tuple[Tile, ...], pairs: int, height: int, inputs: int, outputs: int
 ) -> tuple[Tile, ...]:
     """Adds the tiles of `conv/pairs.py`, ahead of `others` where they should win."""
-    # Other tensor cores take their weights from registers, which cannot hold them all.
+    # Except on Hopper, tensor cores take the weights from registers, which cannot hold them all.
     if gpu.architecture != 90 or not 16 < inputs <= 128:
         return others
     tile = Tile(64, _covering(outputs, 16, 64), _covering(inputs, 32, 128), 4, 3, in_pairs=True)
     tried = tile, replace(tile, stages=2), replace(tile, rows=128, warps=8)
     fitting = tuple(each for each in tried if _pairs_at_once(gpu, each))
-    # Each program needs a second one to overlap its waits, and rows to pay off its weights.
+    # A program needs a second one beside it to hide its stalls, and enough rows to amortize loading
+    # its weights.
     is_large = tile.programs(pairs, outputs) * height >= _SHORTEST_BAND * gpu.processors
     is_full = -pairs % tile.rows <= pairs / 3 and height >= _SHORTEST_BAND
     wins = _pairs_at_once(gpu, tile) > 1 and is_large and is_full
@@ -260,7 +281,7 @@ def with_pairs(
 
 @_cached
 def band_of_pairs(gpu: Gpu, tile: Tile, strips: int, height: int) -> int:
-    """The rows for each program, with which the last one ends soonest."""
+    """The rows for each program of `conv/pairs.py` that minimize the launch's estimated time."""
     at_once = gpu.processors * _pairs_at_once(gpu, tile)
 
     def duration(band: int) -> int:
@@ -272,9 +293,12 @@ def band_of_pairs(gpu: Gpu, tile: Tile, strips: int, height: int) -> int:
 
 
 def walking(gpu: Gpu, plan: Plan) -> Tile:
-    """Pixels by the terms of one product, by the rows of a step. It looks `stages` steps ahead."""
+    """A walk's tile: pixels, by the terms of one `tl.dot`, by the image rows of one iteration.
+
+    The kernel prefetches `stages - 1` iterations ahead.
+    """
     (first, *others) = [step for step in plan.steps if step.op in ("product", "load")]
-    # Two rows share half of their windows, where a thread has the registers for both.
+    # Adjacent output rows share input rows, so an iteration takes two if the registers suffice.
     product = first.product if not others and first.frame.columns <= 32 else None
     is_light = bool(
         product and product.window.stride[0] < product.window.size[0] <= 9 // product.chunks
@@ -284,14 +308,17 @@ def walking(gpu: Gpu, plan: Plan) -> Tile:
 
 
 def rows_of_walk(tile: Tile, at_once: int, length: int, height: int) -> int:
-    """For each program, so that all of them fit the GPU `at_once` and load their weights once."""
+    """The rows for each program of a walk, given that the GPU can run `at_once` programs.
+
+    Bands are tall enough for all programs to run in one wave, so that weights are loaded rarely.
+    """
     rows = -(-height // max(1, at_once // tile.programs(length, 1)))
     return rows + -rows % tile.depth
 
 
 @_cached
 def averaging(outputs: int, channels: int, window: int, channels_last: bool) -> Tile:
-    """Output pixels by channels, with a window deep enough to keep every thread busy."""
+    """Output pixels by channels by window positions, with enough work for every thread."""
     if channels_last:
         columns = _dividing(channels, 16, 16 if window > 1024 else 64)
         depth = _covering(window, 1, 4096 // columns)
@@ -303,6 +330,6 @@ def averaging(outputs: int, channels: int, window: int, channels_last: bool) -> 
 
 @_cached
 def like(tile: Tile) -> tuple[Tile, ...]:
-    """`tile`, which multiplies nothing on tensor cores, and those that may stand in for it."""
+    """The candidates for tuning a kernel without tensor cores: `tile`, and variations of it."""
     rows = tile.rows, max(1, tile.rows // 2), tile.rows * 2
     return tuple(dict.fromkeys(replace(tile, rows=r, warps=w) for r in rows for w in (4, 8)))

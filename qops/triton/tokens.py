@@ -1,6 +1,7 @@
-"""A GEMM of floats, each row of which is rounded to its own range.
+"""A GEMM that first quantizes each row (token) of its float input by that row's own range.
 
-The product has one zero point, `qmin`. A last row of ones gives the sums that mend the others.
+The GEMM itself takes a single zero point, so it is given `qmin`. One extra input row of ones makes
+it also return the sum of each filter, with which a last kernel corrects each row's zero point.
 """
 
 import triton
@@ -31,7 +32,11 @@ def _round_tokens_kernel(
     eps: tl.tensor,
     tile: tl.constexpr,
 ) -> None:
-    """An offset is a zero point's distance from `qmin`. NaN counts as inf."""
+    """Quantizes each row of `x` [1, m, K] into `codes` [1, m + 1, K], whose last row is `qmin + 1`.
+
+    It stores each row's scale in `scales`, and its zero point minus `qmin` in `offsets`. NaN counts
+    as inf in a row's range.
+    """
     k = k_factors[0] * k_factors[1]
     row = program(x, codes.view) * tile.rows + tl.arange(0, tile.rows)[:, None]
     lows = tl.full((tile.rows, tile.columns), 0.0, tl.float32)
@@ -75,6 +80,10 @@ def _finish_tokens_kernel(
     n_factors: tl.tuple,
     tile: tl.constexpr,
 ) -> None:
+    """`out[i] = epilogue((sums[i] - offsets[i] * sums[m]) * scales[i] + bias)` for each row i < m.
+
+    `sums` is [1, m + 1, N], and `out` is [1, m, N].
+    """
     n = n_factors[0] * n_factors[1]
     first_row, first_column = corner(program(sums, out.view), n, tile)
     row = first_row + tl.arange(0, tile.rows)[:, None]

@@ -1,4 +1,4 @@
-"""Overrides the heuristic's tile from a table per architecture, which a search fills."""
+"""Autotuning: a table for each GPU architecture, whose entries override the heuristic's tiles."""
 
 import functools
 import json
@@ -26,7 +26,7 @@ def _gpu_milliseconds(run: Callable[[], None]) -> float:
     ballast = torch.empty(2**26, dtype=torch.int32, device="cuda")
     events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(15)]
     for start, end in events:
-        # Once would flush. The rest keeps the GPU busy for as long as Python takes to launch.
+        # One pass flushes the cache. The others keep the GPU busy while Python launches `run`.
         for _ in range(6):
             ballast.zero_()
         start.record()
@@ -62,7 +62,10 @@ table = functools.cache(read_table)
 
 @functools.lru_cache(maxsize=4096)
 def _bucket(kernel: str, x: torch.dtype, out: torch.dtype, extent: Extent, tile: Tile) -> str:
-    """Calls share a bucket only if they share a heuristic tile, and so its alternatives."""
+    """The table's key for a call, in which sizes are rounded up to powers of two.
+
+    The key includes the heuristic's tile, so that calls which share it have the same candidates.
+    """
     sizes = "x".join(str(1 << (size - 1).bit_length()) for size in extent if size)
     types = f"{x} to {out}".replace("torch.", "")
     return f"{kernel} {types} {sizes} {tile.x_loads} {tile.weight_loads} {tile.name}"
@@ -70,7 +73,7 @@ def _bucket(kernel: str, x: torch.dtype, out: torch.dtype, extent: Extent, tile:
 
 def _time(run: Callable[[Tile], None], out: Tensor, tile: Tile) -> float:
     try:
-        # A recording of their own keeps the trials out of the op's.
+        # A nested recording keeps the trial launches out of the op's own recording.
         with torch.cuda.device(out.get_device()), recording():
             return TIMERS[out.device.type](functools.partial(run, tile))
     except OutOfResources:

@@ -39,7 +39,10 @@ from qops.triton.views import address, offsets, program, with_unit
 
 @triton.jit
 def _source(index: tl.tensor, step: tl.tensor, size: tl.tensor, rule: tl.constexpr) -> tl.tuple:
-    """The pixel that `index` reads, and the weight of the next one. See `Resampling`."""
+    """The input pixel that the output `index` reads, and the weight of the pixel after it.
+
+    `rule` is a mode of `Resampling`, or "corners" for bilinear with `align_corners`.
+    """
     position = index.to(tl.float32)
     if rule == "nearest-exact" or rule == "bilinear":
         position += 0.5
@@ -62,7 +65,11 @@ def _doubling_kernel(
     keep: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
-    """Interleaves whole rows of `narrow`, the image before widening, with themselves."""
+    """Nearest upsampling of NCHW by `2**doublings`, by interleaving loaded rows with themselves.
+
+    `image` describes `out`. `narrow` describes an image of the output's height and the input's
+    width. `only_moves` says that there is no epilogue.
+    """
     number = program(x.view, out.view)
     n, c, y, column, mask, _ = locate(number, narrow, tile, 1 << doublings)
     codes = tl.load(address(x.view, (n, c, y // (1 << doublings), column)), mask)
@@ -91,7 +98,10 @@ def _nearest_kernel(
     keep: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
-    """Widens each source row once, and stores it in every row that repeats it."""
+    """Nearest resizing of `x` [N, C, height, width] to any size, in bands of output rows.
+
+    Each input row is gathered once, and stored to every output row of the band that repeats it.
+    """
     y, stop, n, c, column, mask, places = locate_band(
         program(x.view, out.view), out.view, bands, tile
     )
@@ -114,7 +124,7 @@ def _nearest_kernel(
 
 @triton.jit
 def _mix(a: tl.tensor, b: tl.tensor, weight: tl.tensor, finite: tl.constexpr) -> tl.tensor:
-    """The difference is quicker, but would turn an infinity into NaN."""
+    """Interpolates from `a` to `b`. The faster form is for `finite` values: it turns inf to NaN."""
     return tl.fma(b - a, weight, a) if finite else tl.fma(a, 1 - weight, b * weight)
 
 
@@ -132,9 +142,12 @@ def _bilinear_kernel(
     folds: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
-    """Blends each source row across once, and then each result row from the two around it.
+    """Bilinear resizing of `x` [N, C, height, width] to any size, in bands of output rows.
 
-    If it `folds`, source rows are brought to the result's scale, and only rounding is left.
+    Each input row is interpolated horizontally once, and each output row is then interpolated
+    between two of those. `gap` is the distance to a pixel's right neighbour: 1, or 0 if the width
+    is 1. With `folds`, input rows are converted to the result's scale, so that only rounding is
+    left to do for each output.
     """
     y, stop, n, c, column, mask, places = locate_band(
         program(x.view, out.view), out.view, bands, tile
@@ -142,7 +155,8 @@ def _bilinear_kernel(
     left, across = _source(column, steps[1], width, rule)
     finite: tl.constexpr = x.view.data.dtype.element_ty.is_int()
     if finite:
-        # The last pixel is all of the pair that ends in it, so each pair can share an address.
+        # The last column is read as the right pixel of a pair, with a weight of 1. So the right
+        # pixel is always `gap` after the left one, and both loads share their offsets.
         across = tl.where(left + gap < width, across, 1.0)
         left = tl.minimum(left, width - 1 - gap)
     lefts = offsets(x.view, n, c, 0, left)
@@ -172,7 +186,7 @@ def _bilinear_kernel(
 
 
 def _doublings(x: Tensor, steps: tuple[float, float], out: Tensor) -> int:
-    """log2 of the factor, where planes grow exactly 2, 4 or 8 times."""
+    """log2 of the factor if an NCHW result is exactly 2, 4 or 8 times as large, and otherwise 0."""
     doublings = {(0.5, 0.5): 1, (0.25, 0.25): 2, (0.125, 0.125): 3}.get(steps, 0)
     # Past 2**23, float32 positions stop being exact.
     repeats = all(x.shape[axis] << doublings == out.shape[axis] < 2**23 for axis in (2, 3))

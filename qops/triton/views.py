@@ -10,22 +10,25 @@ from torch import Tensor
 
 from qops.triton.packed import opaque
 
-# Half of int32's range, so that indices may run past the end by a tile or a window.
+# Tensors from this size on take 64-bit offsets. It is half of int32's range, so that indices may
+# run past the end by a tile or a window.
 WIDE_FROM = 2**30
 
 Axes = tuple[int | None, int | None, int | None, int | None]
 IN_ORDER: Axes = (0, 1, 2, 3)
 
+# A size as a run-time number times a compile-time constant: see `with_unit`.
 Factors = tuple[int, tl.constexpr]
 
 constant = functools.lru_cache(maxsize=4096, typed=True)(tl.constexpr)
 
 
 class View(NamedTuple):
-    """Four axes, of which axis `i` has the stride `steps[i] * units[i]`.
+    """A strided tensor with four axes, of which axis `i` has the stride `steps[i] * units[i]`.
 
-    Triton notices only multiples of 16. The constant units show it smaller powers of two, so that
-    rows of 24 or 40 bytes are still moved 8 bytes at a time. `wide` asks for 64-bit offsets.
+    Triton specializes an integer argument on its divisibility by 16 only. The constant `units`
+    reveal smaller powers of two, so that rows of 24 or 40 bytes are still moved 8 bytes at a time.
+    `wide` asks for 64-bit offsets.
     """
 
     data: Any  # A tensor on the host and a pointer in the kernel.
@@ -35,13 +38,17 @@ class View(NamedTuple):
 
 
 def _hidden_unit(*numbers: int) -> int:
+    """The common factor of 4 or 8 in `numbers`, which Triton would not notice, or else 1."""
     unit = math.gcd(16, *numbers)
     return unit if unit in (4, 8) else 1
 
 
 @functools.lru_cache(maxsize=4096)
 def with_unit(size: int) -> Factors:
-    """Two factors of `size`, which tell the compiler how many neighbours share a mask."""
+    """Splits `size` into a number and a constant factor, which kernels multiply together again.
+
+    The compiler then knows that a mask is uniform over that many elements, and can vectorize.
+    """
     unit = _hidden_unit(size)
     return size // unit, constant(unit)
 
@@ -68,13 +75,14 @@ def view_of(data: Tensor, axes: Axes = IN_ORDER, fixed: bool = False) -> View:
 
 
 def with_pitch(view: View) -> View:
-    """Compiles the last stride in, so that neighbouring pixels share one address."""
+    """Makes the last stride a constant, so that neighbouring pixels share an address register."""
     pitch = view.steps[3] * view.units[3].value
     return view._replace(steps=(*view.steps[:3], 1), units=(*view.units[:3], constant(pitch)))
 
 
 @triton.jit
 def offsets(view: View, a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tensor:
+    """The offsets, in elements, of the index (a, b, c, d)."""
     if view.wide:
         a, b = tl.cast(a, tl.int64), tl.cast(b, tl.int64)
         c, d = tl.cast(c, tl.int64), tl.cast(d, tl.int64)
@@ -94,7 +102,7 @@ def address(view: View, index: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def program(first: View, second: View) -> tl.tensor:
-    """This program's number, in a type that can count the elements of both views."""
+    """This program's id, as an int64 if either view needs 64-bit offsets."""
     number = tl.program_id(0)
     if first.wide or second.wide:
         number = number.to(tl.int64)
@@ -103,7 +111,7 @@ def program(first: View, second: View) -> tl.tensor:
 
 @triton.jit
 def divide(index: tl.tensor, size: tl.tensor) -> tl.tuple:
-    """Quotient and remainder of an index that is not negative, which is cheaper unsigned."""
+    """`divmod` for an index that is not negative. It divides unsigned, which is cheaper."""
     unsigned: tl.constexpr = tl.uint64 if index.dtype == tl.int64 else tl.uint32
     numerator, denominator = index.to(unsigned), tl.cast(size, unsigned)
     return (numerator // denominator).to(index.dtype), (numerator % denominator).to(index.dtype)
@@ -119,7 +127,7 @@ def unravel(index: tl.tensor, middle: tl.tensor, inner: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def corner(number: tl.tensor, columns: tl.tensor, tile: tl.constexpr) -> tl.tuple:
-    """The first row and column of tile `number`."""
+    """The first row and column of tile `number`, in row-major order over `columns` columns."""
     row, column = divide(number, (columns + (tile.columns - 1)) // tile.columns)
     return row * tile.rows, column * tile.columns
 
@@ -128,13 +136,14 @@ def corner(number: tl.tensor, columns: tl.tensor, tile: tl.constexpr) -> tl.tupl
 def load(
     places: tl.tensor, mask: tl.tensor, other: tl.tensor, scattered: tl.constexpr
 ) -> tl.tensor:
-    """A masked load. If `scattered`, a warp's threads take neighbours along the last axis.
+    """A masked load that works around two problems in Triton's code generation.
 
-    Left alone with addresses that are not contiguous, Triton 3.6 spreads them along the first.
+    Set `scattered` if the addresses are not contiguous. A warp's threads then take neighbours along
+    the last axis, where Triton 3.6 would spread them along the first.
     """
     other = tl.cast(other, places.dtype.element_ty)
     if other.dtype.is_int():
-        # Given a constant, Triton spreads its top bit over the rest of each loaded word.
+        # Triton would sign-extend a constant fill value over the other bytes of each loaded word.
         other = opaque(other)
     if scattered:
         mask = tl.broadcast_to(mask, places.shape).reshape(places.numel)

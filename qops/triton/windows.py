@@ -1,4 +1,4 @@
-"""Where a row goes, for `qops.ops.windows`."""
+"""The row permutation of a fused window partition, as `qops.spec.windows` defines it."""
 
 import triton
 import triton.language as tl
@@ -8,7 +8,7 @@ from qops.triton.views import divide, unravel
 
 @triton.jit
 def destination(first: tl.tensor, row: tl.tensor, rows: tl.tensor, windows: tl.tuple) -> tl.tuple:
-    """Of `row` in batch `first`, as a batch and a row again. A batch has `rows` rows."""
+    """The (batch, row) at which `row` of batch `first` is stored. Each batch has `rows` rows."""
     if windows is not None:
         a, b, c, d = windows[0], windows[1], windows[2], windows[3]
         image, y, x = unravel(first * rows + row, a * b, c * d)

@@ -1,4 +1,4 @@
-"""Convolution: brings the operands into whole words, and picks a kernel."""
+"""Convolution: repacks the operands for 32-bit loads where needed, and picks a kernel."""
 
 from torch import Tensor
 
@@ -21,7 +21,7 @@ from qops.triton.views import view_of
 
 
 def _filters(weight: QTensor, needs_sums: bool) -> tuple[Tensor, Tensor | None]:
-    """Signed filters whose channels lie in whole words, and the sums of their codes."""
+    """The filters as int8 with contiguous channels padded to 4, and their sums if `needs_sums`."""
     data = weight.data
     if isinstance(weight, Prepared):
         packed, sums = weight.packed, weight.sums if needs_sums else None
@@ -41,6 +41,7 @@ def conv2d_of_bytes(
     epilogue: Epilogue,
     out: QTensor,
 ) -> None:
+    """`conv2d` for an 8-bit `x`. `qops.triton.wide` builds the int16 case on it."""
     epilogue, out = fold_clamp(epilogue, out)
     ending = output_of(out), epilogue_args_of(epilogue)
     outputs, inputs = weight.data.shape[0] // groups, weight.data.shape[1]

@@ -1,4 +1,4 @@
-"""Any convolution, as a GEMM whose rows are pixels and whose terms are a window's codes."""
+"""Any convolution, as an implicit GEMM: im2col happens in the addresses of the loads."""
 
 import triton
 import triton.language as tl
@@ -39,7 +39,7 @@ def _is_outside(place: tl.tensor, size: tl.tensor) -> tl.tensor:
 def _outside_bits(
     first: tl.tensor, size: tl.tensor, taps: tl.constexpr, gap: tl.constexpr
 ) -> tl.tensor:
-    """Which taps along one axis of a window lie in the padding."""
+    """A bit mask of the taps along one axis of a window that fall in the padding."""
     bits = tl.full(first.shape, 0, tl.int32)
     for tap in tl.static_range(taps):
         bits |= _is_outside(first + tap * gap, size).to(tl.int32) << tap
@@ -59,10 +59,12 @@ def _add_products(
     depth: tl.constexpr,
     stages: tl.constexpr,
 ) -> tl.tensor:
-    """Adds signed products over a `span` of terms, in which channels run fastest.
+    """The main loop: adds the products of signed codes to `sums`, over the `span` of the K axis.
 
-    `windows` holds each row's n, y and x, their group, and the address of the padding. `filters`
-    holds each column's channel and mask, or without a `weight`, the code of all its terms.
+    K runs over (window row, window column, channel), with the channel fastest. `windows` holds each
+    row's n, y and x, their group, and the address from `write_padding`. `filters` holds each
+    column's output channel and mask. If `weight` is None, it holds one code for each column
+    instead, which stands for every element of that column's filter.
     """
     window: tl.constexpr = layer.window
     terms: tl.constexpr = window.size[0] * window.size[1] * layer.pitch
@@ -114,7 +116,11 @@ def sum_windows(
     layer: tl.constexpr,
     tile: tl.constexpr,
 ) -> tl.tensor:
-    """`_add_products`, less the share of the weights' zero points."""
+    """A tile of sums over `span`, corrected for the weights' zero points.
+
+    The caller must still subtract the input's zero point times the sum of each filter's signed
+    codes.
+    """
     channel, exists = filters
     sums = tl.full((tile.rows, tile.columns), 0, tl.int32)
     if not layer.weight_is_centred:
@@ -122,7 +128,8 @@ def sum_windows(
         if any_of(zero_points):
             each = (zero_points,)
             sums = -_add_products(sums, x, windows, None, each, span, sizes, layer, 32, 1)
-            count = tl.where(span[0] == 0, layer.products, 0)  # Once for all parts of a sum.
+            # Only the first part of a split sum adds this constant term.
+            count = tl.where(span[0] == 0, layer.products, 0)
             sums += (count * signed_zero_point(x) * zero_points)[None, :]
     columns = (channel[:, None], exists[:, None])
     return _add_products(
@@ -144,7 +151,13 @@ def implicit_gemm_kernel(
     phase: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
-    """Rows are pixels and columns one group's outputs."""
+    """Convolves channels-last `x` [N, groups·pitch, H, W] with `weight` [O, pitch, kH, kW].
+
+    The GEMM's rows are the output pixels of all images, its columns are the output channels of one
+    group, and K is kH·kW·pitch. `weight_sums` holds the sum of each filter's codes, or is None if
+    the input's signed zero point is 0. `slots` is the scratch of `write_padding`. See
+    `products.phases` for `parts` and `phase`.
+    """
     number, first, end = share_of(program(x.view, out.view), sizes.terms, phase, tile)
     number, group = divide(number, layer.groups)
     first_pixel, first_column = corner(number, layer.outputs, tile)

@@ -1,8 +1,8 @@
-"""3×3 convolution by programs that keep their weights in shared memory and walk down the image.
+"""3×3 convolution by programs that keep their weights in shared memory and move down the image.
 
-A product's rows are pairs of neighbouring pixels. Four loaded pixels serve both windows of a pair,
-in each of the three result rows that hold them. So a code is read twice, where a GEMM reads it
-nine times.
+Each row of the matrix product is a pair of horizontally adjacent output pixels. Four loaded input
+pixels serve both windows of a pair, in all three output rows that read them. So each input code is
+loaded twice, where an implicit GEMM loads it nine times.
 """
 
 import triton
@@ -32,6 +32,7 @@ def _load_filter_row(
 
 @triton.jit
 def _add_row(pixels: tl.tuple, taps: tl.tuple, even: tl.tensor, odd: tl.tensor) -> tl.tuple:
+    """Adds one filter row times four adjacent `pixels` to the sums of a pair's two outputs."""
     for j in tl.static_range(3):
         even = multiply(pixels[j], taps[j], even)
         odd = multiply(pixels[j + 1], taps[j], odd)
@@ -40,7 +41,11 @@ def _add_row(pixels: tl.tuple, taps: tl.tuple, even: tl.tensor, odd: tl.tensor) 
 
 @triton.jit
 def _filter_order(tile: tl.constexpr) -> tl.tensor:
-    """A thread sums two neighbours in every eight columns. In this order they are all one run."""
+    """The order in which a tile's filters are loaded.
+
+    In the tensor cores' accumulator, a thread holds two adjacent columns out of every eight. With
+    the filters in this order, those columns are consecutive output channels.
+    """
     column = tl.arange(0, tile.columns)
     return column // 2 % 4 * (tile.columns // 4) + column // 8 * 2 + column % 2
 
@@ -57,7 +62,11 @@ def _in_column_order(block: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _merge(even: tl.tensor, odd: tl.tensor, layer: tl.constexpr, tile: tl.constexpr) -> tl.tensor:
-    """[pixel, column]. Channels-last results are left in the threads that will store them."""
+    """Joins the sums of the pairs' even and odd pixels into one [pixel, column] tile.
+
+    For a channels-last result, the rows are ordered so that each sum stays in the thread that will
+    store it. `_merged_pixels` says which pixel each row holds.
+    """
     both = tl.join(even, odd)
     if layer.channels_last:
         both = both.reshape(tile.rows // 16, 2, 8, tile.columns, 2).permute(4, 1, 0, 2, 3)
@@ -68,7 +77,7 @@ def _merge(even: tl.tensor, odd: tl.tensor, layer: tl.constexpr, tile: tl.conste
 
 @triton.jit
 def _merged_pixels(layer: tl.constexpr, tile: tl.constexpr) -> tl.tensor:
-    """`pixel_order`, after `_merge`."""
+    """Like `pixel_order`, for the rows of the tile that `_merge` returns."""
     row = pixel_order(2 * tile.rows, layer)
     if layer.channels_last:
         half: tl.constexpr = tile.rows // 2
@@ -78,7 +87,7 @@ def _merged_pixels(layer: tl.constexpr, tile: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _sum_filters(filters: tl.tuple, tile: tl.constexpr) -> tl.tensor:
-    """On tensor cores, since the weights are in no thread's registers."""
+    """Sums each filter as a product with ones, since the weights are not in registers."""
     ones = tl.full((tile.rows, tile.depth), 1, tl.int8)
     totals = tl.full((tile.rows, tile.columns), 0, tl.int32)
     for tap in tl.static_range(9):
@@ -98,7 +107,12 @@ def pairs_kernel(
     band: tl.tensor,
     tile: tl.constexpr,
 ) -> None:
-    """Takes `tile.rows` pairs, of all images side by side, through `band` rows of the result."""
+    """Convolves channels-last `x` [N, pitch, H, W] with `weight` [O, pitch, 3, 3].
+
+    The stride, the dilation and the groups are 1, and `tile.depth` covers all input channels. With
+    the images side by side, a program takes `tile.rows` pairs of pixels and `tile.columns` output
+    channels down `band` rows of the result.
+    """
     pairs = (sizes.target[1] + 1) // 2
     number, top = divide(program(x.view, out.view), tl.cdiv(sizes.target[0], band))
     first_pair, first_column = corner(number, layer.outputs, tile)
@@ -118,7 +132,8 @@ def pairs_kernel(
     walk = (1, 2 * pairs)
     if not layer.weight_is_centred:  # noqa: SIM102  Only the outer test is made when compiling.
         if any_of(weight_zero_points(weight, channel, exists, layer.weight_middle)):
-            # Such weights are rare, and the main loop has no registers to spare for them.
+            # Weights with zero points take the implicit GEMM's loop. They are rare, and the main
+            # loop has no registers to spare for them.
             for half in range(2 * rows):
                 first, y = 2 * first_pair + half % 2 * tile.rows, top + half // 2
                 n, across = divide(first + tl.arange(0, tile.rows)[:, None], 2 * pairs)
@@ -138,7 +153,8 @@ def pairs_kernel(
     left = 2 * pair - layer.window.padding[1]
     origin = x.view.data + offsets(x.view, n, c, 0, left)
     has_code = (n < sizes.batch) & (c < layer.pitch)
-    # The sums of the windows that hold one row so far, and two.
+    # The (even, odd) sums of the two unfinished output rows, which have received one filter row and
+    # two filter rows so far.
     zeros = tl.full((tile.rows, tile.columns), 0, tl.int32)
     one, two = (zeros, zeros), (zeros, zeros)
     for step in tl.range(rows + 2, num_stages=tile.stages):
@@ -153,7 +169,8 @@ def pairs_kernel(
             even, odd = _add_row(pixels, filters[2], two[0], two[1])
             merged = _merge(even, odd, layer, tile)
             store_results(merged, factors, epilogue_args, out, results, top + step - 2, layer)
-        # Moving the sums to other registers takes the input's zero point off for nothing.
+        # The sums must move to other registers anyway, so subtracting the zero point's term is
+        # free.
         two = (one[0] - excess, one[1] - excess)
         if (step >= 1) & (step <= rows):
             two = _add_row(pixels, filters[1], two[0], two[1])

@@ -1,4 +1,4 @@
-"""What both convolution kernels know of a layer: where windows lie, and where results go."""
+"""What both convolution kernels share: a layer's description, its padding and its stores."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -17,9 +17,11 @@ _PADDING_SLOTS = tl.constexpr(1024)
 
 
 class Sizes(NamedTuple):
-    """Of the input, and of the result before its shuffle.
+    """The run-time sizes of a convolution.
 
-    The `terms` of a sum are known, but given a constant the compiler unrolls its loop and spills.
+    `source` is the input's height and width, and `target` the result's before any pixel shuffle.
+    `terms` is the length of each sum. It is known at compile time, but as a constant it would make
+    the compiler unroll the main loop and spill registers.
     """
 
     batch: int
@@ -30,10 +32,17 @@ class Sizes(NamedTuple):
 
 @dataclass(frozen=True)
 class Layer:
-    """What is compiled in. `inputs` and `outputs` are a group's, and `pitch` has room for `inputs`.
+    """The compile-time constants of a convolution.
 
-    Channel (c, i, j) lands at (c, y·r + i, x·r + j). `weight_middle` is what packing took off the
-    weights' codes, and `weight_is_centred` says that it was their zero point.
+    Attributes:
+        inputs: The input channels of one group.
+        pitch: `inputs`, padded to a multiple of 4.
+        outputs: The output channels of one group.
+        r: The factor of the pixel shuffle. Channel (c, i, j) of pixel (y, x) is stored at (c, y·r +
+            i, x·r + j).
+        channels_last: Whether the result is channels-last.
+        weight_middle: What packing subtracted from the weight's codes to make them signed.
+        weight_is_centred: Whether the weight's zero point is known to equal `weight_middle`.
     """
 
     window: Window
@@ -48,15 +57,15 @@ class Layer:
 
     @property
     def products(self) -> int:
-        """Of one sum, without the channels that fill the pitch."""
+        """The number of products in one sum, without the channels that are only padding."""
         return self.window.size[0] * self.window.size[1] * self.inputs
 
     @property
     def order(self) -> str:
-        """How shuffled results come to lie side by side.
+        """How the kernel makes the stores of a pixel shuffle contiguous.
 
-        "channels" takes the filters in the order (i, j, c), which costs nothing. "rows"
-        interleaves the finished tile. "scattered" stores each result by itself.
+        "channels" loads the filters in the order (i, j, c), which costs nothing. "rows" interleaves
+        the finished tile. "scattered" reorders nothing, and stores each result where it belongs.
         """
         if self.channels_last:
             return "channels" if self.r > 1 and self.outputs % self.r**2 == 0 else "scattered"
@@ -64,14 +73,17 @@ class Layer:
 
 
 def padding_slots(x: Tensor) -> Tensor:
+    """The scratch memory for `write_padding`."""
     return scratch(x, [_PADDING_SLOTS.value * 16], x.dtype)
 
 
 @triton.jit
 def write_padding(x: Input, slots: tl.tensor) -> tl.tensor:
-    """The address of 16 zero points, since a copy to shared memory can fill gaps only with 0.
+    """Writes 16 copies of `x`'s zero point to scratch memory, and returns their address.
 
-    Each program writes its own, so none waits for another. Those that share a slot write the same.
+    Taps outside the image load from there, since an asynchronous copy to shared memory can fill
+    masked elements only with 0. Each program writes a slot itself, so none waits for another.
+    Programs that share a slot write the same bytes.
     """
     own = slots + tl.program_id(0) % _PADDING_SLOTS * 16
     tl.store(own + tl.arange(0, 16), scalar(x.zero_point).to(tl.int32).to(slots.dtype.element_ty))
@@ -81,7 +93,7 @@ def write_padding(x: Input, slots: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def channel_of(group: tl.tensor, column: tl.tensor, layer: tl.constexpr) -> tl.tensor:
-    """The filter that a tile's `column` multiplies by."""
+    """The output channel, before any shuffle, that `column` of a group computes."""
     if layer.order == "channels":
         planes: tl.constexpr = layer.outputs // (layer.r * layer.r)
         column = column % planes * (layer.r * layer.r) + column // planes
@@ -90,7 +102,7 @@ def channel_of(group: tl.tensor, column: tl.tensor, layer: tl.constexpr) -> tl.t
 
 @triton.jit
 def pixel_order(count: tl.constexpr, layer: tl.constexpr) -> tl.tensor:
-    """Numbers the rows that `store_results` makes of `count` pixels in a row."""
+    """The row indices of the tile that `store_results` stores for `count` consecutive pixels."""
     return tl.arange(0, count * (layer.r if layer.order == "rows" else 1))[:, None]
 
 
@@ -105,9 +117,10 @@ def locate_results(
     layer: tl.constexpr,
     tile: tl.constexpr,
 ) -> tl.tuple:
-    """The n, c, y, x and mask of the results of some pixels, as `store_results` lays them out.
+    """The n, c, y, x and mask of a tile of results, in the layout that `store_results` stores.
 
-    Pixels are numbered along images of the height and width `walk`. See `pixel_order` for `within`.
+    Pixels are numbered row by row through images whose (height, width) is `walk`. `within` holds
+    each row's offset from `first_pixel`, as `pixel_order` gives it.
     """
     r: tl.constexpr = layer.r
     spread: tl.constexpr = r if layer.order == "rows" else 1
@@ -151,7 +164,10 @@ def store_results(
     down: tl.tensor,
     layer: tl.constexpr,
 ) -> None:
-    """Finishes [pixel, column] into the `places` of `locate_results`, but `down` rows lower."""
+    """Applies the epilogue to `sums` [pixel, column], and stores them through the pixel shuffle.
+
+    They go to the `places` from `locate_results`, moved down by `down` unshuffled rows.
+    """
     n, c, y, across, mask = places
     index = (n, c, y + down * layer.r, across)
     if layer.order == "rows":

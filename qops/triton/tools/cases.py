@@ -1,4 +1,4 @@
-"""Representative calls, on tensors that have no memory."""
+"""Representative calls of the kernels on meta tensors, for the report and the tuner."""
 
 import importlib
 import pkgutil
@@ -19,15 +19,18 @@ from qops.triton.pointwise import pointwise_4d
 NCHW, NHWC = torch.contiguous_format, torch.channels_last
 INT8, RESCALED, UINT8 = QParams(0.1, -3), QParams(0.2, 5), QParams(0.1, 7, torch.uint8)
 RELU = Epilogue("relu")
+# Trip counts for `Case.loops`.
 EACH_ROW, ONCE, NEVER = (1, 0), (0, 1), (0, 0)
 
 
 @dataclass(frozen=True)
 class Case:
-    """A call of a provider's function. Of several launches, `launch` is the one of interest.
+    """One call of a kernel's launcher.
 
-    `loops` gives each nested loop's turns: so many for each row of the tile, and so many more.
-    `spills` are the bytes that it is known to spill.
+    Attributes:
+        launch: The index of the launch to report on, if the call makes several.
+        loops: The trip count of the loops at each nesting depth, as (a, b) for `a * tile.rows + b`.
+        spills: The bytes of register spills that are known and accepted.
     """
 
     function: Callable[..., None]
@@ -46,6 +49,7 @@ class Case:
 
 
 def kernel_names() -> set[str]:
+    """The names of all the kernels in `qops.triton`."""
     modules = pkgutil.walk_packages(kernels.__path__, f"{kernels.__name__}.")
     names = {name for each in modules for name in vars(importlib.import_module(each.name))}
     return {name for name in names if name.endswith("_kernel")}
@@ -99,7 +103,7 @@ def upsample(
         Resampling(mode, False, (1 / r, 1 / r)),
         Epilogue(residual=result if add else None),
     )
-    # A band may begin within a source row's share, and a blend needs one row more.
+    # A band may begin partway through the outputs of an input row, and bilinear reads one row more.
     source_rows = 1 / r, 2 if mode == "bilinear" else int(r == 3)
     doubles = mode == "nearest" and layout == NCHW and r == 2
     loops: tuple[tuple[float, int], ...] = () if doubles else (source_rows, EACH_ROW)
@@ -131,9 +135,9 @@ def float_gemm(dtype: torch.dtype, b: int, m: int, n: int, k: int, planar: bool 
 
 
 def dynamic_gemm(launch: int, per_row: bool = False) -> Case:
-    """Launches the range, the parameters, the rounding, the weight's sums and the GEMM.
+    """`launch` counts through the range, the parameters, the codes, the weight's sums and the GEMM.
 
-    If `per_row`, the rounding comes first, and the epilogue last.
+    If `per_row`, the first launch quantizes the rows, and the last applies the epilogue.
     """
     x, *rest, _ = gemm(1, 4096, 1024, 1024).arguments
     rounding = Rounding(torch.int8, -128, 127, 1e-7, False, per_row)
@@ -142,7 +146,7 @@ def dynamic_gemm(launch: int, per_row: bool = False) -> Case:
 
 
 def lstm(launch: int, cells: int = 512, outputs: int = 512) -> Case:
-    """Launches the input's rounding, its GEMM and the steps."""
+    """`launch` counts through the input's quantization, its GEMM and the time steps."""
 
     def weight(rows: int, columns: int) -> QTensor:
         return _tensor(_per_channel(rows), rows, columns)
@@ -184,7 +188,7 @@ def conv(
 
 
 def transpose(channels: int, x: QParams, out: QParams) -> Case:
-    """Float NCHW to or from channels-last codes."""
+    """Converts between NCHW floats and channels-last codes, in either direction."""
 
     def image(qparams: QParams) -> QTensor:
         if not qparams.is_float:
@@ -236,7 +240,7 @@ def layer_norm() -> Case:
 
 
 def group_norm(launch: int) -> Case:
-    """Launches the moments, the statistics and the norm."""
+    """`launch` counts through the moments, the statistics and the norm."""
     x, out = (_tensor(q, 8, 128 * 128, 64) for q in (INT8, RESCALED))
     x, out = x.with_data(x.data.mT), out.with_data(out.data.mT)
     norm = Norm(_vector(64), _vector(64), None, 1e-5)
@@ -252,7 +256,7 @@ def attention(length: int, depth: int, has_bias: bool) -> Case:
 
 
 def gate(channels: int) -> Case:
-    """A 3×3 layer whose result gates a float16 stream, which is then stored and also rounded."""
+    """A walk in which a 3×3 convolution gates a float16 image, stored as both float16 and int8."""
     frame, window = Frame.of(channels), Window((3, 3), (1, 1), (1, 1), (1, 1))
     product = Product(window, (1, 1), channels, None, -1, 0)
     step, pitch = partial(Step, frame=frame), product.pitch
@@ -325,8 +329,8 @@ CASES = {
     "packing RGB": conv(3, 64, launch=0),
     "conv 3×3 64→256, shuffled": conv(64, 256, r=2),
     "conv 3×3 32→12, shuffled to float": conv(32, 12, r=2, out=FLOAT),
-    # Triton 3.6 reloads eight words in a loop of 700 instructions. The kernel that has room for
-    # them reads over three times the bytes.
+    # Triton 3.6 spills eight words here, in a loop of 700 instructions. That is accepted, since the
+    # implicit GEMM, which would not spill, reads over three times as many bytes.
     "conv 3×3 64→64, 64-bit": replace(conv(64, 64, batch=300), spills=32),
     **{f"walk: gate of {channels} channels": gate(channels) for channels in (28, 46)},
     "stem 3×3 3→64": conv(3, 64),

@@ -1,4 +1,4 @@
-"""Compiles a call's kernel for a GPU that need not be there, and reads the machine code."""
+"""Compiles a call's kernel for a GPU that need not be present, and analyses its SASS."""
 
 import re
 import struct
@@ -34,9 +34,10 @@ class Compiled:
 
 @dataclass(frozen=True)
 class MachineCode:
-    """One launch. `loop` counts the instructions of the innermost loop that does the most.
+    """The machine code of one launch, and the resources that it uses.
 
-    `by_depth` counts those outside every loop, those inside one, and so on.
+    `loop` counts the instructions of the busiest innermost loop. `by_depth` counts the instructions
+    at each depth of loop nesting, starting with those outside every loop.
     """
 
     threads: int
@@ -58,7 +59,7 @@ class MachineCode:
 
 
 def compile_call(call: Callable[[], None], architecture: int, launch: int = -1) -> Compiled:
-    """Takes one of `call`'s launches through all that Triton does before it needs a device."""
+    """Compiles one of the launches that `call` makes for `architecture`, and runs none of them."""
     if INTERPRETED:
         raise RuntimeError("the interpreter compiles nothing; unset TRITON_INTERPRET")
     with (
@@ -95,6 +96,7 @@ def disassemble(compiled: Compiled) -> str:
 
 
 def _code_section(elf: bytes) -> bytes:
+    """The one executable section of a cubin."""
     table, _, _, _, _, entry_bytes, entries = struct.unpack_from("<QIHHHHH", elf, 0x28)
     sections = (struct.unpack_from("<IIQQQQ", elf, table + i * entry_bytes) for i in range(entries))
     executable = 0x4
@@ -103,7 +105,7 @@ def _code_section(elf: bytes) -> bytes:
 
 
 def _loops(instructions: list[tuple[str, str, str]]) -> list[tuple[int, int]]:
-    """The first and last address of each."""
+    """The first and the last address of each loop, found from its backward branch."""
     branches = [
         (int(re.findall(r"0x\w+", operands)[-1], 16), int(address, 16))
         for address, opcode, operands in instructions
@@ -131,7 +133,8 @@ def _busiest_loop(instructions: list[tuple[str, str, str]]) -> int:
     ]
 
     def work(body: list[str]) -> tuple[bool, int, int]:
-        # Weights with zero points take a loop of their own, which copies nothing ahead.
+        # The main loop is the one with asynchronous copies (LDGSTS). The loop that corrects for the
+        # weights' zero points also multiplies, but has none.
         products = sum(opcode.startswith(PRODUCTS) for opcode in body)
         return bool(products) and any(op.startswith("LDGSTS") for op in body), products, len(body)
 
@@ -153,7 +156,7 @@ def _read(compiled: Compiled, instructions: list[tuple[str, str, str]]) -> Machi
 
 
 def machine_code(launches: Sequence[Compiled], architecture: int) -> list[MachineCode]:
-    """The disassembler takes half a second to start, so it gets all the kernels end to end."""
+    """Analyses `launches` in one run of the disassembler, which takes half a second to start."""
     sections = [_code_section(compiled.kernel.asm["cubin"]) for compiled in launches]
     target = f"SM{architecture}" + "a" * (architecture >= 90)
     text = _run_tool(triton.knobs.nvidia.nvdisasm, b"".join(sections), "-b", target)

@@ -1,4 +1,4 @@
-"""`python -m qops.triton.report` prints each case's machine code figures. It needs no GPU.
+"""Prints figures on the machine code of representative kernel launches. It needs no GPU.
 
 It fails if a launch spills registers or does not fit the shared memory.
 """
@@ -31,10 +31,13 @@ _SLACK = 1.1
 
 
 class Figures(NamedTuple):
-    """`per_byte` counts bytes read and written, and `per_result_byte` only the latter.
+    """One row of the report.
 
-    Both are 0 for tensor cores, and for loops whose turns the case does not give. For tensor
-    cores, `per_64_deep` is what a warp runs of the loop for 64 terms of its sums.
+    Attributes:
+        per_byte: The instructions executed per byte read or written. It is 0 for a kernel that uses
+            tensor cores, or whose case does not give the trip counts of its loops.
+        per_result_byte: The same, per byte of the result.
+        per_64_deep: For tensor cores, a warp's instructions in the main loop per 64 terms of K.
     """
 
     instructions: int
@@ -52,6 +55,7 @@ class Figures(NamedTuple):
 
 
 def _executed(case: Case, code: MachineCode, tile: Tile) -> float:
+    """The instructions that all threads execute together, or 0 if the trip counts are unknown."""
     turns = [1, *(each * tile.rows + extra for each, extra in case.loops)]
     if case.launch != -1 or len(turns) != len(code.by_depth):
         return 0
@@ -62,7 +66,7 @@ def _executed(case: Case, code: MachineCode, tile: Tile) -> float:
 def _figures(case: Case, code: MachineCode, tile: Tile) -> Figures:
     products = code.count(*PRODUCTS)
     executed = 0 if products else _executed(case, code, tile)
-    is_deep = products and case.function is not kernels.walk  # A walk's loop takes whole sums.
+    is_deep = products and case.function is not kernels.walk  # A walk's loop runs over rows, not K.
     return Figures(
         len(code.opcodes),
         code.loop,
@@ -92,7 +96,7 @@ def measure(names: Sequence[str], architecture: int) -> dict[str, Figures]:
 
 
 def misfits(architecture: int, figures: dict[str, Figures]) -> list[str]:
-    """The launches that such a GPU has no shared memory for, or too few registers."""
+    """A message for each launch that spills more than its case allows, or exceeds shared memory."""
     room = TYPICAL[architecture].shared_bytes // 1024
     return [
         f"{name} on sm_{architecture} {fault}"
@@ -115,6 +119,7 @@ def _read(path: Path) -> list[list]:
 
 
 def save(path: Path, architecture: int, figures: dict[str, Figures]) -> None:
+    """Merges `figures` into the baseline at `path`, and drops its rows for unknown cases."""
     version = ".".join(map(str, _version(triton.__version__)))
     rows = {tuple(row[:3]): row[3:] for row in (_read(path) if path.exists() else [])}
     rows.update({(version, architecture, name): list(each) for name, each in figures.items()})
@@ -123,6 +128,7 @@ def save(path: Path, architecture: int, figures: dict[str, Figures]) -> None:
 
 
 def _worse(old: Figures, new: Figures) -> Iterator[str]:
+    """Yields a message for each figure that has regressed."""
     for field, before, now in zip(Figures._fields, old, new, strict=True):
         if isinstance(before, list) and isinstance(now, list):
             is_worse = now[0] < before[0] or now[-1] < before[-1]

@@ -32,7 +32,7 @@ def _with_memory(value: Any, device: torch.device) -> Any:
 
 
 def _run_cases(device: torch.device) -> None:
-    # The others are the same calls on gigabytes.
+    # The 64-bit cases only repeat other calls on gigabytes of data.
     for name in (name for name in CASES if "64-bit" not in name):
         print(name, flush=True)
         _with_memory(CASES[name], device)()

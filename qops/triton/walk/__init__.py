@@ -1,4 +1,4 @@
-"""Launches a walk: see `qops.spec.walk`."""
+"""Launches a walk, which is several layers fused into one kernel: see `qops.spec.walk`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,14 +18,14 @@ _ON_TENSORS = ("vector", "filters", "load", "store", "product")
 
 
 def _in_runs(x: Tensor) -> Tensor:
-    """`x`, or else a copy that is channels-last and padded as the filters are."""
+    """`x` as aligned channels-last with its channels padded to `RUN`, copied only if needed."""
     steps = [step for size, step in zip(x.shape, x.stride(), strict=True) if size > 1]
     fits = x.shape[1] % RUN == 0 and x.stride(1) == 1 and x.data_ptr() % 16 == 0
     return x if fits and sum(step % RUN for step in steps) == 1 else pack_image(x, 1, RUN)
 
 
 def _prepared(steps: dict[int, Step], tensors: Sequence[Tensor]) -> list[Tensor]:
-    """With packed filters and sums in place of each weight, for which that takes one launch."""
+    """Replaces the raw weights in `tensors` by packed filters and sums, in one launch each."""
     made, prepared = dict[Any, Any](), list(tensors)
     for slot, step in steps.items():
         if step.op == "filters" or step.name == "sums":
@@ -37,6 +37,7 @@ def _prepared(steps: dict[int, Step], tensors: Sequence[Tensor]) -> list[Tensor]
 
 
 def _view(step: Step, tensor: Tensor, pixels: Pixels) -> View:
+    """The view through which `step` reads or writes `tensor`."""
     if step.op == "filters":
         return view_of(tensor.contiguous(), fixed=True)
     if step.op == "vector":
@@ -57,7 +58,7 @@ def walk(plan: Plan, tensors: Sequence[Tensor], numbers: Sequence[float], pixels
     sources = tuple(size for slot in sorted(steps) for size in _source(steps[slot], tensors[slot]))
     device, length = tensors[0].device, pixels[0] * pixels[2]
     tile = tiles.walking(devices.describe(device), plan)
-    given = views, tuple(map(float, numbers)), sources, _unremarkable(pixels)
+    given = views, tuple(map(float, numbers)), sources, _unspecialized(pixels)
     wide = any(view.wide.value for view in views)
     room = at_once(walk_kernel, tile, device, *given, 1, wide, plan)
     band = tiles.rows_of_walk(tile, room, length, pixels[1])
@@ -65,11 +66,17 @@ def walk(plan: Plan, tensors: Sequence[Tensor], numbers: Sequence[float], pixels
     launch(walk_kernel, programs, tile, device, *given, band, wide, plan)
 
 
-def _unremarkable(sizes: Sequence[int]) -> tuple[int, ...]:
-    """Twice each, plus 1. Triton would compile anew for a 1 or a multiple of 16 in a tuple."""
+def _unspecialized(sizes: Sequence[int]) -> tuple[int, ...]:
+    """Encodes each size as `2 * size + 1`, which the kernel decodes with a shift.
+
+    Triton specializes on integers in a tuple that are 1 or multiples of 16, and would recompile.
+    """
     return tuple(2 * size + 1 for size in sizes)
 
 
 def _source(step: Step, tensor: Tensor) -> Sequence[int]:
-    """The height and the width of a product's input. Triton passes no argument for a 1."""
-    return _unremarkable(tensor.shape[2:]) if step.op == "product" else (1, 1)
+    """The encoded height and width of a product's input.
+
+    Other steps get 1s as placeholders, which Triton turns into constants rather than arguments.
+    """
+    return _unspecialized(tensor.shape[2:]) if step.op == "product" else (1, 1)

@@ -1,7 +1,8 @@
-"""Loads and stores a walk's values. Each is a tuple of tiles: for each row, its frame's blocks.
+"""Loads and stores the values of a walk.
 
-A thread holds a quarter of a tile's columns, side by side, for two pixels. The tensor cores can
-take and give that layout, so nothing passes through shared memory between the steps.
+A value is a tuple of [pixel, column] tiles: for each image row, one for each block of its `Frame`.
+A thread holds a contiguous quarter of a tile's columns, for two pixels. The tensor cores can read
+and write that layout, so nothing passes through shared memory between the steps.
 """
 
 from typing import NamedTuple
@@ -14,7 +15,10 @@ from qops.triton.views import View, offsets
 
 
 class Strip(NamedTuple):
-    """The pixels of a program, as [pixel, 1]: it takes the rows of all images side by side."""
+    """The pixel columns that a program covers, with the images of the batch laid side by side.
+
+    `n` is each pixel's image, `across` its x and `exists` its mask, all as [pixel, 1].
+    """
 
     n: tl.tensor
     across: tl.tensor
@@ -24,12 +28,16 @@ class Strip(NamedTuple):
 
 @triton.jit
 def in_quarters(width: tl.constexpr) -> tl.tensor:
-    """0 to `width` as [1, column]. Knowing of longer runs, Triton would give a thread more."""
+    """`arange(width)` as [1, column], with a hint that it is contiguous only within each quarter.
+
+    Without the hint, Triton would give a thread more than a quarter of the columns.
+    """
     return tl.max_contiguous(tl.multiple_of(tl.arange(0, width), width // 4), width // 4)[None, :]
 
 
 @triton.jit
 def channel_of(column: tl.tensor, step: tl.constexpr) -> tl.tensor:
+    """The channel that `column` of the step's frame holds."""
     frame: tl.constexpr = step.frame
     if frame.colours_last:
         phases: tl.constexpr = frame.shuffle * frame.shuffle
@@ -39,6 +47,7 @@ def channel_of(column: tl.tensor, step: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def load_vector(view: View, step: tl.constexpr) -> tl.tuple:
+    """Loads per-channel values as one [1, column] float32 tile for each block."""
     tiles: tl.tuple = ()
     for b in tl.static_range(len(step.frame.blocks)):
         tiles += (_load_factors(view, step, b),)
@@ -64,7 +73,7 @@ def _locate(
     column = block.first + (
         in_quarters(block.width) if r == 1 else tl.arange(0, block.width)[None, :]
     )
-    # The last block takes the padding too, so that its runs are whole.
+    # The last block covers the padding channels too, so that its accesses stay vectorized.
     is_last: tl.constexpr = b == len(step.frame.blocks) - 1
     end: tl.constexpr = step.size * r * r if is_last else block.first + block.count
     if r == 1:
@@ -72,16 +81,16 @@ def _locate(
     elif step.frame.colours_last:
         i, rest = column // (r * step.size), column % (r * step.size)
         if view.units[3] == step.size and view.units[1] == 1 and view.steps[1] == 1:
-            within = (
-                offsets(view, strip.n, 0, i, strip.across * r) + rest
-            )  # Shows that it is a run.
+            # Written like this, the compiler can see that the addresses are contiguous.
+            within = offsets(view, strip.n, 0, i, strip.across * r) + rest
         else:
             across = strip.across * r + rest // step.size
             within = offsets(view, strip.n, rest % step.size, i, across)
     else:
         across = strip.across * r + column % r
         within = offsets(view, strip.n, column // (r * r), column // r % r, across)
-    # In 64 bits, the row's offset is not merged with the others, which then stay out of the loop.
+    # As an int64, the row's offset is not merged with the others, which can then be hoisted out of
+    # the loop over rows.
     places = view.data + within + offsets(view, 0, 0, y * r, 0).to(tl.int64)
     return places, strip.exists & (column < end) & (y < strip.height)
 
@@ -102,7 +111,10 @@ def load_image(
 def prefetch_row(
     view: View, strip: Strip, y: tl.tensor, across: tl.tensor, channels: tl.constexpr
 ) -> None:
-    """Of a channels-last image, whose pixels may each reach into two cache lines."""
+    """Prefetches row `y` if the image is channels-last.
+
+    A pixel's channels may straddle two cache lines, so it prefetches two addresses for each.
+    """
     if view.units[3] > 1:
         halves = tl.arange(0, 2)[None, :] * (channels // 2)
         places = view.data + offsets(view, tl.where(strip.exists, strip.n, 0), halves, 0, across)

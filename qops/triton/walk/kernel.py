@@ -1,4 +1,4 @@
-"""Unrolls a walk's steps into one kernel, whose programs each go down a band of the image."""
+"""The kernel of a walk, which unrolls the plan's steps at compile time."""
 
 import triton
 import triton.language as tl
@@ -24,6 +24,7 @@ def _step(plan: Plan, index: int) -> Step:
 
 @triton.jit
 def _compute(x: tl.tuple, step: tl.constexpr) -> tl.tensor:
+    """Computes an elementwise `step` on one tile of each of its operands `x`."""
     if step.op == "fma":
         result = tl.fma(x[0], x[1], x[2])
     elif step.op == "add":
@@ -56,7 +57,10 @@ def _compute(x: tl.tuple, step: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _each(values: tl.tuple, step: tl.constexpr, rows: tl.constexpr) -> tl.tuple:
-    """An elementwise step. A number is one tile for all blocks, and a vector one for all rows."""
+    """Computes an elementwise `step` on every tile.
+
+    Operands with fewer tiles repeat: a number has one in all, and a vector one for each block.
+    """
     tiles: tl.tuple = ()
     for i in tl.static_range(rows * len(step.frame.blocks)):
         given: tl.tuple = ()
@@ -68,6 +72,7 @@ def _each(values: tl.tuple, step: tl.constexpr, rows: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _cat(values: tl.tuple, rows: tl.constexpr) -> tl.tuple:
+    """Concatenates values along the channels, which only regroups their tiles."""
     tiles: tl.tuple = ()
     for row in tl.static_range(rows):
         for j in tl.static_range(len(values)):
@@ -88,6 +93,7 @@ def _operands(values: tl.tuple, step: tl.constexpr) -> tl.tuple:
 def _take_fixed_step(
     views: tl.tuple, numbers: tl.tuple, values: tl.tuple, step: tl.constexpr, tile: tl.constexpr
 ) -> tl.tuple:
+    """Computes a step that does not depend on the pixel."""
     if step.op == "number":
         return (tl.cast(numbers[step.slot], tl.float32),)
     elif step.op == "table":
@@ -113,6 +119,7 @@ def _take_step(
     step: tl.constexpr,
     tile: tl.constexpr,
 ) -> tl.tuple:
+    """Computes a step for the `tile.depth` rows from `top` on. `values` are its operands."""
     if step.op == "load":
         return load_image(views[step.slot], strip, top, step, tile.depth)
     elif step.op == "store":
@@ -133,7 +140,7 @@ def _take_step(
 def _prefetch(
     views: tl.tuple, sources: tl.tuple, strip: Strip, y: tl.tensor, step: tl.constexpr
 ) -> None:
-    """What the step will read for row `y` of the result, and has not read for those above."""
+    """Prefetches the input rows that `step` needs for output row `y` but not for the rows above."""
     if step.op == "load" and step.frame.shuffle == 1:
         prefetch_row(views[step.slot], strip, y, strip.across, step.size)
     elif step.op == "product" and step.slot >= 0:
@@ -156,6 +163,7 @@ def _take_rows(
     plan: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
+    """Runs all per-pixel steps on the rows from `top` on, after prefetching for later rows."""
     for row in tl.static_range(tile.depth * (tile.stages > 1)):
         ahead = tl.minimum(top + (tile.depth * (tile.stages - 1) + row), strip.height - 1)
         for i in tl.static_range(tl.constexpr(plan.fixed), len(plan.steps)):
@@ -176,7 +184,14 @@ def walk_kernel(
     plan: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
-    """A program takes `tile.rows` pixels of `tile.depth` rows at a time, for `band` rows."""
+    """Runs `plan` on every pixel of [N, H, W] images.
+
+    A program first computes the steps that do not depend on the pixel, such as loading weights. It
+    then takes `tile.rows` pixel columns down `band` rows, `tile.depth` rows at a time.
+
+    `views` and `numbers` are indexed by the steps' slots. `pixels` is (N, H, W), and `sources`
+    holds a height and a width for each slot that a product reads, all as `2 * size + 1`.
+    """
     batch, height, width = pixels[0] >> 1, pixels[1] >> 1, pixels[2] >> 1
     number = tl.program_id(0).to(tl.int64 if wide else tl.int32)
     down, first = divide(number, (tl.cast(batch, number.dtype) * width - 1) // tile.rows + 1)

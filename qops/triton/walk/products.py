@@ -1,8 +1,9 @@
-"""A walk's convolutions. Weights stay in shared memory, and codes go straight to registers.
+"""The convolutions of a walk. Weights stay in shared memory, and codes go straight to registers.
 
-Each window is read anew through the L1 cache, which still holds all its rows but the last. The
-order of a sum's terms, of the filters and of the pixels is free. Each is chosen so that the
-reshapes below only rename a thread's registers.
+Each window is loaded afresh, but the L1 cache still holds all of its rows except the last. A
+"chunk" is 32 terms of a sum, which one tensor-core instruction takes. The order of the terms, of
+the filters and of the pixels does not affect the result. Each is chosen to match the tensor cores'
+register layout, so that the reshapes below move no data between threads.
 """
 
 import triton
@@ -23,7 +24,7 @@ def _side_by_side(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _joined(chunks: tl.tuple, most: tl.constexpr) -> tl.tuple:
-    """As few tiles as hold `chunks`, with at most `most` in each."""
+    """Concatenates `chunks` along K into as few tiles as it can, with at most `most` in each."""
     if most == 1:
         return chunks
     else:
@@ -39,32 +40,42 @@ def _joined(chunks: tl.tuple, most: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _in_fragments(codes: tl.tensor, warps: tl.constexpr) -> tl.tensor:
-    """[pixel, 32 terms], signed. A warp loads eight pixels at a time, and multiplies sixteen."""
+    """Makes a [pixel, 32] tile of codes signed, and reorders its pixels for the tensor cores.
+
+    A warp loads eight consecutive pixels at a time, but multiplies sixteen.
+    """
     parts = signed(codes).reshape(codes.shape[0] // (16 * warps), 2, warps, 8, _DEPTH)
     return parts.permute(0, 2, 1, 3, 4).reshape(codes.shape)
 
 
 @triton.jit
 def _as_operand(codes: tl.tensor, warps: tl.constexpr) -> tl.tensor:
-    """Of an earlier step's tile. The tensor cores want a word of each half in a thread."""
+    """Turns a tile of codes from an earlier step into a chunk for the tensor cores.
+
+    They expect each thread to hold four codes from each half of the 32 terms.
+    """
     if codes.shape[1] == _DEPTH:
         codes = codes.reshape(codes.shape[0], 4, 2, 4).permute(0, 2, 1, 3)
     else:
-        # The second half meets weights of 0.
+        # A tile of 16 channels is repeated to fill the chunk. The weights of the copy are 0.
         codes = tl.broadcast_to(codes[:, None, :], codes.shape[0], 2, 16)
     return _in_fragments(codes.reshape(codes.shape[0], _DEPTH), warps)
 
 
 @triton.jit
 def _from_sums(sums: tl.tensor, warps: tl.constexpr) -> tl.tensor:
-    """Undoes the order of `_in_fragments`'s pixels and of `_filter_order`."""
+    """Undoes the pixel order of `_in_fragments` and the column order of `_filter_order`."""
     parts = sums.reshape(sums.shape[0] // (16 * warps), warps, 2, 8, sums.shape[1] // 8, 4, 2)
     return parts.permute(0, 2, 1, 3, 5, 4, 6).reshape(sums.shape)
 
 
 @triton.jit
 def _filter_order(step: tl.constexpr, b: tl.constexpr) -> tl.tuple:
-    """Each row's filter and mask. A thread sums two neighbours in every eight columns."""
+    """The output channel and the mask of each row of block `b`'s weight tile.
+
+    In the accumulator, a thread holds two adjacent columns out of every eight. With the filters in
+    this order, those columns are consecutive channels.
+    """
     block: tl.constexpr = step.frame.blocks[b]
     row = tl.arange(0, block.width)[:, None]
     column = row // 2 % 4 * (block.width // 4) + row // 8 * 2 + row % 2
@@ -82,7 +93,7 @@ def _term_order(width: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _terms(product: tl.constexpr, chunk: tl.tensor) -> tl.tuple:
-    """The places in a row of the packed window that a chunk's columns hold, and their mask."""
+    """For each column of `chunk`, its offset within a row of the packed filter, and its mask."""
     if product.source is None:
         k = chunk * _DEPTH + tl.arange(0, _DEPTH)[None, :]
         return k, k < product.window.size[1] * product.pitch
@@ -96,7 +107,10 @@ def _terms(product: tl.constexpr, chunk: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def load_filters(views: tl.tuple, step: tl.constexpr, tile: tl.constexpr) -> tl.tuple:
-    """For each block of the result its joined tiles, and last whether any zero point counts."""
+    """Loads the weights, as a tuple of `_joined` tiles for each block of output channels.
+
+    One more item follows the blocks: whether any filter's signed zero point is not 0.
+    """
     product: tl.constexpr = step.product
     loaded: tl.tuple = ()
     for b in tl.static_range(len(step.frame.blocks)):
@@ -122,7 +136,7 @@ def _zero_points(views: tl.tuple, product: tl.constexpr, channel: tl.tensor) -> 
 
 @triton.jit
 def _twice(pixels: tl.tensor) -> tl.tensor:
-    """For the first 16 terms of a chunk, and below them for the others."""
+    """Stacks [pixel, 1] on itself: once for a chunk's first 16 terms, and once for its last 16."""
     return tl.broadcast_to(pixels[None], 2, pixels.shape[0], 1).reshape(2 * pixels.shape[0], 1)
 
 
@@ -136,10 +150,11 @@ def _load_chunk(
     product: tl.constexpr,
     tile: tl.constexpr,
 ) -> tl.tensor:
-    """32 terms of the windows' row `y` of the input. `source` has its sizes and zero point.
+    """Loads one chunk of each pixel's window from input row `y`.
 
-    Each word goes to its own register of the operand. The halves of a longer load would have to
-    be moved apart, and the assembler then waits for each load before it starts the next.
+    `source` holds the input's height and width, and the code to pad with. Each load fetches one
+    32-bit word, straight into its register of the operand. A wider load would have to be split
+    between registers, and the assembler then waits for each load before it starts the next.
     """
     window: tl.constexpr = product.window
     k = (tl.arange(0, 2 * tile.rows) // tile.rows * 16)[:, None] + in_quarters(16)
@@ -168,7 +183,7 @@ def _add_shift(
     step: tl.constexpr,
     b: tl.constexpr,
 ) -> tl.tensor:
-    """Adds a chunk's codes times the weights' zero points."""
+    """Adds to `sums` the sum of a chunk's codes, times each filter's zero point."""
     channel, exists = _filter_order(step, b)
     product: tl.constexpr = step.product
     zero_points = _zero_points(views, product, tl.where(exists, channel, 0))
@@ -179,6 +194,7 @@ def _add_shift(
 
 @triton.jit
 def _sum(chunks: tl.tuple, weights: tl.tuple, sums: tl.tensor, tile: tl.constexpr) -> tl.tensor:
+    """Adds `chunks @ weights.T` to `sums`, and returns them as floats in the walk's layout."""
     codes = _joined(chunks, tile.columns // _DEPTH)
     for i in tl.static_range(len(codes)):
         sums = tl.dot(codes[i], weights[i].trans(), sums, out_dtype=tl.int32)
@@ -195,7 +211,10 @@ def multiply_windows(
     step: tl.constexpr,
     tile: tl.constexpr,
 ) -> tl.tuple:
-    """Of codes in memory. The rows of a step share the loads that their windows have in common."""
+    """Convolves an image in memory, for the `tile.depth` output rows from `top` on.
+
+    Where the windows of those rows overlap, the loads are identical and the compiler merges them.
+    """
     product: tl.constexpr = step.product
     window: tl.constexpr = product.window
     count: tl.constexpr = window.size[0] * product.chunks
@@ -214,7 +233,8 @@ def multiply_windows(
             sums = _start(views, filters[-1], source, strip, start, step, b, tile)
             tiles += (_sum(chunks, filters[b], sums, tile),)
     if count > 9:
-        tl.debug_barrier()  # Or the assembler would load the next window too, and spill.
+        # Without a barrier, the assembler would start loading the next window too, and spill.
+        tl.debug_barrier()
     return tiles
 
 
@@ -229,7 +249,7 @@ def _start(
     b: tl.constexpr,
     tile: tl.constexpr,
 ) -> tl.tensor:
-    """The share of the weights' zero points in a tile of sums. Few weights have any."""
+    """The initial sums: 0, or if `is_shifted`, the correction for the weights' zero points."""
     product: tl.constexpr = step.product
     sums = tl.full((tile.rows, step.frame.blocks[b].width), 0, tl.int32)
     if product.zero_points >= 0:  # noqa: SIM102  Only the outer test is made when compiling.
@@ -251,7 +271,7 @@ def _start(
 def multiply_pixels(
     views: tl.tuple, filters: tl.tuple, codes: tl.tuple, step: tl.constexpr, tile: tl.constexpr
 ) -> tl.tuple:
-    """A 1×1 convolution of codes that an earlier step gave."""
+    """A 1×1 convolution of `codes` that an earlier step left in registers."""
     count: tl.constexpr = step.product.chunks
     tiles: tl.tuple = ()
     for row in tl.static_range(tl.constexpr(tile.depth)):
@@ -268,6 +288,7 @@ def multiply_pixels(
 def _start_of_pixels(
     views: tl.tuple, is_shifted: tl.tensor, chunks: tl.tuple, step: tl.constexpr, b: tl.constexpr
 ) -> tl.tensor:
+    """Like `_start`, for `chunks` that are already in registers."""
     sums = tl.full((chunks[0].shape[0], step.frame.blocks[b].width), 0, tl.int32)
     if step.product.zero_points >= 0:  # noqa: SIM102  Only the outer test is made when compiling.
         if is_shifted:
