@@ -71,7 +71,7 @@ def main():
         f"-n{workers}",
         "--dist=loadgroup",
         "--benchmark-disable",
-        *["--rehearse"] * given.rehearse,
+        *(["--rehearse"] if given.rehearse else []),
     ]
     if given.trained:
         bench.append(f"--trained={given.trained.resolve()}")

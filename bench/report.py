@@ -53,7 +53,7 @@ def compare(directory, revision):
         for key, ratio in slowdowns(baseline, store.read(path)).items():
             growth[(path.stem, *key)] = ratio
     for key, ratio in sorted(growth.items(), key=lambda item: item[1]):
-        print(f"{ratio:5.2f}× {'REGRESSED ' * (ratio > TOLERANCE)}{' | '.join(key)}")
+        print(f"{ratio:5.2f}× {'REGRESSED ' if ratio > TOLERANCE else ''}{' | '.join(key)}")
     if not growth:
         print("No row with a baseline has been measured again.")
         return 2

@@ -140,7 +140,7 @@ def main():
     routes = ["Float", "Unfused", "Plain", "Compiled", "Layer by layer", "Wait"]
     ratios = ["Float ÷ plain", "Plain ÷ compiled", "First call ÷ float", "Float ÷ layers"]
     headers = {
-        "pictures": ["Model", *routes, *["Crop: CPU", "Crop: PTX"] * bool(options.ptx)],
+        "pictures": ["Model", *routes, *(["Crop: CPU", "Crop: PTX"] if options.ptx else [])],
         "speed": ["Model", "Plain", *ratios, "Compiled: layers ÷ trace"],
         "generate": ["Model", "32 tokens", "Float ÷ qops"],
     }

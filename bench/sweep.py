@@ -125,7 +125,12 @@ def table(rows: list[dict]) -> str:
         family, cells = FAMILIES[row["name"]], ["no", "", "", ""]
         if _works(row):
             works = f"in {row['parts']} parts" if row["parts"] else "whole"
-            cells = [works, f"{row['share']:.0%}", f"{row['sqnr']:.1f} dB", "yes" * row["warned"]]
+            cells = [
+                works,
+                f"{row['share']:.0%}",
+                f"{row['sqnr']:.1f} dB",
+                "yes" if row["warned"] else "",
+            ]
         weights = "trained" if family.trained else "random"
         lines.append(f"| {' | '.join([family.library, row['name'], weights, *cells])} |")
     works, silent = sum(map(_works, rows)), sum(map(_is_silently_wrong, rows))

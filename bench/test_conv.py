@@ -36,7 +36,11 @@ def test_conv_relu(bench, shape, outputs, kernel, stride, groups):
         sums = F.conv2d(dq(codes, CODES), dq_weight(weight_codes, weight.qparams), bias, **window)
         return q(sums.relu(), RESCALED)
 
-    kind = f"{kernel}×{kernel}" + f" stride {stride}" * (stride > 1) + " depthwise" * (groups > 1)
+    kind = (
+        f"{kernel}×{kernel}"
+        + (f" stride {stride}" if stride > 1 else "")
+        + (" depthwise" if groups > 1 else "")
+    )
     bench.op(
         "Convolution with bias and relu",
         f"{kind}, {shape_label(x.data)} nhwc to {outputs} channels",

@@ -86,7 +86,7 @@ class _Ledger:
                 self.report.fused.append(fused)
             if is_fused(node) and not reads_a_low_byte(node):
                 compiled.total += (count := node.meta.get(MULTIPLY_ADDS) or _multiply_adds(node))
-                compiled.int8 += count * (op_name(node) != "float_gemm")
+                compiled.int8 += 0 if op_name(node) == "float_gemm" else count
         for node, entry in skipped_entries(graph, every=True).items():
             if PREPARES in node.meta:
                 continue

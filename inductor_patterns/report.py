@@ -92,8 +92,10 @@ class Report:
 
     def _line(self, entry: Skipped) -> str:
         share = entry.multiply_adds / max(self.multiply_adds, 1)
-        cost = f" ({share:.1%} of the multiply-adds)" * bool(share)
-        then = f", nor is the {' + '.join(entry.followers)} behind it fused" * bool(entry.followers)
+        cost = f" ({share:.1%} of the multiply-adds)" if share else ""
+        then = (
+            f", nor is the {' + '.join(entry.followers)} behind it fused" if entry.followers else ""
+        )
         return f"{entry.op}: {entry.reason}{then}{cost}"
 
     def _route_lines(self) -> list[str]:
@@ -114,7 +116,7 @@ class Report:
         lines = [*self._route_lines(), f"Fused: {len(self.fused)}"]
         for fused in self.fused:
             replaces = " + ".join(name.removesuffix("_per_tensor") for name in fused.replaces)
-            bits = " (16 bits)" * (fused.bits == 16)
+            bits = " (16 bits)" if fused.bits == 16 else ""
             lines.append(f"  {_label(fused):{width}}  qops.{fused.op} ← {replaces}{bits}")
         lines.append(f"Skipped: {len(self.skipped)}")
         lines += [f"  {_label(each):{width}}  {self._line(each)}" for each in self.skipped]

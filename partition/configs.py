@@ -21,7 +21,7 @@ from qops.ops.conv import CONV2D
 from qops.ops.families import targets_of
 from qops.ops.pointwise import POINTWISE
 from qops.ops.schema import Op
-from qops.spec.values import Epilogue, QParams, QTensor
+from qops.spec.values import BYTES, Epilogue, QParams, QTensor
 
 
 class QopsConfig(PartitionerConfig):
@@ -105,10 +105,11 @@ class PointwiseConfig(QopsConfig):
     replaces = (*targets_of("pointwise"), *ACTIVATIONS, *QUANTIZE, *DEQUANTIZE)
 
 
-def _xnnpack_runs_in_int8(epilogue: Epilogue, out: QParams) -> bool:
+def _xnnpack_runs_in_int8(x: QTensor, epilogue: Epilogue, out: QParams) -> bool:
     """XNNPACK runs a convolution in int8 only if a quantize follows it, at most after a clamp."""
     plain = epilogue.residual is None and epilogue.gain == 1
-    return plain and epilogue.activation in ("none", "relu", "hardtanh") and not out.is_float
+    has_bytes = x.qparams.dtype in BYTES and out.dtype in BYTES
+    return plain and epilogue.activation in ("none", "relu", "hardtanh") and has_bytes
 
 
 class Conv2dConfig(QopsConfig):
@@ -116,9 +117,9 @@ class Conv2dConfig(QopsConfig):
 
     Args:
         general: Whether to take every convolution. If False, it takes only 1×1 convolutions with no
-            stride, padding or groups, and those with a float result or an epilogue that XNNPACK
-            cannot fuse, such as a residual add or an activation other than a clamp. The rest are
-            left to XNNPACK.
+            stride, padding or groups, and those that XNNPACK would run in float: with 16-bit codes,
+            a float result, a residual add or an activation other than a clamp. The rest are left
+            to XNNPACK.
     """
 
     op = CONV2D
@@ -129,7 +130,7 @@ class Conv2dConfig(QopsConfig):
     def check(self, **arguments: Any) -> None:
         weight: QTensor = arguments["weight"]
         epilogue = arguments["epilogue"]
-        if self.general or not _xnnpack_runs_in_int8(epilogue, arguments["out"]):
+        if self.general or not _xnnpack_runs_in_int8(arguments["x"], epilogue, arguments["out"]):
             return
         if arguments["shuffle"] > 1 and not epilogue.is_identity:
             return

@@ -144,7 +144,9 @@ def _spell_out_prelus(graph: Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=aten.prelu.default):
         x, slope = arguments(node)
         if (rank := value(x).dim()) != 4:
-            slope = insert(node, aten.reshape.default, slope, [-1] * bool(rank) + [1] * (rank - 2))
+            slope = insert(
+                node, aten.reshape.default, slope, ([-1] if rank else []) + [1] * (rank - 2)
+            )
             below = insert(
                 node, aten.mul.Tensor, insert(node, aten.clamp.default, x, None, 0), slope
             )

@@ -35,78 +35,78 @@ __all__ = [
 
 
 class AdaptiveAvgPool2dConfig(QopsConfig):
-    """Takes the chains that become `qops.adaptive_avg_pool2d`."""
+    """Delegates whatever fuses into `qops.adaptive_avg_pool2d`."""
 
     op = ADAPTIVE_AVG_POOL2D
 
 
 class AttentionConfig(QopsConfig):
-    """Takes the chains that become `qops.attention`."""
+    """Delegates whatever fuses into `qops.attention`."""
 
     op = ATTENTION
 
 
 class CatConfig(QopsConfig):
-    """Takes the chains that become `qops.cat`."""
+    """Delegates whatever fuses into `qops.cat`."""
 
     op = CAT
 
 
 class GemmConfig(QopsConfig):
-    """Takes the chains that become `qops.gemm`."""
+    """Delegates whatever fuses into `qops.gemm`."""
 
     op = GEMM
 
 
 class GridSampleConfig(QopsConfig):
-    """Takes the chains that become `qops.grid_sample`."""
+    """Delegates whatever fuses into `qops.grid_sample`."""
 
     op = GRID_SAMPLE
 
 
 class GroupNormConfig(QopsConfig):
-    """Takes the chains that become `qops.group_norm`."""
+    """Delegates whatever fuses into `qops.group_norm`."""
 
     op = GROUP_NORM
 
 
 class LayerNormConfig(QopsConfig):
-    """Takes the chains that become `qops.layer_norm`."""
+    """Delegates whatever fuses into `qops.layer_norm`."""
 
     op = LAYER_NORM
 
 
 class LookupConfig(QopsConfig):
-    """Takes the chains that become `qops.lookup`."""
+    """Delegates whatever fuses into `qops.lookup`."""
 
     op = LOOKUP
 
 
 class PadConfig(QopsConfig):
-    """Takes the chains that become `qops.pad`."""
+    """Delegates whatever fuses into `qops.pad`."""
 
     op = PAD
 
 
 class PixelShuffleConfig(QopsConfig):
-    """Takes the chains that become `qops.pixel_shuffle`."""
+    """Delegates whatever fuses into `qops.pixel_shuffle`."""
 
     op = PIXEL_SHUFFLE
 
 
 class PixelUnshuffleConfig(QopsConfig):
-    """Takes the chains that become `qops.pixel_unshuffle`."""
+    """Delegates whatever fuses into `qops.pixel_unshuffle`."""
 
     op = PIXEL_UNSHUFFLE
 
 
 class Pool2dConfig(QopsConfig):
-    """Takes the chains that become `qops.pool2d`."""
+    """Delegates whatever fuses into `qops.pool2d`."""
 
     op = POOL2D
 
 
 class UpsampleConfig(QopsConfig):
-    """Takes the chains that become `qops.upsample`."""
+    """Delegates whatever fuses into `qops.upsample`."""
 
     op = UPSAMPLE

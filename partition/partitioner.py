@@ -106,7 +106,7 @@ class QopsPartitioner(ConfigerationBasedPartitioner):
     ) -> None:
         if configs is not None and target is not None:
             raise ValueError("target only chooses the default configs, so give one or the other")
-        self._why_left = "no config takes it" + " for this target" * (configs is None)
+        self._why_left = "no config takes it" + (" for this target" if configs is None else "")
         configs = default_configs(target) if configs is None else list(configs)
         for config in configs:
             if not isinstance(config, QopsConfig):

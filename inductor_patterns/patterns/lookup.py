@@ -51,7 +51,8 @@ def _is_an_epilogue(steps: list[Node]) -> bool:
     first, *later = (step for step in steps if not is_copy(step))
     is_binary = first.target in ARITHMETIC.targets and isinstance(first.args[1], Node)
     rest = [
-        step.target for step in [first] * (not is_binary and first.target not in MULTIPLIES) + later
+        step.target
+        for step in ([first] if not is_binary and first.target not in MULTIPLIES else []) + later
     ]
     return not rest or (len(rest) == 1 and rest[0] in ACTIVATIONS)
 

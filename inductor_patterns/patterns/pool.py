@@ -51,7 +51,9 @@ def _window(x: Any, size: Any, stride: Any, padding: Any, dilation: Any) -> Wind
     """The pool's window, for each spatial axis. A 1-D pool gets a leading height axis of 1."""
     rank, given = value(x).dim() - 2, (size, stride or size, padding, dilation)
     found = [along_axes(each, rank, "window") for each in given]
-    return [[unit] * (rank == 1) + each for unit, each in zip(_UNPOOLED, found, strict=True)]
+    return [
+        ([unit] if rank == 1 else []) + each for unit, each in zip(_UNPOOLED, found, strict=True)
+    ]
 
 
 def _fuse(chain: Chain, op: Op, x: QTensor, planes: Any, *parameters: Any) -> None:

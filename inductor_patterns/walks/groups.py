@@ -94,7 +94,7 @@ def find_groups(graph: Graph, writes: Writes) -> list[Group]:
         for other in dict.fromkeys(map(growing.__getitem__, inner)):
             group |= other
         # If the layouts agree but the merged group is too large, close the oldest operand's group.
-        if misfits := _misfits(node, frame, inner) or sorted(inner)[: not group.fits]:
+        if misfits := _misfits(node, frame, inner) or ([] if group.fits else sorted(inner)[:1]):
             close(misfits)
             join(node, member)
         elif group.fits:

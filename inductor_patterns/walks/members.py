@@ -142,7 +142,7 @@ def _convolution(node: Node) -> Member:
     is_centred = given.weight_zero_point == product.middle
     require(given.weight_zero_point_tensor or is_centred, "its weight is shifted")
     member = _with_epilogue(node, given)
-    member.operands += [given.x] * is_one_pixel(given)
+    member.operands += [given.x] if is_one_pixel(given) else []
     member.frame, member.weights = frame, {given.weight: chunks * DEPTH * frame.columns}
     member.vectors[given.weight] = 2  # A scale and a bias.
     return member

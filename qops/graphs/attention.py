@@ -81,7 +81,7 @@ def _back_to_scores(node: Any, mix: Node, depth: int = 0) -> Attention | None:
     if node.target is aten.add.Tensor and argument(node, 2) == 1:
         ways = [(node.args[i], (node.args[1 - i], None)) for i in (0, 1)]
     elif node.target in MASKINGS and isinstance(fill := node.args[2], int | float):
-        ways = [(node.args[0], (node.args[1], float(fill)))] * (fill <= _MASKING_FILL)
+        ways = [(node.args[0], (node.args[1], float(fill)))] if fill <= _MASKING_FILL else []
     elif _is_no_op(node) or node.target in _RESHAPES or _factor(node) is not None:
         ways = [(node.args[0], None)]
     for source, addend in ways:

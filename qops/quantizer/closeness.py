@@ -77,7 +77,9 @@ def _faint_channels(pairs: Pairs, least: float) -> str | None:
         ratios = (10 * (signal / noise).log10()).where(signal > 0, math.inf)
         bad = (ratios < least).nonzero().flatten().tolist()
         if values.shape[2] >= _FEWEST_VALUES and len(bad) > count // 20 * (count > _FEW_CHANNELS):
-            shown = ", ".join(map(str, bad[:5])) + f" and {len(bad) - 5} more" * (len(bad) > 5)
+            shown = ", ".join(map(str, bad[:5])) + (
+                f" and {len(bad) - 5} more" if len(bad) > 5 else ""
+            )
             return f"channel {shown} of dimension {axis}, down to {ratios.min():.1f} dB"
     return None
 

@@ -96,8 +96,7 @@ def _build(
     if may_widen:
         chosen = repaired(found, judge, chosen, run, meets if budget.is_set else None)
     quantized = assembled(chosen.recipe, True)
-    if chosen.floats:
-        record_floats(quantized, chosen.floats)
+    record_floats(quantized, chosen.floats)
     return quantized, judge.expected, chosen.results
 
 

@@ -21,4 +21,4 @@ class QuantizationWarning(UserWarning):
 def listed(names: list[str], most: int = 5) -> str:
     """Formats module names for a message, and shows at most `most` of them."""
     shown = ", ".join(repr(name or "(model)") for name in names[:most])
-    return shown + f" and {len(names) - most} more" * (len(names) > most)
+    return shown + (f" and {len(names) - most} more" if len(names) > most else "")

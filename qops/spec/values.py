@@ -136,15 +136,13 @@ class Epilogue:
     """The work that an op fuses before it quantizes: `activation(gain * value + residual)`.
 
     Attributes:
-        activation: "none", "relu", "hardtanh", "leaky_relu", "prelu", "sigmoid", "hardsigmoid",
-            "hardswish", "silu", "gelu", "gelu_tanh" or "tanh".
+        activation: The name of one of the activations that the manual's page on ops lists.
         residual: A tensor to add, which broadcasts to the result.
         gain: A factor for the op's own value.
         alpha: The lower bound of "hardtanh", or the negative slope of "leaky_relu".
         beta: The upper bound of "hardtanh".
         slope: A float32 tensor with one element, or one per channel. "prelu" requires it, as its
-            negative slope. "hardtanh", "hardswish", "silu", "gelu" and "gelu_tanh" accept it, and
-            multiply their result by it.
+            negative slope. Some other activations accept it, and multiply their result by it.
     """
 
     activation: str = "none"

@@ -52,7 +52,7 @@ class Tile:
     @property
     def name(self) -> str:
         """The name by which tuning tables refer to this tile."""
-        kind = f"-k{self.splits}" * (self.splits > 1) + "-pairs" * self.in_pairs
+        kind = (f"-k{self.splits}" if self.splits > 1 else "") + ("-pairs" if self.in_pairs else "")
         return f"{self.rows}x{self.columns}x{self.depth}-w{self.warps}-s{self.stages}{kind}"
 
 

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import qops
 from qops import FLOAT, Epilogue, QParams, QTensor
+from qops.native import library
 from qops.ops import direct
 from qops.ops.shuffle import PIXEL_SHUFFLE
 from tests import contract
@@ -182,3 +183,10 @@ def test_negated_view_shares_no_plan():
     values = torch.randn(5)
     for x in (values, torch._neg_view(values)) * 2:
         assert torch.equal(qops.pointwise(QTensor(x), out=FLOAT), x)
+
+
+def test_timings_may_nest():
+    x = QTensor(torch.zeros(1, 4, 2, 2, dtype=torch.int8), QParams(1.0))
+    with library.timing(), library.timing() as layers:
+        qops.pixel_shuffle(x, 2, out=x.qparams)
+    assert [op for op, *_ in layers] == ["pixel_shuffle"]

@@ -320,3 +320,11 @@ def test_branches_of_control_flow_still_run():
     assert pte.ops == {"pixel_shuffle": 1}
     assert_all_exact(pte(x, torch.tensor(True)), [shuffle(shuffle(x))])
     assert_all_exact(pte(x, torch.tensor(False)), [q(-F.pixel_shuffle(dq(shuffle(x)), 2))])
+
+
+def test_a_convolution_of_wide_codes_is_not_left_to_xnnpack():
+    layer, x = conv(4, 3), codes(1, 8, 4, 6, dtype=torch.int16)
+    program = export(lambda x: q(layer(dq(x, 2e-4))), x)
+    pte, _ = lower(program, configs=[Conv2dConfig()])
+    assert pte.ops == {"conv2d": 1}
+    contract.assert_within_step(pte(x)[0], layer(dq(x, 2e-4)), OUT)

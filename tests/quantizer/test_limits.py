@@ -177,3 +177,11 @@ def test_on_cuda_a_later_call_warns(route):
 
     with pytest.warns(QuantizationWarning, match=f"a recent call's result was wrong, since {FAR}"):
         bad_and_then_good()
+
+
+def test_a_first_layer_still_checks_after_its_weight_is_written():
+    model = nn.Sequential(nn.Conv2d(3, 4, 1), nn.ReLU(), nn.Conv2d(4, 4, 1))
+    quantized = qops.quantize(model, [x := torch.rand(4, 3, 8, 8)])
+    quantized[0].weight.data *= 0.5
+    with pytest.raises(ValueError, match="the input of '0'"):
+        quantized[0](255 * x)

@@ -3,6 +3,7 @@
 import copy
 import io
 from collections import UserDict
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -346,3 +347,60 @@ def test_reordered_lines_take_the_same_state_dict(x):
     )
     other.load_state_dict(one.state_dict())
     torch.testing.assert_close(other(x), one(x), rtol=0, atol=0)
+
+
+def test_a_weight_whose_name_looks_generated_is_the_model_s_own():
+    weights = nn.ParameterList([torch.randn(6, 8)])
+    model = Net(
+        lambda m, x: torch.nn.functional.linear(x, m.grounded_maps[0]), grounded_maps=weights
+    )
+    quantized = qops.quantize(model, [x := torch.rand(9, 8)])
+    qops.save(quantized, file := io.BytesIO())
+    assert sqnr(model(x), qops.load(file, model)(x)) > 30
+    assert quantized.qops_float_layers == []
+
+
+GAIN, SETTINGS, FLAGS, SHIFT = (
+    1.0,
+    {"gain": 1.0, "other": 0},
+    SimpleNamespace(gain=1.0),
+    torch.zeros(1),
+)
+
+
+def _helper(x):
+    return x * SETTINGS["gain"] * FLAGS.gain
+
+
+@pytest.mark.parametrize("change", ["global", "item", "attribute", "tensor", "write", "closure"])
+def test_a_variable_outside_the_model_has_its_effect(x, monkeypatch, change):
+    factor = 1.0
+    monkeypatch.setitem(globals(), "SHIFT", torch.zeros(1))
+    model = Net(lambda m, x: _helper(m.a(x)) * GAIN * factor + SHIFT, a=conv())
+    quantized = qops.quantize(model, [x], dynamic_shapes=False)
+    compiled = torch.compile(quantized, backend="eager", fullgraph=True)
+    monkeypatch.setitem(SETTINGS, "other", 1)
+    before = compiled(x)
+    assert explain(quantized, x).routes[0].is_traced
+    if change == "closure":
+        factor = 2.0
+    else:
+        {
+            "global": lambda: monkeypatch.setitem(globals(), "GAIN", 2.0),
+            "item": lambda: monkeypatch.setitem(SETTINGS, "gain", 2.0),
+            "attribute": lambda: monkeypatch.setattr(FLAGS, "gain", 2.0),
+            "tensor": lambda: monkeypatch.setitem(globals(), "SHIFT", torch.ones(1)),
+            "write": lambda: SHIFT.add_(1),
+        }[change]()
+    assert sqnr(model(x), before) < 15
+    for call in (quantized, compiled):
+        assert sqnr(model(x), call(x)) > 25
+
+
+def test_a_small_write_to_a_large_folded_tensor_has_its_effect():
+    model = Net(lambda m, x: m.a(x) + m.table[77:81].view(4, 1, 1), a=conv())
+    model.register_buffer("table", torch.zeros(100_000))
+    quantized = qops.quantize(model, [x := torch.randn(2, 4, 8, 8)], dynamic_shapes=False)
+    for each in (model, quantized):
+        each.table.data[78] = 5
+    assert sqnr(model(x), quantized(x)) > 25

@@ -1,6 +1,6 @@
 """What the cases compile to. After a deliberate change, save the baseline again:
 
-python -m qops.triton.report --save tests/triton/baseline.jsonl
+qops report --save tests/triton/baseline.jsonl
 """
 
 import functools

@@ -42,7 +42,7 @@ def _configs() -> str:
         constant = op.name.upper()
         homes[constant] = functions()[op.name].__module__
         assert any(getattr(module, constant, None) is op for module in MODULES), constant
-        purpose = f"Takes the chains that become `qops.{op.name}`."
+        purpose = f"Delegates whatever fuses into `qops.{op.name}`."
         body += f'\nclass {name}(QopsConfig):\n    """{purpose}"""\n\n    op = {constant}\n'
     return _module("A config for each op that the delegate runs.", homes, names, body)
 

@@ -166,7 +166,7 @@ class Observers:
             if not known:
                 own[mark] = Observer(mark, own.get(leader), histogram=self._new_histogram())
             if not self.options.dynamic:
-                self.watching[mark] = known or [own[mark]] * (own[mark].leader is None)
+                self.watching[mark] = known or ([own[mark]] if own[mark].leader is None else [])
             for name in mark.meta[ROUNDS]:
                 if name not in decided:
                     self.by_use[name] = known[0] if known else own[mark]
@@ -369,8 +369,10 @@ class Observers:
             if observers := self.watching.get(node):
                 if (ends := observers[0].channels.ends) is None or ends.any():
                     continue
-                found += [names.label(node.all_input_nodes[0])] * (
-                    node in varying and not inherited
+                found += (
+                    [names.label(node.all_input_nodes[0])]
+                    if node in varying and not inherited
+                    else []
                 )
             elif not inherited:
                 continue

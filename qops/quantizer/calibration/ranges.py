@@ -95,7 +95,9 @@ def _candidates(ends: Tensor) -> Tensor:
     widths, reaches = ends[:, 1] - ends[:, 0], ends.abs()
     by_width = (widths / widths.amax(1, keepdim=True)).nan_to_num(0)
     by_end = (reaches / reaches.amax(2, keepdim=True)).nan_to_num(0).amax(1)
-    bases = [each.amax(0) for each in (by_width, by_end)] + [*by_width, *by_end] * (len(ends) > 1)
+    bases = [each.amax(0) for each in (by_width, by_end)] + (
+        [*by_width, *by_end] if len(ends) > 1 else []
+    )
     # A channel that was always zero has an unknown range, so its gain stays 1.
     bases = [torch.where(each > 0, _MARGIN * each, 1) for each in bases]
     found = [shares.pow(-strength) for shares, strength in product(bases, _STRENGTHS)]

@@ -82,7 +82,7 @@ class Comparison:
         for layer in self.layers:
             figures = f"{layer.sqnr:.1f} dB", f"{layer.cumulative:.1f} dB"
             ops = layer.ops if layer.bits == 8 else f"{layer.ops} ({layer.bits} bits)"
-            rows.append((layer.name, ops, *figures, "<- worst" * (layer is worst)))
+            rows.append((layer.name, ops, *figures, "<- worst" if layer is worst else ""))
         rows.append(("(output)", "", "", f"{self.sqnr:.1f} dB", ""))
         a, b = (max(len(row[i]) for row in rows) for i in range(2))
         return "\n".join(

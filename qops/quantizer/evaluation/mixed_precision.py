@@ -137,4 +137,4 @@ class Budget:
                     break
                 kept, step = kept + rest[:step], 2 * step
         record_floats(quantized, [(n, trials.work[n] / max(trials.total, 1)) for n in kept])
-        return quantized, [f"the accuracy budget is not met: {fault}"] * bool(fault)
+        return quantized, [f"the accuracy budget is not met: {fault}"] if fault else []

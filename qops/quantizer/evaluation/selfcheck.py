@@ -52,7 +52,7 @@ def coverage(model: nn.Module, quantized: nn.Module, visit: Visit, chosen: bool)
     work = _work(duplicate(model), visit)
     int8 = {names.module_path(node) for node in layers if packet(node) in ops.LAYERS}
     left = [path for path, _ in work.most_common() if path not in int8]
-    costliest = f" The costliest layers in float are {listed(left)}." * bool(left)
+    costliest = f" The costliest layers in float are {listed(left)}." if left else ""
     if not layers:
         return [f"nothing was quantized.{costliest}"]
     share = 1 - sum(work[path] for path in left) / max(work.total(), 1)
@@ -69,7 +69,7 @@ def losses(
         return []
     layers = sorted(compare_visits(model, quantized, visits).layers, key=lambda each: each.sqnr)
     worst = ", ".join(f"{layer.name!r} ({layer.sqnr:.1f} dB)" for layer in layers[:3])
-    more = f"; and {len(faults) - 3} more" * (len(faults) > 3)
+    more = f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
     return [
         f"{'; '.join(faults[:3])}{more}. The layers that lose most are {worst}. "
         "qops.compare lists them all, and skip= keeps a layer in float."

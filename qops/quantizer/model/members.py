@@ -1,6 +1,7 @@
 """The attributes that qops adds to the user's modules, and float copies without them."""
 
 import copy
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -51,7 +52,7 @@ def is_beside_a_weight(name: str) -> bool:
 
     A weight gets such a name if `forward` computes it, or if another op also reads it in float.
     """
-    return name.rpartition(".")[2].removeprefix("rounded_").isdigit() and "rounded_" in name
+    return re.fullmatch(r"rounded_\d+", name.rpartition(".")[2]) is not None
 
 
 def own_layers(module: nn.Module) -> dict[str, Stored]:

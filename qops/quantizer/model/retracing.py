@@ -41,7 +41,7 @@ def example_for(model: nn.Module, path: str, forms: Mapping[str, Form]) -> Call 
             call = example_of(model.get_submodule(outer), forms[outer])
             if outer == path:
                 return call
-            with watched(model, lambda each, _, call: found.extend([call] * (each == path))):
+            with watched(model, lambda each, _, call: found.extend([call] if each == path else [])):
                 Visit(outer, call).run(model)
     return found[0] if found else None
 

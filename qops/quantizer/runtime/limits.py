@@ -73,7 +73,7 @@ def _back_to_inputs(
         if other in fixed or not isinstance(other, Node):
             given = torch.as_tensor(evaluate(other, fetch), device="cpu").double().reshape(-1, 1)
             found = _INVERSES[packet(node)](given.new_tensor(ends), given)
-            sources, ends = [x] * bool(found.isfinite().all()), (found.min(), found.max())
+            sources, ends = [x] if found.isfinite().all() else [], (found.min(), found.max())
     for source in sources:
         if isinstance(source, Node) and source not in fixed:
             yield from _back_to_inputs(source, (float(ends[0]), float(ends[1])), fixed, fetch)
@@ -167,7 +167,7 @@ class Limits:
                 self.entrances.update(_weights_fed_by(quantize))
                 for node, ends in pairs:
                     ranges[place_of[node]].append(ends)
-        inside = f" of {path!r}" * bool(path)
+        inside = f" of {path!r}" if path else ""
         self.limits = [
             (name, index, Limit(f"the argument {name!r}{inside}", found))
             for (name, index), found in ranges.items()

@@ -27,6 +27,7 @@ class Stored:
     def __init__(self, home: nn.Module, name: str, layer: Layer) -> None:
         self.home, self.name, self.buffers = home, name, internals.buffers_of(home)
         self.names = [f"{name}_{role}" for role in ROLES]
+        self.limit: Any = None  # A `Limit`, if the layer reads the model's input.
         self.put(layer)
 
     def put(self, layer: Layer) -> None:
@@ -39,7 +40,6 @@ class Stored:
         self.terms = math.prod(layer.codes.shape) // max(len(layer.scales), 1)
         # Cached native programs, which have the input's scale and zero point built in.
         self.blobs: dict[Any, Tensor] = {}
-        self.limit: Any = None  # A `Limit`, if the layer reads the model's input.
         self.buffers.pop(self.names[-1], None)
         zeros = torch.zeros_like(layer.scales, dtype=torch.int32)
         gains = [layer.gains.tensor(layer.codes.device)] if layer.gains else []

@@ -1,60 +1,43 @@
 """Detects changes to a module that make its traces invalid."""
 
 from collections.abc import Container
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from qops.quantizer import internals
+from qops.quantizer.runtime.variables import variables_of
 from qops.quantizer.runtime.weight import QuantizedWeight
 from qops.quantizer.tracing.snapshot import ABSENT, Reads, Snapshot, is_same
 
-# Tensors up to this many elements are compared in full, and larger ones at about `_SAMPLES` places.
-_LARGEST_COMPARED = 2**13
-_SAMPLES = 128
 
-
-def _window(tensor: Tensor) -> Any:
-    """A NumPy view of the bytes of `tensor`, or of a sample. Tracers do not see it being read."""
+def _memory(tensor: Tensor) -> memoryview:
+    """The bytes of `tensor`, with no copy. Tracers do not see them being read."""
     span = 1 + sum(
         (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
     )
-    flat = tensor.detach().as_strided((span,), (1,)).view(torch.uint8).numpy()
-    if span <= _LARGEST_COMPARED:
-        return flat
-    return flat.reshape(span, -1)[:: span // _SAMPLES | 1]
+    return tensor.detach().as_strided((span,), (1,)).view(torch.uint8).numpy().data
 
 
 class _Contents:
     """Detects writes to tensors whose values a trace has folded into its constants.
 
     A write through `.data` does not bump the version counter, so on the CPU the memory itself is
-    compared too.
+    compared.
     """
 
     def __init__(self, tensors: dict[str, Tensor]) -> None:
         self.labels, self.tensors = list(tensors), list(tensors.values())
         self.on_cpu = [(k, t) for k, t in tensors.items() if t.is_cpu]
-        self.counted = [
-            (k, t)
-            for k, t in tensors.items()
-            if not t.is_inference() and not (t.is_cpu and t.numel() <= _LARGEST_COMPARED)
-        ]
+        self.counted = [(k, t) for k, t in tensors.items() if not (t.is_cpu or t.is_inference())]
         self.versions = [internals.version_of(t) for _, t in self.counted]
         self._look()
-        self.contents = [window.tobytes() for window in self.windows]
-        self.joined = self._read()
+        self.contents = list(map(bytes, self.memory))
 
     def _look(self) -> None:
         """Records the tensors' addresses, and takes new views of their memory."""
         self.addresses = list(map(Tensor.data_ptr, self.tensors))
-        self.windows = [_window(t) for _, t in self.on_cpu]
-        self.dense = [window.data for window in self.windows if window.ndim == 1]
-        self.sparse = [window for window in self.windows if window.ndim > 1]
-
-    def _read(self) -> bytes:
-        return b"".join([*self.dense, *(window.tobytes() for window in self.sparse)])
+        self.memory = [_memory(t) for _, t in self.on_cpu]
 
     def changed(self) -> str | None:
         """The label of a tensor that has changed, or None."""
@@ -68,10 +51,9 @@ class _Contents:
         for (label, tensor), version in zip(self.counted, self.versions, strict=True):
             if internals.version_of(tensor) != version:
                 return label
-        if self._read() == self.joined:
-            return None
-        now = zip(self.on_cpu, self.windows, self.contents, strict=True)
-        return next((label for (label, _), window, old in now if window.tobytes() != old), None)
+        # Unlike `==`, this compares a view's bytes at the speed of memory.
+        same = list(map(bytes.startswith, self.contents, self.memory))
+        return None if all(same) else self.on_cpu[same.index(False)][0]
 
 
 class Watch:
@@ -94,10 +76,12 @@ class Watch:
             for label, leaf in snapshot.leaves.items()
             if isinstance(leaf, QuantizedWeight)
         }
+        self.variables = variables_of(module, reads)
+        leaves = snapshot.leaves | {each.label: each.value for each in self.variables}
         self.contents = _Contents(
             {
                 label: leaf
-                for label, leaf in snapshot.leaves.items()
+                for label, leaf in leaves.items()
                 if type(leaf) in (Tensor, nn.Parameter) and id(leaf) not in live and leaf.numel()
                 if leaf.layout == torch.strided and not (leaf.is_meta or leaf.dtype == torch.int8)
             }
@@ -141,9 +125,15 @@ class Watch:
             self._remember(now, verdict)
         return verdict
 
+    def _changed_variable(self) -> str | None:
+        for label, read, value in self.variables:
+            if not is_same(value, read()):
+                return label
+        return None
+
     def change(self) -> str | None:
         """A sentence that says what has changed, or None. Hooks do not count."""
-        label = self._changed_attribute() or self.contents.changed()
+        label = self._changed_attribute() or self._changed_variable() or self.contents.changed()
         return label and f"{label!r} has changed since it was traced"
 
     def reason(self) -> str | None:

@@ -98,7 +98,12 @@ def _describe_part(setup: Setup, packer: Packer) -> dict[str, Any]:
         "stack": setup.stack,
         "programs": {digest: vars(program) for digest, program in setup.programs.items()},
         "signature": [
-            [p.name, p.kind.name, p.default is not p.empty, [p.default] * is_plain(p.default)]
+            [
+                p.name,
+                p.kind.name,
+                p.default is not p.empty,
+                [p.default] if is_plain(p.default) else [],
+            ]
             for p in setup.signature.parameters.values()
         ],
         "outdated": setup.outdated,

@@ -73,8 +73,8 @@ def conditions(graph: Graph, ranges: dict[Any, Any], idle: Container[str] = ()) 
             printer.sources[unknown[0]] = f"(({source} - ({start})) // {step})"
         found.append(sympy.Eq(given, size, evaluate=False))
     for size, bounds in ranges.items():
-        found += [sympy.Ge(size, bounds.lower, evaluate=False)] * bool(bounds.lower > 2)
-        found += [sympy.Le(size, bounds.upper, evaluate=False)] * bool(bounds.upper.is_Integer)
+        found += [sympy.Ge(size, bounds.lower, evaluate=False)] if bounds.lower > 2 else []
+        found += [sympy.Le(size, bounds.upper, evaluate=False)] if bounds.upper.is_Integer else []
     found += [shape_env.replace(guard.expr) for guard in shape_env.guards if _binds(guard, idle)]
     # Leave out conditions that are constant, or that are about strides or tensor values.
     kept = (c for c in found if c.free_symbols and c.free_symbols <= printer.sources.keys())

@@ -158,7 +158,7 @@ def _read(compiled: Compiled, instructions: list[tuple[str, str, str]]) -> Machi
 def machine_code(launches: Sequence[Compiled], architecture: int) -> list[MachineCode]:
     """Analyses `launches` in one run of the disassembler, which takes half a second to start."""
     sections = [_code_section(compiled.kernel.asm["cubin"]) for compiled in launches]
-    target = f"SM{architecture}" + "a" * (architecture >= 90)
+    target = f"SM{architecture}" + ("a" if architecture >= 90 else "")
     text = _run_tool(triton.knobs.nvidia.nvdisasm, b"".join(sections), "-b", target)
     instructions, codes = _INSTRUCTION.findall(text), []
     if len(instructions) * _INSTRUCTION_BYTES != sum(map(len, sections)):

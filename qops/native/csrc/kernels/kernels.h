@@ -1,5 +1,5 @@
 // The interface between a program and the CPU kernels. The files of qops/ops define what each
-// kernel computes, and docs/cpu-kernels.md has a glossary. A "code" is a stored quantized integer,
+// kernel computes, and docs/glossary.md has the words. A "code" is a stored quantized integer,
 // and a "product" is a GEMM or a convolution.
 //
 // The caller checks shapes and parameters. Any tensor may have any non-negative strides, and `out`

@@ -166,6 +166,7 @@ QOPS_API void qops_torch_start_timing() { qops::bridge::timings.emplace().layers
 // Calls `report` with each layer's op, module and kernel, and its seconds.
 QOPS_API void qops_torch_stop_timing(void (*report)(const char*, const char*, const char*,
                                                     double)) {
+  if (!qops::bridge::timings) return;  // A nested timing has taken the layers.
   for (const auto& layer : qops::bridge::timings->layers) {
     report(layer.op, layer.module, layer.kernel, std::chrono::duration<double>(layer.time).count());
   }
