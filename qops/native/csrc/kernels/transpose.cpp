@@ -41,6 +41,34 @@ QOPS_INLINE Vectors<kWidth> unshuffle_parts(const Vectors<kWidth>& v, Indices<k.
                                                                 v[(2 * k + 1) % kWidth])...};
 }
 
+// Interleaves the planes within each 16-byte part.
+template <int kWidth, int... k>
+QOPS_INLINE Vectors<kWidth> interleave(Vectors<kWidth> v, Indices<k...> each) {
+#ifdef __AVX2__
+  // For three planes, as in RGB or a shuffle by 3, picking each result's bytes out of every plane
+  // takes 15 instructions where the inverse shuffles take 36.
+  if constexpr (kWidth == 3) {
+    static constexpr auto kPicks = [] {
+      std::array<std::array<uint8_t, 48>, 3> picks{};
+      for (int plane = 0; plane < 3; ++plane) {
+        for (int i = 0; i < 48; ++i) picks[plane][i] = uint8_t(i % 3 == plane ? i / 3 : 0x80);
+      }
+      return picks;
+    }();
+    const auto from = [&](int plane, int part) {
+      return pick(v[plane], in_every_part(kPicks[plane].data() + kPartBytes * part));
+    };
+    return {(from(0, k) | from(1, k) | from(2, k))...};
+  }
+#endif
+  constexpr bool kIsPowerOfTwo = !(kWidth & (kWidth - 1));
+#pragma GCC unroll 4
+  for (int product = 1; product < (kIsPowerOfTwo ? kWidth : 16); product *= 2) {
+    v = kIsPowerOfTwo ? shuffle<kWidth>(v, each) : unshuffle<kWidth>(v, each);
+  }
+  return v;
+}
+
 template <int kWidth, int... k>
 void pack(const Tiles& tiles, const uint8_t* source, uint8_t* target) {
   constexpr Indices<k...> each;
@@ -52,11 +80,7 @@ void pack(const Tiles& tiles, const uint8_t* source, uint8_t* target) {
   for (const int64_t* end = from + tiles.count; from < end; from += kParts, to += kParts) {
     Vectors<kWidth> v = whole_loads ? Vectors<kWidth>{load<Bytes>(source + *from + planes[k])...}
                                     : Vectors<kWidth>{load_parts(source + planes[k], from)...};
-    constexpr bool kIsPowerOfTwo = !(kWidth & (kWidth - 1));
-#pragma GCC unroll 4
-    for (int product = 1; product < (kIsPowerOfTwo ? kWidth : 16); product *= 2) {
-      v = kIsPowerOfTwo ? shuffle<kWidth>(v, each) : unshuffle<kWidth>(v, each);
-    }
+    v = interleave<kWidth>(v, each);
     if (whole_stores) {
       if constexpr (kParts >= 2) v = unshuffle_parts<kWidth>(v, each);
       if constexpr (kParts == 4) v = unshuffle_parts<kWidth>(v, each);
