@@ -1,4 +1,4 @@
-# Each target but `gpu` installs what it needs into $(VENV) first.
+# Each target but `gpu` and `generate` installs what it needs into $(VENV) first.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
@@ -10,12 +10,12 @@ TARGETS ?= sm_86 sm_90
 # Compiling all of PyTorch to bytecode takes minutes, so Python caches what it imports instead.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo quick test long lint sanitize bench sweep native ptx gpu emulate
+.PHONY: demo quick test long lint generate sanitize sanitized-tests bench sweep native ptx gpu emulate
 
 demo: $(VENV)/demo.installed
 	$(BIN)/python examples/upscale.py $(if $(PHOTO),"$(PHOTO)")
 
-# Leaves out whole networks, C++ builds, the simulator and the interpreter.
+# Leaves out whole networks, most of the quantizer, C++ builds, the simulator and the interpreter.
 quick: $(VENV)/test.installed
 	OMP_NUM_THREADS=1 $(PYTEST) -q -n auto --maxprocesses 8 --dist worksteal -m "not slow"
 
@@ -23,7 +23,7 @@ quick: $(VENV)/test.installed
 test: $(VENV)/test.installed
 	OMP_NUM_THREADS=1 $(PYTEST) -q -n auto --maxprocesses 8 --dist worksteal
 	OMP_NUM_THREADS=1 TRITON_INTERPRET=1 $(PYTEST) -q -n auto --maxprocesses 8 --dist worksteal \
-		-k interpreter
+		-m interpreted
 
 # Adds the tests that would take CI past 25 minutes.
 long:
@@ -34,15 +34,23 @@ lint: $(VENV)/test.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# Python itself has no sanitizer, so the runtime is preloaded, and it leaks by design.
+# Writes what follows from the ops' descriptions. It uses $(VENV) as it is, since a native build
+# would fail until the headers are written.
+generate:
+	$(BIN)/python -m tools.generate
+
 sanitize: $(VENV)/test.installed
 	cmake -S qops/native/csrc -B build/sanitize -DCMAKE_BUILD_TYPE=None \
 		-DCMAKE_CXX_FLAGS="-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
 	cmake --build build/sanitize -j $(shell nproc)
+	$(MAKE) sanitized-tests LIBRARY=build/sanitize/libqops_native.so \
+		TESTS="tests/ops tests/native tests/partition/test_fuzz.py tests/quantizer/test_file_fuzz.py"
+
+# Python itself has no sanitizer, so the runtime is preloaded, and it leaks by design.
+sanitized-tests:
 	LD_PRELOAD="$(shell $(CXX) -print-file-name=libasan.so) $(shell $(CXX) -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0 QOPS_NATIVE_LIBRARY=build/sanitize/libqops_native.so \
-		OMP_NUM_THREADS=1 $(PYTEST) -q -n auto --maxprocesses 8 --capture sys tests/ops tests/native \
-		--long tests/partition/test_fuzz.py
+		ASAN_OPTIONS=detect_leaks=0 QOPS_NATIVE_LIBRARY=$(LIBRARY) OMP_NUM_THREADS=1 \
+		$(PYTEST) -q -n auto --maxprocesses 8 --dist worksteal --capture sys --long $(TESTS)
 
 # Tests the x86 instruction sets that this processor lacks. It needs AVX2 and Linux.
 emulate:

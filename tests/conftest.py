@@ -39,6 +39,11 @@ def pytest_configure(config):
         "compiled: is left out in the interpreter, for time",
         "slow: is left out of `make quick`",
         "long(but): needs --long or --ptx, but for the cases whose ids match these patterns",
+        "oldest: also runs on the oldest supported PyTorch, Triton and torchao",
+        "sampled: stands for its op there in the interpreter",
+        "sanitized: also runs under the sanitizers in CI",
+        "interpreted: runs in Triton's interpreter. Its fixture gives it this marker.",
+        "repeated: runs on a further instruction set or GPU. Its fixture gives it this marker.",
         "huge: needs --huge and about 10 GB of memory",
     ):
         config.addinivalue_line("markers", marker)
@@ -75,12 +80,21 @@ _PLACES = {
 _ON_GPU = [pytest.mark.cuda, pytest.mark.skipif(not CUDA, reason="needs a GPU")]
 
 
+def _marks(place, newest):
+    if place == "cuda":
+        return _ON_GPU
+    if place == "interpreter":
+        return [pytest.mark.interpreted]
+    return [] if place in newest else [pytest.mark.repeated]
+
+
 def pytest_generate_tests(metafunc):
     for fixture in sorted(_PLACES.keys() & metafunc.fixturenames):
         if any(mark.args[0] == fixture for mark in metafunc.definition.iter_markers("parametrize")):
             continue
         names = metafunc.config.getoption("ptx") or _PLACES[fixture]()
-        cases = [pytest.param(name, marks=_ON_GPU if name == "cuda" else ()) for name in names]
+        on_cpu = [name for name in names if name != "cuda"]
+        cases = [pytest.param(name, marks=_marks(name, on_cpu[-1:])) for name in names]
         metafunc.parametrize(fixture, cases, indirect=True)
 
 

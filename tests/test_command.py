@@ -4,7 +4,6 @@ import importlib.metadata
 import io
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,8 +11,6 @@ from torch import nn
 
 import qops
 from qops.command import main
-
-STORED = Path(__file__).with_name("quantizer")
 
 
 class Terminal(io.StringIO):
@@ -82,11 +79,14 @@ def test_progress_is_shown_on_a_terminal(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.oldest
 def test_quantizing_into_a_pipe_prints_nothing():
     program = (
-        "import torch, qops\n"
+        "import sys, torch, qops\n"
         "model, x = torch.nn.Conv2d(3, 8, 3), torch.rand(2, 3, 8, 8)\n"
-        "for observer in ('minmax', 'histogram'): qops.quantize(model, [x], observer=observer)(x)"
+        "qops.quantize(model, [x])(x)\n"
+        "assert 'torchao' not in sys.modules\n"
+        "qops.quantize(model, [x], observer='histogram')(x)"
     )
     command = [sys.executable, "-W", "default::DeprecationWarning", "-c", program]
     done = subprocess.run(command, capture_output=True, text=True, check=True)

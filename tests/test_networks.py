@@ -88,7 +88,7 @@ def _rewrites_alone(graphs, graph_module, _):
 
 @pytest.mark.compiled
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.long(but=["*-espcn", "*-unet"])
+@pytest.mark.long(but=["*-espcn"])
 def test_full_size_network(name, device):
     small = uses_triton(device) and device.type == "cpu"  # In the simulator.
     size = None if name == "resnet18" or small else (64, 96)
@@ -115,7 +115,7 @@ def test_frozen_network(name):
 @pytest.mark.native
 @pytest.mark.parametrize("quantizer", ["x86", "xnnpack", "16x8"])
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.long(but=["espcn-*", "unet-x86"])
+@pytest.mark.long(but=["espcn-x86", "espcn-xnnpack"])
 def test_graphs_of_other_quantizers(name, quantizer):
     _check(name, True, quantizer, "cpu", _rewrites_alone, (32, 48))
 
@@ -123,12 +123,14 @@ def test_graphs_of_other_quantizers(name, quantizer):
 @pytest.mark.skipif(not INTERPRETED, reason="needs TRITON_INTERPRET=1")
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.long(but=["unet"])
+@pytest.mark.interpreted
 def test_small_network_in_the_interpreter(name):
     _check(name, True, "qops", "cpu", _through_inductor)
 
 
 @pytest.mark.native
 @pytest.mark.parametrize("name", ["unet", "espcn"])
+@pytest.mark.long(but=["espcn"])
 def test_one_compile_serves_every_size(name):
     quantized = qops.quantize(models.build(name, True), models.calibration(name, True))
     compiled = torch.compile(quantized, backend=inductor_patterns.backend, dynamic=True)

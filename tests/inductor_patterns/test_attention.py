@@ -13,6 +13,8 @@ from tests.inductor_patterns.harness import (
     run,
 )
 
+pytestmark = pytest.mark.oldest
+
 FUSED = ["attention"]
 
 

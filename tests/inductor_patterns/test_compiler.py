@@ -30,6 +30,8 @@ from tests.inductor_patterns.harness import (
     walked,
 )
 
+pytestmark = [pytest.mark.slow, pytest.mark.oldest]
+
 
 class Net(torch.nn.Module):
     """A float image through a convolution and a shuffle."""

@@ -16,6 +16,8 @@ from tests.inductor_patterns.harness import (
     walked,
 )
 
+pytestmark = pytest.mark.oldest
+
 
 @pytest.mark.parametrize(
     ("weight", "options"),

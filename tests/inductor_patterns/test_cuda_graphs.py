@@ -14,7 +14,7 @@ from inductor_patterns import backend
 from qops import quantize
 from tests import models
 
-pytestmark = pytest.mark.native
+pytestmark = [pytest.mark.native, pytest.mark.slow]
 
 
 class _Retracer(torch.fx.Interpreter):

@@ -19,6 +19,8 @@ from tests.inductor_patterns.harness import (
     walked,
 )
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def lifts_quantizes():
@@ -31,6 +33,7 @@ def lifts_quantizes():
 
 
 @pytest.mark.native
+@pytest.mark.long
 def test_shufflenet_fuses_behind_torchaos_pass(lifts_quantizes):
     block = pytest.importorskip("torchvision.models.shufflenetv2").InvertedResidual
     net = torch.nn.Sequential(block(8, 16, 2), block(16, 16, 1), block(16, 32, 2)).eval()

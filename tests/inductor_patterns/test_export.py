@@ -11,6 +11,8 @@ from inductor_patterns import fuse
 from tests import contract
 from tests.inductor_patterns.harness import OUT, codes, dq, export, fused_ops, q
 
+pytestmark = [pytest.mark.slow, pytest.mark.oldest]
+
 
 def _pattern(*shape):
     """Codes that do not depend on a random generator's version."""
@@ -97,7 +99,7 @@ def test_saved_program_runs_in_a_new_process(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("freeze", [False, True])
-@pytest.mark.long(but=["True"])
+@pytest.mark.long
 def test_compiles_with_aot_inductor(tmp_path, freeze):
     if not freeze and torch.__version__ < "2.12":
         pytest.skip("its AOTInductor garbles dtype arguments")

@@ -13,7 +13,7 @@ from tests import contract
 from tests.contract import unfused
 from tests.inductor_patterns.harness import OUT, codes, dq, dq_weight, q, run, scales
 
-pytestmark = pytest.mark.usefixtures("_no_gradients")
+pytestmark = [pytest.mark.usefixtures("_no_gradients"), pytest.mark.oldest]
 
 
 @pytest.fixture
@@ -68,6 +68,7 @@ def preparations(monkeypatch):
 
 
 @pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.sampled
 def test_frozen_weights_are_prepared_when_compiling(triton_device, preparations, name):
     layer, x = layer_and_input(name, triton_device)
     with config.patch(freezing=True):
@@ -78,6 +79,7 @@ def test_frozen_weights_are_prepared_when_compiling(triton_device, preparations,
     contract.assert_within_step(done.result, layer.unrounded(x), OUT)
 
 
+@pytest.mark.sampled
 def test_a_frozen_layer_is_replayed_though_its_copy_is_a_view(triton_device, monkeypatch):
     layer, x = layer_and_input("one_by_one", triton_device)
     compiled = torch.compile(layer, backend=backend)
@@ -108,6 +110,7 @@ def test_a_weight_that_is_an_input_is_not_frozen(triton_device):
         contract.assert_within_step(compiled(*inputs), linear(*inputs), FLOAT)
 
 
+@pytest.mark.sampled
 def test_a_frozen_dynamic_linear(triton_device, preparations):
     x = torch.randn(5, 32, device=triton_device)
     quantized = quantize(torch.nn.Linear(32, 24).to(triton_device), [x], dynamic=True)

@@ -12,6 +12,8 @@ from tests.inductor_patterns.harness import (
     scales,
 )
 
+pytestmark = pytest.mark.oldest
+
 SPELLINGS = {
     "linear": F.linear,
     "mm": lambda x, w, b: torch.mm(x, w.t()) + b,

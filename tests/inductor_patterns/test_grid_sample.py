@@ -9,6 +9,8 @@ from tests.contract import unfused
 from tests.inductor_patterns.harness import check_close, check_declined, check_exact, codes, dq, q
 from tests.quantizer.graphs import sqnr
 
+pytestmark = pytest.mark.oldest
+
 
 def positions(device="cpu"):
     return torch.randn(2, 5, 6, 2, device=device)

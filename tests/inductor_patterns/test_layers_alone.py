@@ -24,6 +24,8 @@ from tests.inductor_patterns.harness import (
     scales,
 )
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def _no_gradients():

@@ -7,7 +7,11 @@ import qops
 from tests.inductor_patterns.harness import check_declined, codes, dq_weight, fused_ops, run, scales
 from tests.quantizer.graphs import Net, sqnr
 
-pytestmark = [pytest.mark.native, pytest.mark.filterwarnings("ignore:LSTM with projections")]
+pytestmark = [
+    pytest.mark.native,
+    pytest.mark.filterwarnings("ignore:LSTM with projections"),
+    pytest.mark.slow,
+]
 
 
 def tagger():

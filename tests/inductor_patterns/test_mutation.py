@@ -6,6 +6,8 @@ import torch.nn.functional as F
 
 from tests.inductor_patterns.harness import check_declined, check_exact, codes, dq, q
 
+pytestmark = pytest.mark.oldest
+
 
 def _add_assign(x):
     x += 1

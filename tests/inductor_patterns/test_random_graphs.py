@@ -15,6 +15,8 @@ import torch.nn.functional as F
 from tests import contract
 from tests.inductor_patterns.harness import codes, decomposed, dq, run
 
+pytestmark = pytest.mark.slow
+
 SEEDS = range(*map(int, os.environ.get("QOPS_RANDOM_GRAPHS", "0:60").split(":")))
 SEEDS_PER_TEST = 20
 FORMATS = (torch.contiguous_format, torch.channels_last)

@@ -7,6 +7,8 @@ from inductor_patterns import fuse
 from tests import contract
 from tests.inductor_patterns.harness import OUT, check_exact, codes, dq, export, fused_ops, q
 
+pytestmark = pytest.mark.slow
+
 aten = torch.ops.aten
 
 
@@ -58,6 +60,7 @@ def test_hand_written_shuffle_under_compile():
     ],
     ids=str,
 )
+@pytest.mark.long(but=["*nearest*size*"])
 def test_interpolations_keep_their_parameters(resize, dynamic):
     inputs = _inputs(dynamic)
     program = _decomposed(lambda x: q(F.interpolate(dq(x), **resize)), inputs[0], dynamic=dynamic)
@@ -89,6 +92,7 @@ LOOK_ALIKES = {
 
 
 @pytest.mark.parametrize("name", LOOK_ALIKES)
+@pytest.mark.long(but=["shifted", "right only*"])
 def test_look_alikes_are_left_alone(name):
     inputs = _inputs(True)
     program = export(lambda x: q(LOOK_ALIKES[name](dq(x))), inputs[0], dynamic=True)

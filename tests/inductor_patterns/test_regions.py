@@ -16,7 +16,7 @@ from qops.native import library
 from tests.inductor_patterns.harness import codes, dq, dq_weight, export, fused_ops, q, run, scales
 from tests.programs import layers_run
 
-pytestmark = pytest.mark.native
+pytestmark = [pytest.mark.native, pytest.mark.slow]
 
 
 @pytest.fixture(autouse=True)
@@ -124,6 +124,7 @@ def _branches(x):
         (_branches, 0, 0),
     ],
 )
+@pytest.mark.oldest
 def test_where_a_region_ends(model, compiled_programs, frozen_programs):
     x = codes(1, 8, 6, 7)
     compiled = torch.compile(model, backend=backend, fullgraph=True)

@@ -13,6 +13,8 @@ from tests.inductor_patterns.harness import (
     scales,
 )
 
+pytestmark = pytest.mark.oldest
+
 SPELLINGS = {
     "function": lambda x: F.pixel_shuffle(x, 2),
     "keyword": lambda x: torch.pixel_shuffle(x, upscale_factor=2),

@@ -15,7 +15,7 @@ pytest.importorskip("torchao")
 
 
 @pytest.mark.parametrize("seed", seeds(16))
-@pytest.mark.long(but=["[0-5]"])
+@pytest.mark.long(but=["[0-1]"])
 @torch.no_grad()
 def test_random_models(seed):
     model, x = random_model(seed)
@@ -31,7 +31,7 @@ def test_random_models(seed):
 
 
 @pytest.mark.parametrize("seed", seeds(12))
-@pytest.mark.long(but=["[0-1]"])
+@pytest.mark.long(but=["1"])
 @torch.no_grad()
 def test_random_models_with_sixteen_bit_inputs(seed):
     model, x = random_model(seed)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import inductor_patterns
 from tests.inductor_patterns.harness import check_close, codes, dq, dq_weight, q, scales
 
-pytestmark = pytest.mark.native
+pytestmark = [pytest.mark.native, pytest.mark.oldest]
 
 
 def two_bytes(x, ratio=32, zero_point=-9):

@@ -148,6 +148,7 @@ def check(seed, set_band_bytes):
             assert torch.equal(result, expected), f"seed {seed}, bands of {size} bytes"
 
 
+@pytest.mark.sanitized
 def test_random_programs(provider, set_band_bytes):
     for seed in SEEDS:
         check(seed, set_band_bytes)

@@ -17,7 +17,7 @@ from qops.ops import direct
 from qops.ops.shuffle import PIXEL_SHUFFLE
 from tests import contract
 
-pytestmark = pytest.mark.native
+pytestmark = [pytest.mark.native, pytest.mark.oldest]
 
 OUT = QParams(0.2, 1)
 

@@ -23,7 +23,7 @@ from qops.ops.upsample import UPSAMPLE
 from qops.spec.values import NO_EPILOGUE, Epilogue
 from tests.programs import Sketch, layers_run, run_blob
 
-pytestmark = pytest.mark.native
+pytestmark = [pytest.mark.native, pytest.mark.oldest, pytest.mark.sanitized]
 
 Q = QParams(0.05, 3)
 SOURCES = Path(library.__file__).with_name("csrc")

@@ -13,7 +13,7 @@ from qops.spec.activations import ACTIVATION_NAMES
 from qops.spec.values import NO_EPILOGUE
 from tests.programs import Sketch, layers_run
 
-pytestmark = pytest.mark.native
+pytestmark = [pytest.mark.native, pytest.mark.sanitized]
 
 BYTES, WORDS = QParams(0.05, -20), QParams(0.002, 128, torch.int16, -4096, 4319)
 LAST = torch.channels_last

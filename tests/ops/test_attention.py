@@ -8,6 +8,8 @@ from qops.spec.kernels import Scoring
 from tests.contract import assert_within_step, dequantize
 from tests.ops.cases import WIDE, Operands, opcheck, sweep
 
+pytestmark = [pytest.mark.oldest, pytest.mark.sanitized]
+
 CODES, OUT = QParams(0.02, 3), QParams(0.01, -9)
 # Batch, heads, heads of the keys, queries, keys, depth and width.
 SHAPES = [

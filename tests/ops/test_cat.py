@@ -10,6 +10,8 @@ from tests.contract import assert_exact, assert_within_step, dequantize
 from tests.ops import cases
 from tests.ops.cases import DENSE, FORMATS, LAYOUTS, QUANTIZATIONS, UINT8, Operands, grid, sweep
 
+pytestmark = pytest.mark.oldest
+
 Q = QParams(0.02, 3)
 PARTS = (Q, QParams(0.013, 200, UINT8), FLOAT)
 
@@ -98,6 +100,7 @@ def test_threaded(provider, case):
     layouts=st.lists(cases.layouts, min_size=1, max_size=2),
     out=cases.results,
 )
+@pytest.mark.sampled
 def test_any_case(provider, shape, dim, lengths, layouts, out):
     check(provider, along(shape, dim, lengths), dim % len(shape), layouts, out)
 

@@ -7,6 +7,8 @@ import torch
 import qops
 from qops import Epilogue, QParams, QTensor, Resize
 
+pytestmark = pytest.mark.oldest
+
 Q = QParams(0.1, 3)
 CODES = torch.ones(4, 4, 4, 4, dtype=torch.int8)
 X = QTensor(CODES, Q)

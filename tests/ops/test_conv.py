@@ -26,6 +26,8 @@ from tests.ops.cases import (
     sweep,
 )
 
+pytestmark = pytest.mark.oldest
+
 Q = QParams(0.1, 3)
 
 # Input channels, output channels, kernel size and options, one for each kind of kernel.
@@ -282,6 +284,7 @@ def layers_and_sizes(draw):
         }
     ),
 )
+@pytest.mark.sampled
 def test_any_case(provider, layer_and_size, options):
     check(provider, *layer_and_size, **options)
 

@@ -10,6 +10,8 @@ from qops.spec.values import NO_EPILOGUE
 from tests.contract import apply_epilogue, assert_exact, assert_within_step, dequantize, quantize
 from tests.ops.cases import LAYOUTS, lay_out
 
+pytestmark = pytest.mark.oldest
+
 decomposed = torch.ops.quantized_decomposed
 EPS = torch.finfo(torch.float32).eps
 

@@ -6,6 +6,8 @@ import qops
 from qops.ops.float_gemm import DTYPES, FLOAT_GEMM
 from tests.floats import assert_rounded_once, randn
 
+pytestmark = pytest.mark.oldest
+
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
 

@@ -11,6 +11,8 @@ from tests.contract import apply_epilogue, assert_within_step, dequantize
 from tests.ops import cases
 from tests.ops.cases import EPILOGUES, INT8, QUANTIZATIONS, UINT8, WEIGHTS, Operands, grid, sweep
 
+pytestmark = pytest.mark.oldest
+
 LAYOUTS = ("contiguous", "cropped", "strided", "transposed", "expanded")
 Q = QParams(0.1, 3)
 
@@ -215,6 +217,7 @@ def test_more_than_2_31_elements(provider, case):
     epilogue=cases.epilogues,
     layouts=st.tuples(st.sampled_from(LAYOUTS), st.sampled_from(LAYOUTS)),
 )
+@pytest.mark.sampled
 def test_any_case(provider, batch, shared, sizes, quantization, weight, bias, epilogue, layouts):
     x_shape, weight_shape = matrices(*sizes)
     shapes = batch + x_shape, weight_shape if shared else batch + weight_shape

@@ -20,6 +20,8 @@ from tests.ops.cases import (
     sweep,
 )
 
+pytestmark = [pytest.mark.oldest, pytest.mark.sanitized]
+
 CODES = QParams(0.02, 3)
 
 

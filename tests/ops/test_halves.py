@@ -7,6 +7,8 @@ import qops
 from qops import FLOAT, Epilogue, QParams, QTensor, Resize
 from tests.ops.cases import Operands
 
+pytestmark = pytest.mark.oldest
+
 CODES = QParams(0.03, -5)
 
 

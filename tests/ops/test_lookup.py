@@ -6,6 +6,8 @@ from qops.ops.lookup import LOOKUP
 from tests.contract import assert_same_layout
 from tests.ops.cases import INT8, LAYOUTS, UINT8, Operands, opcheck, sweep
 
+pytestmark = pytest.mark.oldest
+
 
 def check(device, shape, layout="contiguous", source=INT8, dtype=INT8):
     make = Operands(device)

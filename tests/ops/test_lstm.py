@@ -7,7 +7,7 @@ from qops import QParams, QTensor
 from tests.contract import assert_same_layout, dequantize
 from tests.ops.cases import lay_out
 
-pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
+pytestmark = [pytest.mark.filterwarnings("ignore:LSTM with projections"), pytest.mark.oldest]
 
 
 class Case:

@@ -12,6 +12,8 @@ from qops.spec.values import NO_EPILOGUE
 from tests.contract import apply_epilogue, assert_within_step, dequantize
 from tests.ops.cases import FORMATS, LAYOUTS, WIDE, Operands, opcheck, sweep
 
+pytestmark = [pytest.mark.oldest, pytest.mark.sanitized]
+
 CODES, OUT = QParams(0.02, 3), QParams(0.031, 11)
 INPUTS = {
     "int8": CODES,

@@ -8,6 +8,8 @@ from qops.ops.pad import PAD, PAD_MODES
 from tests.contract import assert_exact, dequantize
 from tests.ops.cases import FORMATS, LAYOUTS, QUANTIZATIONS, Operands, opcheck, sweep
 
+pytestmark = [pytest.mark.oldest, pytest.mark.sanitized]
+
 CODES = QParams(0.02, 3)
 
 

@@ -21,6 +21,8 @@ from tests.ops.cases import (
     sweep,
 )
 
+pytestmark = pytest.mark.oldest
+
 Q = QParams(0.1, 3)
 FROM_FLOAT = [(FLOAT, out) for _, out in QUANTIZATIONS.values()]
 
@@ -169,6 +171,7 @@ def test_more_than_2_31_elements(provider, case):
     quantization=cases.quantizations | st.tuples(st.just(FLOAT), cases.results),
     epilogue=cases.epilogues,
 )
+@pytest.mark.sampled
 def test_any_case(provider, shape, kept, layout, quantization, epilogue):
     by = kept and [size if keep else 1 for size, keep in zip(shape, kept, strict=False)]
     check(provider, shape, layout, quantization, epilogue, by=by)

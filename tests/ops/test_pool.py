@@ -12,6 +12,8 @@ from tests.contract import assert_exact, assert_within_step, dequantize
 from tests.ops import cases
 from tests.ops.cases import DENSE, FORMATS, LAYOUTS, QUANTIZATIONS, UINT8, Operands, grid, sweep
 
+pytestmark = pytest.mark.oldest
+
 Q = QParams(0.1, 3)
 HALVE = {"kernel_size": 2}
 OVERLAP = {"kernel_size": 3, "stride": 2, "padding": 1}
@@ -180,6 +182,7 @@ def windows(draw):
     layout=cases.layouts,
     quantization=cases.quantizations,
 )
+@pytest.mark.sampled
 def test_any_case(provider, reduction, shape, window, layout, quantization):
     check(provider, reduction, shape, window, layout, quantization)
 

@@ -11,6 +11,8 @@ from qops import FLOAT, Epilogue, QParams
 from tests.contract import activate, assert_within_step, dequantize
 from tests.ops.cases import Operands
 
+pytestmark = pytest.mark.oldest
+
 ENDINGS = [("none", QParams(0.04, -3)), ("relu", QParams(0.02, -128)), ("silu", FLOAT)]
 
 

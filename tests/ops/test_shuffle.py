@@ -11,6 +11,8 @@ from tests.contract import assert_exact, dequantize
 from tests.ops import cases
 from tests.ops.cases import DENSE, FORMATS, LAYOUTS, QUANTIZATIONS, Operands, grid, sweep
 
+pytestmark = pytest.mark.oldest
+
 OPS = ("pixel_shuffle", "pixel_unshuffle")
 Q = QParams(0.1, 3)
 
@@ -117,6 +119,7 @@ def test_more_than_2_31_elements(provider, case):
     quantization=cases.quantizations,
     form=cases.formats,
 )
+@pytest.mark.sampled
 def test_any_case(provider, op, shape, factor, layout, quantization, form):
     check(provider, op, shape, factor, layout, quantization, form)
 

@@ -11,6 +11,8 @@ from tests.contract import apply_epilogue, assert_exact, assert_within_step, deq
 from tests.ops import cases
 from tests.ops.cases import DENSE, EPILOGUES, FORMATS, LAYOUTS, QUANTIZATIONS, Operands, grid, sweep
 
+pytestmark = pytest.mark.oldest
+
 NEAREST = ("nearest", "nearest-exact")
 MODES = (*NEAREST, "bilinear", "bilinear-aligned", "bicubic", "bicubic-aligned")
 Q = QParams(0.1, 3)
@@ -209,6 +211,7 @@ factors = st.sampled_from([1.0, 2.0, 3.0, 4.0]) | st.floats(0.3, 4.0)
     epilogue=cases.epilogues,
     form=cases.formats,
 )
+@pytest.mark.sampled
 def test_any_case(provider, shape, mode, target, layout, quantization, epilogue, form):
     assume(shape[2] * target[0] >= 1 and shape[3] * target[1] >= 1)
     check(provider, shape, mode, target, layout, quantization, epilogue, form)

@@ -9,6 +9,8 @@ from qops.spec.kernels import Norm, Scoring
 from qops.spec.values import NO_EPILOGUE, QParams
 from tests.ops.cases import Operands
 
+pytestmark = pytest.mark.oldest
+
 CODES = QParams(0.02, 3)
 
 

@@ -9,13 +9,14 @@ import pytest
 from qops.native import library
 from tests.partition.harness import FIXTURES, Pte
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.sanitized]
 
 SEED, ROUNDS = os.environ.get("QOPS_FUZZ", "0:8000").split(":")
 SOURCES = Path(library.__file__).with_name("csrc")
 MAIN = Path(__file__).parents[1] / "native" / "csrc" / "fuzz.cpp"
 
 
+# Alone it compiles the programs under the sanitizers. `.ci/native` runs it on a build that has.
 @pytest.mark.long
 def test_damaged_blobs_are_refused_or_run_in_bounds(tmp_path):
     sources = [each for each in (SOURCES / "program").rglob("*.cpp") if each.stem != "isas"]

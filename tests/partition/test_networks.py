@@ -92,7 +92,7 @@ def test_the_example(tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("target", ["x86_64", "arm64"])
-@pytest.mark.long(but=["x86_64"])
+@pytest.mark.long
 @torch.no_grad()
 def test_a_repaired_upscaler(target):
     torch.manual_seed(0)

@@ -8,6 +8,8 @@ import torch
 from tests.partition.cases import CASES, FREE_SIZES, MORE_CASES, check_all, inputs, together
 from tests.partition.harness import export, lower
 
+pytestmark = pytest.mark.slow
+
 # `to_edge` takes these apart, so that they run outside the delegate.
 TAKEN_APART = ("1×1 with prelu", "depthwise", "depthwise with gains", "max pool")
 SURVIVE_DECOMPOSITION = [name for name in CASES if name not in TAKEN_APART]

@@ -28,6 +28,8 @@ from tests.inductor_patterns.test_regions import Net
 from tests.partition.cases import conv, floats, linear, weight
 from tests.partition.harness import ROUTES, export, lower
 
+pytestmark = pytest.mark.slow
+
 NCHW, NHWC = torch.contiguous_format, torch.channels_last
 
 

@@ -32,7 +32,7 @@ def test_random_models(seed):
 
 
 @pytest.mark.parametrize("target", ["x86_64", "arm64"])
-@pytest.mark.long(but=["x86_64"])
+@pytest.mark.long
 @torch.no_grad()
 def test_sixteen_bit_codes_of_another_quantizer(target):
     def forward(m, x):

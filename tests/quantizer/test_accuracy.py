@@ -7,6 +7,8 @@ import qops
 from tests.contract import unfused
 from tests.quantizer.graphs import Net, conv, followed, norm, outline, sqnr
 
+pytestmark = pytest.mark.slow
+
 
 def sensitive():
     """Layer 4 reads one channel that is 300 times larger than those it needs."""

@@ -11,6 +11,8 @@ from torchao.quantization.pt2e.quantizer.embedding_quantizer import EmbeddingQua
 import qops
 from tests.quantizer.graphs import Net, checked, conv, nodes, norm, op, outline, reads, sqnr
 
+pytestmark = [pytest.mark.slow, pytest.mark.oldest]
+
 aten = torch.ops.aten
 
 
@@ -102,6 +104,7 @@ def prepare_qat(model, x):
     return prepare_qat_pt2e(torch.export.export(model, (x,)).module(), qops.QopsQuantizer(qat=True))
 
 
+@pytest.mark.long
 def test_training_rounds_nothing_between_a_layer_and_its_norm(x):
     prepared = prepare_qat(nn.Sequential(conv(), norm(), nn.ReLU(True)), x)
     watchers = [n for n in prepared.graph.nodes if str(n.target).startswith("activation_post")]

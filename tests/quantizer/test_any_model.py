@@ -93,6 +93,7 @@ def channel_shuffle(m, x):
         (channel_shuffle, 1),
     ],
 )
+@pytest.mark.long(but=["<lambda>*", "channel*"])
 def test_arithmetic_on_sizes_takes_one_trace_and_one_graph(forward, count):
     model = Net(forward, layers=nn.ModuleList(nn.Conv2d(4, 4, 3, 2) for _ in range(count)))
     quantized = qops.quantize(model, [torch.rand(1, 4, 64, 64)])
@@ -103,6 +104,7 @@ def test_arithmetic_on_sizes_takes_one_trace_and_one_graph(forward, count):
 
 
 @pytest.mark.parametrize("calibration", [[16], [20], [16, 20]])
+@pytest.mark.long(but=["calibration1"])
 def test_a_size_that_takes_another_branch_runs_in_int8(calibration):
     model = stored.Padded()
     quantized = qops.quantize(model, [torch.rand(2, 3, rows, 64) for rows in calibration])
@@ -135,6 +137,7 @@ def test_sizes_can_be_fixed_or_bounded(x):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+@pytest.mark.long(but=["dtype0"])
 def test_precision(x, dtype):
     model = nn.Sequential(conv(), norm(), nn.ReLU(), conv()).eval()
     expected, cast = model(x), checked(model, x).to(dtype)

@@ -12,7 +12,10 @@ from qops.quantizer.evaluation import mixed_precision
 from qops.quantizer.watching import Visit
 from tests.quantizer.graphs import sqnr
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*far from the float:qops.QuantizationWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:.*far from the float:qops.QuantizationWarning"),
+    pytest.mark.slow,
+]
 
 
 class Brittle(nn.Module):
@@ -43,6 +46,7 @@ def _seeded():
 
 
 @pytest.mark.parametrize("branches", [False, True])
+@pytest.mark.long(but=["False"])
 def test_an_sqnr_keeps_the_one_layer_that_loses_it(branches, logged, recwarn):
     model, batches = Brittle(branches), data()
     assert qops.compare(model, qops.quantize(model, batches, precision="int8"), batches).sqnr < 20

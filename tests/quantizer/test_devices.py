@@ -13,6 +13,8 @@ from qops.quantizer.floats import without_tf32
 from tests.contract import unfused
 from tests.quantizer.graphs import sqnr
 
+pytestmark = pytest.mark.slow
+
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 

@@ -9,6 +9,8 @@ import qops
 from tests.contract import unfused
 from tests.quantizer.graphs import Net, nodes, outline, reads, sqnr
 
+pytestmark = pytest.mark.oldest
+
 ROUNDING = "choose_qparams_per_token_asymmetric quantize_per_token"
 
 

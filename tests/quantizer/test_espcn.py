@@ -6,6 +6,8 @@ import inductor_patterns
 import qops
 from examples import espcn
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_demo_net_beats_bicubic_on_a_held_out_photo():
     data = pytest.importorskip("skimage.data")

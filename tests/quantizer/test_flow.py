@@ -12,6 +12,8 @@ import qops
 from tests.contract import unfused
 from tests.quantizer.graphs import Net, checked, conv, nodes, norm, sqnr
 
+pytestmark = pytest.mark.oldest
+
 
 class UNet(nn.Module):
     def __init__(self):

@@ -15,7 +15,7 @@ from tests.contract import unfused
 from tests.quantizer.graphs import nodes, sqnr
 from tests.quantizer.stored import Mobile
 
-pytestmark = pytest.mark.filterwarnings("ignore::qops.QuantizationWarning")
+pytestmark = [pytest.mark.filterwarnings("ignore::qops.QuantizationWarning"), pytest.mark.slow]
 
 
 def images(count=4, height=12):
@@ -39,6 +39,7 @@ def _no_grad():
         yield
 
 
+@pytest.mark.long
 def test_faint_channels_survive(pair, monkeypatch):
     model, quantized = pair
     monkeypatch.setattr(calibrator, "_PROBES", 0)
@@ -77,6 +78,7 @@ def test_submodules_and_the_comparison_see_true_values(pair):
     assert min(min(each.sqnr, each.cumulative) for each in layers) > 15
 
 
+@pytest.mark.long
 def test_a_state_dict_carries_the_gains(pair):
     model, quantized = pair
     other, x = qops.quantize(model, images(2)), images()

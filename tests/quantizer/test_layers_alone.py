@@ -10,6 +10,8 @@ from tests import contract
 from tests.inductor_patterns.harness import run
 from tests.quantizer.graphs import Net, kernels_in, sqnr
 
+pytestmark = pytest.mark.slow
+
 
 def matrix(function):
     return Net(function, w=nn.Parameter(torch.randn(6, 5)), b=nn.Parameter(torch.randn(5)))
@@ -86,6 +88,7 @@ def test_a_dynamic_layer_alone(build, kernel):
 
 
 @torch.no_grad()
+@pytest.mark.long
 def test_attention_alone():
     model = Net(
         lambda m, x: m.a(x, x, x)[0], a=nn.MultiheadAttention(8, 2, batch_first=True)

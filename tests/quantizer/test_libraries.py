@@ -41,6 +41,7 @@ def test_a_transformers_pipeline():
     assert explain(quantized, **batch).int8_share > 0.95
 
 
+@pytest.mark.long
 def test_smp_predict():
     smp = pytest.importorskip("segmentation_models_pytorch")
     model = smp.Unet("resnet18", 3, None, decoder_channels=(32, 16, 8), classes=2).eval()

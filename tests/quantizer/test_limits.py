@@ -14,7 +14,7 @@ from qops import QuantizationWarning
 from tests.contract import unfused
 from tests.quantizer.graphs import sqnr
 
-pytestmark = pytest.mark.filterwarnings("error::qops.QuantizationWarning")
+pytestmark = [pytest.mark.filterwarnings("error::qops.QuantizationWarning"), pytest.mark.slow]
 
 FAR = "the argument 'pixels' holds NaN or values far beyond its calibrated range"
 
@@ -75,6 +75,7 @@ def _quantized(model):
 
 
 @pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.oldest
 def test_every_call_is_checked(route):
     model, x = Photos(), torch.rand(2, 3, 12, 12)
     call, holed = ROUTES[route](_quantized(model)), x.clone()

@@ -19,6 +19,7 @@ from tests.quantizer.graphs import Net, conv, kernels_in, norm, sqnr
 pytestmark = [
     pytest.mark.filterwarnings("error::qops.QuantizationWarning"),
     pytest.mark.filterwarnings("ignore:these modules do not trace"),
+    pytest.mark.slow,
 ]
 
 
@@ -94,6 +95,9 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("name", CHANGES)
+@pytest.mark.long(
+    but=["an attribute", "a submodule", "a hook", "a weight*", "a folded norm", "training"]
+)
 def test_a_change_has_its_effect(pair, x, name):
     model, quantized = pair
     compiled = torch.compile(quantized, backend="eager", fullgraph=True)
@@ -295,6 +299,7 @@ def test_a_builtin_as_a_dtype_leaves_sizes_free(x):
     assert sqnr(model(other), quantized(other)) > 30
 
 
+@pytest.mark.long
 def test_a_transformer_encoder_with_padding():
     model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1).eval()
     x, mask = torch.randn(2, 6, 8), torch.arange(6) >= torch.tensor([[6], [4]])
@@ -373,6 +378,7 @@ def _helper(x):
 
 
 @pytest.mark.parametrize("change", ["global", "item", "attribute", "tensor", "write", "closure"])
+@pytest.mark.oldest
 def test_a_variable_outside_the_model_has_its_effect(x, monkeypatch, change):
     factor = 1.0
     monkeypatch.setitem(globals(), "SHIFT", torch.zeros(1))

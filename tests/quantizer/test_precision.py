@@ -21,6 +21,8 @@ from tests.contract import unfused
 from tests.quantizer.graphs import Net, conv, kernels_in, sqnr
 from tests.quantizer.pictures import Upscaler, photos, psnr
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def _no_grad():
@@ -68,6 +70,7 @@ def test_explain_shows_each_width(pair):
     assert report.multiply_adds == inductor_patterns.explain(pair[0], x).multiply_adds
 
 
+@pytest.mark.oldest
 def test_every_route_gives_the_reference(pair, device):
     quantized, x = copy.deepcopy(pair[1]).to(device), photos(2, 19, 23).to(device)
     expected = unfused(quantized, x)
@@ -156,6 +159,7 @@ def test_another_result_is_repaired_where_it_would_be_far_off(x, recwarn):
 
 
 @pytest.mark.parametrize("spoiled", [[4], [2, 8]])
+@pytest.mark.long
 def test_a_layer_that_its_rounded_weight_spoils_stays_in_float(spoiled, recwarn):
     torch.manual_seed(0)
     model = nn.Sequential(*(m for _ in range(6) for m in (conv(bias=False), nn.LeakyReLU())))
@@ -283,6 +287,7 @@ def test_one_highlight_does_not_cost_the_shadows():
     assert psnr(model(shadows), qops.quantize(model, bright.split(2))(shadows)) > 48
 
 
+@pytest.mark.long
 def test_faint_samples_before_a_norm():
     model = nn.Sequential(nn.Conv3d(1, 8, 3), nn.InstanceNorm3d(8), nn.Conv3d(8, 4, 3)).eval()
     x = torch.randn(10, 1, 12, 12, 12)

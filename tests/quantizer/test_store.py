@@ -50,6 +50,7 @@ def image():
 
 
 @pytest.mark.parametrize("name", stored.FIRST_RELEASE)
+@pytest.mark.oldest
 def test_state_dicts_of_the_first_release(name):
     fixture = torch.load(HERE / "state_dicts_v1.pt")
     build, options = stored.FIRST_RELEASE[name]
@@ -69,6 +70,7 @@ def test_a_pickle_of_the_first_release():
     ("name", "architecture"),
     [("residual", None), ("padded", None), ("dynamic", None), ("picky", stored.Picky)],
 )
+@pytest.mark.oldest
 def test_files_and_pickles_of_version_1(name, architecture):
     fixture = torch.load(HERE / "models_v1.pt")[name]
     loaded = qops.load(io.BytesIO(fixture["file"]), architecture and architecture())
@@ -80,7 +82,7 @@ def test_files_and_pickles_of_version_1(name, architecture):
 @pytest.mark.filterwarnings("ignore::qops.QuantizationWarning")
 @pytest.mark.parametrize("name", stored.EVERY_VERSION)
 @pytest.mark.parametrize("version", [1, 2])
-@pytest.mark.long(but=["*-mobile", "*-merged", "*-words"])
+@pytest.mark.long(but=["*-merged", "*-words"])
 def test_every_version_keeps_its_answers(version, name):
     fixture = torch.load(HERE / f"every_version_v{version}.pt")[name]
     build, options = stored.EVERY_VERSION[name]
@@ -98,7 +100,7 @@ def test_every_version_keeps_its_answers(version, name):
 
 @pytest.mark.filterwarnings("ignore::qops.QuantizationWarning")
 @pytest.mark.parametrize("name", stored.SECOND_RELEASE)
-@pytest.mark.long(but=["pyramid", "picky", "noting"])
+@pytest.mark.long(but=["picky", "noting"])
 def test_what_the_second_release_stored(name):
     fixture = torch.load(HERE / "models_v2.pt")[name]
     build, options = stored.SECOND_RELEASE[name]
@@ -124,6 +126,7 @@ def test_what_the_second_release_stored(name):
 @pytest.mark.filterwarnings("ignore::qops.QuantizationWarning")
 @pytest.mark.parametrize("name", stored.THIRD_FORMAT)
 @pytest.mark.long(but=["pyramid"])
+@pytest.mark.oldest
 def test_what_the_third_format_stored(name):
     fixture = torch.load(HERE / "models_v3.pt")[name]
     build, options = stored.SECOND_RELEASE[name]
@@ -156,6 +159,7 @@ def test_a_newer_state_dict_is_refused(image):
     ids=["copy", "deepcopy", "pickle", "torch.save", "qops.save"],
 )
 @pytest.mark.parametrize("build", [lambda: nn.Conv2d(3, 4, 1), stored.Residual])
+@pytest.mark.long(but=["Residual-deepcopy", "Residual-pickle", "Residual-qops.save"])
 def test_a_copy_is_the_same_model(duplicate, build, image):
     quantized = qops.quantize(build(), [image])
     twin = duplicate(duplicate(quantized))

@@ -14,7 +14,7 @@ from tests.quantizer.graphs import Net, checked, conv, outline, sqnr
 from tests.quantizer.stored import Merged, Mixed
 from tests.random_models import _attend, _attend_by_hand
 
-pytestmark = pytest.mark.native
+pytestmark = [pytest.mark.native, pytest.mark.slow]
 
 
 @pytest.fixture(autouse=True)
@@ -110,6 +110,7 @@ def _projections():
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.long(but=["windows", "constants", "*transposed", "*gate", "*gelu"])
 def test_no_float_island(name):
     build, channels, ops = MODELS[name]
     x = torch.randn(2, channels, 8, 8)

@@ -14,6 +14,8 @@ from qops.quantizer.planning.checkpoints import KEY
 from tests.quantizer.graphs import sqnr
 from tests.quantizer.training import Trainee, prepared, train
 
+pytestmark = [pytest.mark.slow, pytest.mark.oldest]
+
 
 def stored(version, stem="plain"):
     return torch.load(Path(__file__).with_name(f"training_v{version}.pt"))[stem]

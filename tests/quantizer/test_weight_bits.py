@@ -5,6 +5,8 @@ from torch import nn
 import inductor_patterns
 import qops
 
+pytestmark = pytest.mark.slow
+
 
 def net():
     torch.manual_seed(0)

@@ -26,7 +26,7 @@ from tests.ops import test_windows as windows
 from tests.ops.cases import Operands
 from tests.simulator import TARGETS, USUAL
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.oldest]
 
 NHWC, PADDED = "channels_last", {"padding": 1}
 

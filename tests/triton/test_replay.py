@@ -23,6 +23,8 @@ from qops.triton import tuning
 from qops.triton.launch import INTERPRETED
 from tests.triton.calls import HWOI, INT8, NHWC, RESULT, Tensors
 
+pytestmark = pytest.mark.oldest
+
 
 def conv(t):
     x, weight = t.operand(INT8, (1, 16, 3, 4), NHWC), t.weight(8, (8, 16, 1, 2), HWOI)
