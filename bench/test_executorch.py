@@ -68,7 +68,7 @@ def serialized(name, layout, with_qops):
 
     from partition import QopsPartitioner
 
-    partitioners = [*[QopsPartitioner()] * with_qops, XnnpackPartitioner()]
+    partitioners = [*([QopsPartitioner()] if with_qops else []), XnnpackPartitioner()]
     lowered = exir.to_edge_transform_and_lower(exported(name, layout)[0], partitioner=partitioners)
     return lowered.to_executorch().buffer
 

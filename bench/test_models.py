@@ -137,7 +137,7 @@ def test_time(bench, name, size, tmp_path):
             call()  # CUDA graphs are recorded on the second call.
         sqnr = 20 * (expected.norm() / (models.flatten(call()) - expected).norm()).log10()
         assert sqnr > MIN_SQNR, f"{contender} reaches only {sqnr:.1f} dB"
-    kind = ", random weights" * models.lacks_its_weights(name)
+    kind = ", random weights" if models.lacks_its_weights(name) else ""
     bench.time(MODELS, f"{name}, {shape_label(image)}{kind}", contenders, budget=0.2)
 
 

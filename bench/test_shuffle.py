@@ -29,7 +29,7 @@ def test_shuffle(bench, op, shape, factor, layout, requantize):
     form = LAYOUTS[layout]
     bench.op(
         "Pixel shuffle",
-        f"{op} ×{factor}, {shape_label(x.data)} {layout}" + ", requantized" * requantize,
+        f"{op} ×{factor}, {shape_label(x.data)} {layout}" + (", requantized" if requantize else ""),
         lambda: ours(x, factor, out=out, memory_format=form),
         lambda codes: q(theirs(dq(codes, CODES), factor), out).contiguous(memory_format=form),
         [x.data],

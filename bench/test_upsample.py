@@ -1,9 +1,10 @@
 import pytest
+import torch
 import torch.nn.functional as F
 
 import qops
 from bench import peers
-from bench.harness import CODES, ONNX_RUNTIME, RESCALED, shape_label
+from bench.harness import CODES, LAYOUTS, ONNX_RUNTIME, RESCALED, shape_label
 from bench.peers import dq, q
 
 FEATURES = (1, 64, 270, 480)
@@ -33,7 +34,7 @@ def test_nearest(bench, shape, factor, layout, requantize):
     x = bench.operand(shape, layout=layout)
     bench.op(
         "Nearest",
-        f"×{factor}, {shape_label(x.data)} {layout}" + ", requantized" * requantize,
+        f"×{factor}, {shape_label(x.data)} {layout}" + (", requantized" if requantize else ""),
         *work(x, "nearest", factor, RESCALED if requantize else CODES),
         yardsticks={"copy of the output": bench.copy_of(x.data.numel() * factor**2)},
     )
@@ -56,4 +57,21 @@ def test_bilinear(bench, shape, factor, layout):
         f"×{factor}, {shape_label(x.data)} {layout}",
         *work(x, "bilinear", factor, CODES),
         peers={} if bench.on_cuda else {ONNX_RUNTIME: peers.onnx_bilinear(x.data, factor)},
+    )
+
+
+@pytest.mark.parametrize(
+    ("shape", "layout"), [((1, 64, 135, 240), "nhwc"), ((1, 3, 540, 960), "nchw")]
+)
+def test_grid_sample(bench, shape, layout):
+    """A warp by a smooth flow, as in frame interpolation."""
+    x = bench.operand(shape, layout=layout)
+    turn = torch.tensor([[0.99, 0.02, 0.01], [-0.02, 0.99, 0.0]], device=bench.device)
+    grid = F.affine_grid(turn.expand(len(x.data), 2, 3), x.data.shape, align_corners=False)
+    bench.op(
+        "Grid sample",
+        f"{shape_label(x.data)} {layout}",
+        lambda: qops.grid_sample(x, grid, out=CODES, memory_format=LAYOUTS[layout]),
+        lambda codes, grid: q(F.grid_sample(dq(codes, CODES), grid, align_corners=False), CODES),
+        [x.data, grid],
     )

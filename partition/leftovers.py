@@ -171,6 +171,17 @@ def _spell_out_wide_codes(graph: Graph) -> None:
         graph.erase_node(node)
 
 
+def expose_weights(graph: Graph) -> None:
+    """Removes the aliases behind which a quantized model hides weights from XNNPACK.
+
+    `ready_for_xnnpack` has a faster answer for those layers.
+    """
+    for node in graph.find_nodes(op="call_function", target=aten.alias.default):
+        if _is(source := node.args[0], *DEQUANTIZE):
+            node.replace_all_uses_with(source)
+            graph.erase_node(node)
+
+
 def ready_for_xnnpack(program: ExportedProgram) -> None:
     """Rewrites in place what XNNPACK would fail on or get wrong.
 

@@ -33,7 +33,7 @@ from partition.chains import chain_of
 from partition.configs import QopsConfig
 from partition.defaults import default_configs, patterns_of
 from partition.graphs import aten_copy, comes_from, feeds_only, fuse_copy, fused_nodes, origin
-from partition.leftovers import ends_a_quantized_layer, ready_for_xnnpack
+from partition.leftovers import ends_a_quantized_layer, expose_weights, ready_for_xnnpack
 from partition.neighbours import wanted_by_others
 from partition.orders import order_for_portable_kernels
 from partition.program import fuse_partition
@@ -131,6 +131,7 @@ class QopsPartitioner(ConfigerationBasedPartitioner):
         Fusing happens here because shuffles and interpolations are not yet decomposed.
         """
         program = copy_program(exported_program)
+        expose_weights(program.graph)
         configs = self.target_partitioner_configs
         if "cat.default" not in configs:
             match_cat_scales(program.graph, "pixel_shuffle.default" in configs)

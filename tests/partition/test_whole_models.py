@@ -2,13 +2,15 @@
 
 import pytest
 import torch
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from executorch.exir import to_edge_transform_and_lower
 from torch import nn
 
 import partition
 import qops
 from tests import pt2e
 from tests.contract import unfused
-from tests.partition.harness import lower
+from tests.partition.harness import Pte, lower
 from tests.quantizer.graphs import Net, sqnr
 from tests.random_models import random_model, seeds
 
@@ -105,3 +107,20 @@ def test_check_says_what_is_wrong(tmp_path):
         partition.check(path, model, x.to(memory_format=torch.channels_last))
     with pytest.raises(ValueError, match="takes 1 inputs, but got 2"):
         partition.check(path, model, x, x)
+
+
+@pytest.mark.parametrize("route", ["traced", "layer by layer"])
+@pytest.mark.long(but=["traced"])
+def test_xnnpack_alone_is_right(route):
+    """It has no int8 kernel for a layer with a float result, or with a GELU before its quantize."""
+    model = nn.Sequential(
+        *(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 3), nn.GELU(), nn.Conv2d(8, 8, 1)),
+        *(nn.SiLU(), nn.Flatten(), nn.Linear(128, 5)),
+    )
+    quantized = qops.quantize(model, [x := torch.rand(8, 3, 8, 8)], precision="int8")
+    if route != "traced":
+        quantized[1].register_forward_hook(lambda *_: None)
+    program = torch.export.export(quantized, (x,))
+    lowered = to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()])
+    (result,) = Pte(lowered.to_executorch().buffer)(x)
+    assert sqnr(model(x), result) > 25

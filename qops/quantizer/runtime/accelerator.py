@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.fx import Graph, GraphModule, Interpreter
+from torch.fx import Graph, GraphModule
 
 from qops import routes
 from qops.graphs.nodes import packet
@@ -19,6 +19,7 @@ from qops.quantizer.graph.running import run_graph
 from qops.quantizer.internals import pytree
 from qops.quantizer.process import TRACING, quiet
 from qops.quantizer.runtime import kernels
+from qops.quantizer.runtime.exporting import ForExport, ForOnnx
 from qops.quantizer.tracing.program import Program
 from qops.quantizer.tracing.signature import is_channels_last
 from qops.quantizer.tracing.trace import Trace
@@ -39,20 +40,6 @@ def _unrounded(graph: Graph) -> Graph:
             node.replace_all_uses_with(node.args[0])
             graph.erase_node(node)
     return graph
-
-
-class _ForOnnx(Interpreter):
-    """Runs a graph for ONNX export, with its int8 weights shifted to uint8.
-
-    Without VNNI, ONNX Runtime's sums saturate with int8 weights, but not with uint8 ones.
-    """
-
-    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        if target is DEQUANTIZE_OPS[1].default and args[6] == torch.int8:
-            codes, scales, zeros, axis, low, high, _ = args
-            unsigned = (codes.to(torch.int32) + 128).to(torch.uint8)
-            args = unsigned, scales, zeros + 128, axis, low + 128, high + 128, torch.uint8
-        return super().call_function(target, args, kwargs)
 
 
 class Accelerator:
@@ -181,6 +168,6 @@ class Accelerator:
             # Interpret the graph, as export does with a GraphModule, so that each op keeps the name
             # of its layer.
             with torch.fx.traceback.preserve_node_meta():
-                runner = _ForOnnx if torch.onnx.is_in_onnx_export() else Interpreter
+                runner = ForOnnx if torch.onnx.is_in_onnx_export() else ForExport
                 return runner(self.module).run(*inputs)
         return self.module.forward(*inputs)

@@ -83,7 +83,10 @@ def _run_qdq(
     """Runs a layer as q, dq and the float `op`. `window` is a convolution's other arguments."""
 
     def layer(values: Tensor, bias: Any) -> Tensor:
-        return _without_autocast(op, values, stored.dequantized(is_flipped), bias, *window)
+        weight = stored.dequantized(is_flipped)
+        if torch.compiler.is_exporting() and stored.input and stored.input.span == "calibration":
+            weight = torch.ops.aten.alias.default(weight)  # `exporting.ForExport` says why.
+        return _without_autocast(op, values, weight, bias, *window)
 
     x, bias = _float32(x), _float32(bias)
     x = x if stored.gains is None else x * stored.gains

@@ -50,8 +50,8 @@ class Figures(NamedTuple):
     shared_kib: int
     tensor_core: int
     async_copies: int
-    per_result_byte: float = 0
-    per_64_deep: int = 0
+    per_result_byte: float
+    per_64_deep: int
 
 
 def _executed(case: Case, code: MachineCode, tile: Tile) -> float:
@@ -134,8 +134,6 @@ def _worse(old: Figures, new: Figures) -> Iterator[str]:
             is_worse = now[0] < before[0] or now[-1] < before[-1]
         elif field in ("tensor_core", "async_copies"):
             is_worse = bool(before and not now)
-        elif field in Figures._field_defaults and not before:
-            is_worse = False  # An older baseline lacks it.
         else:
             is_worse = now > before * _SLACK  # type: ignore[operator]
         if is_worse:
