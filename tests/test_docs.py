@@ -13,8 +13,15 @@ from PIL import Image
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
-# These download a trained model, or call a C++ compiler.
-COSTLY = ("detecting.md", "language-models.md", "exporting.md", "gpu-kernels.md", "phones.md")
+# These download a trained model, or call a compiler.
+COSTLY = (
+    "detecting.md",
+    "language-models.md",
+    "exporting.md",
+    "gpu-kernels.md",
+    "executorch.md",
+    "phones.md",
+)
 
 
 def blocks(page, language):

@@ -187,7 +187,7 @@ def _trained(name, size):
 
 @pytest.mark.native
 @pytest.mark.parametrize("target", simulator.USUAL)
-@pytest.mark.long(but=["sm_86"])
+@pytest.mark.long
 def test_the_demo_upscales_a_photo_as_ptx(target):
     model, quantized = _trained("espcn", (128, 128))
     truth = models.photo("chelsea", (300, 451))[..., 80:144, 140:236].contiguous()

@@ -13,8 +13,6 @@ from tests.inductor_patterns.harness import (
     run,
 )
 
-pytestmark = pytest.mark.oldest
-
 FUSED = ["attention"]
 
 

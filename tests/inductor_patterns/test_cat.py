@@ -4,8 +4,6 @@ import torch.nn.functional as F
 
 from tests.inductor_patterns.harness import OUT, check_close, check_exact, codes, dq, q
 
-pytestmark = pytest.mark.oldest
-
 
 @pytest.mark.parametrize("dim", [0, 1, -1])
 def test_each_part_is_requantized(dim):

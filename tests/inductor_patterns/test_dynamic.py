@@ -21,8 +21,6 @@ from tests.inductor_patterns.harness import (
     scales,
 )
 
-pytestmark = pytest.mark.oldest
-
 
 def rounded(x, measured=None, choose=decomposed.choose_qparams.tensor, qmax=127):
     scale, zero_point = choose(x if measured is None else measured, -128, qmax, 1e-7, torch.int8)

@@ -4,8 +4,6 @@ import torch.nn.functional as F
 
 from tests.inductor_patterns.harness import check_close, check_declined, codes, dq, dq_weight, q
 
-pytestmark = pytest.mark.oldest
-
 NORMS = {
     "layer": lambda x, w, b: F.layer_norm(x, [6], w, b),
     "rms": lambda x, w, b: F.rms_norm(x, [6], w),

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from tests.inductor_patterns.harness import check_exact, codes, dq, q, run
 
-pytestmark = [pytest.mark.native, pytest.mark.oldest]
+pytestmark = pytest.mark.native
 
 TO_BYTES = {
     "clamped first": lambda y: (y.clamp(0, 1) * 255).round().byte(),

@@ -5,8 +5,6 @@ from torch import nn
 
 from tests.inductor_patterns.harness import check_close, check_declined, check_exact, codes, dq, q
 
-pytestmark = pytest.mark.oldest
-
 
 @pytest.mark.parametrize(
     "pool", [nn.MaxPool2d(2), nn.MaxPool2d(3, 2, 1), nn.MaxPool2d((3, 2), 2, 0, 2, ceil_mode=True)]

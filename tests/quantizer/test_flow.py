@@ -55,7 +55,8 @@ def test_compiles_once(pair):
         assert (
             sqnr(unfused(quantized, x), compiled(x)) > 55
         )  # Decomposed bilinear flips a few ties.
-    assert counter.frame_count == 1
+    # In PyTorch 2.11 a max pool asks whether its size is odd, in a float model too.
+    assert counter.frame_count == (2 if torch.__version__ < "2.12" else 1)
 
 
 def test_is_an_ordinary_module(pair):

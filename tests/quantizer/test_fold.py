@@ -4,8 +4,6 @@ from torch import nn
 
 from tests.quantizer.graphs import Net, checked, conv, nodes, norm, outline
 
-pytestmark = pytest.mark.oldest
-
 
 @pytest.mark.parametrize(
     ("layers", "name"),

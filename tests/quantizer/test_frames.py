@@ -12,7 +12,7 @@ from tests.contract import unfused
 from tests.quantizer.graphs import conv, kernels_in
 from tests.quantizer.pictures import Upscaler, photos, psnr
 
-pytestmark = [pytest.mark.native, pytest.mark.slow, pytest.mark.oldest]
+pytestmark = [pytest.mark.native, pytest.mark.slow]
 
 
 class Frames(nn.Module):

@@ -70,7 +70,6 @@ def test_explain_shows_each_width(pair):
     assert report.multiply_adds == inductor_patterns.explain(pair[0], x).multiply_adds
 
 
-@pytest.mark.oldest
 def test_every_route_gives_the_reference(pair, device):
     quantized, x = copy.deepcopy(pair[1]).to(device), photos(2, 19, 23).to(device)
     expected = unfused(quantized, x)
@@ -196,6 +195,7 @@ LAYERS = {
 
 @pytest.mark.native
 @pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.oldest
 def test_every_layer_reads_sixteen_bits(name):
     build, shape = LAYERS[name]
     x, model = torch.randn(shape), nn.Sequential(build(), nn.Identity())

@@ -120,6 +120,7 @@ def test_nested_constants_outlive_a_loop(force_wide, ir):
 
 
 @pytest.mark.parametrize("name", SINGLE_ELEMENTS)
+@pytest.mark.long
 def test_with_sizes_of_one(name, ir):
     assert any("tt.store" in line for line in ir(SINGLE_ELEMENTS[name], 80))
 

@@ -82,15 +82,18 @@ def broken_rules(name, figures):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "names"), [(90, ON_SM_90), (86, ON_SM_86)], ids=["sm_90", "sm_86"]
+    ("architecture", "names"),
+    [(90, [*LIMITS]), (90, [n for n in ON_SM_90 if n not in LIMITS]), (86, ON_SM_86)],
+    ids=["sm_90", "sm_90, the rest", "sm_86"],
 )
+@pytest.mark.long(but=["sm_90", "sm_86"])
 def test_the_rules_hold_and_nothing_is_worse_than_the_baseline(architecture, names):
     figures = report.measure(names, architecture)
     faults = [fault for name in names for fault in broken_rules(name, figures[name])]
-    for name, (field, most) in LIMITS.items() if architecture == 90 else ():
-        faults += [f"{name} has a {field} over {most}"] * (
-            not 0 < getattr(figures[name], field) <= most
-        )
+    for name in LIMITS.keys() & names if architecture == 90 else ():
+        field, most = LIMITS[name]
+        if not 0 < getattr(figures[name], field) <= most:
+            faults.append(f"{name} has a {field} over {most}")
     faults += report.misfits(architecture, figures)
     assert faults + report.regressions(BASELINE, architecture, figures) == []
 
