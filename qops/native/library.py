@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import importlib.resources
 import itertools
 import os
 import threading
@@ -24,11 +23,8 @@ _watched: weakref.WeakKeyDictionary[UntypedStorage, dict[int, int]] = weakref.We
 
 def path(name: str = "native") -> Path:
     """The path of the kernel library, or with "torch" of the library of PyTorch ops."""
-    file = f"libqops_{name}.{'dll' if os.name == 'nt' else 'so'}"
-    if chosen := os.environ.get("QOPS_NATIVE_LIBRARY"):
-        return Path(chosen).resolve().with_name(file)
-    # An editable install keeps the libraries apart from the checkout's Python.
-    return Path(str(importlib.resources.files("qops.native") / file)).resolve()
+    kernels = os.environ.get("QOPS_NATIVE_LIBRARY") or __file__
+    return Path(kernels).resolve().with_name(f"libqops_{name}.{'dll' if os.name == 'nt' else 'so'}")
 
 
 @functools.cache

@@ -261,7 +261,9 @@ def test_caches_hit_in_a_new_process_and_never_go_stale(tmp_path):
     environment = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
 
     def hits_and_result():
-        command = [sys.executable, "-c", _PROGRAM]
+        # The import hook of an editable install would find the checkout before this copy.
+        unhooked = "sys.meta_path[:] = [f for f in sys.meta_path if 'ScikitBuild' not in repr(f)]"
+        command = [sys.executable, "-c", f"import sys; {unhooked}\n{_PROGRAM}"]
         return subprocess.check_output(command, cwd=tmp_path, env=environment, text=True).split()
 
     assert hits_and_result() == ["0", "0.5"]

@@ -43,9 +43,13 @@ set_source_files_properties(program/processor.cpp PROPERTIES SKIP_UNITY_BUILD_IN
 if(QOPS_SHARED)
   add_library(qops_native SHARED ${kernel_objects} $<TARGET_OBJECTS:qops_program>)
   add_subdirectory(torch)
-  # Into the wheel, beside the Python that loads them.
-  install(TARGETS qops_native qops_torch
-          LIBRARY DESTINATION qops/native RUNTIME DESTINATION qops/native ARCHIVE EXCLUDE_FROM_ALL)
+  # Beside the Python that loads them: in the wheel, or in a checkout, where apps link them too.
+  set(destination qops/native)
+  if(SKBUILD_STATE STREQUAL "editable")
+    get_filename_component(destination ${CMAKE_CURRENT_SOURCE_DIR} DIRECTORY)
+  endif()
+  install(TARGETS qops_native qops_torch LIBRARY DESTINATION ${destination}
+          RUNTIME DESTINATION ${destination} ARCHIVE EXCLUDE_FROM_ALL)
 else()
   add_library(qops_native STATIC ${kernel_objects} $<TARGET_OBJECTS:qops_program>)
 endif()
