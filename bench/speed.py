@@ -1,4 +1,4 @@
-"""Times whole models beside OpenVINO with NNCF and ONNX Runtime, with the accuracy of each."""
+"""Times whole models beside OpenVINO with NNCF and ONNX Runtime."""
 
 import argparse
 import functools
@@ -18,6 +18,7 @@ from bench import accuracy, quantizers, timing, trained, untrained
 from tests import models
 
 THREADS, ROUNDS = (1, 2), 7
+JUDGED = 8  # Inputs for the SQNR, which only shows what seven bits cost.
 
 
 def in_batches(name, folder):
@@ -77,10 +78,11 @@ def rounds_of(runs, x):
 
 @torch.no_grad()
 def rows(name, photos):
-    """One for the accuracy, and one for each number of threads."""
+    """One for each number of threads."""
     torch.manual_seed(0)
     torch.compiler.reset()
     trial = MODELS[name](photos)
+    trial = replace(trial, judged=trial.judged[:JUDGED])
     exact, x = accuracy.results(trial.model, trial), trial.judged[0]
     work = inductor_patterns.explain(trial.model, x).multiply_adds
     starters = {contender: quantize(trial) for contender, quantize in CONTENDERS.items()}
@@ -93,10 +95,9 @@ def rows(name, photos):
         spread = max((high - low) / middle for low, middle, high in quartiles)
         ratios = [f"{min(peers) / own:.2f}×" for own in (ours, seven)]
         shares = f"{spread:.0%}", f"{work / ours / threads / peak_rate():.0%}"
-        yield "speed", [name, str(threads), *(f"{1e3 * s:.1f}" for s in medians), *ratios, *shares]
-    found = [accuracy.results(run, trial) for run in runs.values()]
-    figures = [(trial.score(each), accuracy.sqnr(exact, each)) for each in found]
-    yield "accuracy", [name, trial.score(exact), *(", ".join(filter(None, f)) for f in figures)]
+        noise = (accuracy.sqnr(exact, accuracy.results(run, trial)) for run in [*runs.values()][:2])
+        times = (f"{1e3 * seconds:.1f}" for seconds in medians)
+        yield [name, str(threads), *times, *ratios, *shares, ", ".join(noise)]
 
 
 def main():
@@ -104,15 +105,14 @@ def main():
     parser.add_argument("photos", type=Path, metavar="PHOTOS")
     parser.add_argument("--model", nargs="+", choices=MODELS, default=MODELS)
     options = parser.parse_args()
-    tables = {"speed": [], "accuracy": []}
+    table = []
     for name in options.model:
-        for table, cells in rows(name, options.photos):
+        for cells in rows(name, options.photos):
             print(*cells, sep=" | ", flush=True)
-            tables[table].append(cells)
+            table.append(cells)
     print(f"One core's peak: {peak_rate() / 1e9:.0f} billion multiply-adds a second")
-    ratios = "Best peer ÷ qops", "÷ 7 bits", "Spread", "Of peak"
-    accuracy.print_table(["Model", "Threads", *CONTENDERS, *ratios], tables["speed"])
-    accuracy.print_table(["Model", "Float", *CONTENDERS], tables["accuracy"])
+    ratios = "Best peer ÷ qops", "÷ 7 bits", "Spread", "Of peak", "SQNR: 8 and 7 bits"
+    accuracy.print_table(["Model", "Threads", *CONTENDERS, *ratios], table)
 
 
 if __name__ == "__main__":
