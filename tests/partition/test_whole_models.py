@@ -115,8 +115,11 @@ def test_xnnpack_alone_is_right(route):
     """It has no int8 kernel for a layer with a float result, or with a GELU before its quantize."""
     model = nn.Sequential(
         *(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 3), nn.GELU(), nn.Conv2d(8, 8, 1)),
-        *(nn.SiLU(), nn.Flatten(), nn.Linear(128, 5)),
+        *(nn.SiLU(), nn.Flatten()),
     )
+    # XNNPACK takes all that an untraced `nn.Linear` runs, alias included: see docs/executorch.md.
+    if route == "traced":
+        model.extend([nn.Linear(128, 16), nn.ReLU(), nn.Linear(16, 5)])
     quantized = qops.quantize(model, [x := torch.rand(8, 3, 8, 8)], precision="int8")
     if route != "traced":
         quantized[1].register_forward_hook(lambda *_: None)

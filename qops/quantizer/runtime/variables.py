@@ -10,7 +10,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from types import CellType, CodeType, FunctionType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from torch import Tensor, nn
 
@@ -84,7 +84,7 @@ def variables_of(model: nn.Module, reads: Reads | None) -> list[Variable]:
     while pending:
         if not isinstance(function := pending.pop(), FunctionType | staticmethod | classmethod):
             continue
-        function = inspect.unwrap(function)
+        function = inspect.unwrap(cast(Any, function))
         home = (getattr(function, "__module__", None) or "").partition(".")[0]
         if not isinstance(function, FunctionType) or function in seen or home in _LIBRARIES:
             continue
