@@ -109,21 +109,18 @@ def test_check_says_what_is_wrong(tmp_path):
         partition.check(path, model, x, x)
 
 
-@pytest.mark.parametrize("route", ["traced", "layer by layer"])
-@pytest.mark.long(but=["traced"])
+@pytest.mark.parametrize("route", ["traced", "strict", "layer by layer"])
+@pytest.mark.long(but=["layer by layer"])
 def test_xnnpack_alone_is_right(route):
     """It has no int8 kernel for a layer with a float result, or with a GELU before its quantize."""
     model = nn.Sequential(
         *(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 3), nn.GELU(), nn.Conv2d(8, 8, 1)),
-        *(nn.SiLU(), nn.Flatten()),
+        *(nn.SiLU(), nn.Flatten(), nn.Linear(128, 16, False), nn.ReLU(), nn.Linear(16, 5)),
     )
-    # XNNPACK takes all that an untraced `nn.Linear` runs, alias included: see docs/executorch.md.
-    if route == "traced":
-        model.extend([nn.Linear(128, 16), nn.ReLU(), nn.Linear(16, 5)])
     quantized = qops.quantize(model, [x := torch.rand(8, 3, 8, 8)], precision="int8")
-    if route != "traced":
+    if route == "layer by layer":
         quantized[1].register_forward_hook(lambda *_: None)
-    program = torch.export.export(quantized, (x,))
+    program = torch.export.export(quantized, (x,), strict=route == "strict")
     lowered = to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()])
     (result,) = Pte(lowered.to_executorch().buffer)(x)
-    assert sqnr(model(x), result) > 25
+    assert sqnr(unfused(quantized, x), result) > 45

@@ -116,6 +116,35 @@ def test_onnx_runtime_multiplies_in_int8_and_does_not_saturate(tmp_path):
     assert sqnr(model(x), torch.from_numpy(result)) > 35
 
 
+@pytest.mark.long
+def test_an_onnx_export_layer_by_layer_does_not_saturate():
+    onnxruntime = pytest.importorskip("onnxruntime")
+    model, x = torch.nn.Sequential(*(torch.nn.Linear(128, 128) for _ in "ab")), torch.rand(64, 128)
+    (quantized := qops.quantize(model, [x]))[0].register_forward_hook(lambda *_: None)
+    exported = torch.onnx.export(quantized, (x,)).model_proto
+    session = onnxruntime.InferenceSession(exported.SerializeToString())
+    (result,) = session.run(None, {session.get_inputs()[0].name: x.numpy()})
+    assert sqnr(model(x), torch.from_numpy(result)) > 35
+
+
+@pytest.mark.parametrize("has_hook", [False, True])
+def test_an_export_can_be_unflattened(has_hook):
+    model, x = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in "ab")), torch.rand(4, 8)
+    quantized = qops.quantize(model, [x])
+    if has_hook:
+        quantized[0].register_forward_hook(lambda *_: None)
+    module = torch.export.unflatten(torch.export.export(quantized, (x,)))
+    assert torch.equal(module(x), unfused(quantized, x))
+
+
+def test_a_strict_export_that_no_trace_fits_says_that_it_is_float():
+    model, x = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.ReLU()), torch.rand(4, 8)
+    (quantized := qops.quantize(model, [x]))[1].register_forward_hook(lambda *_: None)
+    with pytest.warns(qops.QuantizationWarning, match="has a hook.*strict=False"):
+        program = torch.export.export(quantized, (x,), strict=True)
+    assert sqnr(model(x), program.module()(x)) > 35
+
+
 def test_generate_calibrates_and_then_runs_kernels(tmp_path):
     transformers = pytest.importorskip("transformers")
     config = transformers.GPT2Config(n_layer=1, n_embd=32, n_head=2, vocab_size=2048)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.fx import Graph, GraphModule
+from torch.fx import Graph, GraphModule, Interpreter
 
 from qops import routes
 from qops.graphs.nodes import packet
@@ -19,7 +19,7 @@ from qops.quantizer.graph.running import run_graph
 from qops.quantizer.internals import pytree
 from qops.quantizer.process import TRACING, quiet
 from qops.quantizer.runtime import kernels
-from qops.quantizer.runtime.exporting import ForExport, ForOnnx
+from qops.quantizer.runtime.exporting import ForOnnx, for_export
 from qops.quantizer.tracing.program import Program
 from qops.quantizer.tracing.signature import is_channels_last
 from qops.quantizer.tracing.trace import Trace
@@ -42,12 +42,20 @@ def _unrounded(graph: Graph) -> Graph:
     return graph
 
 
+def _module_of(graph: Graph, owner: nn.Module) -> GraphModule:
+    module = GraphModule(nn.Module(), Graph(), "QuantizedModel")
+    module.graph = graph
+    vars(module).update({table: vars(owner)[table] for table in internals.TABLES})
+    return module
+
+
 class Accelerator:
     """Runs one trace, either as its q/dq graph or as the fused programs made from that.
 
     Attributes:
         module: The q/dq graph as a `GraphModule`. It shares the parameters, buffers and submodules
             of `owner`, the quantized module.
+        exported: The same in the spelling for `torch.export`, once `prepare_export` has made it.
         dtype: The float dtype of `owner`.
         known: A cache of fused CPU programs, by a digest of all that each was made from. The
             module's other traces share it, and a loaded file fills it.
@@ -70,9 +78,8 @@ class Accelerator:
             routes.SYMMETRIC: not trace.is_rigid,  # An edited graph may hold any weights.
         }
         internals.take_inputs_flat(graph, trace.outputs)
-        self.module = GraphModule(nn.Module(), Graph(), "QuantizedModel")
-        self.module.graph = graph
-        vars(self.module).update({table: vars(owner)[table] for table in internals.TABLES})
+        self.module = _module_of(graph, owner)
+        self.exported: GraphModule | None = None
         self.programs: dict[str, Program] = {}
         self._bound: dict[Any, list[Bound]] = {}
         self._versions: list[tuple[Tensor, int]] = []
@@ -155,12 +162,20 @@ class Accelerator:
             results[position] = results[position].contiguous(memory_format=torch.channels_last)
         return results
 
+    def prepare_export(self) -> GraphModule:
+        internals.take_inputs_flat(graph := for_export(self.module.graph), self.trace.outputs)
+        self.exported = _module_of(graph, self.owner)
+        subgraphs = {k: v for k, v in self.held().items() if not torch.is_tensor(v)}
+        vars(self.exported).update(subgraphs)
+        return self.exported
+
     def run_spelled(self, inputs: list[Any]) -> Any:
         """Runs the q/dq graph op by op, unfused. Tracers and `qops.unfused()` come this way."""
         inputs = self.form.as_traced(inputs)
         if torch.compiler.is_dynamo_compiling():
             with torch.fx.traceback.annotate(self.notes):
-                return self.module.forward(*inputs)
+                exported = self.exported if torch.compiler.is_exporting() else None
+                return (self.module if exported is None else exported).forward(*inputs)
         if routes.IS_UNROUNDED.get():
             flat = run_graph(_unrounded(self.module.graph), self.fetch, inputs)
             return pytree.tree_unflatten(flat, self.trace.outputs)
@@ -168,6 +183,7 @@ class Accelerator:
             # Interpret the graph, as export does with a GraphModule, so that each op keeps the name
             # of its layer.
             with torch.fx.traceback.preserve_node_meta():
-                runner = ForOnnx if torch.onnx.is_in_onnx_export() else ForExport
-                return runner(self.module).run(*inputs)
+                if torch.onnx.is_in_onnx_export():
+                    return ForOnnx(self.module).run(*inputs)
+                return Interpreter(self.prepare_export()).run(*inputs)
         return self.module.forward(*inputs)

@@ -1,29 +1,55 @@
-"""Runs a q/dq graph for an exporter, in a spelling that other runtimes compute rightly."""
+"""Spells a q/dq graph or a single layer for export, so that other runtimes compute it rightly.
+
+XNNPACK claims the dequantizes around an int8 layer before it declines the layer, and they then pass
+their codes on as values. Behind an alias, a weight does not look quantized to it. qops's own
+rewrites see through the alias.
+"""
 
 from typing import Any
 
 import torch
-from torch.fx import Interpreter, Node
+from torch import Tensor
+from torch.fx import Graph, Interpreter, Node, traceback
 
 from qops.graphs.nodes import argument, aten, packet, sole_user
+from qops.quantizer.graph.marks import MODULES, copy_graph
 from qops.quantizer.graph.ops import DEQUANTIZE_OPS, LAYERS, QUANTIZE_OPS, TRANSPOSED
 from qops.quantizer.graph.weights import input_of
+from qops.quantizer.runtime.stored import Stored
 
 _CLAMPS = (aten.relu, aten.relu6, aten.hardtanh)
 
 
-class ForOnnx(Interpreter):
-    """Runs a graph for ONNX export, with its int8 weights shifted to uint8.
+def _for_onnx(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """Calls `op`. If it dequantizes an int8 weight, the codes are first shifted to uint8.
 
     Without VNNI, ONNX Runtime's sums saturate with int8 weights, but not with uint8 ones.
     """
+    if op is DEQUANTIZE_OPS[1].default and args[6] == torch.int8:
+        codes, scales, zeros, axis, low, high, _ = args
+        unsigned = (codes.to(torch.int32) + 128).to(torch.uint8)
+        args = unsigned, scales, zeros + 128, axis, low + 128, high + 128, torch.uint8
+    return op(*args, **kwargs)
+
+
+class ForOnnx(Interpreter):
+    """Runs a graph for ONNX export."""
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        if target is DEQUANTIZE_OPS[1].default and args[6] == torch.int8:
-            codes, scales, zeros, axis, low, high, _ = args
-            unsigned = (codes.to(torch.int32) + 128).to(torch.uint8)
-            args = unsigned, scales, zeros + 128, axis, low + 128, high + 128, torch.uint8
-        return super().call_function(target, args, kwargs)
+        return _for_onnx(target, *args, **kwargs)
+
+
+def exported_weight(stored: Stored, is_flipped: bool) -> Tensor:
+    """The dequantized weight of a layer that is exported alone, and so has a float result."""
+    if torch.onnx.is_in_onnx_export():
+        return stored.dequantized(is_flipped, _for_onnx)
+    if not stored.input or stored.input.span != "calibration":
+        return stored.dequantized(is_flipped)
+    # XNNPACK claims every op that is attributed to an `nn.Linear`, and would take the alias too.
+    outside = Graph().placeholder("weight")
+    outside.meta[MODULES] = {"L__self__": ("", "torch.nn.Module")}
+    with traceback.preserve_node_meta(), traceback.set_current_meta(outside):
+        return aten.alias.default(stored.dequantized(is_flipped))
 
 
 def _xnnpack_declines(layer: Node) -> bool:
@@ -37,17 +63,15 @@ def _xnnpack_declines(layer: Node) -> bool:
     return is_grouped or packet(layer) in (aten.conv3d, aten.conv_transpose3d) or not is_rounded
 
 
-class ForExport(Interpreter):
-    """Runs a graph for `torch.export`, and hides the weights of layers that XNNPACK declines.
-
-    XNNPACK claims the dequantizes around an int8 layer before it declines the layer, and they then
-    pass their codes on as values. Behind an alias, a weight does not look quantized to it. qops's
-    own rewrites see through the alias.
-    """
-
-    def run_node(self, node: Node) -> Any:
-        result = super().run_node(node)
-        if node.target is not DEQUANTIZE_OPS[1].default:
-            return result
-        layers = [user for user in node.users if packet(user) in LAYERS]
-        return aten.alias.default(result) if any(map(_xnnpack_declines, layers)) else result
+def for_export(graph: Graph) -> Graph:
+    """A copy of `graph` that hides the weights of the layers that XNNPACK declines."""
+    graph = copy_graph(graph)
+    for weight in graph.find_nodes(op="call_function", target=DEQUANTIZE_OPS[1].default):
+        weight.meta.pop(MODULES, None)  # `unflatten` would take it for a second call of its layer.
+        layers = [user for user in weight.users if packet(user) in LAYERS]
+        if any(map(_xnnpack_declines, layers)):
+            with graph.inserting_after(weight):
+                alias = graph.call_function(aten.alias.default, (weight,))
+            for layer in layers:
+                layer.replace_input_with(weight, alias)
+    return graph

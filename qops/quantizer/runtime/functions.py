@@ -21,6 +21,7 @@ from qops.ops.providers import uses_triton
 from qops.quantizer import internals
 from qops.quantizer.conversion import spelling
 from qops.quantizer.runtime import kernels
+from qops.quantizer.runtime.exporting import exported_weight
 from qops.quantizer.runtime.stored import Stored, stored_in, values_of
 from qops.spec.gpus import has_kernels
 from qops.spec.limits import MAX_REDUCTION
@@ -56,7 +57,8 @@ def _takes_kernel(x: Tensor, stored: Stored) -> bool:
 
 
 def _float32(value: Any) -> Any:
-    return value if value is None else values_of(value).float()
+    value = values_of(value)
+    return value if value is None or value.dtype == torch.float32 else value.float()
 
 
 def _for_kernel(weight: Any, x: Any, bias: Any) -> tuple[Any, Any]:
@@ -81,12 +83,12 @@ def _run_qdq(
     op: Any, x: Tensor, stored: Stored, is_flipped: bool, bias: Any, *window: Any
 ) -> Tensor:
     """Runs a layer as q, dq and the float `op`. `window` is a convolution's other arguments."""
+    is_exported = torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()
+    dequantized = exported_weight if is_exported else Stored.dequantized
+    weights = [dequantized(stored, is_flipped) for _ in stored.bytes or [None]]
 
     def layer(values: Tensor, bias: Any) -> Tensor:
-        weight = stored.dequantized(is_flipped)
-        if torch.compiler.is_exporting() and stored.input and stored.input.span == "calibration":
-            weight = torch.ops.aten.alias.default(weight)  # `exporting.ForExport` says why.
-        return _without_autocast(op, values, weight, bias, *window)
+        return _without_autocast(op, values, weights.pop(), bias, *window)
 
     x, bias = _float32(x), _float32(bias)
     x = x if stored.gains is None else x * stored.gains

@@ -364,7 +364,7 @@ def _reason_while_compiling(token: str) -> str | None:
 
 
 def _look_while_compiling(context: Any) -> None:
-    """Checks the real arguments at compile time, and reports the call's route to `explain`.
+    """Checks the real arguments at compile time, and announces the call's route.
 
     A compile-time callback cannot return a value, so it leaves its finding in `Part.compiled_fault`
     for `_fault_while_compiling`.
@@ -380,8 +380,14 @@ def _look_while_compiling(context: Any) -> None:
             return
     reason = part.reason()
     found = part.find(call) if reason is None and call else None
+    reason = None if found else reason or part.misfit(call)
     if (heard := routes.HEARD.get()) is not None:
-        heard[routes.Route(part.path, None if found else reason or part.misfit(call))] = None
+        heard[routes.Route(part.path, reason)] = None
+    if torch.compiler.is_exporting() and found:
+        found[0].prepare_export()
+    elif torch.compiler.is_exporting():
+        note = f"{reason}, so a strict export has float layers. Pass strict=False."
+        warnings.warn(note, QuantizationWarning, stacklevel=2)
 
 
 @internals.run_while_compiling

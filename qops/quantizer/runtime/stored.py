@@ -72,11 +72,11 @@ class Stored:
     def layer(self) -> Layer:
         return Layer(self.codes, self.scales, self.axis, self.groups, self.bits, self.input)
 
-    def dequantized(self, is_flipped: bool = False) -> Tensor:
+    def dequantized(self, is_flipped: bool = False, call: spelling.Caller = _now) -> Tensor:
         """The result of dequantizing the codes, which is the weight divided by its gains."""
         codes, axis = (self.codes.T, 1 - self.axis) if is_flipped else (self.codes, self.axis)
         stored = codes, self.scales, self.zeros
-        return spelling.weight(_now, stored, axis, self.largest, self.groups, self.shape)
+        return spelling.weight(call, stored, axis, self.largest, self.groups, self.shape)
 
     def values(self) -> Tensor:
         """The float32 weight that the codes stand for, with the gains multiplied back in."""
