@@ -1,5 +1,7 @@
 """Products of 16-bit codes are exact, whether their bytes are multiplied together or apart."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -69,3 +71,22 @@ def test_the_other_kernels_take_both_bytes_in_one_pass(provider, kernel, shape, 
     sides = (1, 3) if kernel == "few_rows" else (9, 19)
     x = torch.randint(-32768, 32768, (1, 40, *sides), dtype=torch.int16)
     assert check(x, torch.randint(-128, 128, shape, dtype=INT8), -300, **options) == kernel
+
+
+@pytest.mark.parametrize("zero_point", [0, -300, 32767])
+@pytest.mark.parametrize("weight_zero", [0, 127, -128, 3000])
+@pytest.mark.parametrize("depth", [5, 40, 1029])
+def test_few_rows_around_what_one_product_holds(isa, depth, weight_zero, zero_point):
+    """At the greatest depth, one product holds a level of 8,184. Each row decides for itself."""
+    levels = torch.tensor([[8184, 100, -8300], [-32767, -8184, -32768]])
+    weight = torch.randint(-128, 128, (21, depth), dtype=INT8)
+    weight[0], weight[1] = -128, 127
+    for rows in levels[:, :, None].expand(-1, -1, depth):
+        x = (rows // (16 if weight_zero > 127 else 1) + zero_point).clamp(-32768, 32767)
+        codes = QTensor(x.to(torch.int16), QParams(1.0, zero_point, torch.int16))
+        zeros = torch.full((21,), weight_zero, dtype=torch.int32)
+        filters = QTensor(weight, QParams(torch.ones(21), zeros))
+        result, kernel = with_kernel(partial(qops.gemm, codes, filters, out=FLOAT))
+        exact = (x.double() - zero_point) @ (weight.double() - weight_zero).T
+        assert kernel == "few_rows"
+        assert torch.allclose(result.double(), exact, rtol=2**-23, atol=0)

@@ -71,12 +71,44 @@ bool transpose(Strided planar, Strided packed, bool packs, int64_t rows, int64_t
   return true;
 }
 
+// Copies `lines` lines of `length` 4-byte words, in tiles of 4×4. Each line is contiguous in the
+// target, and the source is contiguous across the lines.
+void transpose_words(uint8_t* target, int64_t line_stride, const uint8_t* source,
+                     int64_t word_stride, int64_t lines, int64_t length) {
+  using Four = uint32_t __attribute__((vector_size(16)));
+  const auto low = [](Four a, Four b) { return Four{a[0], b[0], a[1], b[1]}; };
+  const auto high = [](Four a, Four b) { return Four{a[2], b[2], a[3], b[3]}; };
+  for_each_span<4>(lines, [&](int64_t line) {
+    for_each_span<4>(length, [&](int64_t word) {
+      const uint8_t* from = source + word * word_stride + 4 * line;
+      uint8_t* to = target + line * line_stride + 4 * word;
+      const auto at = [&](int i) { return load<Four>(from + i * word_stride); };
+      const Four a = low(at(0), at(2)), b = low(at(1), at(3));
+      const Four c = high(at(0), at(2)), d = high(at(1), at(3));
+      store(to, low(a, b));
+      store(to + line_stride, high(a, b));
+      store(to + 2 * line_stride, low(c, d));
+      store(to + 3 * line_stride, high(c, d));
+    });
+  });
+}
+
 }  // namespace
 
 void strided_copy(Strided target, Strided source, int64_t rows, int64_t columns, int64_t bytes) {
   if (bytes == 1 && (transpose(source, target, true, rows, columns) ||
                      transpose(target, source, false, rows, columns))) {
     return;
+  }
+  if (bytes == 4 && std::min(rows, columns) >= 4) {
+    if (target.row_stride == 4 && source.column_stride == 4) {
+      return transpose_words(target.data, target.column_stride, source.data, source.row_stride,
+                             columns, rows);
+    }
+    if (target.column_stride == 4 && source.row_stride == 4) {
+      return transpose_words(target.data, target.row_stride, source.data, source.column_stride,
+                             rows, columns);
+    }
   }
   copy_runs<1>(target, source, rows, columns, bytes);
 }

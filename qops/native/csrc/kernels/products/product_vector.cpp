@@ -76,6 +76,14 @@ class WideVector {
     total_ = total[0];
   }
 
+  // The vector 256 × `high` + `low`, whose elements must fit 16 bits.
+  WideVector(const WideVector& low, const WideVector& high, Sums* storage)
+      : layout_(low.layout_), words_(storage), total_(256 * high.total_ + low.total_) {
+    for (int64_t i = 0; i < room(layout_->depth); ++i) {
+      storage[i] = Sums((Words(high.words_[i]) << 8) + Words(low.words_[i]));
+    }
+  }
+
   // The sum of the elements, with which the caller corrects for the matrix's zero point.
   uint32_t total() const { return total_; }
 
@@ -149,6 +157,18 @@ class WideVector {
   uint32_t total_;
 };
 
+// Whether a row of 16-bit codes needs only one product: its distances from the zero point fit 16
+// bits, and their sum fits 32 even if each is multiplied by 255.
+bool takes_one_product(const qops_tensor& x, const uint8_t* codes, int64_t depth) {
+  const int64_t zero = zero_point(x), stride = 2 * x.strides[1];
+  int64_t largest = 0, total = 0;
+  for (int64_t k = 0; k < depth; ++k) {
+    const int64_t distance = std::abs(load<int16_t>(codes + k * stride) - zero);
+    largest = std::max(largest, distance), total += distance;
+  }
+  return largest <= INT16_MAX && total <= INT32_MAX / 255;
+}
+
 }  // namespace
 
 void multiply_one_column(const Context& context, const Product& product) {
@@ -188,8 +208,9 @@ void multiply_few_rows(const Context& context, const Product& product) {
   parallel_for(context, tasks, grain, [&](int64_t begin, int64_t end) {
     ResultWriter write(product, panels);
     const int bytes = product.bytes();
-    Sums* storage = scratch<Sums>(height * bytes * room);
-    WideVector rows[2 * kFewRows];
+    Sums* storage = scratch<Sums>(height * (2 * bytes - 1) * room);
+    WideVector rows[2 * kFewRows], whole_rows[kFewRows];
+    bool is_whole[kFewRows] = {};
     Block partial, blocks[2];
     for (int64_t task = begin; task < end; ++task) {
       const int64_t image = task / panels.count(), index = task % panels.count();
@@ -198,15 +219,22 @@ void multiply_few_rows(const Context& context, const Product& product) {
         byte.strides[1] *= bytes;
         const uint8_t* codes = address(x, image, 0, 0, i / bytes) + i % bytes;
         rows[i] = {layout, byte, codes, unsigned_zero(byte), storage + i * room};
+        if (i % bytes && (is_whole[i / 2] = takes_one_product(x, codes - 1, depth))) {
+          whole_rows[i / 2] = {rows[i - 1], rows[i], storage + (2 * height + i / 2) * room};
+        }
       }
       const Panel panel = panels[index];
       const Rows matrix{product.filter(image, panel.first), panel.width, weight.strides[0],
                         sign_flip(weight)};
       float zeros[kPanel] = {};
       read_elements(weight.zero_point, panel.first, panel.width, zeros);
+      const auto is_a_code = [&](float zero) { return std::abs(zero + matrix.flip - 127.5f) < 128; };
+      const bool has_usual_zeros = bytes > 1 && std::all_of(zeros, zeros + panel.width, is_a_code);
       for (int64_t m = 0; m < height; ++m) {
-        for (int byte = 0; byte < bytes; ++byte) {
-          const WideVector& row = rows[m * bytes + byte];
+        const bool is_once = is_whole[m] && has_usual_zeros;
+        if (is_once) std::fill_n(blocks[1].sums() + m * panel.pitch, panel.pitch, 0);
+        for (int byte = 0; byte < (is_once ? 1 : bytes); ++byte) {
+          const WideVector& row = is_once ? whole_rows[m] : rows[m * bytes + byte];
           row.multiply(matrix, partial);
           for (int v = 0; v < panel.vectors(); ++v) {
             const Floats zero = clamp(load<Floats>(zeros + v * kLanes), -65536, 65536);
