@@ -1,6 +1,6 @@
 """dq → any elementwise ops with that one tensor as their source → q
 
-The ops become a lookup table. Eager PyTorch runs them on all 256 codes at compile time, so the
+The ops become a lookup table. Eager PyTorch runs them on every code at compile time, so the
 table is exact.
 """
 
@@ -20,6 +20,7 @@ from inductor_patterns.targets import decomposed, is_copy
 from qops.graphs.nodes import is_float32, value
 from qops.ops.lookup import ELEMENTWISE, LOOKUP
 from qops.ops.pointwise import ARITHMETIC
+from qops.ops.providers import uses_triton
 from qops.spec.values import BYTES, CODE_RANGES, QParams
 
 
@@ -80,7 +81,10 @@ def lookup(chain: Chain, *_: Any) -> None:
     require(same and value(leaves[0]).shape == value(chain.core).shape, "it reads two tensors")
     require(not _is_an_epilogue(steps), "it needs no table")
     x = chain.codes(leaves[0], "input")
-    require(x.qparams.dtype in BYTES and out.dtype in BYTES, "a table holds only bytes")
+    require(
+        {x.qparams.dtype, out.dtype} <= {*BYTES} or not uses_triton(value(chain.core).device),
+        "a table of 16-bit codes would be copied to the GPU for each call",
+    )
     given = x.qparams.scale, x.qparams.zero_point, out.scale, out.zero_point
     require(not any(isinstance(each, Node) for each in given), "its scale is a tensor")
     require(out.scale, "its scale is 0")

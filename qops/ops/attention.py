@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from qops.graphs.nodes import argument, example, is_known, shape_of
-from qops.ops.checks import check_broadcasts, check_bytes, check_vector
+from qops.ops.checks import check_broadcasts, check_codes, check_vector
 from qops.ops.layout import new_result
 from qops.ops.schema import OPERAND, WINDOWS, Kind, Op, plain
 from qops.spec.kernels import Scoring
@@ -48,7 +48,7 @@ def attention(
     is_causal: bool = False,
     out: QParams,
 ) -> Tensor:
-    """Computes scaled dot-product attention on 8-bit queries, keys and values.
+    """Computes scaled dot-product attention on quantized queries, keys and values.
 
     The result is `softmax(query @ key.mT * scale + bias + mask) @ value`, with the shape
     [B, L, H, E]: unlike in PyTorch, the tokens come before the heads.
@@ -92,7 +92,7 @@ def _allocate(
 ) -> Tensor:
     device = query.data.device
     for name, operand in {"query": query, "key": key, "value": value}.items():
-        check_bytes(name, operand, device)
+        check_codes(name, operand, device)
         if operand.data.dim() != 4 or not 0 < operand.data.shape[3] <= MAX_HEAD:
             raise ValueError(
                 f"{name} must have 4 dimensions, the last from 1 to {MAX_HEAD}, "

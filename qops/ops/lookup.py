@@ -1,4 +1,4 @@
-"""A lookup table of 256 entries, which can compute any elementwise function of 8-bit codes."""
+"""A lookup table, which can compute any elementwise function of codes."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from qops.ops.checks import check_qparams
 from qops.ops.layout import new_result
 from qops.ops.pointwise import ACTIVATION_OPS, ARITHMETIC, Kernels
 from qops.ops.schema import Op, plain
-from qops.spec.values import BYTES, CODE_RANGES, NO_EPILOGUE, QParams, QTensor
+from qops.spec.values import CODE_RANGES, NO_EPILOGUE, QParams, QTensor
 
 
 def lookup(
@@ -21,13 +21,13 @@ def lookup(
     dtype: torch.dtype = torch.int8,
     memory_format: torch.memory_format | None = None,
 ) -> Tensor:
-    """Replaces each 8-bit code by its entry in a lookup table.
+    """Replaces each code by its entry in a lookup table.
 
     Args:
-        codes: An int8 or uint8 tensor.
-        table: 256 integers in the range of `dtype`. The first is the entry of the lowest code,
-            which is -128 for int8 and 0 for uint8.
-        dtype: The type of the result: int8 or uint8.
+        codes: An int8, uint8 or int16 tensor.
+        table: An integer in the range of `dtype` for each code, from the lowest code up. That is
+            256 entries, or 65,536 for int16.
+        dtype: The type of the result: int8, uint8 or int16.
         memory_format: The layout of the result, by default that of `codes`.
     """
     return LOOKUP(codes, table, QParams(1.0, 0, dtype), memory_format)
@@ -37,12 +37,12 @@ def _allocate(
     codes: Tensor, table: Sequence[int], out: QParams, memory_format: torch.memory_format | None
 ) -> Tensor:
     for name, dtype in {"codes": codes.dtype, "dtype": out.dtype}.items():
-        if dtype not in BYTES:
-            raise TypeError(f"{name} must be int8 or uint8, got {dtype}")
+        if dtype not in CODE_RANGES:
+            raise TypeError(f"{name} must be int8, uint8 or int16, got {dtype}")
     check_qparams("out", out, codes.device)
-    low, high = CODE_RANGES[out.dtype]
-    if len(table) != 256 or not low <= min(table) <= max(table) <= high:
-        raise ValueError(f"table must hold 256 integers in {low}..{high}")
+    (low, high), count = CODE_RANGES[out.dtype], 256**codes.dtype.itemsize
+    if len(table) != count or not low <= min(table) <= max(table) <= high:
+        raise ValueError(f"table must hold {count} integers in {low}..{high}")
     if memory_format is None:
         return torch.empty_like(codes, dtype=out.dtype)
     return new_result(codes, codes.shape, out, memory_format)

@@ -27,6 +27,7 @@ aten = torch.ops.aten
 
 # Ops.
 
+ASSERT = aten._assert_async.msg
 ASSERT_METADATA = aten._assert_tensor_metadata.default
 TO_COPY = aten._to_copy
 PACK_SEQUENCE = torch._pack_padded_sequence
@@ -273,7 +274,7 @@ def show_to_dynamo(callback: Callable[[Any], None], token: str, values: Sequence
     comptime(callback)
 
 
-def shown(context: Any) -> tuple[str, Any, Callable[[Tensor, Callable[[Any], bool], str], bool]]:
+def shown(context: Any) -> tuple[str, Any, Callable[..., bool | None]]:
     """Reads the arguments of `show_to_dynamo` from the `context` that its callback is given.
 
     Only the inputs of Dynamo's graph have real contents. Other tensors are filled with ones.
@@ -281,7 +282,7 @@ def shown(context: Any) -> tuple[str, Any, Callable[[Tensor, Callable[[Any], boo
     Returns:
         The token, the values (None if they cannot be read), and `guarded(tensor, test,
             description)`. That function returns `test(tensor)`, and guards the compiled code on the
-            answer staying the same. For a tensor without real contents it returns False.
+            answer staying the same. For a tensor without real contents it returns None.
     """
     from torch._guards import TracingContext
 
@@ -297,9 +298,9 @@ def shown(context: Any) -> tuple[str, Any, Callable[[Tensor, Callable[[Any], boo
         shape = [size if isinstance(size, int) else size.node.hint for size in fake.shape]
         return torch.ones((), dtype=fake.dtype, device=fake.device).expand(shape)
 
-    def guarded(value: Tensor, test: Callable[[Any], bool], description: str) -> bool:
+    def guarded(value: Tensor, test: Callable[[Any], bool], description: str) -> bool | None:
         if id(value) not in sources:
-            return False
+            return None
         then = test(value)
 
         def add(builder: Any, guard: Any) -> None:

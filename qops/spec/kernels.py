@@ -4,7 +4,7 @@ Each file of `qops/ops` says in its `Kernels` protocol what its own kernels comp
 
 Kernels get checked arguments and a non-empty `out` that overlaps no input. Any tensor may have any
 strides. `out` holds codes or floats, and the inputs hold codes unless noted. Codes are int8, uint8
-or int16, but weights and the inputs of attention and of a lookup table are 8-bit.
+or int16, but weights are 8-bit.
 
 Quantizing is `clamp(round(value * fp32(1 / fp64(scale))) + zero_point)`, rounding half to even, and
 NaN gives the code 0. Dequantizing is `fp32(code - zero_point) * fp32(scale)`. Ops that only move

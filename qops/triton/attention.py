@@ -1,7 +1,8 @@
 """Attention with an online softmax, as in FlashAttention, so that no score is stored to memory.
 
 Scores are exact int8 products. The probabilities are never quantized to int8. They multiply the
-values in float16, which holds every code minus its zero point exactly.
+values in float16, which holds every code minus its zero point exactly. A 16-bit code takes a
+float16 product for each of its bytes.
 """
 
 import triton
@@ -42,6 +43,26 @@ def _load_signed(x: Input, index: tl.tuple, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _load_bytes(x: Input, index: tl.tuple, mask: tl.tensor) -> tl.tuple:
+    """Loads `codes - zero_point` as 256 * high + low in float16, with 0 where `mask` is false."""
+    steps = tl.where(mask, centred(tl.load(address(x.view, index), mask), scalar(x.zero_point)), 0)
+    high = tl.floor(steps * (1 / 256) + 0.5)
+    return high.to(tl.float16), (steps - 256 * high).to(tl.float16)
+
+
+@triton.jit
+def _weighted(
+    weights: tl.tensor, values: tl.tensor, sums: tl.tensor, is_fine: tl.constexpr
+) -> tl.tensor:
+    """`sums + weights @ values`. With `is_fine`, the weights' float16 error is added back."""
+    halves = weights.to(tl.float16)
+    sums = tl.dot(halves, values, sums)
+    if is_fine:
+        sums = tl.dot((weights - halves.to(tl.float32)).to(tl.float16), values, sums)
+    return sums
+
+
+@triton.jit
 def _attention_kernel(
     query: Input,
     key: Input,
@@ -68,7 +89,7 @@ def _attention_kernel(
     `sharing` is H / G, and `periods` holds the batch sizes of `bias` and `mask`. A program takes
     `tile.rows` queries of one head, and loops over the keys.
 
-    The key's zero point is ignored: it shifts a whole row of scores, which a softmax cancels.
+    An 8-bit key's zero point is ignored: it shifts a whole row of scores, which a softmax cancels.
     """
     keys, depth = key_factors[0] * key_factors[1], depth_factors[0] * depth_factors[1]
     width = width_factors[0] * width_factors[1]
@@ -77,7 +98,13 @@ def _attention_kernel(
     shared = divide(h, sharing)[0]
     row = piece * tile.rows + tl.arange(0, tile.rows)[:, None]
     d = tl.arange(0, tile.depth)[None, :]
-    queries = _load_signed(query, (b, h, row, d), (row < length) & (d < depth))
+    are_wide: tl.constexpr = (
+        tl.int16 == query.view.data.dtype.element_ty or tl.int16 == key.view.data.dtype.element_ty
+    )
+    if are_wide:
+        queries = _load_bytes(query, (b, h, row, d), (row < length) & (d < depth))
+    else:
+        queries = _load_signed(query, (b, h, row, d), (row < length) & (d < depth))
     factor = scalar(scale) * scalar(query.scale) * scalar(key.scale)
 
     highest = tl.full((tile.rows, 1), _LOWEST, tl.float32)
@@ -89,9 +116,14 @@ def _attention_kernel(
     for first in range(0, end, tile.columns):
         column = first + tl.arange(0, tile.columns)
         index, exists = (b, shared, column[:, None], d), column[:, None] < keys
-        codes = _load_signed(key, index, exists & (d < depth))
-        products = multiply(queries, codes, tl.full((tile.rows, tile.columns), 0, tl.int32))
-        products -= (signed_zero_point(query) * tl.sum(codes.to(tl.int32), 1))[None, :]
+        if are_wide:
+            high, low = _load_bytes(key, index, exists & (d < depth))
+            products = tl.dot(queries[0], low.T, 256 * tl.dot(queries[0], high.T))
+            products = tl.dot(queries[1], low.T, 256 * tl.dot(queries[1], high.T, products))
+        else:
+            codes = _load_signed(key, index, exists & (d < depth))
+            products = multiply(queries, codes, tl.full((tile.rows, tile.columns), 0, tl.int32))
+            products -= (signed_zero_point(query) * tl.sum(codes.to(tl.int32), 1))[None, :]
         scores = products.to(tl.float32) * factor
         seen = (row < length) & (column[None, :] < keys)
         if bias is not None:
@@ -108,13 +140,15 @@ def _attention_kernel(
         fading = tl.exp2((highest - higher) * 1.4426950408889634)
         weights = tl.exp2((scores - higher) * 1.4426950408889634 + _LIFT)
         highest, totals = higher, totals * fading + tl.sum(weights, 1, keep_dims=True)
-        codes = tl.load(address(value.view, index), exists & (d < width))
-        values = centred(codes, scalar(value.zero_point)).to(tl.float16)
-        halves = weights.to(tl.float16)
-        sums = tl.dot(halves, values, sums * fading)
-        # A result wider than 8 bits would show float16's rounding error, so that is added back.
-        if out.view.data.dtype.element_ty.primitive_bitwidth > 8:
-            sums = tl.dot((weights - halves.to(tl.float32)).to(tl.float16), values, sums)
+        if value.view.data.dtype.element_ty == tl.int16:
+            high, low = _load_bytes(value, index, exists & (d < width))
+            upper = _weighted(weights, high, tl.full(sums.shape, 0.0, tl.float32), True)
+            sums = _weighted(weights, low, sums * fading + 256 * upper, True)
+        else:
+            codes = tl.load(address(value.view, index), exists & (d < width))
+            values = centred(codes, scalar(value.zero_point)).to(tl.float16)
+            is_fine: tl.constexpr = out.view.data.dtype.element_ty.primitive_bitwidth > 8
+            sums = _weighted(weights, values, sums * fading, is_fine)
 
     result = sums * (scalar(value.scale) / tl.where(totals == 0, 1.0, totals))
     result *= per_channel(gains, h * width + d, d < width)
@@ -133,7 +167,9 @@ def attention(
     out: QTensor,
 ) -> None:
     (batch, heads, length, width), (_, shared, keys, depth) = out.data.shape, key.data.shape
-    tile, addends = tiles.attending(length, keys, max(depth, width)), (scoring.bias, scoring.mask)
+    is_wide = any(each.data.element_size() > 1 for each in (query, key, value))
+    tile = tiles.attending(length, keys, max(depth, width), is_wide)
+    addends = scoring.bias, scoring.mask
     launch(
         _attention_kernel,
         batch * heads * tile.programs(length, 1),

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import cast
 
 import numpy as np
+import torch
 import triton
 import triton.language as tl
 
@@ -55,6 +56,7 @@ def _pointwise_kernel(
     factor: Input,
     slopes: View,
     table: tl.tuple,
+    entries: tl.tensor,
     out: Output,
     epilogue_args: EpilogueArgs,
     planes: tl.tensor,
@@ -68,7 +70,8 @@ def _pointwise_kernel(
     """`out = epilogue(x * factor)`, or `table[x]`, for tensors [A, second_size, rows, columns].
 
     The first two axes are flattened into `planes`. With `only_moves`, `x` is only requantized. The
-    compiler transposes any operand that is contiguous along the rows instead of the columns.
+    compiler transposes any operand that is contiguous along the rows instead of the columns. A
+    table with 16 bits on either side is too large for arguments, and is in memory at `entries`.
     """
     rows, columns = row_factors[0] * row_factors[1], column_factors[0] * column_factors[1]
     rest, across = divide(program(x.view, out.view), (columns + (tile.columns - 1)) // tile.columns)
@@ -78,7 +81,12 @@ def _pointwise_kernel(
     column = across * tile.columns + tl.arange(0, tile.columns)[None, None, :]
     a, b = divide(plane, second_size)
     index, mask = (a, b, row, column), (plane < planes) & (row < rows) & (column < columns)
-    if table is not None:
+    if entries is not None:
+        codes = tl.load(address(x.view, index), mask)
+        lowest = codes.dtype.get_int_min_value()
+        found = tl.load(entries + (codes.to(tl.int32) - lowest), mask)
+        tl.store(address(out.view, index), found, mask)
+    elif table is not None:
         found = _look_up(tl.load(address(x.view, index), mask), table)
         tl.store(address(out.view, index), found.to(out.view.data.dtype.element_ty), mask)
     elif only_moves:
@@ -117,6 +125,9 @@ def pointwise_4d(
     axes, rows, columns = cast(Axes, (a, b, row_axis, 3)), shape[row_axis], shape[3]
     planes = shape[a] * shape[b]
     tile = tiles.elementwise(planes, rows, columns, bool(crossing))
+    entries = None
+    if table and torch.int16 in (x.data.dtype, out.data.dtype):
+        table, entries = None, out.data.new_tensor(table)
     launch_tuned(
         _pointwise_kernel,
         Extent(-(-planes // tile.depth), rows, columns),
@@ -126,6 +137,7 @@ def pointwise_4d(
         factor and input_of(factor, axes),
         None if epilogue.slope is None else view_of(epilogue.slope, axes),
         table and _words_of(table),
+        entries,
         output_of(out, axes),
         epilogue_args_of(epilogue, axes),
         planes,

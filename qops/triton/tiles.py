@@ -149,11 +149,12 @@ def normalizing(pixels: int, channels: int, channels_last: bool) -> Tile:
 
 
 @_cached
-def attending(queries: int, keys: int, head: int) -> Tile:
-    """Queries by keys, and deep enough for a whole head."""
+def attending(queries: int, keys: int, head: int, is_wide: bool) -> Tile:
+    """Queries by keys, and deep enough for a whole head. 16-bit codes take twice the memory."""
     depth = _covering(head, 32, 256)
     columns = _covering(keys, 32, 64 if depth <= 64 else 32)
-    return Tile(_covering(queries, 16, 64 if depth <= 128 else 32), columns, depth, stages=2)
+    rows = _covering(queries, 16, 64 if depth <= 128 else 32)
+    return Tile(rows, columns, depth, stages=1 if is_wide else 2)
 
 
 @_cached

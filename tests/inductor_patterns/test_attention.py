@@ -142,3 +142,10 @@ def test_wide_heads_are_declined():
 
     op = "scaled_dot_product_attention"
     check_declined(model, codes(1, 1, 2, 300), op=op, reason="wider than 256")
+
+
+def test_16_bit_operands():
+    def model(*operands):
+        return F.scaled_dot_product_attention(*(dq(each, 8e-5, -1001) for each in operands))
+
+    check_close(model, *(codes(2, 3, 7, 8, dtype=torch.int16) for _ in "qkv"), fused=FUSED)

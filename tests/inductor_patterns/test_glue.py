@@ -41,6 +41,16 @@ def test_a_table_through_inductor(device):
     check_exact(model, x, fused=["lookup"], inductor=True)
 
 
+@pytest.mark.native
+@pytest.mark.parametrize("out", [torch.int8, torch.int16])
+def test_a_function_of_16_bit_codes_is_a_table_too(out):
+    def model(x):
+        return q(F.mish(dq(x, 2e-4, -900)), 8 / torch.iinfo(out).max, 5, out)
+
+    every_code = torch.arange(-32768, 32768, dtype=torch.int16).view(1, 4, 128, 128)
+    check_exact(model, every_code, fused=["lookup"], inductor=out == torch.int16)
+
+
 def test_a_step_that_something_else_reads_stays():
     def model(x):
         return q(F.mish(inner := dq(x).sin() * 3)), inner

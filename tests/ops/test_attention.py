@@ -11,6 +11,7 @@ from tests.ops.cases import WIDE, Operands, opcheck, sweep
 pytestmark = [pytest.mark.oldest, pytest.mark.sanitized]
 
 CODES, OUT = QParams(0.02, 3), QParams(0.01, -9)
+WORDS = QParams(8e-5, -1001, torch.int16)
 # Batch, heads, heads of the keys, queries, keys, depth and width.
 SHAPES = [
     *((2, 3, 3, 5, 7, 8, 8), (1, 2, 1, 70, 131, 64, 64), (4, 2, 2, 49, 49, 30, 30)),
@@ -31,9 +32,10 @@ def exactly(query, key, value, scale, addends=(), is_causal=False):
 
 def check(device, shape, masks="none", q=CODES, layout="contiguous", scale=0.1, out=OUT):
     make, (batch, heads, shared, length, keys, depth, width) = Operands(device), shape
-    query = make.operand((batch, heads, length, depth), q, layout)
-    key = make.operand((batch, shared, keys, depth), q, layout)
-    value = make.operand((batch, shared, keys, width), q, layout)
+    each = q if isinstance(q, list) else [q] * 3
+    query = make.operand((batch, heads, length, depth), each[0], layout)
+    key = make.operand((batch, shared, keys, depth), each[1], layout)
+    value = make.operand((batch, shared, keys, width), each[2], layout)
 
     def hiding(*sizes):
         return torch.where(make.floats(*sizes) > 0.3, -torch.inf, 0.0)
@@ -58,6 +60,17 @@ def check(device, shape, masks="none", q=CODES, layout="contiguous", scale=0.1, 
     out=[OUT, QParams(0.02, 200, torch.uint8), FLOAT, WIDE],
 )
 def test_matches_eager(provider, case):
+    check(provider, **case)
+
+
+@sweep(
+    shape=SHAPES,
+    masks=["none", "bias", "causal"],
+    q=[[WORDS] * 3, [WORDS, CODES, CODES], [CODES, WORDS, CODES], [CODES, CODES, WORDS]],
+    layout=["contiguous", "transposed"],
+    out=[OUT, FLOAT, WORDS],
+)
+def test_16_bit_operands(provider, case):
     check(provider, **case)
 
 

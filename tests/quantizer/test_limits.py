@@ -136,6 +136,33 @@ def test_other_forms_of_the_input(form):
         assert not quantized(x).isfinite().all()
 
 
+def _exported(quantized, x, **options):
+    torch.export.save(torch.export.export(quantized, (x,), **options), file := io.BytesIO())
+    return torch.export.load(io.BytesIO(file.getvalue())).module()
+
+
+IN_GRAPH = {
+    "exported": _exported,
+    "exported strictly": lambda quantized, x: _exported(quantized, x, strict=True),
+    "hooked and exported": lambda quantized, x: _exported(_hooked(quantized), x),
+    "computed in a compiled function": lambda quantized, _: _compiled(lambda x: quantized(x * 1)),
+    "fused": lambda quantized, _: torch.compile(lambda x: quantized(x + 0.01), backend="qops"),
+    "a compiled method": lambda q, _: _compiled(lambda x: q.tail(q.features(x))),
+}
+
+
+@pytest.mark.parametrize("route", IN_GRAPH)
+@pytest.mark.long(but=["exported", "computed in a compiled function"])
+def test_a_graph_checks_what_no_guard_can(route):
+    model, x = Photos(), torch.rand(2, 3, 12, 12)
+    call, holed = IN_GRAPH[route](_quantized(model), x), x.clone()
+    holed[1, 2, 11, 11] = torch.nan
+    for bad in (255 * x, holed):
+        assert sqnr(model(x), call(x)) > 25
+        with pytest.raises(RuntimeError, match=r"('pixels'|'head') holds NaN or values far beyond"):
+            call(bad)
+
+
 def test_a_method_raises_an_error():
     quantized, x = _quantized(model := Photos()), torch.rand(2, 3, 12, 12)
     assert sqnr(model.features(x), quantized.features(x)) > 30

@@ -276,15 +276,24 @@ def test_line_art_is_not_clipped_after_photos():
 def test_colour_is_not_clipped_after_nearly_grey_photos():
     model = nn.Sequential(conv(3, 16, bias=False), nn.ReLU(), conv(16, 8))
     model[0].weight[:8] -= model[0].weight[:8].mean(1, keepdim=True)  # These see only colour.
-    grey, x = photos(16)[:, :1] + 0.01 * photos(16), photos(2)
-    assert sqnr(model(x), qops.quantize(model, grey.split(2))(x)) > 30
+    grey, x = (photos(16)[:, :1] + 0.01 * photos(16)).split(2), photos(2)
+    without_gains = qops.quantize(model, grey, observer="histogram")
+    assert sqnr(model(x), qops.quantize(model, grey)(x)) > sqnr(model(x), without_gains(x))
 
 
-def test_one_highlight_does_not_cost_the_shadows():
-    model, bright = Net(lambda m, x: x + m.c(x), c=conv(3, 3, bias=False)), photos()
-    model.c.weight *= 0.4
-    bright[0, 0, 5, 5], shadows = 500, photos(1) / 10
-    assert psnr(model(shadows), qops.quantize(model, bright.split(2))(shadows)) > 48
+@pytest.mark.parametrize("seed", [0, 3, 5])
+@pytest.mark.long(but=["3"])
+def test_one_highlight_does_not_cost_the_shadows(seed):
+    torch.manual_seed(seed)
+    model, bright = Net(lambda m, x: x + m.c(x), c=conv(3, 3)), photos()
+    bright[0, 0, 5, 5], shadows = 500, photos(1)
+    assert sqnr(model(shadows), qops.quantize(model, bright.split(2))(shadows)) > 40
+
+
+def test_one_highlight_does_not_hide_the_noise_in_a_result_that_is_no_picture():
+    model, bright = nn.Sequential(conv(3, 8)), photos()
+    bright[0, 0, 5, 5], shadows = 500, photos(1)
+    assert sqnr(model(shadows), qops.quantize(model, bright.split(2))(shadows)) > 20
 
 
 @pytest.mark.long

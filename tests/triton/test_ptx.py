@@ -97,8 +97,16 @@ def test_rows_in_windows(simulated):
         windows.test_rows_go_where_the_copies_would_put_them("cpu", op, [2, 2, 3, 5, 4, 7, 5, -3])
 
 
-def test_a_table(simulated):
-    lookup.check(torch.device("cpu"), (2, 16, 19, 21))
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int16], ids=str)
+def test_a_table(simulated, dtype):
+    lookup.check(torch.device("cpu"), (2, 16, 19, 21), source=dtype, dtype=dtype)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("head", [30, 128, 256])
+def test_attention_of_16_bit_codes(simulated, head):
+    shape = 1, 2, 1, 70, 70, head, head
+    attention.check(torch.device("cpu"), shape, "bias", attention.WORDS, out=attention.WORDS)
 
 
 def test_the_slice_holds_every_kernel():

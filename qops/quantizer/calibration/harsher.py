@@ -78,7 +78,6 @@ def coloured(visits: list[Visit]) -> list[Visit]:
     """
 
     def tint(image: Tensor) -> Tensor:
-        mirrored = torch.stack([image[:, 0].flip(-1), image[:, 1], image[:, 2].flip(-2)], 1)
-        return (image + mirrored) / 2
+        return torch.stack([image[:, 0].flip(-1), image[:, 1], image[:, 2].flip(-2)], 1)
 
     return _copies(visits, lambda given: [*map(tint, given)] if all(map(_is_grey, given)) else [])

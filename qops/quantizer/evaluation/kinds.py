@@ -18,7 +18,16 @@ _LIKENESS = 0.8  # The correlation from which a result counts as a picture of an
 _OVERSHOOT = 2  # A picture whose peak is so many times the usual one has blown up.
 # Smaller results keep their mean: subtracting it from a scalar would leave no signal.
 _FEWEST_FOR_A_MEAN = 8
+_DWARFED = 0.1  # Outliers hide the rest of a result once that has less than this share of variance.
 _FEWEST_WORDS = 8000  # A 3-D result with rows this long is taken for a language model's logits.
+
+
+def _bulk(values: Tensor) -> tuple[Tensor, Tensor]:
+    """The range of `values` without the highest and the lowest 1%."""
+    low, high = (
+        values.flatten().kthvalue(1 + int(s * values.numel())).values for s in (0.01, 0.99)
+    )
+    return low, high
 
 
 def _psnr(pairs: closeness.Pairs) -> float:
@@ -26,9 +35,21 @@ def _psnr(pairs: closeness.Pairs) -> float:
     values = torch.cat([truth.flatten().cpu().float() for truth, _ in pairs])
     noise = sum(float(closeness.energies(*pair)[1].sum()) for pair in pairs)
     # A few highlights must not make the noise in the rest look small.
-    low, high = (values.kthvalue(1 + int(share * len(values))).values for share in (0.01, 0.99))
+    low, high = _bulk(values)
     peak = min(values.max() - values.min(), _OVERSHOOT * (high - low) or math.inf)
     return closeness.decibels(float(peak) ** 2 * len(values), noise)
+
+
+def _beside_outliers(pairs: closeness.Pairs) -> float:
+    """The SQNR of the bulk of the values if a few others hold nearly all the energy, else inf."""
+    truth, found = (torch.cat([p[i].flatten().cpu().double() for p in pairs]) for i in (0, 1))
+    if not (is_counted := truth.abs() < closeness.MASKED).any():
+        return math.inf
+    low, high = _bulk(counted := truth[is_counted])
+    bulk = truth[is_inside := (low <= truth) & (truth <= high)]
+    if low == high or bulk.var() > _DWARFED * counted.var():
+        return math.inf
+    return closeness.sqnr([(bulk - bulk.mean(), found[is_inside] - bulk.mean())])
 
 
 def _around_the_mean(pairs: closeness.Pairs) -> float:
@@ -36,7 +57,8 @@ def _around_the_mean(pairs: closeness.Pairs) -> float:
     if min(truth.numel() for truth, _ in pairs) < _FEWEST_FOR_A_MEAN:
         return closeness.sqnr(pairs)
     means = [truth[truth.abs() < closeness.MASKED].float().mean() for truth, _ in pairs]
-    return closeness.sqnr([(a - mean, b - mean) for (a, b), mean in zip(pairs, means, strict=True)])
+    centred = [(a - mean, b - mean) for (a, b), mean in zip(pairs, means, strict=True)]
+    return min(closeness.sqnr(centred), _beside_outliers(pairs))
 
 
 def _among_words(pairs: closeness.Pairs) -> float:
@@ -70,26 +92,30 @@ OTHER = Kind(_around_the_mean, closeness.FAR_OFF, 25, headroom=4)
 
 
 def _thumbnails(image: Tensor) -> Tensor | None:
-    """Small zero-mean grey versions of `image`, or None if it does not look like images."""
+    """The zero-mean [pixels, channels] of small copies of `image`, or None if it is no image."""
     if image.ndim < 3 or not image.numel() or image.is_complex():
         return None
     image = image.movedim(-1, -3) if image.shape[-1] <= 4 < image.shape[-3] else image
     if image.shape[-3] > 4 or min(image.shape[-2:]) < 4:
         return None
-    grey = image.cpu().float().reshape(-1, *image.shape[-3:]).mean(1, keepdim=True)
-    small = F.adaptive_avg_pool2d(grey, _THUMBNAIL).flatten(1)
-    return small - small.mean(1, keepdim=True)
+    planes = image.cpu().float().reshape(-1, *image.shape[-3:])
+    small = F.adaptive_avg_pool2d(planes.clamp(*_bulk(planes)), _THUMBNAIL).flatten(2)
+    return (small - small.mean(2, keepdim=True)).transpose(1, 2).flatten(0, 1)
 
 
 def _is_a_picture(results: list[Tensor], inputs: list[Tensor]) -> bool:
-    """Whether a result resembles an input image, as an upscaler's or a denoiser's does."""
+    """Whether a result's brightness follows some mix of an input image's channels.
+
+    An upscaler's does, and so does a denoiser's or a colour filter's.
+    """
     pairs = [(_thumbnails(y), _thumbnails(x)) for y, x in zip(results, inputs, strict=False)]
-    alike = [
-        torch.stack([y.flatten(), x.flatten()])
-        for y, x in pairs
-        if y is not None and x is not None and y.shape == x.shape
-    ]
-    return bool(alike) and bool(torch.cat(alike, 1).corrcoef()[0, 1] >= _LIKENESS)
+    alike = [(y, x) for y, x in pairs if y is not None and x is not None and len(y) == len(x)]
+    if len({x.shape[1] for _, x in alike}) != 1:
+        return False
+    grey = torch.cat([y.mean(1, keepdim=True) for y, _ in alike]).nan_to_num(0, 0, 0)
+    colours = torch.cat([x for _, x in alike]).nan_to_num(0, 0, 0)
+    mixed = colours @ (colours.pinverse(1e-4) @ grey)
+    return bool(mixed.norm() > _LIKENESS * grey.norm())
 
 
 class Judge:

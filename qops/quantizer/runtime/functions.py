@@ -91,6 +91,8 @@ def _run_qdq(
         return _without_autocast(op, values, weights.pop(), bias, *window)
 
     x, bias = _float32(x), _float32(bias)
+    if stored.limit and (is_exported or torch.compiler.is_dynamo_compiling()):
+        stored.limit.assert_in_graph(x)
     x = x if stored.gains is None else x * stored.gains
     if not stored.bytes or (not torch.compiler.is_dynamo_compiling() and routes.IS_UNROUNDED.get()):
         return layer(x, bias)

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from qops.graphs.nodes import argument, packet
+from qops.quantizer import internals
 from qops.quantizer.graph import ops
 from qops.quantizer.graph.marks import stored_shape
 from qops.quantizer.graph.weights import constants, evaluate, input_of
@@ -125,6 +126,14 @@ class Limit:
         self._pending.append((torch.cuda.current_stream(x.device).record_event(), copy))
         self.report_earlier_calls()
         return False
+
+    def assert_in_graph(self, x: Tensor) -> None:
+        """Adds the check to the graph that is being compiled or exported, which then raises.
+
+        Only on the CPU, since a failed assertion on a GPU leaves the device unusable.
+        """
+        if x.device.type == "cpu" and x.numel() > 0 and not x.is_complex():
+            internals.ASSERT((x.amin() >= self.low) & (x.amax() <= self.high), self.fault)
 
     def report_earlier_calls(self) -> None:
         """Warns of earlier CUDA inputs whose extremes have arrived and break the limit."""

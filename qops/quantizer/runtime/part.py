@@ -100,7 +100,8 @@ class Part:
             trace with less overhead.
         escapes: For each message about an out-of-range input, a function that leaves Dynamo and
             runs the call in float.
-        compiled_fault: That message for the call that Dynamo is compiling, or None.
+        findings: For the call that Dynamo is compiling, that message or None, and whether guards
+            check all of its arguments.
         derived: The computed tensors that the graphs read, such as folded biases. The module holds
             them as extra buffers.
     """
@@ -112,7 +113,7 @@ class Part:
         self.own_forward = vars(module).get("forward")
         self.binder = Binder(setup.signature or inspect.signature(module.forward))
         self.escapes: dict[str, Callable[[Call], Any]] = {}
-        self.compiled_fault: str | None = None
+        self.findings: tuple[str | None, bool] = None, False
         self.derived: dict[str, Any] = {}
         self.watch: Watch
         self.build(setup)
@@ -234,8 +235,14 @@ class Part:
         if is_compiling:
             reason = _reason_while_compiling(self.token)
             internals.show_to_dynamo(_look_while_compiling, self.token, (args, kwargs))
-            if fault := _fault_while_compiling(self.token):
+            fault, is_guarded = _findings_while_compiling(self.token)
+            if fault:
                 return self.escapes[fault]((args, kwargs))
+            if not is_guarded:
+                self._assert_limits((args, kwargs))
+        elif torch.compiler.is_exporting():
+            reason = self.reason()
+            self._assert_limits((args, kwargs))
         elif fault := self.fault((args, kwargs)):
             return self._in_float(fault, (args, kwargs))
         elif self.is_one_layer and routes.HEARD.get() is None:
@@ -294,6 +301,14 @@ class Part:
             if runs_kernels(value) and limit.is_broken_by(value):
                 return limit.fault
         return None
+
+    def _assert_limits(self, call: Call) -> None:
+        """Checks the model's arguments in the graph, where no guard can see their values.
+
+        A submodule's are left alone: one unusual activation must not make a whole call fail.
+        """
+        for limit, value in () if self.path else self.limits.paired(self.binder.name(*call)):
+            limit.assert_in_graph(value)
 
     def _in_float(self, fault: str, call: Call) -> Any:
         """Warns of `fault`, and runs the call with float activations and dequantized weights."""
@@ -366,15 +381,18 @@ def _reason_while_compiling(token: str) -> str | None:
 def _look_while_compiling(context: Any) -> None:
     """Checks the real arguments at compile time, and announces the call's route.
 
-    A compile-time callback cannot return a value, so it leaves its finding in `Part.compiled_fault`
-    for `_fault_while_compiling`.
+    A compile-time callback cannot return a value, so it leaves its result in `Part.findings`
+    for `_findings_while_compiling`.
     """
     token, call, guard = internals.shown(context)
     part = _PARTS[token]
-    part.compiled_fault = None
+    part.findings = None, bool(call) and not torch.compiler.is_exporting()
     for limit, value in part.limits.paired(part.binder.name(*call)) if call else ():
-        if runs_kernels(value) and guard(value, limit.is_broken_by, limit.fault):
-            part.compiled_fault, in_float = limit.fault, partial(part._in_float, limit.fault)
+        is_broken = runs_kernels(value) and guard(value, limit.is_broken_by, limit.fault)
+        if is_broken is None:
+            part.findings = None, False
+        elif is_broken:
+            part.findings, in_float = (limit.fault, True), partial(part._in_float, limit.fault)
             escape = torch.compiler.disable(in_float, reason=limit.fault)
             part.escapes.setdefault(limit.fault, escape)
             return
@@ -391,8 +409,8 @@ def _look_while_compiling(context: Any) -> None:
 
 
 @internals.run_while_compiling
-def _fault_while_compiling(token: str) -> str | None:
-    return _PARTS[token].compiled_fault
+def _findings_while_compiling(token: str) -> tuple[str | None, bool]:
+    return _PARTS[token].findings
 
 
 def parts_of(model: nn.Module) -> dict[str, Part]:

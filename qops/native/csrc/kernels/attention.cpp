@@ -2,7 +2,7 @@
 //
 // Both matrix products multiply 16-bit integers. A query's softmax weights are scaled so that the
 // largest in each block fills 15 bits, so their rounding error is far below one quantization step
-// of an 8-bit result.
+// of an 8-bit result. A 16-bit code is multiplied one byte at a time, so that no sum overflows.
 #include <cfloat>
 
 #include "epilogue_writer.h"
@@ -63,15 +63,19 @@ QOPS_INLINE void multiply(const uint32_t* left, int64_t stride, const Sums* righ
   }
 }
 
-// Converts the rows of a tensor to 16-bit operands, and subtracts their zero point.
+int bytes_of(const qops_tensor& t) { return is_wide(t) ? 2 : 1; }
+
+// Converts one byte of the codes in a tensor's rows to 16-bit operands, and subtracts that byte of
+// their zero point. Byte 0 is the low one.
 class Widener {
  public:
-  explicit Widener(const qops_tensor& t) : t_(t), encode_(products::Encoding::of_codes(t)) {}
+  Widener(const qops_tensor& t, int byte)
+      : t_(t), byte_(byte), encode_(products::Encoding::of_codes(products::byte_of(t, byte))) {}
 
   // Converts one token's row, and appends a 0 that completes the last pair if the length is odd.
   void operator()(int64_t batch, int64_t head, int64_t token, Operand* target) const {
-    const uint8_t* row = address(t_, batch, head, token);
-    const int64_t count = t_.sizes[3], stride = t_.strides[3];
+    const uint8_t* row = address(t_, batch, head, token) + byte_;
+    const int64_t count = t_.sizes[3], stride = t_.strides[3] * bytes_of(t_);
     if (stride == 1 && count >= products::kVectorDepth) {
       for_each_span<products::kVectorDepth>(
           count, [&](int64_t i) { store(target + i, encode_(products::load_operands(row + i))); });
@@ -83,6 +87,7 @@ class Widener {
 
  private:
   const qops_tensor& t_;
+  const int byte_;
   const products::Encoding encode_;
 };
 
@@ -96,24 +101,36 @@ class Attender {
         width_(round_up(a.out.sizes[3], kColumns)),
         pitch_(round_up(a.out.sizes[3], kVectorBytes)),
         factor_(a.score_scale * float(element(a.x.scale) * element(a.factor.scale))),
-        packed_keys_(scratch<Sums>(ceil_div(keys_, kColumns) * 2 * pairs_)),
-        packed_values_(scratch<Sums>(round_up(keys_, kKeys) / kColumns * width_)),
-        queries_(scratch<uint32_t>(kQueries * (pairs_ + 1))),
         sums_(scratch<float>(kQueries * pitch_)),
         gains_(scratch<float>(pitch_)),
-        finish_(float(element(a.slope.scale)), INFINITY, kNoEpilogue, a.out) {}
+        finish_(float(element(a.slope.scale)), INFINITY, kNoEpilogue, a.out) {
+    for (int byte = 0; byte < bytes_of(a.x); ++byte) {
+      queries_[byte] = scratch<uint32_t>(kQueries * (pairs_ + 1));
+    }
+    for (int byte = 0; byte < bytes_of(a.factor); ++byte) {
+      packed_keys_[byte] = scratch<Sums>(ceil_div(keys_, kColumns) * 2 * pairs_);
+    }
+    for (int byte = 0; byte < bytes_of(a.slope); ++byte) {
+      packed_values_[byte] = scratch<Sums>(round_up(keys_, kKeys) / kColumns * width_);
+    }
+  }
 
   // Computes the results for up to `kQueries` queries of one head, from the query `first` on.
   void run(int64_t batch, int64_t head, int64_t first) {
     const int64_t kv_head = head / (a_.x.sizes[1] / a_.factor.sizes[1]);
-    if (batch != batch_ || kv_head != kv_head_) pack(batch, kv_head);
+    if (batch != batch_ || kv_head != kv_head_) {
+      for (int byte = 0; byte < bytes_of(a_.factor); ++byte) pack_keys(batch, kv_head, byte);
+      for (int byte = 0; byte < bytes_of(a_.slope); ++byte) pack_values(batch, kv_head, byte);
+    }
     batch_ = batch, kv_head_ = kv_head, head_ = head, first_ = first;
     count_ = std::min(kQueries, a_.x.sizes[2] - first);
     const int64_t rows = round_up(count_, kRows);
-    const Widener widen(a_.x);
-    for (int64_t row = 0; row < rows; ++row) {
-      widen(batch, head, first + std::min(row, count_ - 1), operands_[0]);
-      std::memcpy(queries_ + row * pairs_, operands_[0], 4 * pairs_);
+    for (int byte = 0; byte < bytes_of(a_.x); ++byte) {
+      const Widener widen(a_.x, byte);
+      for (int64_t row = 0; row < rows; ++row) {
+        widen(batch, head, first + std::min(row, count_ - 1), operands_[0]);
+        std::memcpy(queries_[byte] + row * pairs_, operands_[0], 4 * pairs_);
+      }
     }
     std::fill_n(sums_, rows * pitch_, 0);
     std::fill_n(totals_, kQueries, Floats{});
@@ -129,13 +146,11 @@ class Attender {
   }
 
  private:
-  // Packs one head's keys and values for `multiply`, which reads a pair of int16 from each lane.
-  // Each key takes one of the `kColumns` lanes, and its pairs are adjacent features. A value's
-  // feature is paired with the same feature `kLanes` tokens later, which matches the order in which
-  // `paired` stores the weights.
-  void pack(int64_t batch, int64_t head) {
-    const Widener widen_key(a_.factor), widen_value(a_.slope);
-    auto* words = reinterpret_cast<uint8_t*>(packed_keys_);
+  // Packs one head's keys for `multiply`, which reads a pair of int16 from each lane. Each key takes
+  // one of the `kColumns` lanes, and its pairs are adjacent features.
+  void pack_keys(int64_t batch, int64_t head, int byte) {
+    const Widener widen_key(a_.factor, byte);
+    auto* words = reinterpret_cast<uint8_t*>(packed_keys_[byte]);
     for (int64_t key = 0; key < round_up(keys_, kColumns); ++key) {
       if (key < keys_) widen_key(batch, head, key, operands_[0]);
       uint8_t* lane = words + 4 * (key / kColumns * kColumns * pairs_ + key % kColumns);
@@ -143,12 +158,18 @@ class Attender {
         std::memcpy(lane + 4 * kColumns * i, operands_[0] + 2 * i, 4);
       }
     }
+  }
+
+  // A value's feature is paired with the same feature `kLanes` tokens later, which matches the order
+  // in which `paired` stores the weights.
+  void pack_values(int64_t batch, int64_t head, int byte) {
+    const Widener widen_value(a_.slope, byte);
     for (int64_t pair = 0; pair < round_up(keys_, kColumns) / 2; ++pair) {
       for (const int half : {0, 1}) {
         const int64_t key = pair / kLanes * kColumns + half * kLanes + pair % kLanes;
         widen_value(batch, head, std::min(key, keys_ - 1), operands_[half]);
       }
-      Sums* block = packed_values_ + pair / (kKeys / 2) * (kKeys / kColumns) * width_;
+      Sums* block = packed_values_[byte] + pair / (kKeys / 2) * (kKeys / kColumns) * width_;
       for (int64_t i = 0; i < width_ / kColumns; ++i) {
         const auto of = [&](int half) { return load<Words>(operands_[half] + i * kColumns); };
         const Bytes low = Bytes(zip<false>(of(0), of(1))), high = Bytes(zip<true>(of(0), of(1)));
@@ -160,12 +181,22 @@ class Attender {
 
   // Fills `scores_` with the scaled dot products of the queries and one block of keys.
   void score(int64_t key, int64_t columns, int64_t rows) {
-    const float factor = factor_;
+    score_bytes<false>(0, 0, key, columns, rows);
+    for (int i = 1, count = bytes_of(a_.x); i < count * bytes_of(a_.factor); ++i) {
+      score_bytes<true>(i % count, i / count, key, columns, rows);
+    }
+  }
+
+  template <bool kAdds>
+  void score_bytes(int query_byte, int key_byte, int64_t key, int64_t columns, int64_t rows) {
+    const float factor = factor_ * float(1 << 8 * (query_byte + key_byte));
     for (int64_t row = 0; row < rows; row += kRows) {
+      const uint32_t* queries = queries_[query_byte] + row * pairs_;
       for (int64_t column = 0; column < columns; column += kColumns) {
-        const Sums* keys = packed_keys_ + (key + column) / kLanes * pairs_;
-        multiply(queries_ + row * pairs_, pairs_, keys, pairs_, [&](int i, int j, Floats sums) {
-          store(scores_[row + i] + column + j, sums * factor);
+        const Sums* keys = packed_keys_[key_byte] + (key + column) / kLanes * pairs_;
+        multiply(queries, pairs_, keys, pairs_, [&](int i, int j, Floats sums) {
+          float* place = scores_[row + i] + column + j;
+          store(place, kAdds ? load<Floats>(place) + sums * factor : sums * factor);
         });
       }
     }
@@ -217,9 +248,7 @@ class Attender {
         const Floats low = weight(0), high = weight(kLanes);
         total += low + high;
         store(weights_[0][row] + i / 2, paired(low, high));
-        if (holds_bytes(a_.out)) continue;
-        // The rounding error of the weights would show in an int16 or float result, so their
-        // remainders are kept for a second product.
+        if (parts() == 1) continue;
         const auto rest = [](Floats v) { return (v - to_floats(round_to_ints(v))) * kFullWeight; };
         store(weights_[1][row] + i / 2, paired(rest(low), rest(high)));
       }
@@ -227,18 +256,24 @@ class Attender {
     }
   }
 
+  // The rounding error of the weights would show beside 16-bit values, and in an int16 or float
+  // result. Their remainders are then a second part, with a product of its own.
+  int parts() const { return holds_bytes(a_.out) && holds_bytes(a_.slope) ? 1 : 2; }
+
   // Rounds two vectors to int16, and puts them in the low and the high half of each lane.
   static QOPS_INLINE Sums paired(Floats low, Floats high) {
     return (Sums(round_to_ints(low)) & 0xffff) | Sums(round_to_ints(high)) << 16;
   }
 
-  // Rescales the running sums, and adds this block's weights times its values. A second pass adds
-  // the remainders of the weights, if there are any.
+  // Rescales the running sums, and adds each part of this block's weights times each byte of its
+  // values.
   void add_values(int64_t key, int64_t columns, int64_t rows) {
-    for (int part = 0; part <= !holds_bytes(a_.out); ++part) {
+    const int bytes = bytes_of(a_.slope), passes = parts() * bytes;
+    for (int pass = 0; pass < passes; ++pass) {
+      const int part = pass / bytes, byte = pass % bytes;
       for (int64_t row = 0; row < rows; row += kRows) {
         for (int64_t d = 0; d < width_; d += kColumns) {
-          const Sums* values = packed_values_ + (key * width_ + d * kKeys) / kColumns;
+          const Sums* values = packed_values_[byte] + (key * width_ + d * kKeys) / kColumns;
           float* first = sums_ + row * pitch_ + d;
           multiply(weights_[part][row], kKeys / 2, values, columns / 2,
                    [&, pitch = pitch_](int i, int j, Floats sums) {
@@ -248,8 +283,9 @@ class Attender {
                    });
         }
       }
-      for (int64_t row = 0; row < rows && !holds_bytes(a_.out); ++row) {
-        old_scale_[row] = 1, block_scale_[row] /= kFullWeight;
+      const float next = byte + 1 < bytes ? 256 : 1 / (kFullWeight * float(1 << 8 * byte));
+      for (int64_t row = 0; row < rows && pass + 1 < passes; ++row) {
+        old_scale_[row] = 1, block_scale_[row] *= next;
       }
     }
   }
@@ -276,8 +312,8 @@ class Attender {
   const Args& a_;
   const int64_t keys_, pairs_, width_, pitch_;
   const float factor_;
-  Sums *packed_keys_, *packed_values_;
-  uint32_t* queries_;
+  Sums *packed_keys_[2], *packed_values_[2];  // These have an entry for each byte of a code.
+  uint32_t* queries_[2];
   float *sums_, *gains_;
   const EpilogueWriter finish_;
   int64_t batch_ = -1, kv_head_ = -1, head_ = 0, first_ = 0, count_ = 0;

@@ -13,6 +13,14 @@ bool keeps_wide_codes(const qops_tensor& x, const qops_tensor& out) {
          zero_point(x) == zero_point(out) && out.qmax - out.qmin == UINT16_MAX;
 }
 
+template <typename Index, typename Entry>
+void look_up(const uint8_t* entries, int64_t count, const uint8_t* x, uint8_t* out) {
+  for (int64_t i = 0; i < count; ++i) {
+    const Index index = load<Index>(x + i * sizeof(Index));
+    store(out + i * sizeof(Entry), load<Entry>(entries + index * sizeof(Entry)));
+  }
+}
+
 }  // namespace
 
 EpilogueWriter::EpilogueWriter(float scale, float bound, const qops_epilogue& epilogue,
@@ -62,7 +70,8 @@ __attribute__((noinline)) void EpilogueWriter::activate_in_place(const qops_epil
 }
 
 Converter::Converter(const qops_tensor& x, const qops_epilogue& epilogue, const qops_tensor& out)
-    : read_(x),
+    : entries_(epilogue.table),
+      read_(x),
       finish_(read_.scale, epilogue.residual.data ? read_.bound : INFINITY, epilogue, out) {
   const double slope = double{read_.scale} * epilogue.gain / element(out.scale);
   if (epilogue.residual.data) {
@@ -70,6 +79,12 @@ Converter::Converter(const qops_tensor& x, const qops_epilogue& epilogue, const 
     return;
   }
   if (epilogue.has_slope) return;
+  if (entries_ && (is_wide(x) || is_wide(out))) {
+    look_up_ = !is_wide(x)    ? look_up<uint8_t, uint16_t>
+               : is_wide(out) ? look_up<uint16_t, uint16_t>
+                              : look_up<uint16_t, uint8_t>;
+    return;
+  }
   if (!holds_bytes(x) || !holds_bytes(out)) {
     is_copy_ = x.dtype == out.dtype && epilogue.activation == QOPS_NONE && epilogue.gain == 1 &&
                (is_float(x) || keeps_wide_codes(x, out));
@@ -105,6 +120,7 @@ bool Converter::fit_sum(const qops_tensor& x, double slope, const qops_tensor& y
 
 void Converter::operator()(int64_t count, const uint8_t* x, Destination to) const {
   if (is_table_) return table_(count, x, to.out);
+  if (look_up_) return look_up_(entries_, count, x, to.out);
 #ifdef QOPS_X86
   if (is_sum_) {
     return for_each_span(count, [=, sum = sum_, finish = finish_, x_flip = flips_[0],

@@ -167,6 +167,9 @@ class Converter {
   bool fit_sum(const qops_tensor& x, double slope, const qops_tensor& y, const qops_tensor& out);
 
   ByteTable table_;
+  // A lookup with 16 bits on either side, which takes one element at a time.
+  void (*look_up_)(const uint8_t* entries, int64_t count, const uint8_t* x, uint8_t* out) = nullptr;
+  const uint8_t* entries_;
   FixedPoint sum_;
   uint8_t flips_[2];
   Reader read_;

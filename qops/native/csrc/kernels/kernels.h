@@ -44,7 +44,7 @@ struct qops_epilogue {
   qops_activation activation = QOPS_NONE;
   float gain = 1, alpha = 0, beta = 0;
   bool has_slope = false;
-  const uint8_t* table = nullptr;  // For the lookup op: the result for each stored byte.
+  const uint8_t* table = nullptr;  // For the lookup op: the result for each bit pattern of x.
 };
 
 // The sliding window of a convolution or a pool. Each pair is {height, width}.

@@ -209,4 +209,13 @@ struct Encoding {
   Operand padding() const { return kByteOperands ? zero : 0; }
 };
 
+// Returns `x` with the dtype and zero point of its byte `i`, where byte 0 is the low one.
+inline qops_tensor byte_of(const qops_tensor& x, int i) {
+  if (!is_wide(x)) return x;
+  qops_tensor part = x;
+  part.dtype = i ? QOPS_INT8 : QOPS_UINT8;
+  part.zero_point = {nullptr, 0, double(i ? zero_point(x) >> 8 : zero_point(x) & 0xff)};
+  return part;
+}
+
 }  // namespace qops::QOPS_ISA::products

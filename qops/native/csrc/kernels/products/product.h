@@ -70,14 +70,7 @@ struct Product : Args {
   // byte, and its zero point splits the same way, so each byte can be multiplied as an 8-bit code.
   int bytes() const { return is_wide(x) ? 2 : 1; }
 
-  // Returns x with the dtype and zero point of its byte `i`, where byte 0 is the low one.
-  qops_tensor byte(int i) const {
-    if (!is_wide(x)) return x;
-    qops_tensor part = x;
-    part.dtype = i ? QOPS_INT8 : QOPS_UINT8;
-    part.zero_point = {nullptr, 0, double(i ? zero_point(x) >> 8 : zero_point(x) & 0xff)};
-    return part;
-  }
+  qops_tensor byte(int i) const { return byte_of(x, i); }
 
   Encoding encoding(int i) const {
     Encoding found = Encoding::of_codes(byte(i));

@@ -93,20 +93,26 @@ void ops::pointwise(Builder& b, const Node& node) {
 void ops::lookup(Builder& b, const Node& node) {
   const View& codes = b[node["codes"]];
   const auto dtype = qops_dtype(node["out_dtype"].integer);
-  expect(codes.dtype <= QOPS_UINT8 && dtype <= QOPS_UINT8, "codes and dtype must be int8 or uint8");
-  expect(node["table"].items.size() == 256, "table must hold 256 integers");
-  uint8_t table[256];
-  for (int i = 0; i < 256; ++i) {
-    const int64_t entry = node["table"][i].integer, low = dtype == QOPS_INT8 ? -128 : 0;
-    expect(entry >= low && entry <= low + 255, "table does not fit dtype");
-    // The node lists entries from the lowest code up, but the kernel indexes by the stored byte.
-    table[codes.dtype == QOPS_INT8 ? i ^ 0x80 : i] = uint8_t(entry);
+  const auto is_code = [](qops_dtype each) { return each <= QOPS_UINT8 || each == QOPS_INT16; };
+  expect(is_code(codes.dtype) && is_code(dtype), "codes and dtype must be int8, uint8 or int16");
+  const auto count = [](qops_dtype each) { return each == QOPS_INT16 ? 65536 : 256; };
+  const auto lowest = [&](qops_dtype each) { return each == QOPS_UINT8 ? 0 : -count(each) / 2; };
+  const Item& entries = node["table"];
+  expect(entries.items.size() == size_t(count(codes.dtype)), "table must hold one entry per code");
+  const int size = dtype == QOPS_INT16 ? 2 : 1;
+  std::vector<uint8_t> table(entries.items.size() * size);
+  for (int i = 0; i < count(codes.dtype); ++i) {
+    const int64_t entry = entries[i].integer, low = lowest(dtype);
+    expect(entry >= low && entry < low + count(dtype), "table does not fit dtype");
+    // The node lists entries from the lowest code up, but the kernel indexes by the stored bits.
+    const int place = i ^ -lowest(codes.dtype);
+    for (int byte = 0; byte < size; ++byte) table[place * size + byte] = uint8_t(entry >> 8 * byte);
   }
   const View layout = node["memory_format"]
                           ? View::dense(codes.sizes, dtype, b.order(codes.rank(), false))
                           : b.eager(node["codes"]).like(dtype);
   qops_epilogue epilogue;
-  epilogue.table = static_cast<const uint8_t*>(b.keep(table, sizeof table));
+  epilogue.table = static_cast<const uint8_t*>(b.keep(table.data(), table.size()));
   add_pointwise(b, b.out(layout, true), plain(codes), epilogue);
 }
 
