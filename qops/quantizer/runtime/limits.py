@@ -133,7 +133,7 @@ class Limit:
         Only on the CPU, since a failed assertion on a GPU leaves the device unusable.
         """
         if x.device.type == "cpu" and x.numel() > 0 and not x.is_complex():
-            internals.ASSERT((x.amin() >= self.low) & (x.amax() <= self.high), self.fault)
+            internals.ASSERT((x.min() >= self.low) & (x.max() <= self.high), self.fault)
 
     def report_earlier_calls(self) -> None:
         """Warns of earlier CUDA inputs whose extremes have arrived and break the limit."""
