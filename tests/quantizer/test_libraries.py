@@ -117,6 +117,16 @@ def test_onnx_runtime_multiplies_in_int8_and_does_not_saturate(tmp_path):
 
 
 @pytest.mark.long
+def test_an_exported_program_converts_to_onnx_without_its_input_check():
+    pytest.importorskip("onnxscript")
+    quantized = qops.quantize(torch.nn.Linear(8, 8), [x := torch.rand(4, 8)])
+    exported = torch.onnx.export(torch.export.export(quantized, (x,))).model_proto
+    ops = {node.op_type for node in exported.graph.node}
+    assert "QuantizeLinear" in ops
+    assert "ReduceMin" not in ops
+
+
+@pytest.mark.long
 def test_an_onnx_export_layer_by_layer_does_not_saturate():
     onnxruntime = pytest.importorskip("onnxruntime")
     model, x = torch.nn.Sequential(*(torch.nn.Linear(128, 128) for _ in "ab")), torch.rand(64, 128)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,9 +25,8 @@ _FEWEST_WORDS = 8000  # A 3-D result with rows this long is taken for a language
 
 def _bulk(values: Tensor) -> tuple[Tensor, Tensor]:
     """The range of `values` without the highest and the lowest 1%."""
-    low, high = (
-        values.flatten().kthvalue(1 + int(s * values.numel())).values for s in (0.01, 0.99)
-    )
+    values = values.flatten()
+    low, high = (values.kthvalue(1 + int(share * len(values))).values for share in (0.01, 0.99))
     return low, high
 
 
@@ -91,7 +91,7 @@ WORDS = Kind(_among_words, 24, 24)
 OTHER = Kind(_around_the_mean, closeness.FAR_OFF, 25, headroom=4)
 
 
-def _thumbnails(image: Tensor) -> Tensor | None:
+def _thumbnails(image: Tensor, is_clamped: bool) -> Tensor | None:
     """The zero-mean [pixels, channels] of small copies of `image`, or None if it is no image."""
     if image.ndim < 3 or not image.numel() or image.is_complex():
         return None
@@ -99,16 +99,19 @@ def _thumbnails(image: Tensor) -> Tensor | None:
     if image.shape[-3] > 4 or min(image.shape[-2:]) < 4:
         return None
     planes = image.cpu().float().reshape(-1, *image.shape[-3:])
-    small = F.adaptive_avg_pool2d(planes.clamp(*_bulk(planes)), _THUMBNAIL).flatten(2)
+    planes = planes.clamp(*_bulk(planes)) if is_clamped else planes
+    small = F.adaptive_avg_pool2d(planes, _THUMBNAIL).flatten(2)
     return (small - small.mean(2, keepdim=True)).transpose(1, 2).flatten(0, 1)
 
 
-def _is_a_picture(results: list[Tensor], inputs: list[Tensor]) -> bool:
+def _is_a_picture(results: list[Tensor], inputs: list[Tensor], is_clamped: bool) -> bool:
     """Whether a result's brightness follows some mix of an input image's channels.
 
-    An upscaler's does, and so does a denoiser's or a colour filter's.
+    An upscaler's does, and so does a denoiser's or a colour filter's. Clamping to the bulk of the
+    values keeps one highlight from deciding, but would blank a page with little ink.
     """
-    pairs = [(_thumbnails(y), _thumbnails(x)) for y, x in zip(results, inputs, strict=False)]
+    small = partial(_thumbnails, is_clamped=is_clamped)
+    pairs = zip(map(small, results), map(small, inputs), strict=False)
     alike = [(y, x) for y, x in pairs if y is not None and x is not None and len(y) == len(x)]
     if len({x.shape[1] for _, x in alike}) != 1:
         return False
@@ -127,7 +130,7 @@ class Judge:
         inputs = list(zip(*(tensors_in(visit.call) for visit in visits), strict=False))
         for name, pairs in closeness.paired(expected, expected).items():
             results = [truth for truth, _ in pairs]
-            if any(_is_a_picture(results, list(each)) for each in inputs):
+            if any(_is_a_picture(results, list(x), c) for x in inputs for c in (False, True)):
                 self.kinds[name] = PICTURE
             elif results[0].is_floating_point() and not closeness.is_ranked(expected[0]):
                 are_words = results[0].ndim == 3 and results[0].shape[-1] >= _FEWEST_WORDS

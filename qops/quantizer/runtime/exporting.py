@@ -12,12 +12,18 @@ from torch import Tensor
 from torch.fx import Graph, Interpreter, Node, traceback
 
 from qops.graphs.nodes import argument, aten, packet, sole_user
+from qops.quantizer import internals
 from qops.quantizer.graph.marks import MODULES, copy_graph
 from qops.quantizer.graph.ops import DEQUANTIZE_OPS, LAYERS, QUANTIZE_OPS, TRANSPOSED
 from qops.quantizer.graph.weights import input_of
 from qops.quantizer.runtime.stored import Stored
 
 _CLAMPS = (aten.relu, aten.relu6, aten.hardtanh)
+
+
+def is_being_exported(x: Tensor) -> bool:
+    """PyTorch's flag alone is also set while another thread exports."""
+    return torch.compiler.is_exporting() and not internals.holds_values(x)
 
 
 def _for_onnx(op: Any, *args: Any, **kwargs: Any) -> Any:

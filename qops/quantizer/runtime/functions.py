@@ -21,7 +21,7 @@ from qops.ops.providers import uses_triton
 from qops.quantizer import internals
 from qops.quantizer.conversion import spelling
 from qops.quantizer.runtime import kernels
-from qops.quantizer.runtime.exporting import exported_weight
+from qops.quantizer.runtime.exporting import exported_weight, is_being_exported
 from qops.quantizer.runtime.stored import Stored, stored_in, values_of
 from qops.spec.gpus import has_kernels
 from qops.spec.limits import MAX_REDUCTION
@@ -83,7 +83,8 @@ def _run_qdq(
     op: Any, x: Tensor, stored: Stored, is_flipped: bool, bias: Any, *window: Any
 ) -> Tensor:
     """Runs a layer as q, dq and the float `op`. `window` is a convolution's other arguments."""
-    is_exported = torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()
+    is_compiled = torch.compiler.is_dynamo_compiling()
+    is_exported = not is_compiled and is_being_exported(x)
     dequantized = exported_weight if is_exported else Stored.dequantized
     weights = [dequantized(stored, is_flipped) for _ in stored.bytes or [None]]
 
@@ -91,10 +92,10 @@ def _run_qdq(
         return _without_autocast(op, values, weights.pop(), bias, *window)
 
     x, bias = _float32(x), _float32(bias)
-    if stored.limit and (is_exported or torch.compiler.is_dynamo_compiling()):
+    if stored.limit and (is_exported or is_compiled):
         stored.limit.assert_in_graph(x)
     x = x if stored.gains is None else x * stored.gains
-    if not stored.bytes or (not torch.compiler.is_dynamo_compiling() and routes.IS_UNROUNDED.get()):
+    if not stored.bytes or (not is_compiled and routes.IS_UNROUNDED.get()):
         return layer(x, bias)
     high = spelling.quantize(_now, x, stored.bytes[0])
     if len(stored.bytes) == 1:

@@ -1,12 +1,9 @@
 """Routes each call of a traced module to a trace that fits it, or else to its own `forward`."""
 
 import inspect
-import itertools
 import warnings
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -22,7 +19,9 @@ from qops.quantizer.graph import names
 from qops.quantizer.graph.marks import MODULES, copy_graph
 from qops.quantizer.internals import pytree
 from qops.quantizer.recipe import Layer, Uses, joined, layers_only
+from qops.quantizer.runtime import compiling
 from qops.quantizer.runtime.accelerator import Accelerator
+from qops.quantizer.runtime.exporting import is_being_exported
 from qops.quantizer.runtime.functions import runs_kernels
 from qops.quantizer.runtime.limits import Limit, Limits
 from qops.quantizer.runtime.watch import Watch
@@ -38,11 +37,6 @@ PART = "qops_part"  # The attribute of a traced module that holds its `Part`.
 
 # How many entries `Setup.misses` may have.
 _MOST_MISSES = 32
-
-# The functions that Dynamo runs at compile time can only take constants, so they are given a string
-# token and look the part up here.
-_PARTS: weakref.WeakValueDictionary[str, "Part"] = weakref.WeakValueDictionary()
-_TOKENS = map(str, itertools.count())
 
 
 @dataclass
@@ -126,8 +120,7 @@ class Part:
     def build(self, setup: Setup) -> None:
         """Applies the recipe to the traces, with the tensors that the module holds now."""
         self.drop_derived()
-        module, self.setup, self.token = self.module, setup, next(_TOKENS)
-        _PARTS[self.token] = self
+        module, self.setup, self.token = self.module, setup, compiling.new_token(self)
         held, layers, self.dtype = tensors(module), layers_of(module), precision(module)
         self.device = device_of_model(module)
         graphs = [
@@ -233,22 +226,21 @@ class Part:
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         is_compiling = torch.compiler.is_dynamo_compiling()
         if is_compiling:
-            reason = _reason_while_compiling(self.token)
-            internals.show_to_dynamo(_look_while_compiling, self.token, (args, kwargs))
-            fault, is_guarded = _findings_while_compiling(self.token)
+            reason = compiling.reason_of(self.token)
+            internals.show_to_dynamo(compiling.look_at_call, self.token, (args, kwargs))
+            fault, is_guarded = compiling.findings_of(self.token)
             if fault:
                 return self.escapes[fault]((args, kwargs))
             if not is_guarded:
                 self._assert_limits((args, kwargs))
-        elif torch.compiler.is_exporting():
-            reason = self.reason()
-            self._assert_limits((args, kwargs))
         elif fault := self.fault((args, kwargs)):
-            return self._in_float(fault, (args, kwargs))
+            return self.in_float(fault, (args, kwargs))
         elif self.is_one_layer and routes.HEARD.get() is None:
             return self.own_code(*args, **kwargs)  # type: ignore[misc]
         else:
             reason = self.reason()
+            if torch.compiler.is_exporting():
+                self._assert_limits((args, kwargs))
         found = self.find((args, kwargs)) if reason is None else None
         if found is not None:
             kind = self.device.type
@@ -308,9 +300,10 @@ class Part:
         A submodule's are left alone: one unusual activation must not make a whole call fail.
         """
         for limit, value in () if self.path else self.limits.paired(self.binder.name(*call)):
-            limit.assert_in_graph(value)
+            if torch.compiler.is_dynamo_compiling() or is_being_exported(value):
+                limit.assert_in_graph(value)
 
-    def _in_float(self, fault: str, call: Call) -> Any:
+    def in_float(self, fault: str, call: Call) -> Any:
         """Warns of `fault`, and runs the call with float activations and dequantized weights."""
         if (heard := routes.HEARD.get()) is not None:
             heard[routes.Route(self.path, fault)] = None
@@ -364,53 +357,6 @@ def _refuse(part: Part, reason: str | None, call: Call) -> None:
         f"{reason}. Any other call needs float weights that the state dict of an earlier release "
         "did not hold. Quantize the float model again."
     )
-
-
-@internals.run_while_compiling
-def _reason_while_compiling(token: str) -> str | None:
-    """Returns `Part.reason()` at compile time, and guards the compiled code on that answer."""
-    reference, then = weakref.ref(part := _PARTS[token]), part.reason()
-
-    def still_holds() -> bool:
-        return (part := reference()) is not None and part.reason() == then
-
-    internals.guard_compiled_code(still_holds, f"the quantized model's state: {then}")
-    return then
-
-
-def _look_while_compiling(context: Any) -> None:
-    """Checks the real arguments at compile time, and announces the call's route.
-
-    A compile-time callback cannot return a value, so it leaves its result in `Part.findings`
-    for `_findings_while_compiling`.
-    """
-    token, call, guard = internals.shown(context)
-    part = _PARTS[token]
-    part.findings = None, bool(call) and not torch.compiler.is_exporting()
-    for limit, value in part.limits.paired(part.binder.name(*call)) if call else ():
-        is_broken = runs_kernels(value) and guard(value, limit.is_broken_by, limit.fault)
-        if is_broken is None:
-            part.findings = None, False
-        elif is_broken:
-            part.findings, in_float = (limit.fault, True), partial(part._in_float, limit.fault)
-            escape = torch.compiler.disable(in_float, reason=limit.fault)
-            part.escapes.setdefault(limit.fault, escape)
-            return
-    reason = part.reason()
-    found = part.find(call) if reason is None and call else None
-    reason = None if found else reason or part.misfit(call)
-    if (heard := routes.HEARD.get()) is not None:
-        heard[routes.Route(part.path, reason)] = None
-    if torch.compiler.is_exporting() and found:
-        found[0].prepare_export()
-    elif torch.compiler.is_exporting():
-        note = f"{reason}, so a strict export has float layers. Pass strict=False."
-        warnings.warn(note, QuantizationWarning, stacklevel=2)
-
-
-@internals.run_while_compiling
-def _findings_while_compiling(token: str) -> tuple[str | None, bool]:
-    return _PARTS[token].findings
 
 
 def parts_of(model: nn.Module) -> dict[str, Part]:
