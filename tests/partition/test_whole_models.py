@@ -10,7 +10,7 @@ import partition
 import qops
 from tests import pt2e
 from tests.contract import unfused
-from tests.partition.harness import Pte, lower
+from tests.partition.harness import ROUTES, Pte, lower
 from tests.quantizer.graphs import Net, sqnr
 from tests.random_models import random_model, seeds
 
@@ -109,6 +109,15 @@ def test_check_says_what_is_wrong(tmp_path):
         partition.check(path, model, x, x)
 
 
+@pytest.mark.long
+def test_xnnpack_alone_takes_a_first_linear_layer_that_checks_its_input():
+    model, x = nn.Sequential(nn.Linear(16, 8), nn.ReLU()), torch.rand(4, 16)
+    (quantized := qops.quantize(model, [x]))[1].register_forward_hook(lambda *_: None)
+    program = torch.export.export(quantized, (x,))
+    lowered = to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()])
+    assert sqnr(model(x), Pte(lowered.to_executorch().buffer)(x)[0]) > 35
+
+
 @pytest.mark.parametrize("route", ["traced", "strict", "layer by layer"])
 @pytest.mark.long(but=["layer by layer"])
 def test_xnnpack_alone_is_right(route):
@@ -124,3 +133,19 @@ def test_xnnpack_alone_is_right(route):
     lowered = to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()])
     (result,) = Pte(lowered.to_executorch().buffer)(x)
     assert sqnr(unfused(quantized, x), result) > 45
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("route", [*ROUTES, "xnnpack alone"])
+@pytest.mark.long(but=["xnnpack alone-False"])
+def test_a_graph_of_one_partition_loses_its_input_check(route, dynamic):
+    model, x = nn.Linear(16, 8), torch.rand(4, 16)
+    quantized = qops.quantize(model, [x], dynamic=dynamic)
+    program = torch.export.export(quantized, (x,))
+    if route in ROUTES:
+        pte = lower(program, route)[0]
+    else:
+        lowered = to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()])
+        pte = Pte(lowered.to_executorch().buffer)
+    assert not {"min", "max", "amin", "amax"} & set(pte.kernels)
+    assert sqnr(model(x), pte(x)[0]) > 35

@@ -163,6 +163,16 @@ def test_a_graph_checks_what_no_guard_can(route):
             call(bad)
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("route", ["exported", "computed in a compiled function"])
+def test_a_graph_checks_bytes_too(route):
+    model, dark = Photos(lambda m, x: x.float() / 255), torch.randint(20, (8, 3, 12, 12)).byte()
+    call = IN_GRAPH[route](qops.quantize(model, [dark]), dark)
+    assert sqnr(model(dark), call(dark)) > 25
+    with pytest.raises(RuntimeError, match=FAR):
+        call(12 * dark)
+
+
 def test_a_method_raises_an_error():
     quantized, x = _quantized(model := Photos()), torch.rand(2, 3, 12, 12)
     assert sqnr(model.features(x), quantized.features(x)) > 30

@@ -5,6 +5,8 @@ their codes on as values. Behind an alias, a weight does not look quantized to i
 rewrites see through the alias.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -16,14 +18,35 @@ from qops.quantizer import internals
 from qops.quantizer.graph.marks import MODULES, copy_graph
 from qops.quantizer.graph.ops import DEQUANTIZE_OPS, LAYERS, QUANTIZE_OPS, TRANSPOSED
 from qops.quantizer.graph.weights import input_of
+from qops.quantizer.runtime.limits import Limit
 from qops.quantizer.runtime.stored import Stored
 
 _CLAMPS = (aten.relu, aten.relu6, aten.hardtanh)
+# XNNPACK claims every op that is attributed to an `nn.Linear`, so ours are given this module stack.
+_NO_LAYER = {"L__self__": ("", "torch.nn.Module")}
 
 
 def is_being_exported(x: Tensor) -> bool:
     """PyTorch's flag alone is also set while another thread exports."""
     return torch.compiler.is_exporting() and not internals.holds_values(x)
+
+
+@contextmanager
+def _outside_layers() -> Iterator[None]:
+    """Has export attribute the ops that run inside to no layer."""
+    like = Graph().placeholder("like")
+    like.meta[MODULES] = dict(_NO_LAYER)
+    with traceback.preserve_node_meta(), traceback.set_current_meta(like):
+        yield
+
+
+def assert_within(limit: Limit, x: Tensor) -> None:
+    """Adds a check of `x` to the graph, if one is being compiled or exported."""
+    if torch.compiler.is_dynamo_compiling():
+        limit.assert_in_graph(x)
+    elif is_being_exported(x):
+        with _outside_layers():
+            limit.assert_in_graph(x)
 
 
 def _for_onnx(op: Any, *args: Any, **kwargs: Any) -> Any:
@@ -51,10 +74,7 @@ def exported_weight(stored: Stored, is_flipped: bool) -> Tensor:
         return stored.dequantized(is_flipped, _for_onnx)
     if not stored.input or stored.input.span != "calibration":
         return stored.dequantized(is_flipped)
-    # XNNPACK claims every op that is attributed to an `nn.Linear`, and would take the alias too.
-    outside = Graph().placeholder("weight")
-    outside.meta[MODULES] = {"L__self__": ("", "torch.nn.Module")}
-    with traceback.preserve_node_meta(), traceback.set_current_meta(outside):
+    with _outside_layers():
         return aten.alias.default(stored.dequantized(is_flipped))
 
 
@@ -78,6 +98,7 @@ def for_export(graph: Graph) -> Graph:
         if any(map(_xnnpack_declines, layers)):
             with graph.inserting_after(weight):
                 alias = graph.call_function(aten.alias.default, (weight,))
+            alias.meta[MODULES] = dict(_NO_LAYER)
             for layer in layers:
                 layer.replace_input_with(weight, alias)
     return graph

@@ -132,8 +132,17 @@ class Limit:
 
         Only on the CPU, since a failed assertion on a GPU leaves the device unusable.
         """
-        if x.device.type == "cpu" and x.numel() > 0 and not x.is_complex():
-            internals.ASSERT((x.min() >= self.low) & (x.max() <= self.high), self.fault)
+        if x.device.type != "cpu" or x.numel() == 0 or x.is_complex() or x.dtype == torch.bool:
+            return
+        low, high = self.low, self.high
+        if not x.is_floating_point():
+            ends = torch.iinfo(x.dtype)
+            if low <= ends.min and ends.max <= high:
+                return
+            low, high = math.ceil(max(low, ends.min)), math.floor(min(high, ends.max))
+        # Two chains of two ops, since ExecuTorch sorts any longer one behind the graph's output.
+        internals.ASSERT(x.min() >= low, self.fault)
+        internals.ASSERT(x.max() <= high, self.fault)
 
     def report_earlier_calls(self) -> None:
         """Warns of earlier CUDA inputs whose extremes have arrived and break the limit."""

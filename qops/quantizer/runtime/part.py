@@ -21,7 +21,7 @@ from qops.quantizer.internals import pytree
 from qops.quantizer.recipe import Layer, Uses, joined, layers_only
 from qops.quantizer.runtime import compiling
 from qops.quantizer.runtime.accelerator import Accelerator
-from qops.quantizer.runtime.exporting import is_being_exported
+from qops.quantizer.runtime.exporting import assert_within
 from qops.quantizer.runtime.functions import runs_kernels
 from qops.quantizer.runtime.limits import Limit, Limits
 from qops.quantizer.runtime.watch import Watch
@@ -300,8 +300,7 @@ class Part:
         A submodule's are left alone: one unusual activation must not make a whole call fail.
         """
         for limit, value in () if self.path else self.limits.paired(self.binder.name(*call)):
-            if torch.compiler.is_dynamo_compiling() or is_being_exported(value):
-                limit.assert_in_graph(value)
+            assert_within(limit, value)
 
     def in_float(self, fault: str, call: Call) -> Any:
         """Warns of `fault`, and runs the call with float activations and dequantized weights."""
