@@ -74,6 +74,7 @@ def test_executorch(export, tmp_path):
 
 @pytest.mark.skipif(not ARM_RUNNER.exists(), reason="needs the runner that .ci/aarch64 builds")
 @pytest.mark.parametrize("target", ["arm64", "x86_64"])
+@pytest.mark.long(but=["arm64"])
 def test_executorch_on_arm(export, target):
     """A file for the other target is slower there, but just as right."""
     # A phone's core. On QEMU 7.2's default one, XNNPACK's SME kernels give wrong results.

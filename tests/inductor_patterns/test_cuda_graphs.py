@@ -39,7 +39,7 @@ def traced_for_cuda(model, image):
 
 
 @pytest.mark.parametrize("name", ["unet", "edsr"])
-@pytest.mark.long(but=["*edsr"])
+@pytest.mark.long
 @torch.no_grad()
 def test_reduce_overhead_captures_a_whole_network(name, monkeypatch):
     quantized = quantize(models.build(name, True), models.calibration(name, True))

@@ -43,6 +43,7 @@ def test_a_table_through_inductor(device):
 
 @pytest.mark.native
 @pytest.mark.parametrize("out", [torch.int8, torch.int16])
+@pytest.mark.long(but=["out0"])
 def test_a_function_of_16_bit_codes_is_a_table_too(out):
     def model(x):
         return q(F.mish(dq(x, 2e-4, -900)), 8 / torch.iinfo(out).max, 5, out)

@@ -150,6 +150,7 @@ def test_the_report_does_not_list_the_folding_as_float_work():
 
 
 @pytest.mark.native
+@pytest.mark.long
 def test_the_delegate_folds_them_too():
     pytest.importorskip("executorch")
     from tests.partition.harness import lower

@@ -74,6 +74,7 @@ def assert_as_its_layers(results, model, *inputs):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.long(but=["False"])
 def test_a_network_is_one_program_whose_views_and_cats_cost_nothing(dynamic):
     net, images = Net(), [codes(2, 8, 21, 18), codes(3, 8, 12, 33)]
     compiled = torch.compile(net, backend=backend, dynamic=dynamic, fullgraph=True)

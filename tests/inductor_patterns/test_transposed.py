@@ -85,6 +85,7 @@ def test_a_residual(size):
     check_close(model, *inputs, fused=["conv2d"] + ["pointwise"] * (size == 4))
 
 
+@pytest.mark.long
 def test_through_inductor_at_any_size(device):
     def model(x, first, second):
         y = q(F.conv_transpose2d(dq(x), dq_weight(first), stride=2, padding=1).relu(), 0.05, 3)

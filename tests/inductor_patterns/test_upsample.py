@@ -44,6 +44,7 @@ def test_nearest_reads_the_pixels_of_the_layout_that_eager_saw(memory_format):
     ],
 )
 @pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.long(but=["*-resize0"])
 def test_bilinear(resize, dynamic):
     def model(x):
         return F.interpolate(dq(x), mode="bilinear", **resize)
@@ -58,6 +59,7 @@ def test_fractional_factor_through_inductor(device):
 
 
 @pytest.mark.parametrize("mode", ["nearest", "bilinear"])
+@pytest.mark.long(but=["*bilinear"])
 def test_upsample_and_add_are_one_op(device, mode):
     def model(top, lateral):
         return F.relu(dq(lateral) + F.interpolate(dq(top), size=lateral.shape[-2:], mode=mode))

@@ -79,6 +79,7 @@ def test_sixteen_bit_codes_still_run():
     torch.testing.assert_close(result, recorded["result"], rtol=0, atol=recorded["step"] * 4)
 
 
+@pytest.mark.long
 def test_the_tracer_gets_each_layer_under_its_module(tmp_path):
     net, x = torch.nn.Sequential(Net()), codes(2, 8, 21, 18)
     pte, _ = lower(torch.export.export(net, (x,)))

@@ -53,7 +53,7 @@ def test_every_op(route, layout, names):
     ],
     ids=["alone", "decomposed"],
 )
-@pytest.mark.long(but=["alone"])
+@pytest.mark.long
 def test_dynamic_sizes(route, layout, more):
     cases, pte = lowered([*COMPUTE_SIZES, *more], route, inputs(layout=layout), FREE_SIZES)
     for sizes in [(4, 4, 1), (14, 4, 2), (128, 66, 999)]:

@@ -82,6 +82,7 @@ class NearestOnly(UpsampleConfig):
 
 
 @pytest.mark.parametrize("route", ["alone", "decomposed"])
+@pytest.mark.long(but=["alone"])
 def test_a_user_s_configs_decide(route):
     general = conv(8, 3)
 
@@ -107,7 +108,7 @@ def test_a_user_s_configs_decide(route):
         ("arm64", {"upsample": 1}, {"QopsBackend": 1, "XnnpackBackend": 2}),
     ],
 )
-@pytest.mark.long(but=["x86_64-*"])
+@pytest.mark.long
 @torch.no_grad()
 def test_the_target_decides(target, ops, backends):
     layers = nn.Conv2d(3, 8, 3), nn.Upsample(scale_factor=2), nn.Conv2d(8, 8, 1), nn.Linear(8, 4)
@@ -313,6 +314,7 @@ def test_a_buffer_that_changes_is_not_frozen_into_the_blob():
     torch.testing.assert_close(second - first, torch.ones(3, 5), rtol=0, atol=1e-4)
 
 
+@pytest.mark.long
 def test_branches_of_control_flow_still_run():
     def function(x, flag):
         return torch.cond(flag, shuffle, lambda x: q(-F.pixel_shuffle(dq(x), 2)), (shuffle(x),))

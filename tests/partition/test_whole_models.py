@@ -25,7 +25,7 @@ def lowered(model, x):
 
 
 @pytest.mark.parametrize("seed", seeds(12))
-@pytest.mark.long(but=["0"])
+@pytest.mark.long
 def test_random_models(seed):
     model, x = random_model(seed)
     pte, unfused = lowered(model, x)
@@ -95,6 +95,7 @@ def test_forms_that_the_other_kernels_get_wrong(layers):
     assert "convolution" not in pte.kernels
 
 
+@pytest.mark.long
 def test_check_says_what_is_wrong(tmp_path):
     model, x = nn.Conv2d(3, 4, 1), torch.rand(1, 3, 8, 8)
     (path := tmp_path / "model.pte").write_bytes(lowered(model, x)[0].data)

@@ -39,6 +39,7 @@ def test_finds_the_layer_whose_skipping_restores_accuracy(x, tmp_path):
     assert "Worst layer: 4" in (tmp_path / "chart.svg").read_text()
 
 
+@pytest.mark.long
 def test_each_name_skips_its_own_layer(x):
     def forward(m, x):
         y = m.n(m.a(m.a(x)))

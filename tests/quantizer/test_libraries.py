@@ -138,6 +138,7 @@ def test_an_onnx_export_layer_by_layer_does_not_saturate():
 
 
 @pytest.mark.parametrize("has_hook", [False, True])
+@pytest.mark.long
 def test_an_export_can_be_unflattened(has_hook):
     model, x = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in "ab")), torch.rand(4, 8)
     quantized = qops.quantize(model, [x])
@@ -147,6 +148,7 @@ def test_an_export_can_be_unflattened(has_hook):
     assert torch.equal(module(x), unfused(quantized, x))
 
 
+@pytest.mark.long
 def test_a_strict_export_that_no_trace_fits_says_that_it_is_float():
     model, x = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.ReLU()), torch.rand(4, 8)
     (quantized := qops.quantize(model, [x]))[1].register_forward_hook(lambda *_: None)

@@ -98,6 +98,7 @@ def test_every_call_is_checked(route):
         lambda m, x: F.interpolate(x, scale_factor=2, mode="bicubic"),
     ],
 )
+@pytest.mark.long(but=["*0"])
 def test_the_range_is_followed_back_to_the_argument(prepare):
     model, x = Photos(prepare), torch.rand(2, 3, 12, 12)
     quantized = _quantized(model)
