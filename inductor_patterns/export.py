@@ -14,6 +14,7 @@ from torch.fx.node import map_arg
 from inductor_patterns import internals, regions
 from inductor_patterns.chain import Accept
 from inductor_patterns.editing import erase_unused
+from inductor_patterns.gates import open_gates
 from inductor_patterns.mutation import Writes
 from inductor_patterns.regions.encoder import is_constant
 from inductor_patterns.registry import PATTERNS, Pattern
@@ -124,6 +125,7 @@ def fuse(program: ExportedProgram, *, freeze: bool = False) -> ExportedProgram:
     if not isinstance(program, ExportedProgram):
         raise TypeError(f"program must come from torch.export, got {type(program).__name__}")
     fused = copy_program(program)
+    open_gates(fused.graph)
     rewrite_program(fused)
     if freeze:
         _freeze(fused)

@@ -56,6 +56,7 @@ __all__ = [
     "tree_map_only",
 ]
 
+ASSERT = torch.ops.aten._assert_async.msg
 SET_GRAD_ENABLED: Callable[..., Any] = torch._C._set_grad_enabled
 
 

@@ -9,6 +9,7 @@ from torch.fx import Graph, Node
 from inductor_patterns import internals
 from inductor_patterns.editing import insert
 from inductor_patterns.epilogue import ACTIVATIONS
+from inductor_patterns.gates import CHECKED
 from inductor_patterns.internals import statically_known_true as known
 from inductor_patterns.mutation import Writes
 from inductor_patterns.targets import (
@@ -65,7 +66,7 @@ def _operands(node: Node) -> list[Node]:
 
 def _accepts_its_operands(node: Node) -> bool:
     """Whether `node` can run on its operands in the dim orders that they have now."""
-    if is_fused(node) or is_copy(node):
+    if is_fused(node) or is_copy(node) or node.target is CHECKED:
         return True
     if is_view(node) and feeds_only(node, is_fused):
         return True  # The delegate takes it.

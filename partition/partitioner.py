@@ -20,6 +20,7 @@ from torch.fx.passes.infra.partitioner import Partition
 from inductor_patterns.chain import DECLINED, FUSED, Chain
 from inductor_patterns.declining import Declined, require
 from inductor_patterns.export import constant_inputs, copy_program, rewrite_program
+from inductor_patterns.gates import CHECKED, delegate_gates
 from inductor_patterns.internals import renaming_outputs, unwrapped
 from inductor_patterns.mutation import Writes
 from inductor_patterns.regions.convex import find_regions
@@ -132,6 +133,7 @@ class QopsPartitioner(ConfigerationBasedPartitioner):
         """
         program = copy_program(exported_program)
         expose_weights(program.graph)
+        delegate_gates(program.graph)
         configs = self.target_partitioner_configs
         if "cat.default" not in configs:
             match_cat_scales(program.graph, "pixel_shuffle.default" in configs)
@@ -197,7 +199,7 @@ class QopsPartitioner(ConfigerationBasedPartitioner):
                 return node in chains
             # Also take the views and copies next to delegated ops: ExecuTorch's own copies are
             # slow.
-            if comes_from(node, chains.__contains__):
+            if node.target is CHECKED or comes_from(node, chains.__contains__):
                 return True
             return feeds_only(node, chains.__contains__, constants)
 

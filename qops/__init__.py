@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from qops import functions, quantizer
 from qops.functions import *  # noqa: F403
 from qops.ops import program as _program  # noqa: F401  Saved programs call this op.
-from qops.routes import unfused
+from qops.routes import unchecked, unfused
 from qops.spec.values import BFLOAT16, FLOAT, FLOAT16, Epilogue, QParams, QTensor, Resize
 
 if TYPE_CHECKING:
@@ -13,7 +13,8 @@ if TYPE_CHECKING:
 
 __version__ = "0.2.0"
 
-__all__ = ["BFLOAT16", "FLOAT", "FLOAT16", "Epilogue", "QParams", "QTensor", "Resize", "unfused"]
+__all__ = ["BFLOAT16", "FLOAT", "FLOAT16", "Epilogue", "QParams", "QTensor", "Resize"]
+__all__ += ["unchecked", "unfused"]
 __all__ += functions.__all__
 __all__ += quantizer.__all__
 

@@ -4,11 +4,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import Any
 
 # The keys of hints that a quantized model attaches to its graph's nodes, for the GPU's rewrites.
 HALF_STREAMS = "qops_half_streams"  # The model is float16, so float intermediates may be too.
 SYMMETRIC = "qops_symmetric"  # The zero points of the node's weight are all 0.
+# The key under which the nodes of an exported input check hold its low end, high end and message.
+LIMIT = "qops_limit"
 
+IS_UNCHECKED = ContextVar("qops.unchecked", default=False)
 IS_UNFUSED = ContextVar("qops.unfused", default=False)
 IS_UNROUNDED = ContextVar("qops.unrounded", default=False)
 
@@ -34,36 +38,45 @@ HEARD: ContextVar[dict[Route, None] | None] = ContextVar("qops.routes", default=
 
 
 @contextmanager
+def _set(variable: ContextVar[Any], value: Any) -> Iterator[Any]:
+    token = variable.set(value)
+    try:
+        yield value
+    finally:
+        variable.reset(token)
+
+
+@contextmanager
+def unchecked() -> Iterator[None]:
+    """Exports quantized models without the check of their inputs, within a `with` block.
+
+    This is for a runtime that lacks the check's ops. The exported model then clips NaN and values
+    far out of range in silence, so its caller must check for them.
+    """
+    with _set(IS_UNCHECKED, True):
+        yield
+
+
+@contextmanager
 def unfused() -> Iterator[None]:
     """Runs quantized models as separate quantize, dequantize and float ops, within a `with` block.
 
     This is the reference that the int8 kernels are compared with, and it is several times slower
     than they are. It affects only uncompiled calls in the current thread.
     """
-    token = IS_UNFUSED.set(True)
-    try:
+    with _set(IS_UNFUSED, True):
         yield
-    finally:
-        IS_UNFUSED.reset(token)
 
 
 @contextmanager
 def unrounded() -> Iterator[None]:
     """Like `unfused`, but leaves the activations in float, so that only weights are quantized."""
-    token = IS_UNROUNDED.set(True)
-    try:
-        with unfused():
-            yield
-    finally:
-        IS_UNROUNDED.reset(token)
+    with _set(IS_UNROUNDED, True), unfused():
+        yield
 
 
 @contextmanager
 def listening() -> Iterator[dict[Route, None]]:
     """Collects the routes of the calls that this thread makes or compiles."""
-    heard: dict[Route, None] = {}
-    token = HEARD.set(heard)
-    try:
+    with _set(HEARD, {}) as heard:
         yield heard
-    finally:
-        HEARD.reset(token)

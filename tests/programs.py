@@ -38,7 +38,7 @@ def nodes_in(blob):
 def layers_in(blob):
     version, *_, op = struct.unpack_from("<4i", blob, 4)
     ops = [VERSION_1_OPS[op]] if version == 1 else [node[0] for node in nodes_in(blob)]
-    return Counter(op for op in ops if op not in LINKS)
+    return Counter(op for op in ops if op not in (*LINKS, "checked"))
 
 
 def run_blob(blob, tensors, results, numbers=()):

@@ -8,6 +8,7 @@ from torch.fx import Node
 
 from inductor_patterns import internals
 from inductor_patterns.declining import Declined, require
+from inductor_patterns.gates import CHECKED
 from inductor_patterns.internals import statically_known_true
 from inductor_patterns.operands import permutation
 from inductor_patterns.targets import RESHAPES, SPLITS, TRANSPOSES, aten, is_copy
@@ -91,6 +92,8 @@ def spell(node: Node) -> list[Link]:
         dim, index = arguments(first)[2] % after.dim(), node.args[1]
         start = sum(piece.shape[dim] for piece in value(first)[:index])
         return [("slice", dim, _start(start, None), _number(after.shape[dim], node), 1)]
+    if node.target is CHECKED:
+        return [("checked", *node.args[1:])]
     before = value(first)
     if node.target in TRANSPOSES:
         return [("permute", permutation(node))]

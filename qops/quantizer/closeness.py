@@ -50,6 +50,12 @@ def energies(truth: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
     return torch.stack([truth, error]).where(counted, 0).square()
 
 
+def total_energies(truth: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    """The two sums of `energies`, taken in blocks that stay in the cache."""
+    blocks = (each.cpu().flatten().split(2**16) for each in torch.broadcast_tensors(truth, value))
+    return torch.stack([energies(*pair).sum(1) for pair in zip(*blocks, strict=True)]).sum(0)
+
+
 def _ranked(truth: torch.Tensor, value: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Sorts two lists of detections and cuts them to one length, since noise changes both."""
     count = min(len(truth), len(value))
@@ -60,7 +66,7 @@ Pairs = list[tuple[torch.Tensor, torch.Tensor]]
 
 
 def sqnr(pairs: Pairs) -> float:
-    totals = (energies(*pair).reshape(2, -1).sum(1) for pair in pairs)
+    totals = (total_energies(*pair) for pair in pairs)
     return decibels(*sum(totals, torch.zeros(2, device="cpu")).tolist())
 
 
@@ -105,7 +111,7 @@ def energies_by_name(expected: Iterable[Any], found: Iterable[Any]) -> dict[str,
     for truth, value in zip(expected, found, strict=True):
         for name, ((a, b),) in paired([truth], [value]).items():
             if a.is_floating_point() and a.shape == b.shape:
-                totals[name] = totals.get(name, 0) + energies(a, b).reshape(2, -1).sum(1)
+                totals[name] = totals.get(name, 0) + total_energies(a, b)
     return {name: total.tolist() for name, total in totals.items()}
 
 

@@ -21,8 +21,9 @@ from torch import nn
 from qops import routes
 from qops.quantizer import closeness
 from qops.quantizer.calibration.batches import batches, visits
+from qops.quantizer.calibration.entrances import entrances
 from qops.quantizer.calibration.parts import Calibrated, Data, calibrate
-from qops.quantizer.copies import duplicate, eval_copy, store_computed_weights, unwrapped
+from qops.quantizer.copies import duplicate, eval_copy, store_computed_weights, tensors, unwrapped
 from qops.quantizer.evaluation import selfcheck
 from qops.quantizer.evaluation.kinds import Judge
 from qops.quantizer.evaluation.mixed_precision import Budget, Metric, record_floats
@@ -77,15 +78,25 @@ def _build(
         model.get_parameter(name).data = value.to(model.get_parameter(name).dtype)
     origin = Origin(origin.options, found.examples, origin.computed.union(found.settled))
 
+    first = entrances(model, visits[0], found.traces)
+
     def assembled(recipe: Recipe, fuses: bool) -> nn.Module:
         setups = {
-            path: Setup(traces, recipe.uses[path], names.stack_of(model, path))
+            path: Setup(
+                traces, recipe.uses[path], names.stack_of(model, path), is_entrance=path in first
+            )
             for path, traces in found.traces.items()
         }
         return install(duplicate(model), recipe.layers, setups, origin, fuses=fuses)
 
     def run(recipe: Recipe) -> list[Any]:
         return selfcheck.results(assembled(recipe, False), visits)
+
+    def estimate(recipe: Recipe) -> list[Any]:
+        """Runs a recipe that rounds only layers. Such a recipe seldom needs the traces."""
+        if not recipe.layers.keys() <= tensors(model).keys():
+            return run(recipe)
+        return selfcheck.quick_results(install(duplicate(model), recipe.layers, {}, None), visits)
 
     @routes.unfused()
     def meets(recipe: Recipe) -> bool:
@@ -94,7 +105,7 @@ def _build(
     judge = Judge(visits, lambda each: selfcheck.results(duplicate(model), each))
     chosen = Choice(found.recipe, run(found.recipe))
     if may_widen:
-        chosen = repaired(found, judge, chosen, run, meets if budget.is_set else None)
+        chosen = repaired(found, judge, chosen, run, estimate, meets if budget.is_set else None)
     quantized = assembled(chosen.recipe, True)
     record_floats(quantized, chosen.floats)
     return quantized, judge.expected, chosen.results

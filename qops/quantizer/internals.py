@@ -264,6 +264,11 @@ def guard_compiled_code(still_holds: Callable[[], bool], description: str) -> No
     TracingContext.get().guards_context.dynamo_guards.add(GlobalStateSource().make_guard(add))
 
 
+def keep_address(tensor: Tensor) -> None:
+    """Tells Dynamo that `tensor` never moves, so that CUDA graphs may write to it."""
+    torch._dynamo.mark_static_address(tensor)
+
+
 def show_to_dynamo(callback: Callable[[Any], None], token: str, values: Sequence[Any]) -> None:
     """Has Dynamo run `callback` at compile time, when it traces this call.
 

@@ -14,7 +14,10 @@ from tests import pt2e
 from tests.inductor_patterns.harness import AsModule
 from tests.programs import layers_in
 
-FIXTURES = {n: Path(__file__).with_name(f"every_op_v{n}.pte") for n in (1, 2, "2_more", "2_wide")}
+FIXTURES = {
+    n: Path(__file__).with_name(f"every_op_v{n}.pte")
+    for n in (1, 2, "2_more", "2_wide", "2_checked")
+}
 
 ROUTES = {
     "alone": lambda program, ours: to_edge_transform_and_lower(program, partitioner=[ours]),

@@ -79,6 +79,14 @@ def test_sixteen_bit_codes_still_run():
     torch.testing.assert_close(result, recorded["result"], rtol=0, atol=recorded["step"] * 4)
 
 
+def test_a_stored_input_check_still_runs():
+    pte = Pte(FIXTURES["2_checked"].read_bytes())
+    recorded = torch.load(FIXTURES["2_checked"].with_suffix(".pt"), weights_only=True)
+    torch.testing.assert_close(pte(recorded["input"])[0], recorded["result"], rtol=0, atol=2e-3)
+    with pytest.raises(RuntimeError, match="failed with error 0x12"):
+        pte(2 * recorded["input"])
+
+
 @pytest.mark.long
 def test_the_tracer_gets_each_layer_under_its_module(tmp_path):
     net, x = torch.nn.Sequential(Net()), codes(2, 8, 21, 18)

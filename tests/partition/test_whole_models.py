@@ -139,7 +139,7 @@ def test_xnnpack_alone_is_right(route):
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("route", [*ROUTES, "xnnpack alone"])
 @pytest.mark.long(but=["xnnpack alone-False"])
-def test_a_graph_of_one_partition_loses_its_input_check(route, dynamic):
+def test_a_graph_of_one_partition_keeps_its_input_check(route, dynamic):
     model, x = nn.Linear(16, 8), torch.rand(4, 16)
     quantized = qops.quantize(model, [x], dynamic=dynamic)
     program = torch.export.export(quantized, (x,))
@@ -148,5 +148,6 @@ def test_a_graph_of_one_partition_loses_its_input_check(route, dynamic):
     else:
         lowered = to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()])
         pte = Pte(lowered.to_executorch().buffer)
-    assert not {"min", "max", "amin", "amax"} & set(pte.kernels)
     assert sqnr(model(x), pte(x)[0]) > 35
+    with pytest.raises(RuntimeError, match="failed with error"):
+        pte(x * torch.nan)

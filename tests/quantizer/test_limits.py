@@ -11,6 +11,8 @@ from torch import nn
 import inductor_patterns
 import qops
 from qops import QuantizationWarning
+from qops.quantizer.runtime import checks
+from qops.quantizer.runtime.part import parts_of
 from tests.contract import unfused
 from tests.quantizer.graphs import sqnr
 
@@ -189,6 +191,66 @@ def test_each_part_checks_its_own_input():
         assert sqnr(model(x), quantized(x)) > 35
 
 
+class InParts(Photos):
+    def forward(self, pixels):
+        self.last = self.tail(self.head(pixels.to(self.head.weight) * 2).relu())
+        return self.last
+
+
+@pytest.mark.parametrize("route", ["compiled", "exported", "loaded and compiled"])
+@pytest.mark.long(but=["compiled"])
+def test_a_graph_checks_the_part_that_reads_the_input(route):
+    model, x = InParts(), torch.rand(2, 3, 12, 12)
+    with pytest.warns(QuantizationWarning, match="do not trace whole"):
+        quantized = _quantized(model)
+    if route.startswith("loaded"):
+        qops.save(quantized, file := io.BytesIO())
+        quantized = qops.load(file, InParts())
+    assert {path for path, part in parts_of(quantized).items() if part.is_entrance} == {"head"}
+    call = _exported(quantized, x) if route == "exported" else _compiled(quantized)
+    assert sqnr(model(x), call(x)) > 25
+    with pytest.raises(RuntimeError, match="of 'head' holds NaN or values far beyond"):
+        call(255 * x)
+
+
+@pytest.mark.long
+def test_an_export_still_writes_to_its_argument():
+    model, x = Photos(lambda m, x: x.sub_(m.mean)), torch.rand(2, 3, 12, 12)
+    call, ours, theirs = _exported(_quantized(model), x.clone()), x.clone(), x.clone()
+    assert sqnr(model(theirs), call(ours)) > 25
+    assert torch.equal(ours, theirs)
+
+
+@pytest.mark.parametrize("route", ["fused", "fused and frozen"])
+@pytest.mark.long
+def test_fuse_keeps_the_assertion_and_drops_the_copy(route):
+    model, x = Photos(), torch.rand(2, 3, 12, 12)
+    program = torch.export.export(_quantized(model), (x,))
+    fused = inductor_patterns.fuse(program, freeze=route != "fused")
+    assert "index_select" in str(program.graph)
+    assert "index_select" not in str(fused.graph)
+    assert sqnr(model(x), fused.module()(x)) > 25
+    with pytest.raises(RuntimeError, match=FAR):
+        fused.module()(255 * x)
+
+
+@pytest.mark.parametrize("kind", ["floats", "hooked", "bytes", "NaN alone"])
+@pytest.mark.long(but=["floats"])
+def test_onnx_runtime_refuses_it_too(kind):
+    runtime = pytest.importorskip("onnxruntime")
+    prepare = {"bytes": lambda m, x: x.float() / 255, "NaN alone": lambda m, x: x.sin()}
+    model, x = Photos(prepare.get(kind, lambda m, x: x)), torch.rand(2, 3, 12, 12)
+    x, holed = (20 * x).byte() if kind == "bytes" else x, x.clone()
+    holed[1, 1, 5, 5] = torch.nan
+    quantized = qops.quantize(model, [x])
+    exported = torch.onnx.export(_hooked(quantized) if kind == "hooked" else quantized, (x,))
+    session = runtime.InferenceSession(exported.model_proto.SerializeToString())
+    assert sqnr(model(x), torch.from_numpy(session.run(None, {"pixels": x.numpy()})[0])) > 25
+    for bad in {"bytes": [12 * x], "NaN alone": [holed]}.get(kind, [12 * x, holed]):
+        with pytest.raises(Exception, match="out of data bounds"):
+            session.run(None, {"pixels": bad.numpy()})
+
+
 def test_a_whole_graph_names_the_argument_in_its_error():
     compiled = torch.compile(_quantized(Photos()), backend="eager", fullgraph=True)
     compiled(x := torch.rand(2, 3, 12, 12))
@@ -203,19 +265,31 @@ def test_explain_gives_the_reason():
     assert FAR in report.routes[0].reason
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-@pytest.mark.parametrize("route", ["plain", "compiled"])
-def test_on_cuda_a_later_call_warns(route):
-    call, x = ROUTES[route](_quantized(Photos()).cuda()), torch.rand(2, 3, 12, 12, device="cuda")
-    call(x)
+LATER = {
+    "plain": ROUTES["plain"],
+    "compiled": _compiled,
+    "computed in a compiled function": lambda q: IN_GRAPH["computed in a compiled function"](q, 0),
+    "fused": lambda quantized: IN_GRAPH["fused"](quantized, 0),
+    "a compiled method": lambda quantized: IN_GRAPH["a compiled method"](quantized, 0),
+}
 
-    def bad_and_then_good():
-        call(255 * x)
-        torch.cuda.synchronize()
-        call(x)
 
-    with pytest.warns(QuantizationWarning, match=f"a recent call's result was wrong, since {FAR}"):
-        bad_and_then_good()
+@pytest.mark.parametrize("route", LATER)
+@pytest.mark.parametrize("fault", [255, torch.nan])
+@pytest.mark.long(but=["255-plain", "nan-computed*"])
+def test_on_cuda_a_later_call_warns(route, fault, monkeypatch):
+    """Without a GPU, the CPU is treated as one."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    monkeypatch.setattr(checks, "ASYNCHRONOUS", (device,))
+    call = LATER[route](_quantized(Photos()).to(device))
+    x = torch.rand(2, 3, 12, 12, device=device)
+    usual = call(x)
+    with warnings.catch_warnings(record=True) as notes:
+        warnings.simplefilter("always")
+        for each in (x, fault * x, x, x, x):
+            call(each).cpu()
+    assert [n for n in notes if "a recent call's result was wrong, since" in str(n.message)]
+    assert torch.equal(call(x), usual)
 
 
 def test_a_first_layer_still_checks_after_its_weight_is_written():

@@ -13,6 +13,7 @@ from torch import nn
 import inductor_patterns
 import qops
 from qops.ops.providers import uses_triton
+from qops.quantizer.evaluation import selfcheck
 from qops.quantizer.model.assembly import install
 from qops.quantizer.recipe import layers_only
 from qops.quantizer.runtime.part import parts_of
@@ -48,6 +49,15 @@ def test_a_picture_is_kept_with_the_fewest_wide_layers(pair):
     assert psnr(model(x), quantized(x)) > 48
     assert set(widths(plain).values()) == {8}
     assert widths(quantized) == {"head.weight": 8, "body.weight": 8, "tail.weight": 13}
+
+
+@pytest.mark.long
+def test_a_search_that_was_misled_is_repeated_on_the_traces(pair, monkeypatch):
+    model, quantized = pair
+    monkeypatch.setattr(
+        selfcheck, "quick_results", lambda _, visits: selfcheck.results(model, visits)
+    )
+    assert widths(qops.quantize(model, photos().split(1))) == widths(quantized)
 
 
 def test_the_comparison_shows_each_width(pair):

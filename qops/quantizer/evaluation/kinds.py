@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -33,7 +32,7 @@ def _bulk(values: Tensor) -> tuple[Tensor, Tensor]:
 def _psnr(pairs: closeness.Pairs) -> float:
     """The PSNR in dB. The peak is the range of the float results, less any extreme highlights."""
     values = torch.cat([truth.flatten().cpu().float() for truth, _ in pairs])
-    noise = sum(float(closeness.energies(*pair)[1].sum()) for pair in pairs)
+    noise = sum(float(closeness.total_energies(*pair)[1]) for pair in pairs)
     # A few highlights must not make the noise in the rest look small.
     low, high = _bulk(values)
     peak = min(values.max() - values.min(), _OVERSHOOT * (high - low) or math.inf)
@@ -104,14 +103,9 @@ def _thumbnails(image: Tensor, is_clamped: bool) -> Tensor | None:
     return (small - small.mean(2, keepdim=True)).transpose(1, 2).flatten(0, 1)
 
 
-def _is_a_picture(results: list[Tensor], inputs: list[Tensor], is_clamped: bool) -> bool:
-    """Whether a result's brightness follows some mix of an input image's channels.
-
-    An upscaler's does, and so does a denoiser's or a colour filter's. Clamping to the bulk of the
-    values keeps one highlight from deciding, but would blank a page with little ink.
-    """
-    small = partial(_thumbnails, is_clamped=is_clamped)
-    pairs = zip(map(small, results), map(small, inputs), strict=False)
+def _follows(results: list[Tensor | None], inputs: list[Tensor | None]) -> bool:
+    """Whether the brightness of a result's thumbnails is some mix of an input's channels."""
+    pairs = zip(results, inputs, strict=False)
     alike = [(y, x) for y, x in pairs if y is not None and x is not None and len(y) == len(x)]
     if len({x.shape[1] for _, x in alike}) != 1:
         return False
@@ -121,6 +115,23 @@ def _is_a_picture(results: list[Tensor], inputs: list[Tensor], is_clamped: bool)
     return bool(mixed.norm() > _LIKENESS * grey.norm())
 
 
+def _pictures(results: dict[str, list[Tensor]], inputs: list[Any]) -> set[str]:
+    """The results that are pictures of an input, as an upscaler's, a denoiser's or a filter's is.
+
+    Clamping to the bulk of the values keeps one highlight from deciding, but would blank a page
+    with little ink, so both ways are tried.
+    """
+    found = set[str]()
+    for is_clamped in (False, True):
+        if found == results.keys():
+            break
+        sources = [[_thumbnails(x, is_clamped) for x in each] for each in inputs]
+        for name in results.keys() - found:
+            small = [_thumbnails(y, is_clamped) for y in results[name]]
+            found |= {name for each in sources if _follows(small, each)}
+    return found
+
+
 class Judge:
     """Scores a model's results for `visits` against the float model's, which `run` gives."""
 
@@ -128,9 +139,11 @@ class Judge:
         self.visits, self.run, self.kinds = visits, run, dict[str, Kind]()
         self.expected = expected = run(visits)
         inputs = list(zip(*(tensors_in(visit.call) for visit in visits), strict=False))
-        for name, pairs in closeness.paired(expected, expected).items():
-            results = [truth for truth, _ in pairs]
-            if any(_is_a_picture(results, list(x), c) for x in inputs for c in (False, True)):
+        paired = closeness.paired(expected, expected)
+        by_name = {name: [truth for truth, _ in pairs] for name, pairs in paired.items()}
+        pictures = _pictures(by_name, inputs)
+        for name, results in by_name.items():
+            if name in pictures:
                 self.kinds[name] = PICTURE
             elif results[0].is_floating_point() and not closeness.is_ranked(expected[0]):
                 are_words = results[0].ndim == 3 and results[0].shape[-1] >= _FEWEST_WORDS

@@ -24,6 +24,7 @@ _NEARLY = 0.5
 _QUICK_BITS = 13
 _DECISIVE = 3.0  # In dB. A layer whose widening gains this much caused half of the noise.
 _WORTH_FLOAT = 1.5  # In dB. A float layer is several times as slow, so it must gain this much.
+_MISJUDGED = 1.0  # In dB. An estimate that is this much too high has overlooked a layer.
 _FEW = 4  # Fewer wide layers than this are not worth another search.
 _MOST_SEARCHES = 3
 _MOST_FLOATS = 4
@@ -99,6 +100,7 @@ def repaired(
     judge: Judge,
     plain: Choice,
     run: Callable[[Recipe], list[Any]],
+    estimate: Callable[[Recipe], list[Any]],
     meets: Callable[[Recipe], bool] | None,
 ) -> Choice:
     """Returns a repaired recipe with its results, or `plain` if no repair is needed or possible.
@@ -106,6 +108,8 @@ def repaired(
     Args:
         plain: The plain int8 recipe from calibration, with its results.
         run: Gives a recipe's results for the judge's visits.
+        estimate: A quicker `run`, for the search. If it proves wrong, the search is repeated with
+            `run`.
         meets: Tests a recipe against the user's accuracy budget, if there is one. No layer is then
             put in float here, since `Budget.meet` has its own search for that.
     """
@@ -124,7 +128,8 @@ def repaired(
 
     @cache
     def scores(wide: Layers, bits: int, floats: Layers) -> dict[str, float]:
-        return {name: score for name, _, score in judge.scores(run(recipe(wide, bits, floats)))}
+        results = estimate(recipe(wide, bits, floats))
+        return {name: score for name, _, score in judge.scores(results)}
 
     def shortfall(
         goals: dict[str, float], wide: Iterable[Candidate], bits: int, floats: Layers
@@ -154,6 +159,12 @@ def repaired(
             counts, True, count, key=lambda n: meets(recipe(ranked[:n], bits, floats))
         )
     chosen, total = recipe(ranked[:count], bits, floats), max(sum(c.products for c in layers), 1)
-    return Choice(
-        chosen, run(chosen), [(c.name, c.products / total) for c in layers if c in floats]
-    )
+    results, expected = run(chosen), scores(Layers(ranked[:count]), bits, floats)
+    if estimate is not run and any(
+        score < min(goals.get(name, score), expected.get(name, score)) - _MISJUDGED
+        for name, _, score in judge.scores(results)
+    ):
+        return repaired(
+            replace(found, candidates=lambda _: candidates), judge, plain, run, run, meets
+        )
+    return Choice(chosen, results, [(c.name, c.products / total) for c in layers if c in floats])

@@ -8,8 +8,10 @@ from torch import nn
 
 from qops import routes
 from qops.graphs.nodes import packet
+from qops.native import library
+from qops.ops.providers import uses_triton
 from qops.ops.work import Work
-from qops.quantizer.copies import duplicate, unseen
+from qops.quantizer.copies import device_of_model, duplicate, unseen
 from qops.quantizer.evaluation.comparison import compare_visits
 from qops.quantizer.evaluation.layers import int8_layers
 from qops.quantizer.graph import names, ops
@@ -24,6 +26,15 @@ LITTLE = 0.5
 def results(model: nn.Module, visits: list[Visit]) -> list[Any]:
     """Runs `visits` unfused, which needs no kernel library. Pass a copy: models may keep state."""
     with unseen(model), routes.unfused():
+        return [visit.run(model) for visit in visits]
+
+
+def quick_results(model: nn.Module, visits: list[Visit]) -> list[Any]:
+    """Like `results`, but several times as fast where the CPU's kernels can run."""
+    device = device_of_model(model)
+    if device.type != "cpu" or uses_triton(device) or not library.path("torch").exists():
+        return results(model, visits)
+    with unseen(model):
         return [visit.run(model) for visit in visits]
 
 

@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Interpreter, Node, traceback
 
+from qops import routes
 from qops.graphs.nodes import argument, aten, packet, sole_user
 from qops.quantizer import internals
 from qops.quantizer.graph.marks import MODULES, copy_graph
 from qops.quantizer.graph.ops import DEQUANTIZE_OPS, LAYERS, QUANTIZE_OPS, TRANSPOSED
 from qops.quantizer.graph.weights import input_of
-from qops.quantizer.runtime.limits import Limit
+from qops.quantizer.runtime.checks import Limit
 from qops.quantizer.runtime.stored import Stored
 
 _CLAMPS = (aten.relu, aten.relu6, aten.hardtanh)
@@ -40,13 +41,21 @@ def _outside_layers() -> Iterator[None]:
         yield
 
 
-def assert_within(limit: Limit, x: Tensor) -> None:
-    """Adds a check of `x` to the graph, if one is being compiled or exported."""
+@internals.run_while_compiling
+def _wants_gates() -> bool:
+    return not routes.IS_UNCHECKED.get()
+
+
+def checked(limit: Limit, x: Tensor, in_place: bool = False) -> Tensor:
+    """`x`, with a check of it in the graph, if one is being compiled or exported."""
     if torch.compiler.is_dynamo_compiling():
-        limit.assert_in_graph(x)
-    elif is_being_exported(x):
+        if torch.compiler.is_exporting():
+            return limit.gated(x, in_place) if _wants_gates() else x
+        limit.check_in_compiled_code(x)
+    elif is_being_exported(x) and _wants_gates():
         with _outside_layers():
-            limit.assert_in_graph(x)
+            return limit.gated(x, in_place)
+    return x
 
 
 def _for_onnx(op: Any, *args: Any, **kwargs: Any) -> Any:

@@ -21,7 +21,7 @@ from qops.ops.providers import uses_triton
 from qops.quantizer import internals
 from qops.quantizer.conversion import spelling
 from qops.quantizer.runtime import kernels
-from qops.quantizer.runtime.exporting import assert_within, exported_weight, is_being_exported
+from qops.quantizer.runtime.exporting import checked, exported_weight, is_being_exported
 from qops.quantizer.runtime.stored import Stored, stored_in, values_of
 from qops.spec.gpus import has_kernels
 from qops.spec.limits import MAX_REDUCTION
@@ -92,8 +92,7 @@ def _run_qdq(
         return _without_autocast(op, values, weights.pop(), bias, *window)
 
     x, bias = _float32(x), _float32(bias)
-    if stored.limit:
-        assert_within(stored.limit, x)
+    x = checked(stored.limit, x) if stored.limit else x
     x = x if stored.gains is None else x * stored.gains
     if not stored.bytes or (not is_compiled and routes.IS_UNROUNDED.get()):
         return layer(x, bias)

@@ -1,13 +1,11 @@
-"""Detects inputs that quantization would turn into a plausible but wrong result.
+"""Works out which inputs quantization would turn into a plausible but wrong result.
 
 Such an input holds NaN, or values far outside the calibrated range of the first quantize op that it
 reaches.
 """
 
-import math
 import sys
-import warnings
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -16,21 +14,15 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from qops.graphs.nodes import argument, packet
-from qops.quantizer import internals
 from qops.quantizer.graph import ops
 from qops.quantizer.graph.marks import stored_shape
 from qops.quantizer.graph.weights import constants, evaluate, input_of
 from qops.quantizer.internals import pytree
-from qops.quantizer.tracing.signature import Form, Like, is_channels_last
-from qops.quantizer.warning import QuantizationWarning
+from qops.quantizer.runtime.checks import Limit, Range
+from qops.quantizer.tracing.signature import Form, Like
 
 aten = torch.ops.aten
 
-Range = tuple[float, float]
-
-# How far outside its range a value may lie, as a share of the range's width. Within this margin it
-# is simply clipped.
-_MARGIN = 0.5
 _QUANTIZE = ops.QUANTIZE_OPS[0].default
 # The range of a slice says nothing about the rest of the tensor, so these ops are not followed.
 _PIECES = (aten.slice, aten.select, aten.narrow, aten.chunk, aten.split, aten.split_with_sizes)
@@ -91,73 +83,6 @@ def _first_roundings(graph: Graph, fetch: Callable[[str], Any]) -> dict[Node, li
     return {node: pairs for node, pairs in found.items() if pairs}
 
 
-class Limit:
-    """The values that one tensor may hold. With no `ranges`, that is anything but NaN.
-
-    Attributes:
-        fault: The message for a tensor that breaks the limit.
-    """
-
-    def __init__(self, name: str, ranges: Sequence[Range]) -> None:
-        self.low, self.high, self.fault = -math.inf, math.inf, f"{name} holds NaN"
-        if ranges:
-            low, high = min(each[0] for each in ranges), max(each[1] for each in ranges)
-            self.low, self.high = low - _MARGIN * (high - low), high + _MARGIN * (high - low)
-            self.fault += f" or values far beyond its calibrated range, {low:.3g} to {high:.3g}"
-        self._pending = deque[tuple[Any, Tensor]]()
-
-    def _is_outside(self, low: float, high: float) -> bool:
-        return not (self.low <= low and high <= self.high)
-
-    def is_broken_by(self, x: Any) -> bool:
-        """Whether `x` holds NaN or a value outside the limit.
-
-        On CUDA this is always False, so as not to wait for the device. The extremes are copied back
-        asynchronously, and a later call warns about them.
-        """
-        if not isinstance(x, Tensor) or x.is_nested or x.is_sparse or not x.numel():
-            return False
-        if x.is_complex() or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
-            return False
-        ends = torch.aminmax((x.permute(0, 2, 3, 1) if is_channels_last(x) else x).detach())
-        if not x.is_cuda:
-            return self._is_outside(ends[0].item(), ends[1].item())
-        copy = torch.stack(ends).to("cpu", non_blocking=True)
-        self._pending.append((torch.cuda.current_stream(x.device).record_event(), copy))
-        self.report_earlier_calls()
-        return False
-
-    def assert_in_graph(self, x: Tensor) -> None:
-        """Adds the check to the graph that is being compiled or exported, which then raises.
-
-        Only on the CPU, since a failed assertion on a GPU leaves the device unusable.
-        """
-        if x.device.type != "cpu" or x.numel() == 0 or x.is_complex() or x.dtype == torch.bool:
-            return
-        low, high = self.low, self.high
-        if not x.is_floating_point():
-            ends = torch.iinfo(x.dtype)
-            if low <= ends.min and ends.max <= high:
-                return
-            low, high = math.ceil(max(low, ends.min)), math.floor(min(high, ends.max))
-        # Two chains of two ops, since ExecuTorch sorts any longer one behind the graph's output.
-        internals.ASSERT(x.min() >= low, self.fault)
-        internals.ASSERT(x.max() <= high, self.fault)
-
-    def report_earlier_calls(self) -> None:
-        """Warns of earlier CUDA inputs whose extremes have arrived and break the limit."""
-        for _ in range(len(self._pending)):
-            try:
-                event, ends = self._pending.popleft()
-            except IndexError:  # Another thread has taken it.
-                return
-            if not event.query():
-                return self._pending.appendleft((event, ends))
-            if self._is_outside(*ends.tolist()):
-                note = f"a recent call's result was wrong, since {self.fault}"
-                warnings.warn(note, QuantizationWarning, stacklevel=2)
-
-
 class Limits:
     """The limits on a module's arguments, as worked out from its q/dq graphs.
 
@@ -167,7 +92,12 @@ class Limits:
         entrances: The names of the codes buffers of the first layers, which read an argument.
     """
 
-    def __init__(self, path: str, graphs: list[tuple[Form, Graph, Callable[[str], Any]]]) -> None:
+    def __init__(
+        self,
+        path: str,
+        graphs: list[tuple[Form, Graph, Callable[[str], Any]]],
+        device: torch.device,
+    ) -> None:
         ranges = defaultdict[tuple[str, int], list[Range]](list)
         self.entrances: set[str] = set()
         for form, graph, fetch in graphs:
@@ -187,7 +117,7 @@ class Limits:
                     ranges[place_of[node]].append(ends)
         inside = f" of {path!r}" if path else ""
         self.limits = [
-            (name, index, Limit(f"the argument {name!r}{inside}", found))
+            (name, index, Limit(f"the argument {name!r}{inside}", found, device))
             for (name, index), found in ranges.items()
         ]
 

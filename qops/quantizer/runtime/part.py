@@ -4,6 +4,7 @@ import inspect
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -21,9 +22,10 @@ from qops.quantizer.internals import pytree
 from qops.quantizer.recipe import Layer, Uses, joined, layers_only
 from qops.quantizer.runtime import compiling
 from qops.quantizer.runtime.accelerator import Accelerator
-from qops.quantizer.runtime.exporting import assert_within
+from qops.quantizer.runtime.checks import Limit
+from qops.quantizer.runtime.exporting import checked
 from qops.quantizer.runtime.functions import runs_kernels
-from qops.quantizer.runtime.limits import Limit, Limits
+from qops.quantizer.runtime.limits import Limits
 from qops.quantizer.runtime.watch import Watch
 from qops.quantizer.runtime.weight import layers_of, weights_of
 from qops.quantizer.tracing.program import Program
@@ -55,6 +57,7 @@ class Setup:
         misses: The forms of calls that no trace accepted, for `save` to trace.
         digest: A hash of the attributes that the traces read, kept for a module that was loaded
             without its architecture.
+        is_entrance: The module is inside the model, and reads the model's own inputs.
     """
 
     traces: list[Trace]
@@ -66,6 +69,7 @@ class Setup:
     is_incomplete: bool = False
     misses: dict[str, Form] = field(default_factory=dict)
     digest: str | None = None
+    is_entrance: bool = False
 
     @property
     def reads(self) -> Reads | None:
@@ -147,8 +151,11 @@ class Part:
         self.is_one_layer = has_code and bool(self.path) and _is_one_layer(layers, setup.uses)
         self.usable = [each for each in self.accelerators if not (has_code and each.trace.is_spare)]
         known = self.accelerators if self.device.type != "meta" else []
-        self.limits = Limits(self.path, [(a.form, a.module.graph, a.fetch) for a in known])
-        if not self.path:
+        self.limits = Limits(
+            self.path, [(a.form, a.module.graph, a.fetch) for a in known], self.device
+        )
+        self.is_entrance = setup.is_entrance or not self.path
+        if self.is_entrance:
             self._limit_first_layers()
 
     def _limit_first_layers(self) -> None:
@@ -163,7 +170,9 @@ class Part:
                 ):
                     least = min(rounding.gains.factors) if rounding.gains else 1
                     ends = rounding.ends[0] / least, rounding.ends[1] / least
-                    weight.stored.limit = Limit(f"the input of {path!r}", [ends])
+                    weight.stored.limit = Limit(
+                        f"the input of {joined(self.path, path).strip('.')!r}", [ends], self.device
+                    )
 
     def uses_for(self, trace: Trace) -> Uses:
         """The uses to apply. In an uncalibrated trace, only weights and layer inputs are int8."""
@@ -232,7 +241,7 @@ class Part:
             if fault:
                 return self.escapes[fault]((args, kwargs))
             if not is_guarded:
-                self._assert_limits((args, kwargs))
+                args, kwargs = self._checked_in_graph((args, kwargs))
         elif fault := self.fault((args, kwargs)):
             return self.in_float(fault, (args, kwargs))
         elif self.is_one_layer and routes.HEARD.get() is None:
@@ -240,7 +249,7 @@ class Part:
         else:
             reason = self.reason()
             if torch.compiler.is_exporting():
-                self._assert_limits((args, kwargs))
+                args, kwargs = self._checked_in_graph((args, kwargs))
         found = self.find((args, kwargs)) if reason is None else None
         if found is not None:
             kind = self.device.type
@@ -294,13 +303,18 @@ class Part:
                 return limit.fault
         return None
 
-    def _assert_limits(self, call: Call) -> None:
-        """Checks the model's arguments in the graph, where no guard can see their values.
+    def _checked_in_graph(self, call: Call) -> Call:
+        """`call`, with the model's inputs checked in the graph, where no guard can see them.
 
-        A submodule's are left alone: one unusual activation must not make a whole call fail.
+        An inner part's are left alone: one unusual activation must not make a whole call fail.
         """
-        for limit, value in () if self.path else self.limits.paired(self.binder.name(*call)):
-            assert_within(limit, value)
+        if not self.is_entrance:
+            return call
+        writes = any(each.form.writes_inputs for each in self.accelerators)
+        for limit, value in list(self.limits.paired(self.binder.name(*call))):
+            if (new := checked(limit, value, writes)) is not value:
+                call = pytree.tree_map(partial(_swapped, value, new), call)
+        return call
 
     def in_float(self, fault: str, call: Call) -> Any:
         """Warns of `fault`, and runs the call with float activations and dequantized weights."""
@@ -335,6 +349,10 @@ class Part:
         )
         function.__doc__ = getattr(self.own_code, "__doc__", None)
         return MethodType(function, self)
+
+
+def _swapped(old: Tensor, new: Tensor, leaf: Any) -> Any:
+    return new if leaf is old else leaf
 
 
 def _is_one_layer(layers: dict[str, Layer], uses: Uses) -> bool:

@@ -108,6 +108,7 @@ def _describe_part(setup: Setup, packer: Packer) -> dict[str, Any]:
         ],
         "outdated": setup.outdated,
         "is_incomplete": setup.is_incomplete,
+        "is_entrance": setup.is_entrance,
     }
 
 
@@ -155,6 +156,7 @@ def read(record: dict[str, Any]) -> Contents:
             signature_from(part["signature"]),
             part["outdated"],
             part["is_incomplete"],
+            is_entrance=bool(part.get("is_entrance")),
         )
     options = Options(**record["options"]) if record["options"] else None
     return replace(

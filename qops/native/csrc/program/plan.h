@@ -34,6 +34,7 @@ struct Step {
   Args args;
   // Whether each output row depends on only a few input rows, so that the step can run in bands.
   bool is_local = false;
+  bool only_checks = false;  // It calls `check_values` on `args.x`, and no kernel.
   std::vector<Loop> loops = {};
   // The one or two directions of an LSTM layer.
   std::vector<Direction> directions = {};
@@ -115,6 +116,9 @@ struct Plan {
 // The rows of a step's input `x` that it reads to compute `rows` of its result. Either range may
 // reach beyond its image.
 Rows rows_read(const Step& step, Rows rows);
+
+// Fails with the message of the `checked` node if a value of the flat `x` is outside its limits.
+void check_values(const Node& node, const qops_tensor& x);
 
 // The passes that complete a new plan, in the order in which they run.
 void join_tails(Plan& plan);

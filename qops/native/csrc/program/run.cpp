@@ -129,6 +129,7 @@ class Runner {
   }
 
   void launch_loops(const Context& context, const Step& step, Args& args, size_t depth = 0) const {
+    if (step.only_checks) return check_values(*step.node, args.x);
     if (depth == step.loops.size())
       return launch(step.kernel, plan_.options.max_isa, context, args);
     const auto tensors = tensors_of(args);

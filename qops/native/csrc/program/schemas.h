@@ -10,8 +10,8 @@
 namespace qops {
 
 // clang-format off
-// Links are the nodes that only connect other nodes: inputs, constants, outputs and views. They
-// exist only in programs, whereas QOPS_FOR_EACH_OP lists the ops of `torch.ops.qops`.
+// Links are the nodes that only connect other nodes: inputs, constants, outputs, views and
+// checks. They exist only in programs, whereas QOPS_FOR_EACH_OP lists `torch.ops.qops`.
 #define QOPS_FOR_EACH_LINK(X)                                                                      \
   X(input, "ScalarType dtype, bool frozen=False, int[]? sizes=None, int[]? dim_order=None) "       \
            "-> Tensor")                                                                            \
@@ -21,7 +21,8 @@ namespace qops {
   X(slice, "Tensor x, int dim, SymInt start, SymInt length, int step) -> Tensor")                  \
   X(permute, "Tensor x, int[] dims) -> Tensor")                                                    \
   X(view, "Tensor x, SymInt[] shape) -> Tensor")                                                   \
-  X(expand, "Tensor x, SymInt[] shape) -> Tensor")
+  X(expand, "Tensor x, SymInt[] shape) -> Tensor")                                                 \
+  X(checked, "Tensor x, float low, float high, str fault) -> Tensor")
 // clang-format on
 
 struct Schema {
