@@ -18,7 +18,9 @@ from inductor_patterns.respell import spread
 from inductor_patterns.targets import aten, is_fused
 from inductor_patterns.walks.groups import Group, find_groups
 from inductor_patterns.walks.members import SHUFFLES, TARGETS, eager_format, is_noted, named
-from inductor_patterns.walks.steps import Prepare, Steps, dtype_name
+from inductor_patterns.walks.padding import ops_to_pad, pad_op, sliced
+from inductor_patterns.walks.resizes import resizes_for, split_epilogues
+from inductor_patterns.walks.steps import Steps, dtype_name
 from qops.graphs.nodes import layout_readers, same_shape, value
 from qops.ops.conv import CONV2D
 from qops.ops.prepared import pack_filters, sum_codes
@@ -61,14 +63,16 @@ def _is_worth_a_launch(group: Group, multiplied: set[Node], is_eager: bool) -> b
     return is_layer or (is_eager and len(group.frames) > 1)
 
 
-def _result(node: Node, group: Group, walked: set[Node]) -> tuple[Result, int]:
-    """How a walk stores `node`, and with how many channels. `walked` holds all walks' nodes.
+def _result(node: Node, group: Group, walked: set[Node], between: set[Node]) -> tuple[Result, int]:
+    """How a walk stores `node`, and with how many channels.
 
-    A result that a walk reads, and no op outside qops, is channels-last with padded channels.
+    `walked` holds all walks' nodes, and `between` the ops that run on padded channels. A result
+    that one of those reads, and no op outside qops, is channels-last with padded channels.
     """
     dtype, channels = value(node).dtype, value(node).shape[1]
     readers = [each for each in layout_readers(node) if each not in group.frames]
-    if not walked.isdisjoint(readers) and all(n in walked or is_fused(n) for n in readers):
+    is_wanted = any(each in walked or each in between for each in readers)
+    if is_wanted and all(each in walked or is_fused(each) for each in readers):
         is_stream = dtype == torch.float32 and walked.issuperset(readers)
         if is_stream and all(is_noted(each, HALF_STREAMS) for each in readers):
             dtype = torch.float16
@@ -80,12 +84,9 @@ def _result(node: Node, group: Group, walked: set[Node]) -> tuple[Result, int]:
     ), channels
 
 
-def _replace(
-    group: Group, walked: set[Node], padded: dict[Node, Node], prepare: Prepare | None
-) -> None:
-    """Replaces the nodes of `group` with one walk, and adds its padded results to `padded`."""
-    nodes, steps = sorted(group.frames), Steps(group.frames, padded, prepare)
-    stored = {n: _result(n, group, walked) for n in nodes if n.users.keys() - group.frames.keys()}
+def _replace(group: Group, stored: dict[Node, tuple[Result, int]], steps: Steps) -> None:
+    """Replaces the nodes of `group` with one walk, which writes the results `stored`."""
+    nodes = sorted(group.frames)
     for node, (_, channels) in stored.items():
         steps.store(node, channels)
     if stored:
@@ -98,13 +99,11 @@ def _replace(
         plan = steps.finish([result for result, _ in stored.values()], reorders)
         # Inserted at the last member, the call inherits that node's module and annotations.
         call = insert(nodes[-1], WALK, steps.tensors, steps.numbers, plan.dump())
-        for i, (node, (_, channels)) in enumerate(stored.items()):
-            result = whole = insert(nodes[-1], operator.getitem, call, i, result=value(call)[i])
-            if channels != value(node).shape[1]:
-                result = insert(nodes[-1], aten.slice.Tensor, whole, 1, 0, value(node).shape[1])
-                padded[result] = whole
+        for i, node in enumerate(stored):
+            whole = insert(nodes[-1], operator.getitem, call, i, result=value(call)[i])
+            result = sliced(whole, node, nodes[-1], steps.padded)
             node.replace_all_uses_with(result, lambda user: user not in group.frames)
-    erase_unused(nodes)
+    erase_unused([*nodes, *steps.resizes])
 
 
 def fuse_walks(graph: Graph, is_frozen: bool = False, is_eager: bool = False) -> None:
@@ -120,16 +119,30 @@ def fuse_walks(graph: Graph, is_frozen: bool = False, is_eager: bool = False) ->
     for node in reached:
         writes.make_out_of_place(node)
     _bypass_metadata_readers(graph)
+    split_epilogues(graph, writes)
     groups = find_groups(graph, writes)
     multiplied = {named(n).x for each in groups for n in each.frames if n.target is CONV2D.overload}
     groups = [each for each in groups if _is_worth_a_launch(each, multiplied, is_eager)]
-    walked, padded = {node for each in groups for node in each.frames}, dict[Node, Node]()
+    resizes = {group: resizes_for(group, writes) for group in groups}
+    walked = {node for group in groups for node in (*group.frames, *resizes[group])}
+    between, padded = ops_to_pad(graph, groups, walked, writes), dict[Node, Node]()
 
     @functools.cache
     def prepare(weight: Node) -> tuple[Node, Node]:
         first = min(weight.users)
         return insert(first, pack_filters, weight, RUN), insert(first, sum_codes, weight)
 
-    for group in groups:
-        _replace(group, walked, padded, prepare if is_frozen else None)
+    ends = {max(group.frames): group for group in groups}
+    for last in sorted([*ends, *between]):
+        if last in between:
+            pad_op(last, padded)
+            continue
+        group = ends[last]
+        read = [node for node in sorted(group.frames) if node.users.keys() - group.frames.keys()]
+        stored = {node: _result(node, group, walked, between) for node in read}
+        _replace(
+            group,
+            stored,
+            Steps(group.frames, padded, resizes[group], prepare if is_frozen else None),
+        )
     erase_unused(padded)

@@ -20,7 +20,7 @@ from qops.ops.layout import format_of
 from qops.ops.lookup import LOOKUP
 from qops.ops.pointwise import POINTWISE
 from qops.ops.providers import uses_triton
-from qops.ops.schema import Op
+from qops.ops.schema import OPS, Op
 from qops.ops.shuffle import PIXEL_SHUFFLE
 from qops.routes import SYMMETRIC
 from qops.spec.gpus import has_kernels
@@ -29,6 +29,7 @@ from qops.spec.values import BYTES, HALVES
 from qops.spec.walk import DEPTH, Frame, Product
 
 _OPS: dict[Any, Op] = {op.overload: op for op in (CONV2D, POINTWISE, CAT, LOOKUP, PIXEL_SHUFFLE)}
+_BY_OVERLOAD = {op.overload: op for op in OPS}
 ARITHMETIC = {
     getattr(getattr(aten, name), overload): name
     for name in ("add", "sub", "mul", "div")
@@ -73,7 +74,7 @@ def is_noted(node: Node, note: str) -> bool:
 
 def named(node: Node) -> Any:
     """The arguments of the fused op `node`, as attributes with the names in its schema."""
-    op = _OPS[node.target]
+    op = _BY_OVERLOAD[node.target]
     given = dict(zip(op.names, arguments(node), strict=True))
     if op is CONV2D and is_noted(node, SYMMETRIC):
         given["weight_zero_point_tensor"] = None
@@ -116,14 +117,14 @@ def _elementwise(node: Node, *given: Any) -> Member:
     return Member(whole, None, vectors)
 
 
-def _given_as_tensors(given: Any) -> set[str]:
+def given_as_tensors(given: Any) -> set[str]:
     """The names of the scales and zero points that are given as tensors, not as numbers."""
     return {name for name, each in vars(given).items() if name.endswith("_tensor") and each}
 
 
 def _with_epilogue(node: Node, given: Any, *operands: Any) -> Member:
     member = _elementwise(node, *operands, given.residual)
-    tensors = _given_as_tensors(given)
+    tensors = given_as_tensors(given)
     if (gains := given.residual_scale_tensor) and node.target is CONV2D.overload:
         require(value(gains).numel() > 1, "its residual's scale is a tensor")
         tensors.remove("residual_scale_tensor")
@@ -160,7 +161,7 @@ def _describe(node: Node) -> Member:
         return _with_epilogue(node, given := named(node), given.x, given.factor)
     if node.target is LOOKUP.overload:
         return _elementwise(node, first)
-    require(node.target not in _OPS or not _given_as_tensors(named(node)), "a scale is a tensor")
+    require(node.target not in _OPS or not given_as_tensors(named(node)), "a scale is a tensor")
     if node.target in SHUFFLES:
         return Member([first])
     if node.target in JOINS:

@@ -55,6 +55,7 @@ class Steps:
     Attributes:
         frames: The group's nodes, each with the tile layout of its result.
         padded: Maps an earlier walk's result to the tensor that holds it with padded channels.
+        resizes: The resizes that the walk computes in place of loading their results.
         prepare: Gives a weight's prepared forms. If it is None, each call prepares the weights.
         steps: The steps so far.
         tensors: The walk's tensor arguments, which steps refer to by slot.
@@ -62,23 +63,32 @@ class Steps:
     """
 
     def __init__(
-        self, frames: dict[Node, Frame], padded: dict[Node, Node], prepare: Prepare | None
+        self,
+        frames: dict[Node, Frame],
+        padded: dict[Node, Node],
+        resizes: set[Node],
+        prepare: Prepare | None,
     ):
         self.frames, self.padded, self.prepare = frames, padded, prepare
+        self.resizes = resizes
         self.steps: list[Step] = []
         self.tensors: list[Node] = []
         self.numbers: list[float] = []
         self._known: dict[Any, int] = {}
         self._fixed: set[int] = set()  # The steps that do not depend on the pixel.
-        # The steps that depend on a convolution's sums and have not been rounded to codes since.
+        # The steps that depend on a convolution or a resize, and have not been rounded since.
         self._after_product: set[int] = set()
         self._measures: list[int] = []  # The steps from which the walk's image size can be read.
 
     def _add(self, op: str, frame: Frame, *reads: int, **more: Any) -> int:
         index = len(self.steps)
-        if op in _FIXED or (reads and op != "product" and self._fixed.issuperset(reads)):
+        if op in _FIXED or (
+            reads and op not in ("product", "resize") and self._fixed.issuperset(reads)
+        ):
             self._fixed.add(index)
-        if op == "product" or (op != "saturate" and not self._after_product.isdisjoint(reads)):
+        if op in ("product", "resize") or (
+            op != "saturate" and not self._after_product.isdisjoint(reads)
+        ):
             self._after_product.add(index)
         self.steps.append(Step(op, frame, reads, **more))
         return index
@@ -109,6 +119,15 @@ class Steps:
             node, size = self.padded[node], value(self.padded[node]).shape[1]
         return self._add("load", frame, slot=self._slot(node), size=size)
 
+    def _resized(self, node: Node, frame: Frame) -> int:
+        given = named(node)
+        source = self.padded.get(given.x, given.x) if frame.shuffle == 1 else given.x
+        numbers = map(self._number, (*(given.scale_factors or (0, 0)), given.x_zero_point))
+        rule = "corners" if given.align_corners else "bilinear"
+        slot, size = self._slot(source), value(source).shape[1]
+        found = self._add("resize", frame, *numbers, slot=slot, name=rule, size=size)
+        return self._times(found, given.x_scale, frame)
+
     def of(self, given: Any, frame: Frame, whole: Node | None = None) -> int:
         """The step that gives `given`, which is a number or a node of floats or codes.
 
@@ -119,6 +138,8 @@ class Steps:
             return self._number(given)
         if given in self.frames:
             return self._once(given, lambda: self._spell(given, self.frames[given]))
+        if given in self.resizes:
+            return self._once((given, frame), lambda: self._resized(given, frame))
         is_whole = whole is not None and same_shape(value(given), value(whole))
         if is_vector(given) and value(given).is_floating_point() and not is_whole:
             return self._vector(given, frame, frame.shuffle**2)
@@ -316,7 +337,13 @@ class Steps:
         """
 
         def rank(index: int) -> int:
-            return 0 if index in self._fixed else 1 if self.steps[index].op == "load" else 2
+            return (
+                0
+                if index in self._fixed
+                else 1
+                if self.steps[index].op in ("load", "resize")
+                else 2
+            )
 
         order = sorted(range(len(self.steps)), key=rank)
         place, slots = {old: new for new, old in enumerate(order)}, len(self.tensors)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -233,6 +233,18 @@ CONV2D = Op(
     reads_floats=False,
 )
 
+
+def _allocate_padded(x: QTensor, weight: QTensor, _: Tensor | None, *rest: Any) -> Tensor:
+    stride, padding, dilation, *_, out, memory_format = rest
+    channels = x.data.shape[1]
+    like = QTensor(weight.data[:1].expand(channels, -1, -1, -1), QParams(1.0, 0, weight.data.dtype))
+    window = stride, padding, dilation, channels, 1
+    return _allocate(x, like, None, *window, NO_EPILOGUE, out, memory_format)
+
+
+# A depthwise layer whose images have more channels than it has filters, for use between walks. The
+# extra channels of its result hold anything.
+PADDED_DEPTHWISE = CONV2D.variant("_padded_depthwise", _allocate_padded)
 
 _UNBATCHED = "its input has no batch dimension; add one"
 

@@ -259,10 +259,19 @@ class Op:
         FAMILIES.append(Family(overloads(names), self.name, role, obstacle, coordinates))
         return FAMILIES[-1]
 
-    def variant(self, name: str, **kinds: Kind) -> "Op":
-        """Registers a Triton-only copy of this op, in which some parameters have other `kinds`."""
+    def variant(
+        self, name: str, allocate: Callable[..., Tensor] | None = None, **kinds: Kind
+    ) -> "Op":
+        """Registers a Triton-only copy of this op, with another `allocate` or other `kinds`."""
         own = dict(list(self.parameters.items())[:-2])
-        return Op(name, own | kinds, self._allocate, self._compute, delegated=None, is_native=False)
+        return Op(
+            name,
+            own | kinds,
+            allocate or self._allocate,
+            self._compute,
+            delegated=None,
+            is_native=False,
+        )
 
     def position(self, parameter: str) -> int:
         """Where the fields of `parameter` start among the schema's arguments."""

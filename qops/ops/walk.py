@@ -14,6 +14,8 @@ from torch import Tensor
 from qops.ops.providers import triton_kernels
 from qops.ops.replay import Replay
 from qops.ops.schema import register
+from qops.ops.upsample import resampling_of
+from qops.spec.values import Resize
 from qops.spec.walk import Plan, parse_plan
 
 
@@ -52,11 +54,29 @@ def _allocate(tensors: Sequence[Tensor], numbers: Sequence[float], text: str) ->
     return results
 
 
+def _with_steps(
+    plan: Plan, tensors: Sequence[Tensor], numbers: Sequence[float], pixels: Sequence[int]
+) -> list[float]:
+    """`numbers`, with each resize's scale factors replaced by source pixels per result pixel."""
+    found = list(numbers)
+    for step in (each for each in plan.steps if each.op == "resize"):
+        x, (down, across) = tensors[step.slot], (plan.steps[i].slot for i in step.reads[:2])
+        size = pixels[1] * step.frame.shuffle, pixels[2] * step.frame.shuffle
+        factors = (numbers[down], numbers[across]) if numbers[down] else None
+        resize = Resize("bilinear", None if factors else size, factors, step.name == "corners")
+        result = torch.empty(*x.shape[:2], *size, device="meta")
+        found[down], found[across] = resampling_of(resize, x, result).steps
+    return found
+
+
 def _run(tensors: Sequence[Tensor], numbers: Sequence[float], text: str) -> list[Tensor]:
     plan, results = parse_plan(text), _allocate(tensors, numbers, text)
     if results[0].numel():
         kernels: Kernels = triton_kernels()
-        kernels.walk(plan, [*tensors, *results], numbers, _pixels(plan, tensors))
+        pixels = _pixels(plan, tensors)
+        kernels.walk(
+            plan, [*tensors, *results], _with_steps(plan, tensors, numbers, pixels), pixels
+        )
     return results
 
 

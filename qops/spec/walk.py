@@ -110,6 +110,9 @@ class Step:
         filters: Loads the packed weights of `product`.
         load, store: Reads or writes an image of `size` channels. Any beyond the frame's are
             padding.
+        resize: Reads an image of `size` channels, and resizes it bilinearly to the walk's size.
+            `name` is "corners" with `align_corners`. It reads two scale factors, which are 0 if a
+            size was given and which the launch turns into steps, and the image's zero point.
         product: The convolution's integer sums, as floats. It reads its filters, and then either
             its input codes or, if the input is the tensor in `slot`, that input's signed zero
             point.

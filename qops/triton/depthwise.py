@@ -66,6 +66,7 @@ def _depthwise_kernel(
     epilogue_args: EpilogueArgs,
     image: Image,
     source: tl.tuple,
+    filters: tl.tensor,
     multiplier: tl.constexpr,
     window: tl.constexpr,
     tile: tl.constexpr,
@@ -74,8 +75,8 @@ def _depthwise_kernel(
 
     Output channel `c` filters input channel `c // multiplier`. `source` is (H, W).
     """
-    n, c, y, column, mask, exists = locate(program(x.view, out.view), image, tile)
-    index = (n, c, y, column)
+    n, c, y, column, mask, _ = locate(program(x.view, out.view), image, tile)
+    index, exists = (n, c, y, column), c < filters
     planar: tl.constexpr = not image.channels_last
     sums = _sum_window(x, weight, index, (mask, exists), source, multiplier, window, planar)
     finish_sums(
@@ -133,6 +134,7 @@ def _three_by_three_kernel(
     source: tl.tuple,
     target: tl.tuple,
     channels: tl.constexpr,
+    count: tl.constexpr,
     window: tl.constexpr,
     run: tl.constexpr,
     tile: tl.constexpr,
@@ -140,7 +142,8 @@ def _three_by_three_kernel(
     """3×3 depthwise convolution of channels-last `x` [N, C, *source] into `out` [N, C, *target].
 
     A thread computes four channels for `tile.rows` rows of `run` pixels. It issues all of its loads
-    first, and then multiplies each row of three taps with one `dp4a` instruction.
+    first, and then multiplies each row of three taps with one `dp4a` instruction. `count` is the
+    number of filters.
     """
     x_type: tl.constexpr = x.view.data.dtype.element_ty
     w_type: tl.constexpr = weight.view.data.dtype.element_ty
@@ -149,8 +152,8 @@ def _three_by_three_kernel(
     top, first = corner(number, tl.cast(runs, number.dtype) * batch, tile)
     n, across = divide(first + tl.arange(0, tile.columns)[:, None], runs)
     c = block * tile.depth + tl.arange(0, tile.depth)[None, :]
-    exists, across = c < channels, across * run
-    mask = exists & (n < batch)
+    exists, across = c < count, across * run
+    mask = (c < channels) & (n < batch)
     factors = channel_factors(x, weight, epilogue_args, out, c, exists)
     if any_of(weight_zero_points(weight, c, exists, 0)):
         # Weights with zero points take the general path. They are rare, and a code minus its zero
@@ -194,7 +197,12 @@ def _three_by_three_kernel(
 def depthwise(
     operands: tuple[Input, Weight, Output, EpilogueArgs], multiplier: int, window: Window
 ) -> None:
-    """Launches a depthwise convolution with `multiplier` output channels per input channel."""
+    """Launches a depthwise convolution with `multiplier` output channels per input channel.
+
+    The images may have more channels than there are filters. Those are padding, which lets whole
+    words be loaded and stored.
+    """
+    count = len(operands[1].view.data)
     x: Tensor = operands[0].view.data
     out, source = operands[2].view.data, tuple(x.shape[2:])
     slides = tuple(window.size) == (3, 3) and window.dilation[0] == 1 and window.stride[0] <= 2
@@ -207,10 +215,30 @@ def depthwise(
         image_in, weight, result, epilogue_args = operands
         image_in = image_in._replace(view=with_pitch(image_in.view))
         result = result._replace(view=with_pitch(result.view))
-        arguments = weight, result, epilogue_args, n, source, (height, width), channels, window, run
+        arguments = (
+            weight,
+            result,
+            epilogue_args,
+            n,
+            source,
+            (height, width),
+            channels,
+            count,
+            window,
+            run,
+        )
         launch_tuned(_three_by_three_kernel, extent, tile, out, image_in, *arguments)
     else:
         image, tile, extent = tile_image(out, 4096, 64)
         launch_tuned(
-            _depthwise_kernel, extent, tile, out, *operands, image, source, multiplier, window
+            _depthwise_kernel,
+            extent,
+            tile,
+            out,
+            *operands,
+            image,
+            source,
+            count,
+            multiplier,
+            window,
         )

@@ -298,7 +298,7 @@ def walking(gpu: Gpu, plan: Plan) -> Tile:
 
     The kernel prefetches `stages - 1` iterations ahead.
     """
-    (first, *others) = [step for step in plan.steps if step.op in ("product", "load")]
+    (first, *others) = [step for step in plan.steps if step.op in ("product", "load", "resize")]
     # Adjacent output rows share input rows, so an iteration takes two if the registers suffice.
     product = first.product if not others and first.frame.columns <= 32 else None
     is_light = bool(

@@ -38,7 +38,7 @@ from qops.triton.views import address, offsets, program, with_unit
 
 
 @triton.jit
-def _source(index: tl.tensor, step: tl.tensor, size: tl.tensor, rule: tl.constexpr) -> tl.tuple:
+def source_of(index: tl.tensor, step: tl.tensor, size: tl.tensor, rule: tl.constexpr) -> tl.tuple:
     """The input pixel that the output `index` reads, and the weight of the pixel after it.
 
     `rule` is a mode of `Resampling`, or "corners" for bilinear with `align_corners`.
@@ -105,9 +105,9 @@ def _nearest_kernel(
     y, stop, n, c, column, mask, places = locate_band(
         program(x.view, out.view), out.view, bands, tile
     )
-    sources = offsets(x.view, n, c, 0, _source(column, steps[1], width, rule)[0])
+    sources = offsets(x.view, n, c, 0, source_of(column, steps[1], width, rule)[0])
     slope = per_channel(epilogue_args.slope, c, has_channel(c, bands))
-    wanted = _source(y, steps[0], height, rule)[0]
+    wanted = source_of(y, steps[0], height, rule)[0]
     while y < stop:
         row = wanted
         codes = load_row(address(x.view, (0, 0, row, 0)), sources, mask, bands)
@@ -119,11 +119,11 @@ def _nearest_kernel(
                 result = quantize(values, out, True)
             store_row(out.view, y, places, result, mask)
             y += 1
-            wanted = _source(y, steps[0], height, rule)[0]
+            wanted = source_of(y, steps[0], height, rule)[0]
 
 
 @triton.jit
-def _mix(a: tl.tensor, b: tl.tensor, weight: tl.tensor, finite: tl.constexpr) -> tl.tensor:
+def mix(a: tl.tensor, b: tl.tensor, weight: tl.tensor, finite: tl.constexpr) -> tl.tensor:
     """Interpolates from `a` to `b`. The faster form is for `finite` values: it turns inf to NaN."""
     return tl.fma(b - a, weight, a) if finite else tl.fma(a, 1 - weight, b * weight)
 
@@ -152,7 +152,7 @@ def _bilinear_kernel(
     y, stop, n, c, column, mask, places = locate_band(
         program(x.view, out.view), out.view, bands, tile
     )
-    left, across = _source(column, steps[1], width, rule)
+    left, across = source_of(column, steps[1], width, rule)
     finite: tl.constexpr = x.view.data.dtype.element_ty.is_int()
     if finite:
         # The last column is read as the right pixel of a pair, with a weight of 1. So the right
@@ -163,7 +163,7 @@ def _bilinear_kernel(
     rights = offsets(x.view, n, c, 0, tl.minimum(left + 1, width - 1))
     scale, zero_point, affine = scalar(x.scale), scalar(x.zero_point), unrounding(out)
     slope = per_channel(epilogue_args.slope, c, has_channel(c, bands))
-    top, down = _source(y, steps[0], height, rule)
+    top, down = source_of(y, steps[0], height, rule)
     row, lower = top, tl.full(mask.shape, 0, tl.float32)
     while y < stop:
         start, upper = address(x.view, (0, 0, tl.minimum(row, height - 1), 0)), lower
@@ -174,14 +174,14 @@ def _bilinear_kernel(
             lower = tl.fma(b - a, across, a - lift(zero_point, x.view.data.dtype.element_ty))
         else:
             b = load_row(start, rights, mask, bands)
-            lower = _mix(a.to(tl.float32), b.to(tl.float32), across, False)
+            lower = mix(a.to(tl.float32), b.to(tl.float32), across, False)
         lower = tl.fma(lower, scale * affine[0], affine[1]) if folds else lower * scale
         while (y < stop) & (top < row):
-            values = _mix(upper, lower, down, finite)
+            values = mix(upper, lower, down, finite)
             result = round_blend(values, slope, epilogue_args, out, (n, c, y, column), mask, folds)
             store_row(out.view, y, places, result, mask)
             y += 1
-            top, down = _source(y, steps[0], height, rule)
+            top, down = source_of(y, steps[0], height, rule)
         row = tl.maximum(row + 1, top)
 
 

@@ -2,6 +2,7 @@
 
 import os
 import random
+import sys
 from collections import Counter
 
 import pytest
@@ -12,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 import inductor_patterns
 import qops
+import qops.triton.walk
 from inductor_patterns.rewrite import rewrite
 from inductor_patterns.walks import fuse_walks
 from qops import FLOAT
@@ -207,6 +209,89 @@ def test_frames_are_read_and_written_as_they_are(triton_device, dtype):
 
     floats, result = check(upscale, frame, launches=2).result
     assert torch.equal(result, (floats.clamp(0, 1) * top).to(dtype))
+
+
+RESIZES = {
+    "size": {"size": (7, 37)},
+    "corners": {"size": (7, 37), "align_corners": True},
+    "factors": {"scale_factor": (2.5, 3.4)},
+}
+
+
+@pytest.mark.parametrize("name", RESIZES)
+@pytest.mark.parametrize("of_codes", [False, True])
+@pytest.mark.long(but=["*False-size*"])
+def test_a_bilinear_resize_is_never_stored(triton_device, name, of_codes):
+    """As in the spatial attention of RLFN and its kin."""
+    small, large = (Layer(triton_device, 8, 26, taps) for taps in (3, 1))
+    a, b = codes(2, 8, 3, 11, device=triton_device), codes(2, 8, 7, 37, device=triton_device)
+    given = codes(2, 26, 3, 11, device=triton_device)
+
+    def gate(a, b, given):
+        source = dq(given) if of_codes else small(dq(a))
+        return (F.interpolate(source, mode="bilinear", **RESIZES[name]) + large(dq(b))).sigmoid()
+
+    check(gate, a, b, given, launches=1 if of_codes else 2)
+
+
+@pytest.mark.parametrize("form", [torch.contiguous_format, NHWC])
+@pytest.mark.parametrize("r", [3, 4])
+@pytest.mark.compiled
+@pytest.mark.long(but=["*4-form0*"])
+def test_a_shuffle_resizes_its_skip(triton_device, r, form):
+    layer, x = Layer(triton_device, 16, 3 * r * r), codes(2, 16, 3, 9, device=triton_device)
+    image = codes(2, 3, 3, 9, device=triton_device).contiguous(memory_format=form)
+
+    def picture(x, image):
+        skip = F.interpolate(dq(image), scale_factor=r, mode="bilinear")
+        return skip + F.pixel_shuffle(layer(dq(x)), r)
+
+    check(picture, x, image)
+
+
+def test_a_resize_that_is_read_elsewhere_is_stored(triton_device):
+    layer, x = Layer(triton_device, 8, 8), codes(1, 8, 6, 10, device=triton_device)
+
+    def both(x, small):
+        skip = F.interpolate(dq(small), (6, 10), mode="bilinear")
+        return skip, layer(dq(x)) * skip
+
+    check(both, x, codes(1, 8, 2, 3, device=triton_device), others=["upsample"])
+
+
+def _depthwise(device, taps, **window):
+    layer = Layer(device, 1, 26, taps, groups=26, **window)
+    return lambda x: rounded(layer(x).relu())
+
+
+BETWEEN = {
+    "pool2d": lambda _: lambda x: F.max_pool2d(x, 3, 2),
+    "pad": lambda _: lambda x: F.pad(x, (1, 2, 2, 1), "reflect"),
+    "upsample": lambda _: lambda x: F.interpolate(x, scale_factor=2),
+    "_padded_depthwise 3": lambda device: _depthwise(device, 3),
+    "_padded_depthwise 3 shifted": lambda device: _depthwise(device, 3, shift=9, stride=2),
+    "_padded_depthwise 5": lambda device: _depthwise(device, 5),
+}
+
+
+@pytest.mark.parametrize("name", BETWEEN)
+@pytest.mark.long(but=["*pool2d*", "*depthwise 3", "*depthwise 3-*"])
+def test_an_op_between_walks_keeps_the_padding(triton_device, monkeypatch, name):
+    first, last = Layer(triton_device, 8, 26), Layer(triton_device, 26, 12)
+    x = codes(2, 8, 7, 9, device=triton_device).contiguous(memory_format=NHWC)
+    middle = BETWEEN[name](triton_device)
+    monkeypatch.setattr(sys.modules["qops.triton.walk"], "pack_image", None)  # Nothing is copied.
+    given = check(lambda x: q(first(dq(x)), 0.04, -3), x).result
+
+    def whole(x):
+        return last(rounded(middle(rounded(first(dq(x))))))
+
+    done = run(whole, x, rewrite=with_walks)
+    assert done.fused == {"_walk": 2, name.split()[0]: 1}
+    expected = last(rounded(middle(dq(given, 0.04, -3))))
+    contract.assert_same_layout(done.result, expected)
+    is_far = (done.result - expected).abs() > 1e-4 * expected.abs().max()
+    assert is_far.any(1).float().mean() < (0.03 if "depthwise" in name else 1e-9)
 
 
 def test_rounding_an_input_is_exact(triton_device):

@@ -14,7 +14,7 @@ from qops.triton.walk.kernel import walk_kernel
 
 Pixels = tuple[int, int, int]
 
-_ON_TENSORS = ("vector", "filters", "load", "store", "product")
+_ON_TENSORS = ("vector", "filters", "load", "store", "product", "resize")
 
 
 def _in_runs(x: Tensor) -> Tensor:
@@ -46,7 +46,8 @@ def _view(step: Step, tensor: Tensor, pixels: Pixels) -> View:
     if step.op == "product":
         return with_pitch(view_of(_in_runs(tensor)))
     r = step.frame.shuffle
-    image = tensor.expand(pixels[0], step.size, pixels[1] * r, pixels[2] * r)
+    shape = pixels[0], step.size, pixels[1] * r, pixels[2] * r
+    image = tensor if step.op == "resize" else tensor.expand(shape)
     return with_pitch(view_of(image)) if image.stride(1) == 1 else view_of(image)
 
 
@@ -75,8 +76,8 @@ def _unspecialized(sizes: Sequence[int]) -> tuple[int, ...]:
 
 
 def _source(step: Step, tensor: Tensor) -> Sequence[int]:
-    """The encoded height and width of a product's input.
+    """The encoded height and width of the input of a product or a resize.
 
     Other steps get 1s as placeholders, which Triton turns into constants rather than arguments.
     """
-    return _unspecialized(tensor.shape[2:]) if step.op == "product" else (1, 1)
+    return _unspecialized(tensor.shape[2:]) if step.op in ("product", "resize") else (1, 1)

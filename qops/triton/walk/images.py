@@ -64,10 +64,8 @@ def _load_factors(view: View, step: tl.constexpr, b: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _locate(
-    view: View, strip: Strip, y: tl.tensor, step: tl.constexpr, b: tl.constexpr
-) -> tl.tuple:
-    """The addresses of block `b` in row `y`, and their mask."""
+def columns_of(step: tl.constexpr, b: tl.constexpr) -> tl.tuple:
+    """The columns of block `b` as [1, column], and the mask of those that its image holds."""
     block: tl.constexpr = step.frame.blocks[b]
     r: tl.constexpr = step.frame.shuffle
     column = block.first + (
@@ -76,6 +74,16 @@ def _locate(
     # The last block covers the padding channels too, so that its accesses stay vectorized.
     is_last: tl.constexpr = b == len(step.frame.blocks) - 1
     end: tl.constexpr = step.size * r * r if is_last else block.first + block.count
+    return column, column < end
+
+
+@triton.jit
+def _locate(
+    view: View, strip: Strip, y: tl.tensor, step: tl.constexpr, b: tl.constexpr
+) -> tl.tuple:
+    """The addresses of block `b` in row `y`, and their mask."""
+    r: tl.constexpr = step.frame.shuffle
+    column, exists = columns_of(step, b)
     if r == 1:
         within = offsets(view, strip.n, column, 0, strip.across)
     elif step.frame.colours_last:
@@ -92,7 +100,7 @@ def _locate(
     # As an int64, the row's offset is not merged with the others, which can then be hoisted out of
     # the loop over rows.
     places = view.data + within + offsets(view, 0, 0, y * r, 0).to(tl.int64)
-    return places, strip.exists & (column < end) & (y < strip.height)
+    return places, strip.exists & exists & (y < strip.height)
 
 
 @triton.jit

@@ -10,6 +10,7 @@ from qops.triton.packed import nearest_integers, saturate
 from qops.triton.views import divide
 from qops.triton.walk.images import Strip, load_image, load_vector, prefetch_row, store_image
 from qops.triton.walk.products import load_filters, multiply_pixels, multiply_windows
+from qops.triton.walk.resize import resize_image
 
 
 @triton.constexpr_function
@@ -125,6 +126,9 @@ def _take_step(
     elif step.op == "store":
         store_image(views[step.slot], values[0], strip, top, step)
         return values[0]
+    elif step.op == "resize":
+        source = sources[2 * step.slot] >> 1, sources[2 * step.slot + 1] >> 1
+        return resize_image(views[step.slot], source, values, strip, top, step, tile.depth)
     elif step.op == "cat":
         return _cat(values, tile.depth)
     elif step.op != "product":
@@ -190,7 +194,7 @@ def walk_kernel(
     then takes `tile.rows` pixel columns down `band` rows, `tile.depth` rows at a time.
 
     `views` and `numbers` are indexed by the steps' slots. `pixels` is (N, H, W), and `sources`
-    holds a height and a width for each slot that a product reads, all as `2 * size + 1`.
+    holds a height and a width for each product's or resize's input, all as `2 * size + 1`.
     """
     batch, height, width = pixels[0] >> 1, pixels[1] >> 1, pixels[2] >> 1
     number = tl.program_id(0).to(tl.int64 if wide else tl.int32)
