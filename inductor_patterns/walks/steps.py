@@ -49,6 +49,11 @@ def _rounding(given: Any) -> tuple[Any, ...]:
     return given.out_scale, given.out_zero_point, given.out_qmin, given.out_qmax, given.out_dtype
 
 
+def _shift(given: Any) -> int:
+    """The zero point of a convolution's input, once its codes are made signed."""
+    return given.x_zero_point - (0 if value(given.x).dtype.is_signed else 128)
+
+
 class Steps:
     """Builds a walk's plan. A value is the index of its step, and nodes are translated on demand.
 
@@ -206,22 +211,41 @@ class Steps:
             x = self._add("add", frame, x, residual)
         return self._quantized(self._activated(x, frame, given, size), frame, *_rounding(given))
 
-    def _sums(self, given: Any, frame: Frame, shift: float) -> int:
-        """The step for a convolution's integer sums. `shift` is its signed input's zero point."""
+    def _sums(self, given: Any, low: Any, frame: Frame) -> tuple[int, float]:
+        """The step for a convolution's integer sums, and the zero point that they include.
+
+        `low` is None, or the same layer on a low byte, whose sums are added in units of these.
+        """
         zero_points = given.weight_zero_point_tensor
         slot = self.steps[self._vector(zero_points, frame)].slot if zero_points else -1
-        product = product_of(given, self.frames.get(given.x), slot)
         packed = self.prepare(given.weight)[0] if self.prepare else given.weight
-        filters = self._once(
-            (packed, frame, product),
-            lambda: self._add("filters", frame, slot=self._slot(packed), product=product),
-        )
-        if product.source:
-            return self._add("product", frame, filters, self.of(given.x, frame), product=product)
-        slot = self._slot(self.padded.get(given.x, given.x))
-        sums = self._add("product", frame, filters, self._number(shift), slot=slot, product=product)
-        self._measures.append(sums)
-        return sums
+
+        def multiply(each: Any, *reads: int, **slots: int) -> int:
+            product = product_of(each, self.frames.get(each.x), slot)
+            filters = self._once(
+                (packed, frame, product),
+                lambda: self._add("filters", frame, slot=self._slot(packed), product=product),
+            )
+            if product.source:
+                return self._add("product", frame, filters, self.of(each.x, frame), product=product)
+            reads, own = (filters, self._number(_shift(each)), *reads), self._source(each)
+            self._measures.append(
+                self._add("product", frame, *reads, slot=own, product=product, **slots)
+            )
+            return self._measures[-1]
+
+        if low is None:
+            return multiply(given), _shift(given)
+        ratio = low.x_scale * low.gain / (given.x_scale * given.gain)
+        if given.x in self.frames or low.x in self.frames:
+            sums = self._add("fma", frame, multiply(low), self._number(ratio), multiply(given))
+        else:
+            numbers = self._number(_shift(low)), self._number(ratio)
+            sums = multiply(given, *numbers, low_slot=self._source(low))
+        return sums, _shift(given) + ratio * _shift(low)
+
+    def _source(self, given: Any) -> int:
+        return self._slot(self.padded.get(given.x, given.x))
 
     def _low_byte(self, given: Any) -> Any:
         """The residual's arguments, if it is this same layer on other codes, with no epilogue.
@@ -234,17 +258,13 @@ class Steps:
         other = named(low)
         is_bare = not (other.bias or other.residual) and other.activation == "none"
         is_same = all(getattr(given, name) == getattr(other, name) for name in _LAYER)
+        is_same = is_same and same_shape(value(given.x), value(other.x))
         is_float = other.out_dtype == torch.float32 and given.gain == 1
         return other if is_bare and is_same and is_float else None
 
     def _convolution(self, node: Node, frame: Frame) -> int:
-        given, sums, shifts = named(node), -1, 0.0
-        low = self._low_byte(given)
-        for each in filter(None, (given, low)):
-            ratio = each.x_scale * each.gain / (given.x_scale * given.gain) if each is low else 1
-            shift = each.x_zero_point - (0 if value(each.x).dtype.is_signed else 128)
-            own, shifts = self._sums(each, frame, shift), shifts + ratio * shift
-            sums = self._add("fma", frame, own, self._number(ratio), sums) if each is low else own
+        low = self._low_byte(given := named(node))
+        sums, shifts = self._sums(given, low, frame)
         if low:
             given.residual = None
         factor, scales = given.x_scale * given.gain, given.weight_scale_tensor

@@ -115,7 +115,8 @@ class Step:
             size was given and which the launch turns into steps, and the image's zero point.
         product: The convolution's integer sums, as floats. It reads its filters, and then either
             its input codes or, if the input is the tensor in `slot`, that input's signed zero
-            point.
+            point. With a `low_slot`, which holds the low byte of a 16-bit input, it also reads that
+            byte's zero point and the factor with which its sums are added.
         cast: Converts to the dtype `name` as PyTorch does.
         saturate: Rounds to the nearest code of the dtype `name`.
         centre: Subtracts a zero point from codes.
@@ -131,6 +132,7 @@ class Step:
     name: str = ""
     size: int = 1
     product: Product | None = None
+    low_slot: int = -1
 
 
 @dataclass(frozen=True)
@@ -177,7 +179,9 @@ def _product(window: Any, padding: Any, inputs: int, source: Any, *rest: int) ->
 def parse_plan(text: str) -> Plan:
     steps, fixed, measure, results, is_prepared = json.loads(text)
     made = (
-        Step(op, _frame(*frame), tuple(reads), slot, name, size, product and _product(*product))
-        for op, frame, reads, slot, name, size, product in steps
+        Step(
+            op, _frame(*frame), tuple(reads), slot, name, size, product and _product(*product), low
+        )
+        for op, frame, reads, slot, name, size, product, low in steps
     )
     return Plan(tuple(made), fixed, measure, tuple(Result(*each) for each in results), is_prepared)

@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from qops.spec.walk import Plan
+from qops.spec.walk import Plan, Step
 from qops.triton.devices import Gpu
 
 # An H100 has 132 multiprocessors and an A100 108.
@@ -32,6 +32,8 @@ class Tile:
         splits: The number of programs that share each sum (split-K).
         in_pairs: Whether a convolution runs `conv/pairs.py`, whose rows are pairs of pixels.
         registers: The limit per thread, for kernels that would spill with the assembler's choice.
+        is_frugal: Whether a walk recomputes its addresses in each row. That takes a tenth more
+            instructions, and frees dozens of registers.
     """
 
     rows: int
@@ -44,6 +46,7 @@ class Tile:
     splits: int = 1
     in_pairs: bool = False
     registers: int | None = None
+    is_frugal: bool = False
 
     def programs(self, rows: int, columns: int) -> int:
         """The number of tiles that cover a result of `rows` by `columns`."""
@@ -293,6 +296,20 @@ def band_of_pairs(gpu: Gpu, tile: Tile, strips: int, height: int) -> int:
     return min(sorted(bands, reverse=True), key=duration)
 
 
+def _busy_registers(plan: Plan) -> int:
+    """Roughly, a thread's registers for a walk's per-channel values and for its largest window."""
+
+    def window(step: Step) -> int:
+        if step.op == "resize":  # Behind a shuffle, each column has offsets and weights of its own.
+            return 3 * step.frame.columns * (step.frame.shuffle > 1)
+        if step.op != "product" or step.product is None:
+            return 0
+        return 4 * step.product.window.size[0] * step.product.chunks * (1 + (step.low_slot >= 0))
+
+    vectors = sum(step.frame.columns // 4 for step in plan.steps if step.op == "vector")
+    return vectors + max(map(window, plan.steps))
+
+
 def walking(gpu: Gpu, plan: Plan) -> Tile:
     """A walk's tile: pixels, by the terms of one `tl.dot`, by the image rows of one iteration.
 
@@ -300,12 +317,15 @@ def walking(gpu: Gpu, plan: Plan) -> Tile:
     """
     (first, *others) = [step for step in plan.steps if step.op in ("product", "load", "resize")]
     # Adjacent output rows share input rows, so an iteration takes two if the registers suffice.
-    product = first.product if not others and first.frame.columns <= 32 else None
+    product = (
+        first.product if not others and first.low_slot < 0 and first.frame.columns <= 32 else None
+    )
     is_light = bool(
         product and product.window.stride[0] < product.window.size[0] <= 9 // product.chunks
     )
     # On Hopper, Triton waits for each int8 product, so a long one is better than several.
-    return Tile(64, 256 if gpu.architecture == 90 else 32, 1 + is_light, stages=3 - is_light)
+    columns, is_frugal = 256 if gpu.architecture == 90 else 32, _busy_registers(plan) >= 120
+    return Tile(64, columns, 1 + is_light, stages=3 - is_light, is_frugal=is_frugal)
 
 
 def rows_of_walk(tile: Tile, at_once: int, length: int, height: int) -> int:

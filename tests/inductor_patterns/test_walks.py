@@ -137,8 +137,11 @@ def test_a_gate(triton_device, monkeypatch, request, rows, wide_from):
     check_a_gate(triton_device)
 
 
-def test_both_bytes_of_a_wide_input_share_a_launch(triton_device):
-    layer, x = Layer(triton_device, 3, 28), torch.rand(2, 3, 5, 9, device=triton_device)
+@pytest.mark.parametrize(("inputs", "outputs", "shift"), [(3, 28, 0), (46, 48, 9)])
+@pytest.mark.long(but=["*3-28-0*"])
+def test_both_bytes_of_a_wide_input_share_a_launch(triton_device, inputs, outputs, shift):
+    layer = Layer(triton_device, inputs, outputs, shift=shift)
+    x = torch.rand(2, inputs, 5, 9, device=triton_device)
 
     def wide(x):
         high = rounded(x := (x - 0.4) * 255, 1.3, 7)

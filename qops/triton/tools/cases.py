@@ -255,23 +255,45 @@ def attention(length: int, depth: int, has_bias: bool) -> Case:
     return Case(kernels.attention, (x, x, x, Scoring(0.1, bias), None, windows, x))
 
 
-def gate(channels: int) -> Case:
+def gate(channels: int, is_wide: bool = False) -> Case:
     """A walk in which a 3×3 convolution gates a float16 image, stored as both float16 and int8."""
     frame, window = Frame.of(channels), Window((3, 3), (1, 1), (1, 1), (1, 1))
     product = Product(window, (1, 1), channels, None, -1, 0)
     step, pitch = partial(Step, frame=frame), product.pitch
+    sums = step(
+        "product", reads=(0, 2, 2, 2), slot=3, product=product, low_slot=6 if is_wide else -1
+    )
     steps = (
         *(step("filters", slot=0, product=product), step("vector", slot=1), step("number", slot=0)),
-        *(step("load", slot=2, size=pitch), step("product", reads=(0, 2), slot=3, product=product)),
+        *(step("load", slot=2, size=pitch), sums),
         *(step("fma", reads=(4, 1, 1)), step("activation", reads=(5, 2, 2), name="sigmoid")),
         *(step("cast", reads=(3,), name="float32"), step("fma", reads=(6, 7, 5))),
         *(step("store", reads=(8,), slot=4, size=pitch), step("saturate", reads=(8,), name="int8")),
         step("store", reads=(10,), slot=5, size=pitch),
     )
     plan = Plan(steps, 3, 4, (Result("float16", True), Result("int8", True)))
-    images = [_tensor(each, 1, pitch, 270, 480, layout=NHWC).data for each in (FLOAT16, INT8) * 2]
+    dtypes = [FLOAT16, INT8, FLOAT16, INT8, *([INT8] if is_wide else [])]
+    images = [_tensor(each, 1, pitch, 270, 480, layout=NHWC).data for each in dtypes]
     tensors = [_tensor(INT8, channels, 3, 3, pitch).data, _vector(channels), *images]
     return Case(kernels.walk, (plan, tensors, [3.0], (1, 270, 480)))
+
+
+def picture() -> Case:
+    """An upscaler's last walk: a 3×3 convolution, a ×4 shuffle, and the resized input added."""
+    product = Product(Window((3, 3), (1, 1), (1, 1), (1, 1)), (1, 1), 48, None, -1, 0)
+    step = partial(Step, frame=Frame.of(48, 4))
+    steps = (
+        *(step("filters", slot=0, product=product), step("vector", slot=1)),
+        Step("number", Frame(()), slot=0),
+        step("resize", reads=(2, 2, 2), slot=2, name="bilinear", size=3),
+        step("product", reads=(0, 2), slot=3, product=product),
+        *(step("fma", reads=(4, 1, 3)), step("store", reads=(5,), slot=4, size=3)),
+    )
+    small, large = (_tensor(FLOAT16, 1, 3, 270 * r, 480 * r).data for r in (1, 4))
+    x = _tensor(INT8, 1, 48, 270, 480, layout=NHWC).data
+    tensors = [_tensor(INT8, 48, 3, 3, 48).data, _vector(48), small, x, large]
+    plan = Plan(steps, 3, 4, (Result("float16", False),))
+    return Case(kernels.walk, (plan, tensors, [0.25], (1, 270, 480)))
 
 
 CASES = {
@@ -333,6 +355,8 @@ CASES = {
     # implicit GEMM, which would not spill, reads over three times as many bytes.
     "conv 3×3 64→64, 64-bit": replace(conv(64, 64, batch=300), spills=32),
     **{f"walk: gate of {channels} channels": gate(channels) for channels in (28, 46)},
+    "walk: gate of 46 channels, 16-bit": gate(46, is_wide=True),
+    "walk: shuffle + resize": picture(),
     "stem 3×3 3→64": conv(3, 64),
     "stem 7×7 3→64": conv(3, 64, 7),
     "depthwise 3×3": conv(64, 64, groups=64, oihw=True),

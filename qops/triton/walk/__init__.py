@@ -53,6 +53,7 @@ def _view(step: Step, tensor: Tensor, pixels: Pixels) -> View:
 
 def walk(plan: Plan, tensors: Sequence[Tensor], numbers: Sequence[float], pixels: Pixels) -> None:
     steps = {step.slot: step for step in plan.steps if step.op in _ON_TENSORS and step.slot >= 0}
+    steps |= {step.low_slot: step for step in plan.steps if step.low_slot >= 0}
     if not plan.is_prepared:
         tensors = _prepared(steps, tensors)
     views = tuple(_view(steps[slot], tensor, pixels) for slot, tensor in enumerate(tensors))

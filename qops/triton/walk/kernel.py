@@ -136,8 +136,8 @@ def _take_step(
     elif step.slot < 0:
         return multiply_pixels(views, values[0], values[1], step, tile)
     else:
-        source = sources[2 * step.slot] >> 1, sources[2 * step.slot + 1] >> 1, values[1][0]
-        return multiply_windows(views, values[0], source, strip, top, step, tile)
+        source = sources[2 * step.slot] >> 1, sources[2 * step.slot + 1] >> 1
+        return multiply_windows(views, values, source, strip, top, step, tile)
 
 
 @triton.jit
@@ -155,6 +155,8 @@ def _prefetch(
         for i in tl.static_range(min(window.stride[0], window.size[0])):
             row = tl.minimum(tl.maximum(y * window.stride[0] + (reach - i), 0), height - 1)
             prefetch_row(views[step.slot], strip, row, across, step.product.inputs)
+            if step.low_slot >= 0:
+                prefetch_row(views[step.low_slot], strip, row, across, step.product.inputs)
 
 
 @triton.jit
@@ -200,11 +202,13 @@ def walk_kernel(
     number = tl.program_id(0).to(tl.int64 if wide else tl.int32)
     down, first = divide(number, (tl.cast(batch, number.dtype) * width - 1) // tile.rows + 1)
     n, across = divide(first * tile.rows + tl.arange(0, tile.rows)[:, None], width)
-    strip = Strip(n, across, n < batch, tl.cast(height, number.dtype))
     values: tl.tuple = ()
     for i in tl.static_range(tl.constexpr(plan.fixed)):
         given = _operands(values, _step(plan, i))
         values += (_take_fixed_step(views, numbers, given, _step(plan, i), tile),)
     end = tl.minimum((down + 1) * band, height)
     for top in tl.range(down * band, end, tile.depth, num_stages=1):
+        # This is 0, but the compiler cannot tell, and so computes the addresses anew in each row.
+        nothing = tl.minimum(top, 0) if tile.is_frugal else 0
+        strip = Strip(n, across + nothing, n < batch, tl.cast(height, number.dtype))
         _take_rows(views, sources, values, strip, top, plan, tile)
