@@ -36,6 +36,20 @@ def fuses(model, quantized, x, count=1, floor=30, **options):
     assert sqnr(model(x), compiled.result) > floor
 
 
+@pytest.mark.long
+def test_an_image_that_is_padded_for_windows_fits_a_trace():
+    """SwinIR also has a stored mask for one size, at which it is first called here."""
+    build = pytest.importorskip("spandrel.architectures.SwinIR").SwinIR
+    sizes = {"embed_dim": 12, "depths": [2], "num_heads": [2], "window_size": 8, "img_size": 16}
+    model, x = (
+        build(upscale=2, upsampler="pixelshuffledirect", **sizes).eval(),
+        torch.rand(1, 3, 43, 29),
+    )
+    quantized = qops.quantize(model, [torch.rand(1, 3, n, n) for n in (16, 32)])
+    assert [route.reason for route in explain(quantized, x).routes] == [None]
+    assert sqnr(model(x), quantized(x)) > 30
+
+
 class Pair(ABC, nn.Module):
     width = 4
 

@@ -55,6 +55,7 @@ class Calibrator:
 
     Attributes:
         matched: The entries of `skip` that name something in one of the module's graphs.
+        last_traced: The `Form` of the newest trace, and the call that it was made from.
         state: Each tensor of the module that the graph mutates, with its value before calibration.
     """
 
@@ -62,7 +63,7 @@ class Calibrator:
         self.model, self.stack, self.options = model, stack, options
         self.binder = Binder(inspect.signature(model.forward))
         self.observers, self.matched = Observers(options), set[names.Selector]()
-        self.probes, self.may_trace, self.first_call = 0, True, cloned(call)
+        self.probes, self.may_trace = 0, True
         self.first = self._add_graph(call, options.sizes_for(stack[-1][0])).captured
         changing = (n for n in self.first.graph.find_nodes(op="get_attr") if CHANGING in n.meta)
         self.state = [(t := self.first.fetch(node.target), t.clone()) for node in changing]
@@ -83,6 +84,7 @@ class Calibrator:
         marked = MarkedGraph(captured, self.options)
         self.matched |= set(self.options.skip) - set(marked.unmatched)
         self.observers.add_graph(marked)
+        self.last_traced = captured.trace.form, cloned(call)
         return marked
 
     def _find(self, call: Call) -> tuple[MarkedGraph, list[Any]] | None:
@@ -144,8 +146,13 @@ class Calibrator:
             yield inputs
 
     def _odd_sizes(self) -> Captured | None:
-        """An extra trace for images one pixel smaller, if the model pads them to a multiple."""
-        has_multiples = any("%" in each for each in self.first.trace.form.conditions)
+        """An extra trace for images one pixel smaller, if the model pads them to a multiple.
+
+        It starts from the last trace, since the first may be for the one size that a model's masks
+        were made for.
+        """
+        form, example = self.last_traced
+        has_multiples = any("%" in each for each in form.conditions)
         if not (has_multiples and self.options.sizes is None and self._has_room()):
             return None
 
@@ -153,7 +160,7 @@ class Calibrator:
             return value[:, :, rows:, columns:] if value.ndim == 4 else value
 
         for margins in ((1, 1), (1, 0), (0, 1)):
-            call = pytree.tree_map_only(Tensor, partial(crop, *margins), self.first_call)
+            call = pytree.tree_map_only(Tensor, partial(crop, *margins), example)
             if not self._find(call) and exporting.runs(self.model, call):
                 with suppress(Untraceable):
                     return capture(self.model, call, None, self.stack)

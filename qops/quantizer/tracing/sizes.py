@@ -15,6 +15,7 @@ import sympy  # type: ignore[import-untyped]
 import torch
 from torch.overrides import TorchFunctionMode
 
+from qops.graphs.nodes import example
 from qops.quantizer.internals import pytree
 
 # The most nodes that the expression of a size may have.
@@ -57,8 +58,36 @@ def _sign(difference: Any) -> int:
     return 0 if max(seen) - min(seen) > 8 else 1 if min(seen) >= 0 else -(max(seen) <= 0)
 
 
+def _to_a_multiple(size: Any, before: Any, after: Any) -> Any:
+    """The padding `after`, respelled if it brings `size` up to a multiple of some number k.
+
+    The padded size is then `k * n`, which SymPy can divide into windows. It cannot do that with the
+    usual spelling, `size + (k - size % k) % k`.
+    """
+    if (
+        not (isinstance(size, torch.SymInt) and isinstance(after, torch.SymInt))
+        or isinstance(before, torch.SymInt)
+        or before
+    ):
+        return after
+    remainders = (
+        each for each in after.node.expr.atoms(sympy.Function) if "Mod" in type(each).__name__
+    )
+    for k in sorted({int(each.args[1]) for each in remainders if each.args[1].is_Integer}):
+        # The comparison adds a guard, so the two need not agree at other sizes.
+        if (
+            short := (size + k - 1) // k * k - size
+        ).node.hint == after.node.hint and short == after:
+            return short
+    return after
+
+
+def _is_an_image(x: torch.Tensor) -> bool:
+    return x.dim() == 4 and example(x.shape[1]) <= 4
+
+
 class ShortSizes(TorchFunctionMode):
-    """Resolves `sym_max` and `sym_min` where it can, and raises `TooLong` for overlong sizes."""
+    """Shortens paddings, `sym_max` and `sym_min`, and raises `TooLong` for overlong sizes."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (torch.sym_max, torch.sym_min):
@@ -68,6 +97,13 @@ class ShortSizes(TorchFunctionMode):
                 # The comparison adds a guard, so a wrong guess by `_sign` is harmless.
                 if larger >= smaller:
                     return larger if func is torch.sym_max else smaller
+        # Only the image's padding is shortened. A model that pads in each block would then trace
+        # with free sizes too, but take minutes.
+        if func is torch.nn.functional.pad and len(args) > 1 and _is_an_image(args[0]):
+            x, amounts = args[0], list(args[1])
+            for i in range(min(len(amounts) // 2, x.dim())):
+                amounts[2 * i + 1] = _to_a_multiple(x.shape[-1 - i], *amounts[2 * i : 2 * i + 2])
+            args = x, amounts, *args[2:]
         if func in _RESHAPES:
             _require_short(args, _LONGEST_RESHAPED)
         result = func(*args, **(kwargs or {}))

@@ -63,7 +63,7 @@ QOPS_INLINE void multiply(const uint32_t* left, int64_t stride, const Sums* righ
   }
 }
 
-int bytes_of(const qops_tensor& t) { return is_wide(t) ? 2 : 1; }
+using products::bytes_of;
 
 // Converts one byte of the codes in a tensor's rows to 16-bit operands, and subtracts that byte of
 // their zero point. Byte 0 is the low one.

@@ -11,8 +11,6 @@ namespace qops {
 namespace {
 
 bool within(int64_t number, int64_t low, int64_t high) { return low <= number && number <= high; }
-bool holds_bytes(qops_dtype dtype) { return dtype == QOPS_INT8 || dtype == QOPS_UINT8; }
-bool holds_codes(qops_dtype dtype) { return holds_bytes(dtype) || dtype == QOPS_INT16; }
 bool is_real(qops_dtype dtype) { return dtype == QOPS_FLOAT32 || dtype == QOPS_FLOAT64; }
 bool is_normal(double number) { return FLT_MIN <= number && number <= FLT_MAX; }
 

@@ -19,6 +19,8 @@ size_t index_in(const char* const (&names)[kCount], const Item& text) {
 }
 
 constexpr int64_t element_size(qops_dtype dtype) { return kElementSizes[dtype]; }
+constexpr bool holds_bytes(qops_dtype dtype) { return dtype == QOPS_INT8 || dtype == QOPS_UINT8; }
+constexpr bool holds_codes(qops_dtype dtype) { return holds_bytes(dtype) || dtype == QOPS_INT16; }
 
 class Builder;
 struct Node;

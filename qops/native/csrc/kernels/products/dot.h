@@ -209,6 +209,9 @@ struct Encoding {
   Operand padding() const { return kByteOperands ? zero : 0; }
 };
 
+// The bytes in one code of `x`.
+inline int bytes_of(const qops_tensor& x) { return is_wide(x) ? 2 : 1; }
+
 // Returns `x` with the dtype and zero point of its byte `i`, where byte 0 is the low one.
 inline qops_tensor byte_of(const qops_tensor& x, int i) {
   if (!is_wide(x)) return x;

@@ -68,7 +68,7 @@ struct Product : Args {
 
   // The bytes in one code of x. A 16-bit code is 256 × its signed high byte + its unsigned low
   // byte, and its zero point splits the same way, so each byte can be multiplied as an 8-bit code.
-  int bytes() const { return is_wide(x) ? 2 : 1; }
+  int bytes() const { return bytes_of(x); }
 
   qops_tensor byte(int i) const { return byte_of(x, i); }
 

@@ -8,8 +8,7 @@ namespace qops::ops {
 void attention(Builder& b, const Node& node) {
   for (const char* name : {"query", "key", "value"}) {
     const View& each = b[node[name]];
-    expect(each.dtype <= QOPS_UINT8 || each.dtype == QOPS_INT16, name,
-           " must be int8, uint8 or int16");
+    expect(holds_codes(each.dtype), name, " must be int8, uint8 or int16");
     expect(each.rank() == 4 && each.size(3) && each.size(3) <= kMaxHead, name,
            " must have 4 dimensions, the last from 1 to 256");
   }

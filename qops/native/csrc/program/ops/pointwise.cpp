@@ -93,8 +93,8 @@ void ops::pointwise(Builder& b, const Node& node) {
 void ops::lookup(Builder& b, const Node& node) {
   const View& codes = b[node["codes"]];
   const auto dtype = qops_dtype(node["out_dtype"].integer);
-  const auto is_code = [](qops_dtype each) { return each <= QOPS_UINT8 || each == QOPS_INT16; };
-  expect(is_code(codes.dtype) && is_code(dtype), "codes and dtype must be int8, uint8 or int16");
+  expect(holds_codes(codes.dtype) && holds_codes(dtype),
+         "codes and dtype must be int8, uint8 or int16");
   const auto count = [](qops_dtype each) { return each == QOPS_INT16 ? 65536 : 256; };
   const auto lowest = [&](qops_dtype each) { return each == QOPS_UINT8 ? 0 : -count(each) / 2; };
   const Item& entries = node["table"];
