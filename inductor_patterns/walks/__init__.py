@@ -140,9 +140,6 @@ def fuse_walks(graph: Graph, is_frozen: bool = False, is_eager: bool = False) ->
         group = ends[last]
         read = [node for node in sorted(group.frames) if node.users.keys() - group.frames.keys()]
         stored = {node: _result(node, group, walked, between) for node in read}
-        _replace(
-            group,
-            stored,
-            Steps(group.frames, padded, resizes[group], prepare if is_frozen else None),
-        )
+        steps = Steps(group.frames, padded, resizes[group], prepare if is_frozen else None)
+        _replace(group, stored, steps)
     erase_unused(padded)

@@ -28,9 +28,8 @@ def split_epilogues(graph: Graph, writes: Writes) -> None:
         given = named(node)
         if not (given.residual and _is_bilinear(node, writes) and eager_format(node)):
             continue
-        if not (
-            same_shape(value(given.residual), value(node)) and member_of(given.residual, writes)
-        ):
+        is_whole = same_shape(value(given.residual), value(node))
+        if not (is_whole and member_of(given.residual, writes)):
             continue
         x = QTensor(given.x, QParams(given.x_scale, given.x_zero_point, value(given.x).dtype))
         resize = Resize(given.mode, given.size, given.scale_factors, given.align_corners)
@@ -59,27 +58,22 @@ def _knows_its_size(group: Group) -> bool:
     return False
 
 
-def resizes_for(group: Group, writes: Writes) -> set[Node]:
-    """The resizes to float32 with no epilogue that only `group` reads."""
+def _is_bare(node: Node) -> bool:
+    """Whether a resize gives float32, with no epilogue."""
+    given = named(node)
+    has_epilogue = given.activation != "none" or given.gain != 1 or given.residual or given.slope
+    return not has_epilogue and value(node).dtype == torch.float32
 
-    def fits(node: Node) -> bool:
-        given = named(node)
-        is_bare = (given.activation, given.gain, given.residual, given.slope) == (
-            "none",
-            1,
-            None,
-            None,
-        )
-        return (
-            is_bare
-            and value(node).dtype == torch.float32
-            and all(
-                user in group.frames
-                and (user.target in JOINS or same_shape(value(user), value(node)))
-                for user in node.users
-            )
-        )
+
+def resizes_for(group: Group, writes: Writes) -> set[Node]:
+    """The bare resizes that only `group` reads, and that it does not broadcast."""
+
+    def takes(user: Node, node: Node) -> bool:
+        if user not in group.frames:
+            return False
+        return user.target in JOINS or same_shape(value(user), value(node))
 
     read = {each for node in group.frames for each in node.all_input_nodes}
-    found = {each for each in read if _is_bilinear(each, writes) and fits(each)}
+    found = {node for node in read if _is_bilinear(node, writes) and _is_bare(node)}
+    found = {node for node in found if all(takes(user, node) for user in node.users)}
     return found if found and _knows_its_size(group) else set()

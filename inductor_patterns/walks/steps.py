@@ -31,6 +31,8 @@ Prepare = Callable[[Node], tuple[Node, Node]]
 
 # The ops whose value is the same for every pixel.
 _FIXED = ("number", "vector", "filters", "table")
+# The ops that sum over pixels, and so need not round exactly as eager does.
+_SUMS = ("product", "resize")
 # Near this number float32 values are 1 apart, so adding it rounds to an integer.
 _MAGIC = 1.5 * 2**23
 _NO_FRAME = Frame(())
@@ -87,13 +89,9 @@ class Steps:
 
     def _add(self, op: str, frame: Frame, *reads: int, **more: Any) -> int:
         index = len(self.steps)
-        if op in _FIXED or (
-            reads and op not in ("product", "resize") and self._fixed.issuperset(reads)
-        ):
+        if op in _FIXED or (reads and op not in _SUMS and self._fixed.issuperset(reads)):
             self._fixed.add(index)
-        if op in ("product", "resize") or (
-            op != "saturate" and not self._after_product.isdisjoint(reads)
-        ):
+        if op in _SUMS or (op != "saturate" and not self._after_product.isdisjoint(reads)):
             self._after_product.add(index)
         self.steps.append(Step(op, frame, reads, **more))
         return index
@@ -357,13 +355,8 @@ class Steps:
         """
 
         def rank(index: int) -> int:
-            return (
-                0
-                if index in self._fixed
-                else 1
-                if self.steps[index].op in ("load", "resize")
-                else 2
-            )
+            is_load = self.steps[index].op in ("load", "resize")
+            return 0 if index in self._fixed else 1 if is_load else 2
 
         order = sorted(range(len(self.steps)), key=rank)
         place, slots = {old: new for new, old in enumerate(order)}, len(self.tensors)

@@ -234,8 +234,8 @@ CONV2D = Op(
 )
 
 
-def _allocate_padded(x: QTensor, weight: QTensor, _: Tensor | None, *rest: Any) -> Tensor:
-    stride, padding, dilation, *_, out, memory_format = rest
+def _allocate_padded(x: QTensor, weight: QTensor, *rest: Any) -> Tensor:
+    _, stride, padding, dilation, *_, out, memory_format = rest
     channels = x.data.shape[1]
     like = QTensor(weight.data[:1].expand(channels, -1, -1, -1), QParams(1.0, 0, weight.data.dtype))
     window = stride, padding, dilation, channels, 1

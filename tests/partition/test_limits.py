@@ -67,6 +67,20 @@ def test_bytes_are_checked_too(lowering):
         pte(12 * dark)
 
 
+class WithSpare(nn.Sequential):
+    def forward(self, image, spare):
+        return super().forward(image) * spare.shape[0]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("lowering", ["x86_64", "xnnpack"])
+@torch.no_grad()
+def test_an_input_whose_values_are_not_read_may_hold_anything(lowering):
+    model, given = WithSpare(*_layers()), (torch.rand(1, 3, 12, 12), torch.rand(2))
+    pte = LOWERINGS[lowering](torch.export.export(qops.quantize(model, [given]), given))
+    assert sqnr(model(*given), pte(given[0], torch.nan * given[1])[0]) > 25
+
+
 @pytest.mark.long
 @torch.no_grad()
 def test_unchecked_leaves_the_check_out():

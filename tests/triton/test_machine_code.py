@@ -38,6 +38,7 @@ NARROW_STORES = {
     *("depthwise 3×3", "packing RGB"),  # A word for each thread, so that it holds few weights.
     *("dynamic GEMM: range", "dynamic GEMM: parameters"),  # Scalars.
     *("quantize RGB to NHWC", "LSTM: steps, 250 cells"),  # Unaligned rows.
+    "walk: shuffle + resize",  # A pixel's four halves of one row.
 }
 PRODUCTS = ("GEMM 4", "GEMM M", "1×1", "product", "steps", "conv", "stem", "attention")
 

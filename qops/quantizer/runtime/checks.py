@@ -145,8 +145,6 @@ class Limit:
             one = x.new_ones(1).index_select(0, (~holds).long().view(1)).view(())
             if in_place:
                 return x.mul_(one)
-            return (
-                x * one
-                if plain is x
-                else (plain * one).contiguous(memory_format=torch.channels_last)
-            )
+            if plain is x:
+                return x * one
+            return (plain * one).contiguous(memory_format=torch.channels_last)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from qops.graphs.nodes import argument, packet
+from qops.graphs.nodes import argument, packet, readers
 from qops.quantizer.graph import ops
 from qops.quantizer.graph.marks import stored_shape
 from qops.quantizer.graph.weights import constants, evaluate, input_of
@@ -108,8 +108,9 @@ class Limits:
             ]
             place_of = dict(zip(graph.find_nodes(op="placeholder"), places, strict=True))
             rounds = any(packet(node) in ops.QUANTIZE_OPS for node in graph.nodes)
-            for place, like in zip(places, form.inputs.values(), strict=True):
-                if rounds and isinstance(like, Like) and like.dtype.is_floating_point:
+            for (node, place), like in zip(place_of.items(), form.inputs.values(), strict=True):
+                is_float = isinstance(like, Like) and like.dtype.is_floating_point
+                if rounds and is_float and readers(node):
                     ranges.setdefault(place, [])
             for quantize, pairs in _first_roundings(graph, fetch).items():
                 self.entrances.update(_weights_fed_by(quantize))

@@ -204,7 +204,8 @@ def multiply_windows(
     """
     product: tl.constexpr = step.product
     blocks: tl.constexpr = len(step.frame.blocks)
-    filters, sources = given[0], (_padded_with(views[step.slot], source, given[1][0]),)
+    filters = given[0]
+    sources: tl.tuple = (_padded_with(views[step.slot], source, given[1][0]),)
     if step.low_slot >= 0:
         sources += (_padded_with(views[step.low_slot], source, given[2][0]),)
     tiles: tl.tuple = ()
