@@ -179,7 +179,8 @@ class QopsPartitioner(ConfigerationBasedPartitioner):
         patterns = [each for each in self._patterns if each.stage is not Stage.REQUANTIZE]
         fuse_copy(graph, patterns, self._accept)
         for node in graph.nodes:
-            node.meta.setdefault(DECLINED, self._why_left)
+            if node.target is not CHECKED:
+                node.meta.setdefault(DECLINED, self._why_left)
 
         # For each fused node of the copy that is delegated, the original nodes that it replaces.
         chains: dict[Node, list[Node]] = {}

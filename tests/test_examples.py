@@ -99,6 +99,7 @@ def test_photos_are_read_as_a_viewer_shows_them(read, tmp_path, name, make):
     assert np.array_equal(read(tmp_path / name), np.stack([grey] * 3, -1))
 
 
+@pytest.mark.long
 def test_the_output_has_the_format_of_its_name(run, tmp_path, capsys, monkeypatch):
     Image.fromarray(skimage.data.astronaut()[:32, :32]).save(photo := tmp_path / "photo.png")
     for output in ("sheet.what", "missing/sheet.png"):

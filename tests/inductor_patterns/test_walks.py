@@ -278,7 +278,7 @@ BETWEEN = {
 
 
 @pytest.mark.parametrize("name", BETWEEN)
-@pytest.mark.long(but=["*pool2d*", "*depthwise 3", "*depthwise 3-*"])
+@pytest.mark.long(but=["*depthwise 3"])
 def test_an_op_between_walks_keeps_the_padding(triton_device, monkeypatch, name):
     first, last = Layer(triton_device, 8, 26), Layer(triton_device, 26, 12)
     x = codes(2, 8, 7, 9, device=triton_device).contiguous(memory_format=NHWC)

@@ -105,7 +105,8 @@ def test_a_user_s_configs_decide(route):
     ("target", "ops", "backends"),
     [
         ("x86_64", {"pointwise": 1, "conv2d": 2, "upsample": 1, "gemm": 1}, {"QopsBackend": 1}),
-        ("arm64", {"upsample": 1}, {"QopsBackend": 1, "XnnpackBackend": 2}),
+        # The check of the input is a delegate call of its own.
+        ("arm64", {"upsample": 1}, {"QopsBackend": 2, "XnnpackBackend": 2}),
     ],
 )
 @pytest.mark.long
@@ -119,6 +120,7 @@ def test_the_target_decides(target, ops, backends):
     assert pte.backends == backends
     assert all("for this target" in entry.reason for entry in report.skipped)
     assert bool(report.skipped) == (target == "arm64")
+    assert "checked" not in str(report)
     assert partition.check(pte.data, model, x) > 30
 
 

@@ -117,13 +117,12 @@ def test_onnx_runtime_multiplies_in_int8_and_does_not_saturate(tmp_path):
 
 
 @pytest.mark.long
-def test_an_exported_program_converts_to_onnx_without_its_input_check():
+def test_an_exported_program_converts_to_onnx_with_its_input_check():
     pytest.importorskip("onnxscript")
     quantized = qops.quantize(torch.nn.Linear(8, 8), [x := torch.rand(4, 8)])
     exported = torch.onnx.export(torch.export.export(quantized, (x,))).model_proto
     ops = {node.op_type for node in exported.graph.node}
-    assert "QuantizeLinear" in ops
-    assert "ReduceMin" not in ops
+    assert {"QuantizeLinear", "ReduceMin", "Gather"} <= ops
 
 
 @pytest.mark.long

@@ -95,6 +95,7 @@ def test_every_route_gives_the_reference(pair, device):
     assert psnr(expected, torch.compile(quantized, backend="qops", fullgraph=True)(x)) > 60
 
 
+@pytest.mark.long(but=["sm_86"])
 def test_the_triton_kernels_give_the_reference(pair, simulated):
     x = photos(1, 9, 11)
     assert psnr(unfused(pair[1], x), copy.deepcopy(pair[1])(x)) > 60

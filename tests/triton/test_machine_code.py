@@ -87,7 +87,7 @@ def broken_rules(name, figures):
     [(90, [*LIMITS]), (90, [n for n in ON_SM_90 if n not in LIMITS]), (86, ON_SM_86)],
     ids=["sm_90", "sm_90, the rest", "sm_86"],
 )
-@pytest.mark.long(but=["sm_90", "sm_86"])
+@pytest.mark.long(but=["sm_90"])
 def test_the_rules_hold_and_nothing_is_worse_than_the_baseline(architecture, names):
     figures = report.measure(names, architecture)
     faults = [fault for name in names for fault in broken_rules(name, figures[name])]

@@ -75,6 +75,8 @@ SLICE = {
 
 @pytest.mark.usefixtures("largest_tiles", "in_pairs")
 @pytest.mark.parametrize("kernels", SLICE)
+# The architectures differ in their tensor cores, so CI runs the other kernels on one.
+@pytest.mark.long(but=["sm_90-*", "*gemm*", "*-walk", "*-attention", "*-input steps"])
 def test_matches_eager(simulated, kernels):
     check, *arguments = SLICE[kernels]
     check(torch.device("cpu"), *arguments)
@@ -92,6 +94,7 @@ def test_the_products_of_the_other_architectures(simulated, kernels):
     test_matches_eager(simulated, kernels)
 
 
+@pytest.mark.long(but=["sm_90"])
 def test_rows_in_windows(simulated):
     for op in (windows.norm, windows.attention):
         windows.test_rows_go_where_the_copies_would_put_them("cpu", op, [2, 2, 3, 5, 4, 7, 5, -3])
