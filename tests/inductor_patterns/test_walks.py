@@ -455,6 +455,7 @@ def test_a_half_model_keeps_the_precision_of_a_float_input(triton_device):
     assert sqnr(quantized(x), unfused(quantized, x)) > 45
 
 
+@pytest.mark.long
 def test_a_plain_call_sees_new_codes(triton_device):
     quantized, x = gated(triton_device, torch.float32)
     before = quantized(x)
