@@ -32,8 +32,8 @@ class Tile:
         splits: The number of programs that share each sum (split-K).
         in_pairs: Whether a convolution runs `conv/pairs.py`, whose rows are pairs of pixels.
         registers: The limit per thread, for kernels that would spill with the assembler's choice.
-        is_frugal: Whether a walk recomputes its addresses in each row. That takes a tenth more
-            instructions, and frees dozens of registers.
+        is_frugal: Whether a walk recomputes its addresses in each row. That takes up to a
+            quarter more instructions, and frees dozens of registers.
     """
 
     rows: int
