@@ -76,9 +76,10 @@ ptx: $(VENV)/test.installed
 gpu:
 	$(PYTHON) -m bench.gpu --out "$(OUT)" $(FLAGS)
 
-# In an isolated build, scikit-build-core would compile every file again each time.
+# In an isolated build, scikit-build-core would compile every file again each time. Without the
+# isolation, a dependency that comes as source needs `wheel` here.
 $(VENV)/%.installed: pyproject.toml $(NATIVE_SOURCES) | $(BIN)/python
-	$(BIN)/pip install --quiet --no-compile scikit-build-core "cmake>=3.28" ninja
+	$(BIN)/pip install --quiet --no-compile scikit-build-core "cmake>=3.28" ninja wheel
 	$(BIN)/pip install --quiet --no-compile --no-build-isolation --editable ".[$*]"
 	touch $@
 
