@@ -16,16 +16,18 @@ from qops.ops.gemm import GEMM
 from qops.ops.prepared import pack_filters, sum_codes, taking_prepared
 from qops.ops.providers import uses_triton
 from qops.ops.schema import OPERAND
+from qops.ops.walk import FEEDERS
 
 # For each op, its private variant that takes the weight's sums and packed copy as arguments.
-_TWINS = {op.overload: taking_prepared(op) for op in (CONV2D, GEMM, DYNAMIC_GEMM)}
+_CONVOLUTIONS = {op.overload: taking_prepared(op) for op in (CONV2D, FEEDERS[CONV2D.overload])}
+_TWINS = _CONVOLUTIONS | {op.overload: taking_prepared(op) for op in (GEMM, DYNAMIC_GEMM)}
 
 
 def _prepare(node: Node) -> None:
     twin = _TWINS[node.target]
     place = twin.position("weight")
     weight: Any = node.args[place]
-    codes, convolves = value(weight), node.target is CONV2D.overload
+    codes, convolves = value(weight), node.target in _CONVOLUTIONS
     # A GEMM's batched "weight" is really an activation, so it is not prepared.
     if uses_triton(codes.device) and (convolves or codes.dim() == 2):
         packed = insert(node, pack_filters, weight) if convolves else None

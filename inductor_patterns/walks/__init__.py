@@ -19,6 +19,7 @@ from inductor_patterns.targets import aten, is_fused
 from inductor_patterns.walks.groups import Group, find_groups
 from inductor_patterns.walks.members import SHUFFLES, TARGETS, eager_format, is_noted, named
 from inductor_patterns.walks.padding import ops_to_pad, pad_op, sliced
+from inductor_patterns.walks.recomputing import repeat_layers
 from inductor_patterns.walks.resizes import resizes_for, split_epilogues
 from inductor_patterns.walks.steps import Steps, dtype_name
 from qops.graphs.nodes import layout_readers, same_shape, value
@@ -123,9 +124,10 @@ def fuse_walks(graph: Graph, is_frozen: bool = False, is_eager: bool = False) ->
     groups = find_groups(graph, writes)
     multiplied = {named(n).x for each in groups for n in each.frames if n.target is CONV2D.overload}
     groups = [each for each in groups if _is_worth_a_launch(each, multiplied, is_eager)]
+    repeat_layers(groups, writes)
     resizes = {group: resizes_for(group, writes) for group in groups}
     walked = {node for group in groups for node in (*group.frames, *resizes[group])}
-    between, padded = ops_to_pad(graph, groups, walked, writes), dict[Node, Node]()
+    (between, feeders), padded = ops_to_pad(graph, groups, walked, writes), dict[Node, Node]()
 
     @functools.cache
     def prepare(weight: Node) -> tuple[Node, Node]:
@@ -133,9 +135,9 @@ def fuse_walks(graph: Graph, is_frozen: bool = False, is_eager: bool = False) ->
         return insert(first, pack_filters, weight, RUN), insert(first, sum_codes, weight)
 
     ends = {max(group.frames): group for group in groups}
-    for last in sorted([*ends, *between]):
-        if last in between:
-            pad_op(last, padded)
+    for last in sorted([*ends, *between, *feeders]):
+        if last not in ends:
+            pad_op(last, padded, last in between)
             continue
         group = ends[last]
         read = [node for node in sorted(group.frames) if node.users.keys() - group.frames.keys()]

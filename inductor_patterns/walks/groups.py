@@ -43,6 +43,11 @@ class Group:
         return fits and sum(self.weights.values()) <= _MOST_WEIGHT_BYTES
 
 
+def alone(node: Node, member: Member, frame: Frame) -> Group:
+    factors = {key: count * frame.columns for key, count in member.vectors.items()}
+    return Group({node: frame}, factors, member.weights)
+
+
 def _frame(node: Node, member: Member, inner: dict[Node, Frame]) -> Frame:
     """The tile layout of the result of `node`. `inner` has those of its operands in registers."""
     if node.target in JOINS:
@@ -53,7 +58,7 @@ def _frame(node: Node, member: Member, inner: dict[Node, Frame]) -> Frame:
     return member.frame or next(iter(inner.values()), Frame.of(value(node).shape[1]))
 
 
-def _misfits(node: Node, frame: Frame, inner: dict[Node, Frame]) -> list[Node]:
+def misfits(node: Node, frame: Frame, inner: dict[Node, Frame]) -> list[Node]:
     """The operands in `inner` that `node` cannot take from registers in their tile layout."""
     if node.target in JOINS:
         return [each for each in inner if inner[each].shuffle > 1]
@@ -89,13 +94,12 @@ def find_groups(graph: Graph, writes: Writes) -> list[Group]:
         if not inner and (is_copy(node) or node.target in SHUFFLES):
             return
         frame = _frame(node, member, inner)
-        factors = {key: count * frame.columns for key, count in member.vectors.items()}
-        group = Group({node: frame}, factors, member.weights)
+        group = alone(node, member, frame)
         for other in dict.fromkeys(map(growing.__getitem__, inner)):
             group |= other
         # If the layouts agree but the merged group is too large, close the oldest operand's group.
-        if misfits := _misfits(node, frame, inner) or ([] if group.fits else sorted(inner)[:1]):
-            close(misfits)
+        if apart := misfits(node, frame, inner) or ([] if group.fits else sorted(inner)[:1]):
+            close(apart)
             join(node, member)
         elif group.fits:
             growing.update(dict.fromkeys(group.frames, group))

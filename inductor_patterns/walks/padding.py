@@ -1,7 +1,8 @@
-"""Runs the ops that treat each channel alone on padded channels, where they stand between walks.
+"""Keeps channels padded in the ops that stand between walks.
 
 Otherwise a pool or a depthwise layer of 26 channels would load single bytes, and the next walk
-would have to copy its result. What the padding channels hold does not matter: their weights are 0.
+would have to copy its result. An op that treats each channel alone runs on the padded channels, and
+any other only pads its result. What the padding channels hold does not matter: their weights are 0.
 """
 
 from collections.abc import Collection
@@ -19,6 +20,7 @@ from qops.ops.conv import CONV2D, PADDED_DEPTHWISE
 from qops.ops.pad import PAD
 from qops.ops.pool import ADAPTIVE_AVG_POOL2D, ADAPTIVE_MAX_POOL2D, POOL2D
 from qops.ops.upsample import UPSAMPLE
+from qops.ops.walk import FEEDERS
 from qops.spec.walk import RUN
 
 _CHANNELWISE = {
@@ -31,12 +33,17 @@ def _images(node: Node) -> list[Node]:
     return [each for each in (given.x, getattr(given, "residual", None)) if each]
 
 
-def _gains_from_padding(node: Node) -> bool:
-    """Whether `node` treats each channel alone, and has a number of them that needs padding."""
-    if node.target not in _CHANNELWISE or value(node).dim() != 4:
+def _needs_padding(node: Node) -> bool:
+    if node.target not in FEEDERS or value(node).dim() != 4:
+        return False
+    return isinstance(channels := value(node).shape[1], int) and channels % RUN != 0
+
+
+def _is_channelwise(node: Node) -> bool:
+    if node.target not in _CHANNELWISE:
         return False
     given, (x, *residual), channels = named(node), _images(node), value(node).shape[1]
-    if not isinstance(channels, int) or channels % RUN == 0 or value(x).shape[1] != channels:
+    if value(x).shape[1] != channels:
         return False
     if not all(same_shape(value(each), value(node)) for each in residual):
         return False
@@ -48,28 +55,29 @@ def _gains_from_padding(node: Node) -> bool:
 
 def ops_to_pad(
     graph: Graph, groups: list[Group], walked: Collection[Node], writes: Writes
-) -> set[Node]:
-    """The ops whose images all come from walks or from each other, and go only to those."""
-    sources = {n for group in groups for n, frame in group.frames.items() if frame.shuffle == 1}
-    found = {
+) -> tuple[set[Node], set[Node]]:
+    """The ops that run on padded channels, and the others that must pad their results."""
+
+    def stays_ours(node: Node) -> bool:
+        return all(each in walked or is_fused(each) for each in layout_readers(node))
+
+    able = {
         node
         for node in graph.nodes
-        if node not in walked and _gains_from_padding(node) and not writes.is_written(node)
+        if node not in walked and _needs_padding(node) and not writes.is_written(node)
     }
-
-    def arrives_padded(image: Node) -> bool:
-        readers = layout_readers(image)
-        return image in found or (
-            image in sources and all(n in walked or is_fused(n) for n in readers)
-        )
-
-    def fits(node: Node) -> bool:
-        is_ours = all(each in walked or each in found for each in layout_readers(node))
-        return is_ours and all(map(arrives_padded, _images(node)))
-
-    while misfits := {node for node in found if not fits(node)}:
-        found -= misfits
-    return found
+    frames = {node: frame for group in groups for node, frame in group.frames.items()}
+    sources = set(filter(stays_ours, able | {n for n in frames if frames[n].shuffle == 1}))
+    between = {n for n in able if _is_channelwise(n) and sources.issuperset(_images(n))}
+    while misfits := {
+        node
+        for node in between
+        if not all(each in walked or each in between for each in layout_readers(node))
+    }:
+        between -= misfits
+    wanted = {named(node).x for node in frames if node.target is CONV2D.overload}
+    wanted |= {image for node in between for image in _images(node)}
+    return between, (wanted & able & sources) - between
 
 
 def sliced(whole: Node, like: Node, before: Node, padded: dict[Node, Node]) -> Node:
@@ -80,11 +88,13 @@ def sliced(whole: Node, like: Node, before: Node, padded: dict[Node, Node]) -> N
     return view
 
 
-def pad_op(node: Node, padded: dict[Node, Node]) -> None:
-    """Replaces `node` by the same op on the padded forms of its images."""
-    target = PADDED_DEPTHWISE.overload if node.target is CONV2D.overload else node.target
-    images, given = _images(node), named(node)
+def pad_op(node: Node, padded: dict[Node, Node], reads_padded: bool) -> None:
+    """Replaces `node` by the same op with a padded result, and perhaps on its padded images."""
+    given, target = named(node), FEEDERS[node.target].overload
     given.memory_format = torch.channels_last
-    arguments = [padded[each] if each in images else each for each in vars(given).values()]
-    node.replace_all_uses_with(sliced(insert(node, target, *arguments), node, node, padded))  # type: ignore[arg-type]
+    arguments = list(vars(given).values())
+    if reads_padded:
+        target = PADDED_DEPTHWISE.overload if node.target is CONV2D.overload else node.target
+        arguments = [padded[each] if each in _images(node) else each for each in arguments]
+    node.replace_all_uses_with(sliced(insert(node, target, *arguments), node, node, padded))
     node.graph.erase_node(node)

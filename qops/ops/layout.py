@@ -8,7 +8,7 @@ from torch import Tensor
 from torch._prims_common import suggest_memory_format
 
 from qops.ops.checks import check_qparams
-from qops.spec.values import Epilogue, QParams
+from qops.spec.values import Epilogue, QParams, whole_words
 
 
 def format_of(*tensors: Tensor) -> torch.memory_format:
@@ -28,6 +28,18 @@ def new_result(
     ):
         raise ValueError(f"memory_format {memory_format} does not fit the shape {list(shape)}")
     return torch.empty(shape, dtype=out.dtype, device=like.device, memory_format=memory_format)
+
+
+def with_padding(result: Tensor, word: int) -> tuple[Tensor, Tensor]:
+    """An empty `result` with its channels padded to a multiple of `word`, and its unpadded view."""
+    if word == 1:
+        return result, result
+    batch, channels, *sizes = result.shape
+    shape = batch, whole_words(channels, word), *sizes
+    whole = torch.empty(
+        shape, dtype=result.dtype, device=result.device, memory_format=torch.channels_last
+    )
+    return whole, whole[:, :channels]
 
 
 def expand_epilogue(epilogue: Epilogue, shape: Sequence[int], channels: int) -> Epilogue:

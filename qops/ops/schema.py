@@ -15,6 +15,7 @@ from torch.fx import Node
 from qops.native import library
 from qops.ops import direct
 from qops.ops.families import FAMILIES, Family, Obstacle, overloads
+from qops.ops.layout import with_padding
 from qops.ops.providers import triton_kernels, uses_triton
 from qops.ops.replay import Replay
 from qops.spec.values import FLOAT, Epilogue, Gained, QParams, QTensor, Resize
@@ -212,6 +213,8 @@ class Op:
         delegated: The processors on which ExecuTorch's partitioner takes the op by default, or None
             if the delegate has no config for it.
         is_native: Whether the native library runs the op, and not only Triton.
+        word: If above 1, the result is channels-last, with its channels padded to a multiple of
+            this. The extra channels hold anything.
     """
 
     def __init__(
@@ -224,8 +227,9 @@ class Op:
         reads_floats: bool = True,
         delegated: tuple[str, ...] | None = ("x86_64",),
         is_native: bool = True,
+        word: int = 1,
     ) -> None:
-        self.name, self.is_native = name, is_native
+        self.name, self.is_native, self.word = name, is_native, word
         self.reads_floats, self.delegated = reads_floats, delegated
         self.parameters = {**parameters, "out": RESULT, "memory_format": plain("MemoryFormat?")}
         self._allocate = allocate
@@ -260,9 +264,9 @@ class Op:
         return FAMILIES[-1]
 
     def variant(
-        self, name: str, allocate: Callable[..., Tensor] | None = None, **kinds: Kind
+        self, name: str, allocate: Callable[..., Tensor] | None = None, word: int = 0, **kinds: Kind
     ) -> "Op":
-        """Registers a Triton-only copy of this op, with another `allocate` or other `kinds`."""
+        """Registers a Triton-only copy of this op, with another `allocate`, `word` or `kinds`."""
         own = dict(list(self.parameters.items())[:-2])
         return Op(
             name,
@@ -271,6 +275,7 @@ class Op:
             self._compute,
             delegated=None,
             is_native=False,
+            word=word or self.word,
         )
 
     def position(self, parameter: str) -> int:
@@ -315,11 +320,11 @@ class Op:
         return values
 
     def shape_function(self, *arguments: Any) -> Tensor:
-        return self._allocate(*self.unpack(arguments))
+        return with_padding(self._allocate(*self.unpack(arguments)), self.word)[0]
 
     def _run(self, *arguments: Any) -> Tensor:
         *values, out, memory_format = self.unpack(arguments)
-        result = self._allocate(*values, out, memory_format)
+        whole, result = with_padding(self._allocate(*values, out, memory_format), self.word)
         if result.numel():
             self._compute(triton_kernels(), *values, QTensor(result, out))
-        return result
+        return whole

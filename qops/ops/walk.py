@@ -1,6 +1,6 @@
 """The op that runs a walk: several layers fused into one GPU kernel, as `qops.spec.walk` plans.
 
-Only the graph rewrites call this op, and no saved program holds it.
+Only the graph rewrites call this op and the variants that feed it, and no saved program holds them.
 """
 
 import functools
@@ -11,12 +11,21 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from qops.ops.cat import CAT
+from qops.ops.conv import CONV2D
+from qops.ops.grid_sample import GRID_SAMPLE
+from qops.ops.lookup import LOOKUP
+from qops.ops.norm import GROUP_NORM
+from qops.ops.pad import PAD
+from qops.ops.pointwise import POINTWISE
+from qops.ops.pool import ADAPTIVE_AVG_POOL2D, ADAPTIVE_MAX_POOL2D, POOL2D
 from qops.ops.providers import triton_kernels
 from qops.ops.replay import Replay
 from qops.ops.schema import register
-from qops.ops.upsample import resampling_of
+from qops.ops.shuffle import PIXEL_SHUFFLE, PIXEL_UNSHUFFLE
+from qops.ops.upsample import UPSAMPLE, resampling_of
 from qops.spec.values import Resize
-from qops.spec.walk import Plan, parse_plan
+from qops.spec.walk import RUN, Plan, parse_plan
 
 
 class Kernels(Protocol):
@@ -88,3 +97,12 @@ WALK = register(
     is_native=False,
 )
 WALK.site = functools.cache(functools.partial(_REPLAY.site, WALK))
+
+# For each op that gives an image, the variant that pads its result's channels as a walk needs them.
+FEEDERS = {
+    op.overload: op.variant(f"_feeding_{op.name}", word=RUN)
+    for op in (
+        *(CAT, CONV2D, GRID_SAMPLE, GROUP_NORM, LOOKUP, PAD, POINTWISE, UPSAMPLE),
+        *(ADAPTIVE_AVG_POOL2D, ADAPTIVE_MAX_POOL2D, POOL2D, PIXEL_SHUFFLE, PIXEL_UNSHUFFLE),
+    )
+}

@@ -25,6 +25,7 @@ from tests.contract import unfused
 from tests.inductor_patterns.harness import OUT, codes, decomposed, dq, q, run
 from tests.triton.calls import replace_launch
 
+aten = torch.ops.aten
 NHWC = torch.channels_last
 
 
@@ -77,13 +78,16 @@ def check(function, *inputs, launches=1, others=()):
     return done
 
 
+def share_of_far_pixels(found, expected):
+    return ((found - expected).abs() > 1e-4 * expected.abs().max()).any(1).float().mean()
+
+
 def check_rounded(function, *inputs, **options):
     """As `check`, for a graph that rounds sums, which may then tip the other way here and there."""
     done = run(function, *inputs, rewrite=with_walks)
     assert done.fused == Counter({"_walk": options.get("launches", 1)})
     contract.assert_same_layout(done.result, expected := function(*inputs))
-    is_far = (done.result - expected).abs() > 1e-4 * expected.abs().max()
-    assert is_far.any(1).float().mean() < 0.03
+    assert share_of_far_pixels(done.result, expected) < 0.03
 
 
 LAYERS = {
@@ -262,6 +266,26 @@ def test_a_resize_that_is_read_elsewhere_is_stored(triton_device):
     check(both, x, codes(1, 8, 2, 3, device=triton_device), others=["upsample"])
 
 
+@pytest.mark.parametrize("joins", [False, True])
+@pytest.mark.long(but=["*False*"])
+def test_a_gated_layer_is_repeated_and_not_stored(triton_device, launches, joins):
+    """As in RLFN, whose attention multiplies the layer that it is computed from."""
+    first, mask = Layer(triton_device, 8, 26), Layer(triton_device, 26, 26)
+    gated, x = Layer(triton_device, 26, 26, 1), codes(1, 8, 5, 40, device=triton_device)
+    middle = check(lambda x: q(first(dq(x)), 0.04, -3), x).result
+
+    def attend(y):
+        gate = mask(rounded(y := gated(y))).sigmoid()
+        return torch.cat([y, gate], 1) if joins else y * gate
+
+    launches.clear()
+    done = run(lambda x: attend(rounded(first(dq(x)))), x, rewrite=with_walks)
+    assert done.fused == {"_walk": 2}
+    stored = next(given[-1].results for name, given in launches if name == "walk_kernel")
+    assert [each.dtype for each in stored] == ["int8", "int8"]
+    assert share_of_far_pixels(done.result, attend(dq(middle, 0.04, -3))) < 0.03
+
+
 def _depthwise(device, taps, **window):
     layer = Layer(device, 1, 26, taps, groups=26, **window)
     return lambda x: rounded(layer(x).relu())
@@ -293,8 +317,47 @@ def test_an_op_between_walks_keeps_the_padding(triton_device, monkeypatch, name)
     assert done.fused == {"_walk": 2, name.split()[0]: 1}
     expected = last(rounded(middle(dq(given, 0.04, -3))))
     contract.assert_same_layout(done.result, expected)
-    is_far = (done.result - expected).abs() > 1e-4 * expected.abs().max()
-    assert is_far.any(1).float().mean() < (0.03 if "depthwise" in name else 1e-9)
+    assert share_of_far_pixels(done.result, expected) < (0.03 if "depthwise" in name else 1e-9)
+
+
+def _grid(x):
+    return torch.linspace(-1.1, 1.1, 2 * 6 * 5 * 2, device=x.device).view(2, 6, 5, 2)
+
+
+# Each gives 26 or 28 channels of floats, from the codes of 26.
+FEEDERS = {
+    "cat": lambda x, _: torch.cat(
+        [F.interpolate(dq(x[:, :13, :4, :5]), scale_factor=2), dq(x[:, 13:])], 1
+    ),
+    "conv2d": lambda x, layer: layer(dq(x)),
+    "grid_sample": lambda x, _: F.grid_sample(dq(x), _grid(x), align_corners=False),
+    "group_norm": lambda x, _: F.group_norm(dq(x), 2),
+    "pad": lambda x, _: F.pad(dq(x), (1, 2, 2, 1), "reflect"),
+    "upsample": lambda x, _: F.interpolate(dq(x), scale_factor=2, mode="bilinear"),
+    "pool2d": lambda x, _: F.avg_pool2d(dq(x), 3, 2),
+    "adaptive_avg_pool2d": lambda x, _: F.adaptive_avg_pool2d(dq(x), (3, 4)),
+    "adaptive_max_pool2d": lambda x, _: aten.adaptive_max_pool2d.default(dq(x), [3, 4])[0],
+    "pixel_shuffle": lambda x, _: F.pixel_shuffle(dq(x.repeat(1, 4, 1, 1)), 2),
+    "pixel_unshuffle": lambda x, _: F.pixel_unshuffle(dq(x[:, :7]), 2),
+}
+
+
+@pytest.mark.parametrize("name", FEEDERS)
+@pytest.mark.parametrize("form", [torch.contiguous_format, NHWC])
+@pytest.mark.long(but=["*form1-cat*"])
+def test_any_op_pads_its_result_for_a_walk(triton_device, monkeypatch, name, form):
+    x = codes(2, 26, 8, 10, device=triton_device).contiguous(memory_format=form)
+    grouped = Layer(triton_device, 13, 26, groups=2)
+
+    def first(x):
+        return q(FEEDERS[name](x, grouped), 0.04, -3)
+
+    middle = run(first, x).result
+    last = Layer(triton_device, middle.shape[1], 12)
+    monkeypatch.setattr(sys.modules["qops.triton.walk"], "pack_image", None)  # Nothing is copied.
+    done = run(lambda x: last(dq(first(x), 0.04, -3)), x, rewrite=with_walks)
+    assert done.fused == {f"_feeding_{name}": 1, "_walk": 1}
+    contract.assert_within_step(done.result, last(dq(middle, 0.04, -3)), FLOAT)
 
 
 def test_rounding_an_input_is_exact(triton_device):
