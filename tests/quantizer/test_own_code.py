@@ -12,6 +12,7 @@ from torch import nn
 
 import qops
 from inductor_patterns import explain
+from qops.quantizer.runtime import checks, writes
 from tests.contract import unfused
 from tests.inductor_patterns.harness import run
 from tests.quantizer.graphs import Net, conv, kernels_in, norm, sqnr
@@ -109,6 +110,30 @@ def test_a_change_has_its_effect(pair, x, name):
     for call in (quantized, compiled, copy.deepcopy(quantized)):
         assert sqnr(expected, call(x)) > 25
     assert kernels_in(quantized, x)
+
+
+@pytest.mark.parametrize("name", ["a folded norm", "a norm's statistics"])
+@pytest.mark.parametrize("is_idle", [True, False])
+@pytest.mark.long(but=["*-a folded norm"])
+def test_on_cuda_a_write_has_its_effect(detector, x, monkeypatch, name, is_idle):
+    """Without a GPU, the CPU is treated as one."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    monkeypatch.setattr(checks, "ASYNCHRONOUS", (device,))
+    monkeypatch.setattr(writes, "_is_idle", lambda _: is_idle)
+    model = nn.ModuleDict({"body": copy.deepcopy(detector[0].body)}).to(device)
+    quantized = nn.ModuleDict({"body": qops.quantize(model.body, [x := x.to(device)])})
+    before = quantized.body(x).cpu()
+    for each in (model, quantized):
+        CHANGES[name](each)
+    expected = model.body(x).cpu()
+    assert sqnr(expected, before) < 25
+    if is_idle or name == "a norm's statistics":
+        found = quantized.body(x)
+    else:
+        quantized.body(x).cpu()
+        with pytest.warns(qops.QuantizationWarning, match="missed a write through"):
+            found = quantized.body(x)
+    assert sqnr(expected, found.cpu()) > 25
 
 
 @pytest.mark.parametrize("name", ["an attribute", "a submodule", "a weight in place", "a hook"])

@@ -8,52 +8,8 @@ from torch import Tensor, nn
 from qops.quantizer import internals
 from qops.quantizer.runtime.variables import variables_of
 from qops.quantizer.runtime.weight import QuantizedWeight
+from qops.quantizer.runtime.writes import Writes
 from qops.quantizer.tracing.snapshot import ABSENT, Reads, Snapshot, is_same
-
-
-def _memory(tensor: Tensor) -> memoryview:
-    """The bytes of `tensor`, with no copy. Tracers do not see them being read."""
-    span = 1 + sum(
-        (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
-    )
-    return tensor.detach().as_strided((span,), (1,)).view(torch.uint8).numpy().data
-
-
-class _Contents:
-    """Detects writes to tensors whose values a trace has folded into its constants.
-
-    A write through `.data` does not bump the version counter, so on the CPU the memory itself is
-    compared.
-    """
-
-    def __init__(self, tensors: dict[str, Tensor]) -> None:
-        self.labels, self.tensors = list(tensors), list(tensors.values())
-        self.on_cpu = [(k, t) for k, t in tensors.items() if t.is_cpu]
-        self.counted = [(k, t) for k, t in tensors.items() if not (t.is_cpu or t.is_inference())]
-        self.versions = [internals.version_of(t) for _, t in self.counted]
-        self._look()
-        self.contents = list(map(bytes, self.memory))
-
-    def _look(self) -> None:
-        """Records the tensors' addresses, and takes new views of their memory."""
-        self.addresses = list(map(Tensor.data_ptr, self.tensors))
-        self.memory = [_memory(t) for _, t in self.on_cpu]
-
-    def changed(self) -> str | None:
-        """The label of a tensor that has changed, or None."""
-        if (addresses := list(map(Tensor.data_ptr, self.tensors))) != self.addresses:
-            for label, tensor, new, old in zip(
-                self.labels, self.tensors, addresses, self.addresses, strict=True
-            ):
-                if new != old and (label not in dict(self.on_cpu) or not tensor.is_cpu):
-                    return label
-            self._look()  # The memory may have moved with its values intact, as in `share_memory_`.
-        for (label, tensor), version in zip(self.counted, self.versions, strict=True):
-            if internals.version_of(tensor) != version:
-                return label
-        # Unlike `==`, this compares a view's bytes at the speed of memory.
-        same = list(map(bytes.startswith, self.contents, self.memory))
-        return None if all(same) else self.on_cpu[same.index(False)][0]
 
 
 class Watch:
@@ -78,7 +34,7 @@ class Watch:
         }
         self.variables = variables_of(module, reads)
         leaves = snapshot.leaves | {each.label: each.value for each in self.variables}
-        self.contents = _Contents(
+        self.writes = Writes(
             {
                 label: leaf
                 for label, leaf in leaves.items()
@@ -133,7 +89,7 @@ class Watch:
 
     def change(self) -> str | None:
         """A sentence that says what has changed, or None. Hooks do not count."""
-        label = self._changed_attribute() or self._changed_variable() or self.contents.changed()
+        label = self._changed_attribute() or self._changed_variable() or self.writes.changed()
         return label and f"{label!r} has changed since it was traced"
 
     def reason(self) -> str | None:
