@@ -132,12 +132,16 @@ def test_time(bench, name, size, tmp_path):
         contenders["int8 Inductor"] = inductor_int8(model, calibration, image)
         contenders[ONNX_RUNTIME] = onnx_int8(model, calibration, image, tmp_path)
     expected = models.flatten(model(image))
-    for contender, call in contenders.items():
+    kind = ", random weights" if models.lacks_its_weights(name) else ""
+    for contender, call in list(contenders.items()):
         for _ in range(2):
             call()  # CUDA graphs are recorded on the second call.
         sqnr = 20 * (expected.norm() / (models.flatten(call()) - expected).norm()).log10()
-        assert sqnr > MIN_SQNR, f"{contender} reaches only {sqnr:.1f} dB"
-    kind = ", random weights" if models.lacks_its_weights(name) else ""
+        if not sqnr > MIN_SQNR:
+            assert contender in ("int8 Inductor", ONNX_RUNTIME), f"{contender} has {sqnr:.1f} dB"
+            # Its time says nothing if its result is useless, as for a trained MobileNetV3.
+            kind += f", without {contender} ({sqnr:.0f} dB)"
+            del contenders[contender]
     bench.time(MODELS, f"{name}, {shape_label(image)}{kind}", contenders, budget=0.2)
 
 

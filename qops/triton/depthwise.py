@@ -79,14 +79,8 @@ def _depthwise_kernel(
     index, exists = (n, c, y, column), c < filters
     planar: tl.constexpr = not image.channels_last
     sums = _sum_window(x, weight, index, (mask, exists), source, multiplier, window, planar)
-    finish_sums(
-        sums,
-        channel_factors(x, weight, epilogue_args, out, c, exists),
-        epilogue_args,
-        out,
-        index,
-        mask,
-    )
+    factors = channel_factors(x, weight, epilogue_args, out, c, exists)
+    finish_sums(sums, factors, epilogue_args, out, index, mask)
 
 
 @triton.jit

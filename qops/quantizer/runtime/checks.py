@@ -1,6 +1,5 @@
 """Checks a tensor against its `Limit`: in a plain call, in compiled code and in an export."""
 
-import itertools
 import math
 import warnings
 import weakref
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from qops import routes
 from qops.quantizer import internals
+from qops.quantizer.runtime.tokens import OWNERS, new_token
 from qops.quantizer.tracing.signature import is_channels_last
 from qops.quantizer.warning import QuantizationWarning
 
@@ -22,9 +22,6 @@ Range = tuple[float, float]
 _MARGIN = 0.5
 # The kinds of device that run behind Python, so that a check must not wait for its answer.
 ASYNCHRONOUS = ("cuda",)
-
-_WATCHES: weakref.WeakValueDictionary[str, "_Extremes"] = weakref.WeakValueDictionary()
-_TOKENS = map(str, itertools.count())
 
 
 def _has_order(x: Any) -> bool:
@@ -47,8 +44,7 @@ class _Extremes:
             self.none = torch.tensor([math.inf, -math.inf], dtype=torch.float32, device=device)
             self.seen, self.arrived = self.none.clone(), self.none.to("cpu", copy=True)
             self.arrived = self.arrived.pin_memory() if device.type == "cuda" else self.arrived
-        self.token = next(_TOKENS)
-        _WATCHES[self.token] = self
+        self.token = new_token(self)
 
     def add(self, x: Tensor) -> None:
         low, high = torch.aminmax(x.detach())
@@ -74,7 +70,7 @@ class _Extremes:
 @internals.run_while_compiling
 def _report_before_each_call(token: str) -> None:
     """Makes a guard report for the code that is being compiled, which runs no Python itself."""
-    reference = weakref.ref(extremes := _WATCHES[token])
+    reference = weakref.ref(extremes := OWNERS[token])
     internals.keep_address(extremes.seen)
     internals.guard_compiled_code(lambda: bool((e := reference()) and e.report()), extremes.fault)
 

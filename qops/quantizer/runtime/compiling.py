@@ -1,6 +1,5 @@
 """What Dynamo runs for real, rather than traces, when it compiles the call of a `Part`."""
 
-import itertools
 import warnings
 import weakref
 from functools import partial
@@ -11,22 +10,14 @@ import torch
 from qops import routes
 from qops.quantizer import internals
 from qops.quantizer.runtime.functions import runs_kernels
+from qops.quantizer.runtime.tokens import OWNERS
 from qops.quantizer.warning import QuantizationWarning
-
-_PARTS: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
-_TOKENS = map(str, itertools.count())
-
-
-def new_token(part: Any) -> str:
-    """A name for `part`, since the functions below can only be given constants."""
-    _PARTS[token := next(_TOKENS)] = part
-    return token
 
 
 @internals.run_while_compiling
 def reason_of(token: str) -> str | None:
     """Returns `Part.reason()` at compile time, and guards the compiled code on that answer."""
-    reference, then = weakref.ref(part := _PARTS[token]), part.reason()
+    reference, then = weakref.ref(part := OWNERS[token]), part.reason()
 
     def still_holds() -> bool:
         return (part := reference()) is not None and part.reason() == then
@@ -42,7 +33,7 @@ def look_at_call(context: Any) -> None:
     for `findings_of`.
     """
     token, call, guard = internals.shown(context)
-    part = _PARTS[token]
+    part = OWNERS[token]
     part.findings = None, bool(call) and not torch.compiler.is_exporting()
     for limit, value in part.limits.paired(part.binder.name(*call)) if call else ():
         is_broken = runs_kernels(value) and guard(value, limit.is_broken_by, limit.fault)
@@ -67,4 +58,4 @@ def look_at_call(context: Any) -> None:
 
 @internals.run_while_compiling
 def findings_of(token: str) -> tuple[str | None, bool]:
-    return _PARTS[token].findings
+    return OWNERS[token].findings

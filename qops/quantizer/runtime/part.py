@@ -26,6 +26,7 @@ from qops.quantizer.runtime.checks import Limit
 from qops.quantizer.runtime.exporting import checked
 from qops.quantizer.runtime.functions import runs_kernels
 from qops.quantizer.runtime.limits import Limits
+from qops.quantizer.runtime.tokens import new_token
 from qops.quantizer.runtime.watch import Watch
 from qops.quantizer.runtime.weight import layers_of, weights_of
 from qops.quantizer.tracing.program import Program
@@ -124,7 +125,7 @@ class Part:
     def build(self, setup: Setup) -> None:
         """Applies the recipe to the traces, with the tensors that the module holds now."""
         self.drop_derived()
-        module, self.setup, self.token = self.module, setup, compiling.new_token(self)
+        module, self.setup, self.token = self.module, setup, new_token(self)
         held, layers, self.dtype = tensors(module), layers_of(module), precision(module)
         self.device = device_of_model(module)
         graphs = [
