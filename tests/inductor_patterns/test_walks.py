@@ -511,6 +511,26 @@ def test_a_model_takes_one_launch_for_each_layer(triton_device, launches, dtype,
     assert not launches  # They were replayed.
 
 
+@pytest.mark.parametrize("route", ["plain", "compiled", "frozen"])
+@pytest.mark.compiled
+@pytest.mark.long
+def test_a_model_copies_no_image_behind_other_ops(triton_device, launches, route):
+    layers = nn.Conv2d(4, 26, 3, groups=2), nn.ReLU(), nn.Conv2d(26, 7, 3), nn.PixelUnshuffle(2)
+    model, x = nn.Sequential(*layers, nn.Conv2d(28, 3, 3)), torch.rand(1, 4, 12, 14)
+    quantized, x = qops.quantize(model, [x]).to(triton_device), x.to(triton_device)
+    call = quantized if route == "plain" else torch.compile(quantized, backend="qops")
+    launches.clear()
+    with torch._inductor.config.patch(freezing=route == "frozen"):
+        found = call(x)
+    assert sqnr(found, unfused(quantized, x)) > 45
+    assert sum(name == "walk_kernel" for name, _ in launches) >= 2
+    packed = [given for name, given in launches if name == "_repack_kernel"]
+    filters = [given for given in packed if given[-1]]
+    assert len(filters) == 3 * (route == "compiled")
+    # The grouped layer copies its own input, to give each group a whole word.
+    assert [given[0].data.shape[1] for given in packed if not given[-1]] == [4]
+
+
 @pytest.mark.long
 def test_a_half_model_keeps_the_precision_of_a_float_input(triton_device):
     quantized, x = gated(triton_device, torch.float16)

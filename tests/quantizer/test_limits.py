@@ -276,11 +276,10 @@ LATER = {
 
 @pytest.mark.parametrize("route", LATER)
 @pytest.mark.parametrize("fault", [255, torch.nan])
-@pytest.mark.long(but=["255-plain", "nan-computed*"])
-def test_on_cuda_a_later_call_warns(route, fault, monkeypatch):
-    """Without a GPU, the CPU is treated as one."""
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    monkeypatch.setattr(checks, "ASYNCHRONOUS", (device,))
+@pytest.mark.long(but=["*255-plain", "*nan-computed*"])
+def test_on_cuda_a_later_call_warns(device, route, fault, monkeypatch):
+    """The CPU is treated as a GPU too."""
+    monkeypatch.setattr(checks, "ASYNCHRONOUS", (device.type,))
     call = LATER[route](_quantized(Photos()).to(device))
     x = torch.rand(2, 3, 12, 12, device=device)
     usual = call(x)

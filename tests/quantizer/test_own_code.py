@@ -115,10 +115,9 @@ def test_a_change_has_its_effect(pair, x, name):
 @pytest.mark.parametrize("name", ["a folded norm", "a norm's statistics"])
 @pytest.mark.parametrize("is_idle", [True, False])
 @pytest.mark.long(but=["*-a folded norm"])
-def test_on_cuda_a_write_has_its_effect(detector, x, monkeypatch, name, is_idle):
-    """Without a GPU, the CPU is treated as one."""
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    monkeypatch.setattr(checks, "ASYNCHRONOUS", (device,))
+def test_on_cuda_a_write_has_its_effect(device, detector, x, monkeypatch, name, is_idle):
+    """The CPU is treated as a GPU too."""
+    monkeypatch.setattr(checks, "ASYNCHRONOUS", (device.type,))
     monkeypatch.setattr(writes, "_is_idle", lambda _: is_idle)
     model = nn.ModuleDict({"body": copy.deepcopy(detector[0].body)}).to(device)
     quantized = nn.ModuleDict({"body": qops.quantize(model.body, [x := x.to(device)])})
