@@ -87,13 +87,12 @@ def _hold_as_constant(program: ExportedProgram, blob: Tensor, _: Node) -> Node:
 
 
 def _freeze(program: ExportedProgram) -> None:
-    """Groups the CPU's ops into native programs, and drops the weights that only those need."""
+    """Groups the CPU's ops into native programs, and drops the weights that nothing else reads."""
     graph, specs = program.graph, program.graph_signature.input_specs
     writes, constants = Writes(graph), constant_inputs(program)
-    inputs = [node for node in graph.find_nodes(op="placeholder") if node.users]
     fixed = {
         n.name: constants[n.name]
-        for n in inputs
+        for n in graph.find_nodes(op="placeholder")
         if n.name in constants and not writes.is_written(n)
     }
     with internals.renaming_outputs(program, program.graph_module):

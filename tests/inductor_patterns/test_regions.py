@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import inductor_patterns
+import qops
 from inductor_patterns import backend, fuse
 from qops.native import library
 from tests.inductor_patterns.harness import codes, dq, dq_weight, export, fused_ops, q, run, scales
@@ -201,6 +202,14 @@ def test_concurrent_calls_of_many_sizes_on_one_frozen_program():
     with ThreadPoolExecutor(4) as threads:
         results = list(threads.map(frozen, images, timeout=120))
     torch.testing.assert_close(results, list(map(layers, images)), rtol=0, atol=0)
+
+
+def test_a_frozen_export_drops_the_tensors_that_were_folded():
+    x, model = torch.rand(2, 3, 8, 8), nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8))
+    quantized = qops.quantize(model, [x], dynamic_shapes=False)
+    frozen = fuse(torch.export.export(quantized, (x,)), freeze=True)
+    assert [*frozen.state_dict, *frozen.constants] == ["qops_program"]
+    assert torch.equal(frozen.module()(x), quantized(x))
 
 
 def test_a_frozen_export_holds_each_weight_once_and_frees_its_program(monkeypatch):
