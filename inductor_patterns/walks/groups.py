@@ -44,6 +44,7 @@ class Group:
 
 
 def alone(node: Node, member: Member, frame: Frame) -> Group:
+    """The group that holds only `node`."""
     factors = {key: count * frame.columns for key, count in member.vectors.items()}
     return Group({node: frame}, factors, member.weights)
 

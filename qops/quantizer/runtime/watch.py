@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from qops.quantizer import internals
 from qops.quantizer.runtime.variables import variables_of
 from qops.quantizer.runtime.weight import QuantizedWeight
-from qops.quantizer.runtime.writes import Writes
+from qops.quantizer.runtime.writes import FoldedTensors
 from qops.quantizer.tracing.snapshot import ABSENT, Reads, Snapshot, is_same
 
 
@@ -34,7 +34,7 @@ class Watch:
         }
         self.variables = variables_of(module, reads)
         leaves = snapshot.leaves | {each.label: each.value for each in self.variables}
-        self.writes = Writes(
+        self.folded = FoldedTensors(
             {
                 label: leaf
                 for label, leaf in leaves.items()
@@ -89,7 +89,7 @@ class Watch:
 
     def change(self) -> str | None:
         """A sentence that says what has changed, or None. Hooks do not count."""
-        label = self._changed_attribute() or self._changed_variable() or self.writes.changed()
+        label = self._changed_attribute() or self._changed_variable() or self.folded.changed()
         return label and f"{label!r} has changed since it was traced"
 
     def reason(self) -> str | None:

@@ -79,7 +79,7 @@ class _Mirrored:
         return self.verdict
 
 
-class Writes:
+class FoldedTensors:
     """Watches `tensors`, by their labels, on any devices."""
 
     def __init__(self, tensors: dict[str, Tensor]) -> None:
@@ -89,7 +89,7 @@ class Writes:
             is_here = tensor.is_cpu and "cpu" not in checks.ASYNCHRONOUS
             devices.setdefault(None if is_here else tensor.device, {})[label] = tensor
         self.on_host = _Compared(devices.pop(None))
-        self.groups = [self.on_host, *map(_Mirrored, devices.values())]
+        self.on_devices = list(map(_Mirrored, devices.values()))
 
     def changed(self) -> str | None:
         """The label of a tensor that has changed, or None."""
@@ -102,4 +102,5 @@ class Writes:
             # The memory may have moved with its values intact, as in `share_memory_`.
             self.addresses = addresses
             self.on_host.look()
-        return next(filter(None, (each.changed() for each in self.groups)), None)
+        on_devices = filter(None, map(_Mirrored.changed, self.on_devices))
+        return self.on_host.changed() or next(on_devices, None)
