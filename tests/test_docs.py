@@ -65,6 +65,22 @@ def test_the_examples_run_and_print_what_the_page_shows(page, capsys):
         assert " ".join(without_figures(shown)) in printed
 
 
+def table_rows(page):
+    lines = PAGES[page].read_text(encoding="utf-8").splitlines()
+    return [line[2:].split(" | ", 1) for line in lines if line.startswith("| ")]
+
+
+def test_the_readmes_figures_are_the_manuals():
+    def figures(cells):
+        return set(re.findall(r"\d[\d,]*\.?\d*(?<!,)", cells))
+
+    manual = table_rows("speed.md") + table_rows("accuracy.md")
+    timed = [(model, cells) for model, cells in table_rows("README.md") if " ms |" in cells]
+    assert timed
+    for model, cells in timed:
+        assert figures(cells) <= figures(" ".join(row for name, row in manual if name == model))
+
+
 def anchors(path):
     text = re.sub(r"```.*?```", "", path.read_text(encoding="utf-8"), flags=re.S)
     titles = re.findall(r"^#+ (.*)", text, re.M)
