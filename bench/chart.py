@@ -1,5 +1,7 @@
 """Draws how each whole model's time compares with its fastest peer's."""
 
+import textwrap
+
 import matplotlib as mpl
 from matplotlib.figure import Figure
 
@@ -19,11 +21,11 @@ def _draw_machine(axes, name, rows):
                 labels.append(f"{gains[-1]:.2f}× {peer}")
         axes.bar_label(axes.barh(places, gains, height, label=target), labels, padding=3, size=8)
     axes.axvline(1, color="black", linewidth=1)
-    axes.set_yticks(range(len(cases)), cases)
+    axes.set_yticks(range(len(cases)), [textwrap.fill(each, 45) for each in cases], size=8)
     axes.invert_yaxis()
-    axes.set_xmargin(0.3)
+    axes.set_xmargin(0.5)
     axes.set(title=name, xlabel="Speed relative to the fastest peer")
-    axes.legend(loc="lower right")
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
 
 
 def draw(machines, path):

@@ -60,8 +60,8 @@ def speed_row(name, model, file, x):
     news = [x[..., rows:, rows + 2 :].contiguous() for rows in (1, 6, 11)]
     firsts = [[once(partial(each, new)) for each in (model, loaded, hooked)] for new in news]
     first = max(max(ours) / theirs for theirs, *ours in firsts)
-    ratios = floats / plain, plain / traced, first, floats / alone, fused / traced
-    return [name, f"{1e3 * plain:.0f} ms", *(f"{each:.2f}×" for each in ratios)]
+    ratios = plain / traced, first, floats / alone, fused / traced
+    return [name, *(f"{each:.2f}×" for each in ratios)]
 
 
 def picture_row(name, model, peak, file, pairs, target):
@@ -138,10 +138,10 @@ def main():
         add("generate", generate_row, *generator)
 
     routes = ["Float", "Unfused", "Plain", "Compiled", "Layer by layer", "Wait"]
-    ratios = ["Float ÷ plain", "Plain ÷ compiled", "First call ÷ float", "Float ÷ layers"]
+    ratios = ["Plain ÷ compiled", "First call ÷ float", "Float ÷ layers"]
     headers = {
         "pictures": ["Model", *routes, *(["Crop: CPU", "Crop: PTX"] if options.ptx else [])],
-        "speed": ["Model", "Plain", *ratios, "Compiled: layers ÷ trace"],
+        "speed": ["Model", *ratios, "Compiled: layers ÷ trace"],
         "generate": ["Model", "32 tokens", "Float ÷ qops"],
     }
     for table, rows in tables.items():
