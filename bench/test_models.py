@@ -140,7 +140,7 @@ def test_time(bench, name, size, tmp_path):
         if not sqnr > MIN_SQNR:
             assert contender in ("int8 Inductor", ONNX_RUNTIME), f"{contender} has {sqnr:.1f} dB"
             # Its time says nothing if its result is useless, as for a trained MobileNetV3.
-            kind += f", without {contender} ({sqnr:.0f} dB)"
+            kind += f", without {contender}"
             del contenders[contender]
     bench.time(MODELS, f"{name}, {shape_label(image)}{kind}", contenders, budget=0.2)
 

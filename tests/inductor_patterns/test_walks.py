@@ -17,7 +17,9 @@ import qops.triton.walk
 from inductor_patterns.rewrite import rewrite
 from inductor_patterns.walks import fuse_walks
 from qops import FLOAT
-from qops.ops import replay
+from qops.ops import replay, walk
+from qops.ops.lookup import LOOKUP
+from qops.ops.pointwise import POINTWISE
 from qops.triton import repack, tiles, views
 from qops.triton.launch import launch
 from tests import contract
@@ -358,6 +360,17 @@ def test_any_op_pads_its_result_for_a_walk(triton_device, monkeypatch, name, for
     done = run(lambda x: last(dq(first(x), 0.04, -3)), x, rewrite=with_walks)
     assert done.fused == {f"_feeding_{name}": 1, "_walk": 1}
     contract.assert_within_step(done.result, last(dq(middle, 0.04, -3)), FLOAT)
+
+
+@pytest.mark.parametrize("op", [LOOKUP, POINTWISE], ids=lambda op: op.name)
+@pytest.mark.long
+def test_an_elementwise_op_pads_its_result(triton_device, op):
+    x = codes(2, 26, 5, 7, device=triton_device)
+    table = [(7 * i) % 256 - 128 for i in range(256)]
+    given = [x, table] if op is LOOKUP else [qops.QTensor(x, OUT), None, qops.Epilogue("relu")]
+    found = walk.FEEDERS[op.overload](*given, OUT, NHWC)
+    assert (found.shape[1], found.stride(1)) == (32, 1)
+    assert torch.equal(found[:, :26], op(*given, OUT, NHWC))
 
 
 def test_rounding_an_input_is_exact(triton_device):
