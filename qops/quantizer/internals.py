@@ -7,7 +7,7 @@ inside the functions that use them.
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -131,6 +131,22 @@ version_of: Callable[[Tensor], int] = attrgetter("_version")
 # Methods that Dynamo and export call on a tensor to describe it.
 DESCRIBING_METHODS = (Tensor._is_view, Tensor._is_zerotensor)
 _PLAIN_DISPATCH = Tensor.__torch_dispatch__
+is_memory_marked: Callable[[Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+
+
+def mark_memory(tensor: Tensor) -> None:
+    """Marks `tensor`'s memory, until anything writes to it or asks for its address.
+
+    The mark is PyTorch's copy-on-write state. The lazy clone is dropped at once, so a write finds
+    no other owner, and neither copies nor moves the memory.
+    """
+    with suppress(RuntimeError):  # Memory that another library owns cannot be marked.
+        torch._lazy_clone(tensor)
+
+
+def address_of(tensor: Tensor) -> tuple[int, int]:
+    """Where `tensor` starts. Unlike `data_ptr`, this leaves the mark of `mark_memory`."""
+    return torch._C._data_address(tensor), tensor.storage_offset()  # type: ignore
 
 
 @contextmanager

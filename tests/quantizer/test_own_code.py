@@ -4,6 +4,7 @@ import copy
 import io
 from collections import UserDict
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -112,27 +113,58 @@ def test_a_change_has_its_effect(pair, x, name):
     assert kernels_in(quantized, x)
 
 
-@pytest.mark.parametrize("name", ["a folded norm", "a norm's statistics"])
-@pytest.mark.parametrize("is_idle", [True, False])
-@pytest.mark.long(but=["*-a folded norm"])
-def test_on_cuda_a_write_has_its_effect(device, detector, x, monkeypatch, name, is_idle):
-    """The CPU is treated as a GPU too."""
+@pytest.fixture
+def on_a_gpu(device, detector, x, monkeypatch):
+    """A float body, its quantized twin and their input. The CPU is treated as a GPU too."""
     monkeypatch.setattr(checks, "ASYNCHRONOUS", (device.type,))
-    monkeypatch.setattr(writes, "_is_idle", lambda _: is_idle)
-    model = nn.ModuleDict({"body": copy.deepcopy(detector[0].body)}).to(device)
-    quantized = nn.ModuleDict({"body": qops.quantize(model.body, [x := x.to(device)])})
-    before = quantized.body(x).cpu()
-    for each in (model, quantized):
-        CHANGES[name](each)
-    expected = model.body(x).cpu()
+    body, x = copy.deepcopy(detector[0].body).to(device), x.to(device)
+    return body, qops.quantize(body, [x]), x
+
+
+def _saved(body):
+    torch.save(body.state_dict(), io.BytesIO())
+    return body
+
+
+WRITES = {
+    "through data": lambda norm: norm.weight.data.mul_(0.5),
+    "in place": lambda norm: norm.running_mean.add_(0.5),
+    "other memory": lambda norm: setattr(norm.weight, "data", norm.bias.data),
+    "after a save": lambda norm: _saved(norm).weight.data.mul_(0.5),
+    "before another watch": lambda norm: writes.FoldedTensors({"": norm.weight.data.mul_(0.5)}),
+}
+
+
+@pytest.mark.parametrize("name", WRITES)
+@pytest.mark.long(but=["*-through data"])
+def test_on_a_busy_gpu_a_write_has_its_effect_at_once(on_a_gpu, name):
+    body, quantized, x = on_a_gpu
+    compiled = torch.compile(quantized, backend="eager", fullgraph=True)
+    before = compiled(x)
+    if x.is_cuda:
+        torch.cuda._sleep(10**8)
+    for each in (body, quantized):
+        WRITES[name](each[1])
+    found, expected = (quantized(x), compiled(x)), body(x)
     assert sqnr(expected, before) < 25
-    if is_idle or name == "a norm's statistics":
-        found = quantized.body(x)
-    else:
-        quantized.body(x).cpu()
-        with pytest.warns(qops.QuantizationWarning, match="missed a write through"):
-            found = quantized.body(x)
-    assert sqnr(expected, found.cpu()) > 25
+    assert min(sqnr(expected, each) for each in found) > 25
+
+
+@pytest.mark.oldest
+def test_a_call_waits_for_the_gpu_only_once_an_address_is_out(on_a_gpu, tmp_path):
+    _, quantized, x = on_a_gpu
+
+    def waits(model):
+        model(x)
+        with mock.patch.object(torch, "equal", wraps=torch.equal) as compare:
+            model(x)
+        return compare.called
+
+    qops.save(quantized, tmp_path / "model.qops")
+    assert not waits(quantized)
+    assert not waits(torch.compile(quantized, backend="eager", fullgraph=True))
+    assert waits(_saved(quantized))
+    assert not waits(copy.deepcopy(quantized))
 
 
 @pytest.mark.parametrize("name", ["an attribute", "a submodule", "a weight in place", "a hook"])
