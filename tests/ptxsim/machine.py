@@ -14,7 +14,7 @@ from tests.ptxsim.parse import Instruction, Kernel
 from tests.ptxsim.threads import Array, Threads
 
 _THREADS_AT_ONCE = 4096
-_BRANCHES = ("bra", "bra.uni", "ret")
+_BRANCHES = ("bra", "bra.uni", "brx.idx", "ret")
 
 
 def _guarded(t: Threads, i: Instruction, mask: Array | None) -> Array | None:
@@ -47,7 +47,13 @@ def _run_stretch(kernel: Kernel, t: Threads, at: int, waiting: dict[int, Array])
         at += 1
         if i.opcode in _BRANCHES:
             leaving = threads if t.mask is None else t.mask
-            if i.opcode != "ret":
+            if i.opcode == "brx.idx":
+                index, table = t.each(i.operands[0], "u32"), kernel.tables[i.operands[1]]
+                if (leaving & (index >= len(table))).any():
+                    raise SimulationError(f"{kernel.name}: no such target, in `{i.text}`")
+                for each, label in enumerate(table):
+                    send(leaving & (index == each), kernel.labels[label])
+            elif i.opcode != "ret":
                 send(leaving, kernel.labels[i.operands[0]])
             threads = threads & ~leaving
             break

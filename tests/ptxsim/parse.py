@@ -47,6 +47,7 @@ class Kernel(NamedTuple):
     parameters: list[str]
     instructions: list[Instruction]
     labels: dict[str, int]
+    tables: dict[str, list[str]]  # The labels that an indexed branch picks from.
 
 
 def _operand(text: str, registers: ChainMap[str, Register]) -> Any:
@@ -94,7 +95,7 @@ def parse(ptx: str) -> Kernel:
     entry = re.search(r"\.entry\s+(\w+)\s*\(([^)]*)\)[^{]*", ptx)
     if entry is None:
         raise UnsupportedError("the module has no kernel")
-    kernel = Kernel(entry[1], re.findall(r"\.param [^,]* (\w+)", entry[2]), [], {})
+    kernel = Kernel(entry[1], re.findall(r"\.param [^,]* (\w+)", entry[2]), [], {}, {})
     registers, source = ChainMap[str, Register](), ""
     for match in _STATEMENT.finditer(ptx, entry.end()):
         statement = match[1]
@@ -113,6 +114,8 @@ def parse(ptx: str) -> Kernel:
             if statement[:-1] in kernel.labels:
                 raise UnsupportedError(f"a second label {statement}")
             kernel.labels[statement[:-1]] = len(kernel.instructions)
+        elif statement.startswith(".branchtargets"):
+            kernel.tables[next(reversed(kernel.labels))] = re.findall(r"[\w$]+", statement)[1:]
         elif not statement.startswith(".pragma"):
             kernel.instructions.append(_instruction(statement, registers, source))
     return kernel

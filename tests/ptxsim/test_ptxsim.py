@@ -202,6 +202,22 @@ def test_division_truncates_in_threads_that_branch_apart(driver):
     assert torch.equal(apply("divide", x, y), x.div(y, rounding_mode="trunc") * 3 + x.fmod(y))
 
 
+@triton.jit
+def _switch(x, out):
+    i = tl.program_id(0) * 128 + tl.arange(0, 128)
+    for case in tl.static_range(8):
+        if tl.program_id(0) == case:
+            tl.store(out + i, tl.load(x + i) // (2 * case + 3))
+
+
+def test_a_table_of_branches(driver):
+    x, out = torch.randint(999, [9, 128], dtype=torch.int32), torch.zeros(9, 128, dtype=torch.int32)
+    driver.edit = planting(r"brx\.idx", "brx.idx")  # This changes nothing, but insists on one.
+    _switch[(9,)](x, out)
+    assert torch.equal(out[:8], x[:8] // torch.arange(3, 19, 2)[:, None])
+    assert not out[8].any()
+
+
 def test_library_functions(driver):
     x, y = torch.randn(2, 1024)
     torch.testing.assert_close(apply("erf", x, y), x.erf() + y.exp(), rtol=1e-6, atol=1e-6)
