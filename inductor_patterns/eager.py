@@ -17,6 +17,10 @@ from inductor_patterns.walks import fuse_walks
 from qops.ops.pointwise import POINTWISE
 from qops.spec.values import NO_EPILOGUE
 
+# An eager graph prepares its weights on each call, all in one launch. Reading a larger weight costs
+# more than a launch, so it is left to its op, which often needs neither its sums nor a copy.
+_MOST_PREPARED_BYTES = 2**22
+
 
 def _quantize(chain: Chain, x: Any, *_: Any) -> None:
     chain.out = result_qparams(chain.core)
@@ -51,6 +55,6 @@ def fuse_for_eager(graph: Graph) -> dict[str, Tensor]:
     rewrite(graph, [*PATTERNS, *_LEFTOVERS], is_eager=True)
     fuse_walks(graph, is_frozen=True, is_eager=True)
     absorb_casts(graph)
-    prepare_weights(graph)
+    prepare_weights(graph, _MOST_PREPARED_BYTES)
     regions.group(graph, hold)
     return blobs

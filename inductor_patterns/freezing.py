@@ -9,6 +9,7 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from inductor_patterns.editing import insert
+from inductor_patterns.internals import statically_known_true
 from qops.graphs.nodes import value
 from qops.ops.conv import CONV2D
 from qops.ops.dynamic import DYNAMIC_GEMM
@@ -23,13 +24,15 @@ _CONVOLUTIONS = {op.overload: taking_prepared(op) for op in (CONV2D, FEEDERS[CON
 _TWINS = _CONVOLUTIONS | {op.overload: taking_prepared(op) for op in (GEMM, DYNAMIC_GEMM)}
 
 
-def _prepare(node: Node) -> None:
+def _prepare(node: Node, most_bytes: int) -> None:
     twin = _TWINS[node.target]
     place = twin.position("weight")
     weight: Any = node.args[place]
     codes, convolves = value(weight), node.target in _CONVOLUTIONS
     # A GEMM's batched "weight" is really an activation, so it is not prepared.
-    if uses_triton(codes.device) and (convolves or codes.dim() == 2):
+    is_weight = convolves or codes.dim() == 2
+    is_large = statically_known_true(codes.numel() > most_bytes)
+    if is_weight and uses_triton(codes.device) and not is_large:
         packed = insert(node, pack_filters, weight) if convolves else None
         end = place + len(OPERAND.fields)
         arguments = *node.args[:end], insert(node, sum_codes, weight), packed, *node.args[end:]
@@ -37,6 +40,7 @@ def _prepare(node: Node) -> None:
         node.graph.erase_node(node)
 
 
-def prepare_weights(graph: Graph) -> None:
+def prepare_weights(graph: Graph, most_bytes: int = 2**62) -> None:
+    """Leaves the ops whose weights have more than `most_bytes` to prepare those themselves."""
     for node in [node for node in graph.nodes if node.target in _TWINS]:
-        _prepare(node)
+        _prepare(node, most_bytes)

@@ -11,6 +11,7 @@ from qops.triton.lstm import lstm_layer
 from qops.triton.norm import group_norm, layer_norm
 from qops.triton.pad import pad
 from qops.triton.pool import adaptive_avg_pool2d, adaptive_max_pool2d, pool2d
+from qops.triton.repack import refresh_filters
 from qops.triton.replay import record
 from qops.triton.shuffle import pixel_shuffle, pixel_unshuffle
 from qops.triton.upsample import upsample
@@ -34,6 +35,7 @@ __all__ = [
     "pointwise",
     "pool2d",
     "record",
+    "refresh_filters",
     "upsample",
     "walk",
 ]

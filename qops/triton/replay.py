@@ -109,7 +109,7 @@ def _write(tensors: Sequence[Tensor], result: Any, made: Recording) -> Repeat:
     """Generates a function that checks its tensors' addresses, allocates memory and launches."""
     fresh = [*made.scratch, *(result if isinstance(result, list) else [result])]
     code, given = _Writer([*tensors, *fresh]), range(len(tensors))
-    device = fresh[-1].device
+    device = code.owners[-1].device
     code.add("".join(f"t{i}, " for i in given) + "= tensors")
     for i in given:
         code.add(f"a{i} = t{i}.data_ptr()")

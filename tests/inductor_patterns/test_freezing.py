@@ -3,15 +3,17 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torch._inductor import config
 
-from inductor_patterns import backend
+from inductor_patterns import backend, eager
 from qops import FLOAT, quantize
 from qops.ops import prepared
 from qops.triton import repack
 from tests import contract
 from tests.contract import unfused
 from tests.inductor_patterns.harness import OUT, codes, dq, dq_weight, q, run, scales
+from tests.quantizer.graphs import sqnr
 
 pytestmark = [pytest.mark.usefixtures("_no_gradients"), pytest.mark.oldest]
 
@@ -127,6 +129,54 @@ def test_both_ways_prepare_the_same(triton_device, dtype):
     packed, sums = repack.prepare_filters(weight, True, True)
     assert torch.equal(packed, prepared.pack_filters(weight))
     assert torch.equal(sums, prepared.sum_codes(weight))
+
+
+@pytest.mark.sampled
+def test_one_launch_prepares_weights_of_any_kind(triton_device):
+    filters = [codes(5, 6, 3, 2), codes(3, 9, 1, 1, dtype=torch.uint8), codes(9, 2, 3, 3)]
+    weights = [each.to(triton_device) for each in (codes(7, 4).T, *filters)]
+    weights[3] = weights[3].contiguous(memory_format=torch.channels_last)
+    packed = [None, *map(prepared.pack_filters, weights[1:], (4, 8, 8))]
+    sums = [None if i == 2 else prepared.sum_codes(each) for i, each in enumerate(weights)]
+    for _ in range(2):  # The second is replayed.
+        found = [[t if t is None else torch.ones_like(t) for t in each] for each in (packed, sums)]
+        prepared.refresh(weights, *found)
+        torch.testing.assert_close(found, [packed, sums], rtol=0, atol=0)
+    for wrong in (weights[1][:4], weights[1].mT, weights[1].repeat(1, 2, 1, 1), weights[1].float()):
+        with pytest.raises(ValueError, match="codes have changed"):
+            prepared.refresh([weights[0], wrong, *weights[2:]], *found)
+
+
+# Each takes its own way to its packed weights.
+MODELS = {
+    "walk": lambda: (nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 3, 1)),
+    "strided groups": lambda: (nn.Conv2d(3, 6, 3, 2, groups=3), nn.Conv2d(6, 4, 2, groups=2)),
+    "linear": lambda: (nn.Linear(6, 24), nn.ReLU(), nn.Linear(24, 12)),
+    "1-D": lambda: (nn.Flatten(2), nn.Conv1d(3, 4, 3)),
+    "transposed": lambda: (nn.ConvTranspose2d(3, 4, 2, 2),),
+}
+WRITES = (
+    torch.Tensor.neg_,
+    lambda codes: codes.data.neg_(),
+    lambda codes: setattr(codes, "data", -codes),
+)
+
+
+@pytest.mark.parametrize("name", [*MODELS, "large"])
+@pytest.mark.slow
+@pytest.mark.long
+def test_a_plain_call_sees_new_codes(triton_device, preparations, monkeypatch, name):
+    if name == "large":
+        monkeypatch.setattr(eager, "_MOST_PREPARED_BYTES", 200)
+    x, model = torch.rand(1, 3, 5, 6), nn.Sequential(*MODELS.get(name, MODELS["linear"])())
+    quantized, x = quantize(model, [x], precision="int8").to(triton_device), x.to(triton_device)
+    before = quantized(x)
+    assert name != "linear" or not preparations
+    assert name != "large" or len(preparations) == 1
+    for write in WRITES:
+        write(quantized[-1].weight_codes)
+        assert sqnr(before, before := quantized(x)) < 20
+        assert sqnr(unfused(quantized, x), before) > 40
 
 
 @pytest.mark.native

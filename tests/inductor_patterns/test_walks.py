@@ -514,6 +514,7 @@ def test_a_model_takes_one_launch_for_each_layer(triton_device, launches, dtype,
     assert sqnr(found, expected) > 45
     # One more rounds the input. Weights that may change are packed on each call.
     kinds = Counter(walk_kernel=5, _repack_kernel=4 * (route == "compiled"))
+    kinds["_repack_many_kernel"] = int(route == "plain")
     assert Counter(name for name, _ in launches) == kinds
     walks = [given for name, (given, *_) in launches if name == "walk_kernel"]
     images = [view.data for given in walks for view in given if view.data.dim() == 4]
@@ -538,25 +539,16 @@ def test_a_model_copies_no_image_behind_other_ops(triton_device, launches, route
     assert sqnr(found, unfused(quantized, x)) > 45
     assert sum(name == "walk_kernel" for name, _ in launches) >= 2
     packed = [given for name, given in launches if name == "_repack_kernel"]
-    filters = [given for given in packed if given[-1]]
+    filters = [given for given in packed if given[-1].is_filter]
     assert len(filters) == 3 * (route == "compiled")
     # The grouped layer copies its own input, to give each group a whole word.
-    assert [given[0].data.shape[1] for given in packed if not given[-1]] == [4]
+    assert [given[0].data.shape[1] for given in packed if not given[-1].is_filter] == [4]
 
 
 @pytest.mark.long
 def test_a_half_model_keeps_the_precision_of_a_float_input(triton_device):
     quantized, x = gated(triton_device, torch.float16)
     x = x.float() + 1e-4
-    assert sqnr(quantized(x), unfused(quantized, x)) > 45
-
-
-@pytest.mark.long
-def test_a_plain_call_sees_new_codes(triton_device):
-    quantized, x = gated(triton_device, torch.float32)
-    before = quantized(x)
-    quantized.tail.weight_codes.neg_()
-    assert sqnr(quantized(x), before) < 30
     assert sqnr(quantized(x), unfused(quantized, x)) > 45
 
 

@@ -27,6 +27,7 @@ NARROW_LOADS = {
     *("shuffle ×2 RGB NHWC", "nearest ×2 RGB NHWC", "bilinear ×1.5 NCHW"),
     "bilinear ×2 NCHW",  # Eight pixels give a thread's 16 results.
     *("packing RGB", "packing OIHW", "LSTM: steps, 250 cells"),  # Unaligned rows.
+    "packing a model",  # Likewise.
     *("stem 3×3 3→64", "stem 7×7 3→64", "conv 3×3 4→32", "conv 3×3 8→32"),  # Short pixels.
     *("conv 3×3 24→32", "conv 3×3 40→32"),  # Pixels that are no multiple of 16 bytes.
     "group norm: statistics",  # Few.

@@ -82,7 +82,6 @@ class Accelerator:
         self.exported: GraphModule | None = None
         self.programs: dict[str, Program] = {}
         self._bound: dict[Any, list[Bound]] = {}
-        self._versions: list[tuple[Tensor, int]] = []
 
     def fetch(self, name: str) -> Any:
         return attrgetter(name)(self.module)
@@ -131,19 +130,12 @@ class Accelerator:
         specialized on its input dtypes, so one for other dtypes than the module's is only built
         when such `inputs` arrive.
         """
-        if any(internals.version_of(codes) != version for codes, version in self._versions):
-            self._bound, self._versions = {}, []
         dtypes = self._dtypes(inputs) if uses_triton(self.device) else None
         if dtypes not in self._bound:
             variants = [[], self.trace.channels_last] if self.trace.channels_last else [[]]
             made = self._for_the_cpu(variants) if dtypes is None else self._fuse(variants, dtypes)
             held = self.held()
             self._bound[dtypes] = [each.bind(held) for each in made]
-            if dtypes is not None:  # GPU programs copy the codes, so watch for writes to them.
-                codes = [t for t in held.values() if getattr(t, "dtype", None) == torch.int8]
-                self._versions = [
-                    (t, internals.version_of(t)) for t in codes if not t.is_inference()
-                ]
         return self._bound[dtypes]
 
     def run_fused(self, inputs: list[Any]) -> list[Any] | None:

@@ -8,25 +8,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.fx import Graph, GraphModule
 
-from qops.ops.prepared import pack_filters, sum_codes
 from qops.quantizer.graph.marks import copy_graph
-from qops.quantizer.graph.weights import constants, evaluate
 from qops.quantizer.tracing import conditions
-
-
-def _fold_weights(graph: Graph, given: dict[str, Any]) -> dict[str, Tensor]:
-    """Constant-folds the packed weights and weight sums that the GPU's kernels need.
-
-    Returns the new tensors, by the attribute names under which `graph` now reads them.
-    """
-    made = {}
-    if nodes := [node for node in graph.nodes if node.target in (pack_filters, sum_codes)]:
-        for node in sorted(constants(graph).intersection(nodes)):
-            made[name := f"qops_folded_{node.name}"] = evaluate(node, given.__getitem__)
-            with graph.inserting_before(node):
-                node.replace_all_uses_with(graph.create_node("get_attr", name))
-        graph.eliminate_dead_code()
-    return made
+from qops.quantizer.tracing.filters import refresh_on_each_call
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +37,7 @@ class Program:
         """
         graph, held = copy_graph(self.graph), SimpleNamespace()
         given = given | self.blobs
-        given |= _fold_weights(graph, given)
+        given |= refresh_on_each_call(graph, given)
         # Hold the tensors as plain attributes, since each lookup on a module takes microseconds.
         for index, node in enumerate(graph.find_nodes(op="get_attr")):
             value = given[node.target]

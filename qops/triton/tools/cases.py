@@ -225,6 +225,12 @@ def lookup() -> Case:
     return Case(partial(pointwise_4d, table=range(-128, 128)), (x, None, NO_EPILOGUE, out))
 
 
+def all_filters() -> Case:
+    weights = [_tensor(INT8, 64, channels, 3, 3).data for channels in (3, 512)]
+    packed = [_tensor(INT8, 64, 3, 3, channels).data for channels in (8, 512)]
+    return Case(kernels.refresh_filters, (weights, packed, [_vector(64, torch.int32)] * 2))
+
+
 def reflection() -> Case:
     def image(margin: int) -> QTensor:
         codes = _tensor(INT8, 1, 64, 270 + margin, 480 + margin, layout=NHWC)
@@ -348,6 +354,7 @@ CASES = {
     "conv 3×3 512→512 of 7×7, split": conv(512, 512, image_size=(7, 7), launch=1),
     **{f"conv 3×3 {inputs}→32": conv(inputs, 32) for inputs in (4, 8, 24, 40)},
     "packing OIHW": conv(64, 64, oihw=True, launch=0),
+    "packing a model": all_filters(),
     "packing RGB": conv(3, 64, launch=0),
     "conv 3×3 64→256, shuffled": conv(64, 256, r=2),
     "conv 3×3 32→12, shuffled to float": conv(32, 12, r=2, out=FLOAT),
