@@ -127,7 +127,6 @@ def attention_with(linear: Callable[..., Tensor]) -> dict[str, Any]:
 # Tensors.
 
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass
-version_of: Callable[[Tensor], int] = attrgetter("_version")
 # Methods that Dynamo and export call on a tensor to describe it.
 DESCRIBING_METHODS = (Tensor._is_view, Tensor._is_zerotensor)
 _PLAIN_DISPATCH = Tensor.__torch_dispatch__
@@ -156,6 +155,13 @@ def outside_modes() -> Iterator[None]:
         for _ in range(torch._C._len_torch_function_stack()):
             stack.enter_context(torch.overrides._pop_mode_temporarily())
         stack.enter_context(torch.compiler.set_stance("default"))
+        yield
+
+
+@contextmanager
+def unseen_by_tracers() -> Iterator[None]:
+    """Has this thread's ops on real tensors give real results, even in the middle of an export."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         yield
 
 

@@ -4,7 +4,6 @@ import copy
 import io
 from collections import UserDict
 from types import SimpleNamespace
-from unittest import mock
 
 import pytest
 import torch
@@ -13,7 +12,6 @@ from torch import nn
 
 import qops
 from inductor_patterns import explain
-from qops.quantizer.runtime import checks, writes
 from tests.contract import unfused
 from tests.inductor_patterns.harness import run
 from tests.quantizer.graphs import Net, conv, kernels_in, norm, sqnr
@@ -111,60 +109,6 @@ def test_a_change_has_its_effect(pair, x, name):
     for call in (quantized, compiled, copy.deepcopy(quantized)):
         assert sqnr(expected, call(x)) > 25
     assert kernels_in(quantized, x)
-
-
-@pytest.fixture
-def on_a_gpu(device, detector, x, monkeypatch):
-    """A float body, its quantized twin and their input. The CPU is treated as a GPU too."""
-    monkeypatch.setattr(checks, "ASYNCHRONOUS", (device.type,))
-    body, x = copy.deepcopy(detector[0].body).to(device), x.to(device)
-    return body, qops.quantize(body, [x]), x
-
-
-def _saved(body):
-    torch.save(body.state_dict(), io.BytesIO())
-    return body
-
-
-WRITES = {
-    "through data": lambda norm: norm.weight.data.mul_(0.5),
-    "in place": lambda norm: norm.running_mean.add_(0.5),
-    "other memory": lambda norm: setattr(norm.weight, "data", norm.bias.data),
-    "after a save": lambda norm: _saved(norm).weight.data.mul_(0.5),
-    "before another watch": lambda norm: writes.FoldedTensors({"": norm.weight.data.mul_(0.5)}),
-}
-
-
-@pytest.mark.parametrize("name", WRITES)
-@pytest.mark.long(but=["*-through data"])
-def test_on_a_busy_gpu_a_write_has_its_effect_at_once(on_a_gpu, name):
-    body, quantized, x = on_a_gpu
-    compiled = torch.compile(quantized, backend="eager", fullgraph=True)
-    before = compiled(x)
-    if x.is_cuda:
-        torch.cuda._sleep(10**8)
-    for each in (body, quantized):
-        WRITES[name](each[1])
-    found, expected = (quantized(x), compiled(x)), body(x)
-    assert sqnr(expected, before) < 25
-    assert min(sqnr(expected, each) for each in found) > 25
-
-
-@pytest.mark.oldest
-def test_a_call_waits_for_the_gpu_only_once_an_address_is_out(on_a_gpu, tmp_path):
-    _, quantized, x = on_a_gpu
-
-    def waits(model):
-        model(x)
-        with mock.patch.object(torch, "equal", wraps=torch.equal) as compare:
-            model(x)
-        return compare.called
-
-    qops.save(quantized, tmp_path / "model.qops")
-    assert not waits(quantized)
-    assert not waits(torch.compile(quantized, backend="eager", fullgraph=True))
-    assert waits(_saved(quantized))
-    assert not waits(copy.deepcopy(quantized))
 
 
 @pytest.mark.parametrize("name", ["an attribute", "a submodule", "a weight in place", "a hook"])

@@ -24,6 +24,11 @@ _MARGIN = 0.5
 ASYNCHRONOUS = ("cuda",)
 
 
+def is_capturing(x: Tensor) -> bool:
+    """Whether work on `x` goes into a CUDA graph, so that the host cannot read its result."""
+    return x.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 def _has_order(x: Any) -> bool:
     """Whether `x` is a dense tensor that has a lowest and a highest value."""
     if not isinstance(x, Tensor) or x.is_nested or x.is_sparse:
@@ -53,16 +58,16 @@ class _Extremes:
 
     def report(self, x: Tensor | None = None) -> bool:
         """Warns of a fault in earlier calls, adds `x`, and starts a copy for the next report."""
-        is_capturing = self.seen.is_cuda and torch.cuda.is_current_stream_capturing()
+        can_read = not is_capturing(self.seen)
         low, high = self.arrived.tolist()
-        if not (is_capturing or (self.low <= low and high <= self.high)):
+        if can_read and not (self.low <= low and high <= self.high):
             self.seen.copy_(self.none)
             self.arrived[0], self.arrived[1] = math.inf, -math.inf
             note = f"a recent call's result was wrong, since {self.fault}"
             warnings.warn(note, QuantizationWarning, stacklevel=3)
         if x is not None:
             self.add(x)
-        if not is_capturing:
+        if can_read:
             self.arrived.copy_(self.seen, non_blocking=True)
         return True
 

@@ -33,14 +33,16 @@ class Watch:
             if isinstance(leaf, QuantizedWeight)
         }
         self.variables = variables_of(module, reads)
-        leaves = snapshot.leaves | {each.label: each.value for each in self.variables}
+        outside = {each.label: each.value for each in self.variables}
+        leaves = snapshot.leaves | outside
         self.folded = FoldedTensors(
             {
                 label: leaf
                 for label, leaf in leaves.items()
                 if type(leaf) in (Tensor, nn.Parameter) and id(leaf) not in live and leaf.numel()
                 if leaf.layout == torch.strided and not (leaf.is_meta or leaf.dtype == torch.int8)
-            }
+            },
+            outside,
         )
         self._remember(snapshot, None)
 
