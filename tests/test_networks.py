@@ -122,7 +122,7 @@ def test_graphs_of_other_quantizers(name, quantizer):
 
 @pytest.mark.skipif(not INTERPRETED, reason="needs TRITON_INTERPRET=1")
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.long(but=["unet"])
+@pytest.mark.long
 @pytest.mark.interpreted
 def test_small_network_in_the_interpreter(name):
     _check(name, True, "qops", "cpu", _through_inductor)

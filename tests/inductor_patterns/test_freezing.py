@@ -131,7 +131,6 @@ def test_both_ways_prepare_the_same(triton_device, dtype):
     assert torch.equal(sums, prepared.sum_codes(weight))
 
 
-@pytest.mark.sampled
 def test_one_launch_prepares_weights_of_any_kind(triton_device):
     filters = [codes(5, 6, 3, 2), codes(3, 9, 1, 1, dtype=torch.uint8), codes(9, 2, 3, 3)]
     weights = [each.to(triton_device) for each in (codes(7, 4).T, *filters)]

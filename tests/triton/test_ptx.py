@@ -8,6 +8,7 @@ from qops import FLOAT, QParams, QTensor
 from qops.triton import devices
 from qops.triton.tools.cases import kernel_names
 from tests import contract
+from tests.inductor_patterns import test_freezing as freezing
 from tests.inductor_patterns import test_walks as walks
 from tests.ops import test_attention as attention
 from tests.ops import test_conv as conv
@@ -66,6 +67,7 @@ SLICE = {
     "round_tokens finish_tokens": (tokens,),
     "input steps": (lambda device: lstm.Case(device, 2, 3, 8, 12).check(),),
     "implicit_gemm repack": (conv.check, "stem", (9, 11), 2, "contiguous"),
+    "repack_many": (freezing.test_one_launch_prepares_weights_of_any_kind,),
     "pairs": (conv.check, (64, 64, (3, 3), PADDED), (7, 67), 2, NHWC, NHWC),
     "walk": (walks.check_a_gate,),
     "three_by_three": (conv.check, (64, 64, (3, 3), PADDED | {"groups": 64}), (11, 10)),
