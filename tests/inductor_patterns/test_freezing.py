@@ -175,7 +175,7 @@ def test_a_plain_call_sees_new_codes(triton_device, preparations, monkeypatch, n
     for write in WRITES:
         write(quantized[-1].weight_codes)
         assert sqnr(before, before := quantized(x)) < 20
-        assert sqnr(unfused(quantized, x), before) > 40
+        assert sqnr(unfused(quantized, x), before) > 45
 
 
 @pytest.mark.native
