@@ -1,4 +1,4 @@
-"""Which devices have kernels. On any other, a quantized model runs as stock PyTorch."""
+"""Which devices have kernels, and what one is doing. On others a model runs as stock PyTorch."""
 
 import functools
 import importlib.util
@@ -37,3 +37,8 @@ def has_kernels(device: torch.device) -> bool:
     if reason and device.type == "cuda":
         warnings.warn(f"{reason}. The model runs as stock PyTorch, and slowly.", stacklevel=2)
     return reason is None
+
+
+def is_capturing(x: torch.Tensor) -> bool:
+    """Whether work on `x` goes into a CUDA graph, so that the host cannot read its result."""
+    return x.is_cuda and torch.cuda.is_current_stream_capturing()

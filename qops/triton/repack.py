@@ -24,6 +24,7 @@ from qops.triton.views import (
     address,
     constant,
     divide,
+    program,
     unravel,
     view_of,
     with_unit,
@@ -53,20 +54,19 @@ class _Share(NamedTuple):
 
 @triton.jit
 def _repack_rows(
-    number: tl.tensor, source: View, packed: View, sums: tl.tensor, rows: _Rows
+    start: tl.constexpr, source: View, packed: View, sums: tl.tensor, rows: _Rows
 ) -> None:
     """Copies `source` [N, C, H, W] into the rows of `packed`, and stores each row's sum in `sums`.
 
     There is a row for each (n, y, x), where `size` is the number of y and of x. `runs` is (groups,
     kH, kW). For each (group, i, j), a row holds that group's channels of the pixel (y + i, x + j),
     zero-padded to the pitch. `packed` or `sums` may be None. With `is_filter`, uint8 codes are
-    stored as signed, but the sums are those of the original codes. `number` picks the tile of rows.
+    stored as signed, but the sums are those of the original codes. Program `start` takes row 0.
     """
     channels, pitch = rows.channels[0] * rows.channels[1], rows.pitch[0] * rows.pitch[1]
     taps: tl.constexpr = rows.runs[1] * rows.runs[2]
     count: tl.constexpr = rows.runs[0] * taps
-    if source.wide or (packed is not None and packed.wide):
-        number = number.to(tl.int64)
+    number = program(source, source if packed is None else packed) - start
     row = number * rows.tile[0] + tl.arange(0, rows.tile[0])[:, None]
     n, y, x = unravel(row, rows.size[0], rows.size[1])
     has_row = row < rows.total
@@ -94,7 +94,7 @@ def _repack_rows(
 def _repack_kernel(
     source: View, packed: View, sums: tl.tensor, rows: _Rows, tile: tl.constexpr
 ) -> None:
-    _repack_rows(tl.program_id(0), source, packed, sums, rows)
+    _repack_rows(0, source, packed, sums, rows)
 
 
 @triton.jit
@@ -111,7 +111,7 @@ def _repack_many_kernel(
     for i in tl.static_range(len(sources)):
         if (shares[i].first <= number) & (number < shares[i].end):
             _repack_rows(
-                number - shares[i].first,
+                shares[i].first,
                 sources[i],
                 packed[i] if shares[i].packs else None,
                 sums[i] if shares[i].adds else None,

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
+from qops.spec.gpus import is_capturing
 from qops.spec.tuning import AUTOTUNE, announce_new_tiles
 from qops.triton import devices, tiles
 from qops.triton.codes import Input
@@ -84,7 +85,7 @@ def _may_search(out: Tensor) -> bool:
     if not AUTOTUNE.get() or out.device.type not in TIMERS:
         return False
     # Timing waits for the GPU, which a CUDA graph cannot record.
-    return not (out.is_cuda and torch.cuda.is_current_stream_capturing())
+    return not is_capturing(out)
 
 
 def run_tuned(

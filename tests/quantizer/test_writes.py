@@ -3,6 +3,7 @@
 import copy
 import ctypes
 import io
+import warnings
 from unittest import mock
 
 import pytest
@@ -12,9 +13,10 @@ from torch import nn
 import qops
 from qops.quantizer.runtime import checks, writes
 from qops.quantizer.runtime.part import parts_of
+from qops.spec import gpus
 from tests.quantizer.graphs import Net, conv, norm, sqnr
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.filterwarnings("error::qops.QuantizationWarning"), pytest.mark.slow]
 
 
 @pytest.fixture(autouse=True)
@@ -87,7 +89,6 @@ def test_a_call_waits_for_the_gpu_only_once_an_address_is_out(on_a_gpu, tmp_path
 
 
 @pytest.mark.parametrize("strict", [False, True])
-@pytest.mark.filterwarnings("ignore:.*a strict export has float layers")
 @pytest.mark.oldest
 @pytest.mark.long
 def test_an_export_sees_a_write_that_no_call_has(on_a_gpu, strict):
@@ -97,6 +98,7 @@ def test_an_export_sees_a_write_that_no_call_has(on_a_gpu, strict):
     for each in (body, quantized):
         WRITES["through data"](each[1])
     assert sqnr(body(x), before.module()(x)) < 25
+    warnings.filterwarnings("ignore", ".*a strict export has float layers")
     assert sqnr(body(x), torch.export.export(quantized, (x,), strict=strict).module()(x)) > 25
 
 
@@ -104,12 +106,12 @@ def test_a_capture_that_cannot_compare_takes_the_models_own_code(on_a_gpu, monke
     body, quantized, x = on_a_gpu
     part, other = parts_of(quantized)[""], copy.deepcopy(quantized)
     with monkeypatch.context() as capture:
-        capture.setattr(checks, "is_capturing", lambda _: True)
+        capture.setattr(gpus, "is_capturing", lambda _: True)
         assert part.reason() is None  # Another model's new marks are no cause for doubt.
     _saved(quantized)(x), other(x)
     for each in (body, quantized):
         WRITES["through data"](each[1])
-    monkeypatch.setattr(checks, "is_capturing", lambda _: True)
+    monkeypatch.setattr(gpus, "is_capturing", lambda _: True)
     monkeypatch.setattr(writes._OnGpu, "_compare", None)
     assert sqnr(body(x), quantized(x)) > 25
     assert "capture cannot wait" in said[-1]

@@ -14,6 +14,7 @@ from qops.quantizer import internals
 from qops.quantizer.runtime.tokens import OWNERS, new_token
 from qops.quantizer.tracing.signature import is_channels_last
 from qops.quantizer.warning import QuantizationWarning
+from qops.spec import gpus
 
 Range = tuple[float, float]
 
@@ -22,11 +23,6 @@ Range = tuple[float, float]
 _MARGIN = 0.5
 # The kinds of device that run behind Python, so that a check must not wait for its answer.
 ASYNCHRONOUS = ("cuda",)
-
-
-def is_capturing(x: Tensor) -> bool:
-    """Whether work on `x` goes into a CUDA graph, so that the host cannot read its result."""
-    return x.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def _has_order(x: Any) -> bool:
@@ -58,7 +54,7 @@ class _Extremes:
 
     def report(self, x: Tensor | None = None) -> bool:
         """Warns of a fault in earlier calls, adds `x`, and starts a copy for the next report."""
-        can_read = not is_capturing(self.seen)
+        can_read = not gpus.is_capturing(self.seen)
         low, high = self.arrived.tolist()
         if can_read and not (self.low <= low and high <= self.high):
             self.seen.copy_(self.none)

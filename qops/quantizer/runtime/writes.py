@@ -15,6 +15,7 @@ from qops.quantizer import internals
 from qops.quantizer.messages import LOGGER
 from qops.quantizer.process import TRACING
 from qops.quantizer.runtime import checks
+from qops.spec import gpus
 
 
 def _bytes(tensor: Tensor) -> Tensor:
@@ -111,7 +112,7 @@ class _OnGpu:
                 return label
         if self.verdict or (doubt := self.doubt()) is None:
             return self.verdict
-        if checks.is_capturing(self.contents):
+        if gpus.is_capturing(self.contents):
             _say_once(_CAPTURED.format(doubt))
             return doubt
         self.verdict, self.suspect = self._compare(), None

@@ -30,7 +30,8 @@ def refresh_on_each_call(graph: Graph, given: Mapping[str, Any]) -> dict[str, Te
     """
     nodes = [node for node in graph.nodes if node.target in (pack_filters, sum_codes)]
     buffers: dict[str, Tensor] = {}
-    start = next(node for node in graph.nodes if node.op != "placeholder")
+    ops = (node for node in graph.nodes if node.op not in ("placeholder", "get_attr"))
+    start = next(node for node in ops if node not in nodes)
     found = defaultdict[Node, dict[Any, Node]](dict)
     for node in sorted(constants(graph).intersection(nodes)) if nodes else ():
         forms, form = found[node.all_input_nodes[0]], (node.target, node.args[1:])
@@ -45,12 +46,11 @@ def refresh_on_each_call(graph: Graph, given: Mapping[str, Any]) -> dict[str, Te
         sums = forms.pop((sum_codes, ()), None)
         packs: list[Node | None] = [*forms.values()] or [None]
         jobs = [(weight, each, None if i else sums) for i, each in enumerate(packs)]
-        if weight.op != "get_attr":  # The graph computes it, so it is not there at the start.
+        if weight.op == "get_attr":
+            start.prepend(weight)
+            together += jobs
+        else:  # The graph computes it, so it is not there at the start.
             _launch(jobs, weight.next)
-            continue
-        with graph.inserting_before(start):
-            early = graph.create_node("get_attr", weight.target)
-        together += [(early, *job[1:]) for job in jobs]
     for first in range(0, len(together), MOST_REFRESHED):
         _launch(together[first : first + MOST_REFRESHED], start)
     return buffers
